@@ -1,0 +1,1 @@
+"""Layer 0: trees, models as values, and one safe gradient."""

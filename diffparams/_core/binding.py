@@ -1,0 +1,84 @@
+"""Run the user's code on a private copy of a module, whose buffers it may write."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from diffparams._core import private
+from diffparams._core.blueprint import Blueprint
+from diffparams._core.rewrites import Rewrites, prepare
+
+_SMALL = 2**14
+"""Under `vmap`, floating buffers up to this size get a copy per client without being asked.
+Larger ones are mostly constant masks and tables."""
+
+
+def is_forbidden_write(error: RuntimeError) -> bool:
+    """Whether a transform refused an in-place op, before running it, for its target's sake."""
+    return "vmap: inplace arithmetic" in str(error) or "mutate a captured Tensor" in str(error)
+
+
+def _writable(blueprint: Blueprint, tensors: Sequence[Tensor], batch_all: bool) -> list[Tensor]:
+    """`tensors` with copies of the buffers and plain attributes."""
+    tensors = list(tensors)
+    state = range(blueprint.buffers.start, blueprint.attributes.stop)
+    mapped = bool(state) and private.transforms().vmap > 0
+    zeros: dict[torch.device, Tensor] = {}
+    for index in state:
+        old = tensors[index]
+        likely = (
+            index < blueprint.buffers.stop and old.is_floating_point() and old.numel() <= _SMALL
+        )
+        if mapped and (likely or batch_all) and old.layout == torch.strided:
+            if old.device not in zeros:
+                zeros[old.device] = private.batched_scalar(old.device)
+            tensors[index] = old + zeros[old.device].to(old.dtype)
+        else:
+            tensors[index] = old.clone()
+    return tensors
+
+
+def private_copy(blueprint: Blueprint, tensors: Sequence[Tensor]) -> nn.Module:
+    """A copy of a module that is not the model: an updater, or a module among the arguments."""
+    copies = blueprint.build(_writable(blueprint, tensors, batch_all=False))
+    prepare(copies)
+    return copies[0]
+
+
+def rewritten_under_transforms() -> contextlib.AbstractContextManager[Any]:
+    """The rewrites for user code that is not a loss, such as an updater or a loop's step."""
+    if not private.transforms_active():
+        return contextlib.nullcontext()
+    return Rewrites(int(torch.is_grad_enabled())).applied()
+
+
+def run(
+    blueprint: Blueprint, tensors: Sequence[Tensor], fn: Callable[[Any], Any], passes: int
+) -> tuple[Any, list[Tensor], bool]:
+    """`fn(net)`, the buffers after it, and whether it touched a trainable parameter.
+
+    `passes` is how many backward passes of plain autograd may follow.
+    """
+
+    def attempt(batch_all: bool) -> tuple[Any, list[Tensor], bool]:
+        own = _writable(blueprint, tensors, batch_all)
+        copies = blueprint.build(own)
+        prepare(copies)
+        mode = Rewrites(
+            passes, blueprint.names, own[: blueprint.frozen.stop], blueprint.params.stop
+        )
+        with mode.applied():
+            out = fn(copies[0])
+        return out, blueprint.read_buffers(copies, own), mode.used
+
+    try:
+        return attempt(batch_all=False)
+    except RuntimeError as error:
+        if not is_forbidden_write(error) or len(tensors) == blueprint.frozen.stop:
+            raise
+    return attempt(batch_all=True)

@@ -1,0 +1,259 @@
+"""One gradient of a loss by a model's parameters, differentiable to any order."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from diffparams._core import binding, checks, custom_functions, graphs, private, scope, trees
+from diffparams._core import model as models
+from diffparams._core.model import Model, functional
+from diffparams._core.pytrees import record
+
+Loss = Callable[..., Any]
+
+
+@record
+class Gradient:
+    """The result of `gradient`.
+
+    Attributes:
+        loss: The scalar loss.
+        grads: A dict keyed like `model.params`, with zeros where the loss ignores a parameter.
+        model: The model with the buffers that the forward pass left behind.
+        aux: The loss's second output with `has_aux=True`, else None.
+    """
+
+    loss: Tensor
+    grads: dict[str, Tensor]
+    model: Model
+    aux: Any
+
+
+def gradient(
+    loss: Loss,
+    model: Model | nn.Module,
+    batch: Any,
+    *,
+    args: tuple[Any, ...] = (),
+    has_aux: bool = False,
+) -> Gradient:
+    """Differentiate `loss(net, batch, *args)` by the model's trainable parameters.
+
+    The result is itself differentiable, unless under `torch.no_grad()`. No `.grad` is touched.
+
+    Args:
+        loss: Returns a scalar, or `(scalar, aux)` with `has_aux=True`.
+        model: One Model or module.
+        batch: Any pytree.
+        args: Further inputs of the loss: constant for this gradient, differentiable from outside.
+        has_aux: Whether the loss also returns a pytree to pass on.
+
+    Example:
+        >>> def loss(net, x):
+        ...     return net(x).sum()
+        >>> dp.gradient(loss, nn.Linear(2, 1), torch.tensor([3.0, 4.0])).grads
+        {'weight': tensor([[3., 4.]]), 'bias': tensor([1.])}
+    """
+    model, args = functional(model), checks.check_args(args)
+    checks.check_loss(loss, model)
+    models.check_single(model, "gradient()")
+    checks.check_devices(model=model, batch=batch, args=args)
+    with scope.Scope():
+        found = differentiate(loss, model, batch, args, has_aux=has_aux)
+    grads = dict(zip(model.params, unaliased(found.dense(model)), strict=True))
+    return Gradient(found.loss, grads, models.with_tensors(model, buffers=found.buffers), found.aux)
+
+
+class Differentiated(NamedTuple):
+    """A loss and its gradient, which is None for each parameter that the loss does not use."""
+
+    loss: Tensor
+    grads: list[Tensor | None]
+    buffers: list[Tensor]
+    aux: Any
+
+    def dense(self, model: Model) -> list[Tensor]:
+        pairs = zip(self.grads, models.parts(model)[1], strict=False)
+        return [torch.zeros_like(param) if grad is None else grad for grad, param in pairs]
+
+
+def unaliased(grads: Sequence[Tensor]) -> list[Tensor]:
+    """Gradients that are safe to edit in place; autograd may hand out one tensor, or expansions."""
+    seen: set[int] = set()
+    result = []
+    for grad in grads:
+        storage = private.storage_id(grad)
+        result.append(grad.clone() if storage in seen or 0 in grad.stride() else grad)
+        seen.add(storage)
+    return result
+
+
+def _unused(name: str) -> ValueError:
+    return ValueError(
+        f"{name} does not use any trainable parameter of its first argument. "
+        "Call that argument, not the original module, and do not detach the result."
+    )
+
+
+def _applied(loss: Loss, batch: Any, args: tuple[Any, ...], copy_batch: bool) -> Loss:
+    def apply(net: nn.Module) -> Any:
+        own_loss, own_args = trees.isolated((loss, args))
+        return own_loss(
+            net, trees.map_tensors(torch.clone, batch) if copy_batch else batch, *own_args
+        )
+
+    return apply
+
+
+def evaluate(
+    loss: Loss, model: Model, batch: Any, args: tuple[Any, ...], *, has_aux: bool, name: str
+) -> tuple[Tensor, Any]:
+    """A loss's value and `aux`, checked as `differentiate` checks them."""
+    passes = int(torch.is_grad_enabled())
+    with scope.Scope(differentiable=True):
+        out, _, used = binding.run(*models.parts(model), _applied(loss, batch, args, True), passes)
+    value, aux = _scalar_loss(out, has_aux, name)
+    if not used:
+        raise _unused(name)
+    return value, aux
+
+
+def _scalar_loss(out: Any, has_aux: bool | None, name: str) -> tuple[Tensor, Any]:
+    """Split what a loss returned. With `has_aux=None`, an `aux` is allowed and dropped."""
+    if has_aux is None:
+        return _scalar_loss(out, isinstance(out, tuple), name)[0], None
+    if has_aux and not (isinstance(out, tuple) and len(out) == 2):
+        raise TypeError(f"With has_aux=True, {name} must return a pair (loss, aux).")
+    value, aux = out if has_aux else (out, None)
+    if not isinstance(value, Tensor):
+        hint = " To return (loss, aux), pass has_aux=True." * isinstance(value, tuple)
+        raise TypeError(f"{name} must return a scalar tensor, not {type(value).__name__}.{hint}")
+    if value.ndim:
+        raise ValueError(
+            f"{name} must return a scalar, but returned shape {tuple(value.shape)}. "
+            "Reduce it with mean() or sum()."
+        )
+    if not value.is_floating_point():
+        raise TypeError(f"{name} must return a real floating-point scalar, not {value.dtype}.")
+    return value, aux
+
+
+def differentiate(
+    loss: Loss,
+    model: Model,
+    batch: Any,
+    args: tuple[Any, ...],
+    *,
+    has_aux: bool | None = False,
+    first_order: bool = False,
+) -> Differentiated:
+    """`gradient` on checked arguments. With `first_order`, the gradient alone is a constant."""
+    task = _Task(loss, model, batch, args, has_aux, first_order, torch.is_grad_enabled())
+    with scope.Scope(differentiable=True):
+        if not private.transforms_active():
+            return _with_plain_autograd(task)
+        try:
+            return _under_transforms(task, copy_batch=False)
+        except RuntimeError as error:
+            if not binding.is_forbidden_write(error):
+                raise
+        return _under_transforms(task, copy_batch=True)
+
+
+class _Task(NamedTuple):
+    loss: Loss
+    model: Model
+    batch: Any
+    args: tuple[Any, ...]
+    has_aux: bool | None
+    first_order: bool
+    recording: bool
+    """Whether grad mode was on for the caller."""
+
+    def solve(self, params: list[Tensor], copy_batch: bool, passes: int) -> Differentiated:
+        """Run the loss on `params`, fresh variables that nothing else refers to."""
+        blueprint, tensors = models.parts(models.with_tensors(self.model, params=params))
+        apply = _applied(self.loss, self.batch, self.args, copy_batch)
+        start = private.next_node_number()
+        out, buffers, _ = binding.run(blueprint, tensors, apply, passes)
+        value, aux = _scalar_loss(out, self.has_aux, "loss")
+        twice = not self.first_order and (self.recording or private.forward_mode_active())
+        grads: list[Any] = [None] * len(params)
+        if value.requires_grad:
+            with private.without_autocast():
+                grads[:] = torch.autograd.grad(
+                    value,
+                    params,
+                    create_graph=twice,
+                    retain_graph=twice or self.recording,
+                    allow_unused=True,
+                )
+        if all(grad is None for grad in grads):
+            raise _unused("loss")
+        grads = [g.to_dense() if g is not None and g.is_sparse else g for g in grads]
+        if twice:
+            grads = custom_functions.guard_second_order(value, grads, since=start)
+        elif self.first_order:
+            grads = [None if grad is None else grad.detach() for grad in grads]
+        return Differentiated(value, grads, buffers, aux)
+
+
+def _map(fn: Callable[[Tensor], Tensor], found: Differentiated) -> Differentiated:
+    return Differentiated(
+        fn(found.loss),
+        [None if grad is None else fn(grad) for grad in found.grads],
+        [fn(buffer) for buffer in found.buffers],
+        None if found.aux is None else trees.map_tensors(fn, found.aux),
+    )
+
+
+def _under_transforms(task: _Task, copy_batch: bool) -> Differentiated:
+    with private.grad_level() as level:
+        params = [level.variable(param) for param in task.model.params.values()]
+        return _map(level.unwrap, task.solve(params, copy_batch, passes=int(task.recording)))
+
+
+def _with_plain_autograd(task: _Task) -> Differentiated:
+    """Takes whatever a training loop takes: hooks, checkpoints, any `autograd.Function`."""
+    originals = list(task.model.params.values())
+    linked = [task.recording and param.requires_grad for param in originals]
+    with torch.enable_grad(), uncached_autocast():
+        params = [_variable(p, link) for p, link in zip(originals, linked, strict=True)]
+        found = task.solve(params, copy_batch=True, passes=1 + task.recording)
+    if any(linked):
+        return found
+    if task.recording:
+        ours = set(map(id, params))
+        outputs, _ = trees.split(tuple(found))
+        if any(id(leaf) not in ours for leaf in graphs.leaves(outputs)):
+            return found
+    return _map(_without_graph, found)
+
+
+def _variable(param: Tensor, linked: bool) -> Tensor:
+    if linked:
+        return param.view_as(param)
+    with torch.no_grad():
+        # `detach` would drop a dual tensor's tangent.
+        return (param.clone() if private.forward_mode_active() else param.detach()).requires_grad_()
+
+
+def _without_graph(tensor: Tensor) -> Tensor:
+    with torch.no_grad():
+        return tensor.clone() if private.forward_mode_active() else tensor.detach()
+
+
+@contextlib.contextmanager
+def uncached_autocast() -> Iterator[None]:
+    """Autocast would keep a cast of each of our short-lived leaves until its block ends."""
+    was = torch.is_autocast_cache_enabled()
+    torch.set_autocast_cache_enabled(False)
+    try:
+        yield
+    finally:
+        torch.set_autocast_cache_enabled(was)

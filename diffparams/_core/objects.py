@@ -1,0 +1,223 @@
+"""What ordinary Python objects are made of, and copies of them that point elsewhere.
+
+A module's hooks, lambdas and lists may reach its own parameters. A private copy of the module needs
+versions of them that reach the copy's tensors instead.
+"""
+
+from __future__ import annotations
+
+import collections
+import copy
+import enum
+import functools
+import sys
+import types
+import weakref
+from collections.abc import Container, Iterable, Iterator
+from typing import Any
+
+import torch
+
+CONTAINERS = (list, tuple, set, collections.deque, dict)
+EMPTY_CELL = object()
+
+_ATOMS = (
+    *(type(None), bool, int, float, complex, str, bytes, range, enum.Enum),
+    *(torch.dtype, torch.device, torch.layout, torch.memory_format),
+)
+_LIBRARIES = sys.stdlib_module_names | {"torch", "numpy", "optree", "sympy", "tqdm", "diffparams"}
+
+
+def is_library(module_name: str | None) -> bool:
+    """Whether a Python module is one whose globals and classes users do not change."""
+    return (module_name or "").partition(".")[0] in _LIBRARIES
+
+
+def is_atom(value: Any) -> bool:
+    """Whether `value` is immutable, hashable and reaches nothing of the user's."""
+    if isinstance(value, _ATOMS):
+        return True
+    if type(value) in (tuple, torch.Size, frozenset):
+        return all(map(is_atom, value))
+    if isinstance(value, types.BuiltinFunctionType):
+        return isinstance(value.__self__, types.ModuleType | type | None)
+    return (
+        isinstance(value, types.FunctionType)
+        and value.__closure__ is None
+        and is_library(value.__globals__.get("__name__"))
+    )
+
+
+def is_plain_instance(value: Any) -> bool:
+    """Whether an object's attributes are all there is to it."""
+    return type(value).__new__ is object.__new__ or isinstance(value, types.SimpleNamespace)
+
+
+@functools.lru_cache(maxsize=4096)
+def names_in(code: types.CodeType) -> frozenset[str]:
+    """Every global and attribute that `code` may name, directly or in a string."""
+    names = set(code.co_names)
+    for constant in code.co_consts:
+        if isinstance(constant, types.CodeType):
+            names |= names_in(constant)
+        elif isinstance(constant, str):
+            names.add(constant)
+    return frozenset(names)
+
+
+def cell_value(cell: types.CellType) -> Any:
+    """The content of a closure cell, or `EMPTY_CELL` before its variable is assigned."""
+    try:
+        return cell.cell_contents
+    except ValueError:
+        return EMPTY_CELL
+
+
+def _used_globals(function: types.FunctionType) -> dict[str, Any]:
+    scope = function.__globals__
+    if is_library(scope.get("__name__")):
+        return {}
+    return {name: scope[name] for name in names_in(function.__code__) if name in scope}
+
+
+def _with_methods(cls: type, names: frozenset[str]) -> frozenset[str]:
+    """`names`, plus whatever the methods and properties of those names go on to name."""
+    members = (getattr(cls, name, None) for name in names | {"__call__"})
+    functions: Iterator[Any] = (getattr(member, "fget", member) for member in members)
+    more = names.union(*(names_in(f.__code__) for f in functions if hasattr(f, "__code__")))
+    return names if more == names else _with_methods(cls, more)
+
+
+_Names = frozenset[str] | None
+
+
+def _references(value: Any, names: _Names) -> tuple[Iterable[Any], _Names]:
+    """What code can reach through `value`, if it uses only attributes in `names` (None: any)."""
+    if isinstance(value, dict):
+        return (items_of(value) if names is None else value.values()), names
+    if isinstance(value, CONTAINERS):
+        return value, names
+    if isinstance(value, types.FunctionType):
+        cells = map(cell_value, value.__closure__ or ())
+        parts = [*cells, value.__defaults__, value.__kwdefaults__, *_used_globals(value).values()]
+        return parts, names_in(value.__code__) | (names or frozenset())
+    if isinstance(value, types.MethodType):
+        code = getattr(value.__func__, "__code__", None)
+        return (value.__self__, value.__func__), code and names_in(code)
+    if isinstance(value, functools.partial):
+        return (value.func, value.args, value.keywords), None
+    if isinstance(value, weakref.ref):
+        return (value(),), names
+    from_stdlib = type(value).__module__.partition(".")[0] in sys.stdlib_module_names
+    if is_plain_instance(value) and (not from_stdlib or isinstance(value, types.SimpleNamespace)):
+        attributes = getattr(value, "__dict__", {})
+        if names is None or isinstance(value, torch.nn.Module):
+            return attributes.values(), None
+        # A recorder whose hook never touches its `self.model` must stay the user's own object.
+        names = _with_methods(type(value), names)
+        return [part for name, part in attributes.items() if name in names], names
+    return (), names
+
+
+def reaching(roots: Iterable[Any], targets: Container[int]) -> dict[int, Any]:
+    """By id, the objects under `roots` from which an object with an id in `targets` is reached."""
+    holders: dict[int, list[Any]] = collections.defaultdict(list)
+    pending: list[tuple[Any, _Names]] = [(root, None) for root in roots]
+    seen: set[int] = set()
+    while pending:
+        value, names = pending.pop()
+        if id(value) in seen or id(value) in targets:
+            continue
+        seen.add(id(value))
+        parts, names = _references(value, names)
+        for part in parts:
+            if not is_atom(part):
+                holders[id(part)].append(value)
+                pending.append((part, names))
+
+    found: dict[int, Any] = {}
+    frontier = [key for key in holders if key in targets]
+    while frontier:
+        for holder in holders.get(frontier.pop(), ()):
+            if id(holder) not in found:
+                found[id(holder)] = holder
+                frontier.append(id(holder))
+    return found
+
+
+def items_of(container: Any) -> Iterable[Any]:
+    """What a built-in container holds, with a dict's keys."""
+    return [*container, *container.values()] if isinstance(container, dict) else container
+
+
+def nested(value: Any, seen: set[int]) -> Iterator[Any]:
+    """`value` and all that its built-in containers hold, but for atoms and the ids in `seen`."""
+    if is_atom(value) or id(value) in seen:
+        return
+    seen.add(id(value))
+    yield value
+    if isinstance(value, CONTAINERS):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from nested(item, seen)
+
+
+class Relinker:
+    """Copies the objects whose ids are in `affected`, with `replaced` (by id) swapped in."""
+
+    def __init__(self, replaced: dict[int, Any], affected: Container[int]) -> None:
+        self._copies = replaced
+        self._affected = affected
+
+    def __call__(self, value: Any) -> Any:
+        key = id(value)
+        if key not in self._copies:
+            if key not in self._affected:
+                return value
+            self._copies[key] = self._copy(value)
+        return self._copies[key]
+
+    def _copy(self, value: Any) -> Any:
+        if isinstance(value, tuple):
+            return getattr(type(value), "_make", type(value))(map(self, value))
+        if isinstance(value, types.MethodType):
+            return types.MethodType(self(value.__func__), self(value.__self__))
+        if isinstance(value, functools.partial):
+            return functools.partial(self(value.func), *self(value.args), **self(value.keywords))
+        if isinstance(value, weakref.ref):
+            return weakref.ref(self(value()))
+        if isinstance(value, types.FunctionType):
+            return self._copy_function(value)
+        # A mutable object is noted before it is filled, as it may contain itself.
+        if isinstance(value, CONTAINERS):
+            new: Any = copy.copy(value)
+            self._copies[id(value)] = new
+            new.clear()
+            if isinstance(value, dict):
+                new.update({self(key): self(item) for key, item in value.items()})
+            else:
+                (new.update if isinstance(value, set) else new.extend)(map(self, value))
+        else:
+            cls: Any = type(value)
+            new = self._copies[id(value)] = cls.__new__(cls)
+            vars(new).update({name: self(part) for name, part in vars(value).items()})
+        return new
+
+    def _moves(self, value: Any) -> bool:
+        return id(value) in self._copies or id(value) in self._affected
+
+    def _copy_function(self, function: types.FunctionType) -> types.FunctionType:
+        # Other cells stay shared, so that a `nonlocal` counter still counts.
+        old_cells = function.__closure__ or ()
+        cells = tuple(types.CellType() if self._moves(cell_value(c)) else c for c in old_cells)
+        moved = {name: v for name, v in _used_globals(function).items() if self._moves(v)}
+        scope = dict(function.__globals__) if moved else function.__globals__
+        new = types.FunctionType(function.__code__, scope, function.__name__, None, cells)
+        self._copies[id(function)] = new
+        for cell, old in zip(cells, old_cells, strict=True):
+            if cell is not old:
+                cell.cell_contents = self(old.cell_contents)
+        scope.update({name: self(value) for name, value in moved.items()})
+        new.__defaults__ = self(function.__defaults__)
+        new.__kwdefaults__ = self(function.__kwdefaults__)
+        vars(new).update(vars(function))
+        return new

@@ -1,0 +1,318 @@
+"""Every private torch API that diffparams uses; `tests/core/test_private.py` pins each one.
+
+The compiler stack is imported inside the functions that need it: it takes seconds to load.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import types
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, fx
+from torch._C import _autograd, _functorch
+from torch._functorch.autograd_function import custom_function_call
+from torch._functorch.eager_transforms import enable_inplace_requires_grad, grad_increment_nesting
+from torch._functorch.pyfunctorch import retrieve_all_functorch_interpreters
+from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
+from torch.autograd import forward_ad
+from torch.nn.modules.batchnorm import _BatchNorm
+from torch.utils import _pytree
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+
+WEIGHT_NORM = torch._weight_norm
+BatchNorm = _BatchNorm
+DispatchMode = TorchDispatchMode
+CUSTOM_FUNCTION_CALL = custom_function_call
+"""What a function mode sees when a custom `autograd.Function` runs under a transform."""
+
+# torch.func's stack of transforms
+
+transforms_active: Callable[[], bool] = torch._C._are_functorch_transforms_active
+any_autocast: Callable[[], bool] = torch._C._is_any_autocast_enabled
+
+
+class Transforms(NamedTuple):
+    """How many levels of each kind enclose the running code."""
+
+    vmap: int
+    grad: int
+    jvp: int
+
+
+def transforms() -> Transforms:
+    """Count the active transforms; dual tensors count as one `jvp`."""
+    kinds = [level.key() for level in _functorch.get_interpreter_stack() or ()]
+    kind = _functorch.TransformType
+    jvp = kinds.count(kind.Jvp) or int(forward_mode_active())
+    return Transforms(kinds.count(kind.Vmap), kinds.count(kind.Grad), jvp)
+
+
+def forward_mode_active() -> bool:
+    """Whether tensors may carry tangents."""
+    return forward_ad._current_level >= 0
+
+
+def batched_scalar(device: torch.device) -> Tensor:
+    """A zero that every enclosing `vmap` maps over."""
+    zero = torch.zeros((), device=device)
+    level: Any
+    for level in retrieve_all_functorch_interpreters():
+        if level.key() == _functorch.TransformType.Vmap:
+            with _outside_transforms():
+                zeros = torch.zeros(level.batch_size(), device=device)
+                mapped = _functorch._add_batch_dim(zeros, 0, level.level())
+            zero = zero + mapped
+    return zero
+
+
+_outside_transforms = torch._C._DisableFuncTorch
+
+
+def _layers(tensor: Tensor) -> Iterator[Tensor]:
+    yield tensor
+    while _functorch.is_functorch_wrapped_tensor(tensor):
+        tensor = _functorch.get_unwrapped(tensor)
+        yield tensor
+
+
+def is_abstract(tensor: Tensor) -> bool:
+    """Whether Python cannot read the value, because it is mapped over or being traced."""
+    return any(_functorch.is_batchedtensor(t) or is_fake(t) for t in _layers(tensor))
+
+
+def storage_id(tensor: Tensor) -> int:
+    """A number that a tensor shares with its views and its wrappers under any transform."""
+    *_, plain = _layers(tensor)
+    return plain.untyped_storage()._cdata if plain.layout == torch.strided else id(plain)
+
+
+def version(tensor: Tensor) -> int:
+    """How often the tensor has been written in place."""
+    return tensor._version
+
+
+class GradLevel(NamedTuple):
+    """A level of `torch.func.grad`, on which `torch.autograd.grad` can be called directly.
+
+    `torch.func.grad` itself hides which inputs were unused, always builds a second-order graph,
+    and forbids activation checkpointing.
+    """
+
+    level: int
+
+    def variable(self, tensor: Tensor) -> Tensor:
+        with enable_inplace_requires_grad(True):
+            return _functorch._wrap_for_grad(tensor, self.level).requires_grad_()
+
+    def unwrap(self, tensor: Tensor) -> Tensor:
+        return _functorch._unwrap_for_grad(tensor, self.level)
+
+
+@contextlib.contextmanager
+def grad_level() -> Iterator[GradLevel]:
+    """Enter a new level; the levels below it record only if grad mode is on at entry."""
+    with grad_increment_nesting() as level, torch.enable_grad():
+        yield GradLevel(level)
+
+
+# Autograd's graph
+
+
+def next_node_number() -> int:
+    """Autograd nodes that this thread makes from now on are numbered from here."""
+    return torch._C._autograd._get_sequence_nr()
+
+
+def node_number(node: Any) -> int:
+    """The number of an autograd node; those of leaves are the largest."""
+    return node._sequence_nr()
+
+
+def custom_function_of(node: Any) -> Any:
+    """The `autograd.Function` subclass behind an autograd node, or None."""
+    return getattr(node, "_forward_cls", None)
+
+
+def checkpointing() -> bool:
+    """Whether `torch.utils.checkpoint` is discarding the tensors that ops save."""
+    hooks = _autograd._top_saved_tensors_default_hooks(True)
+    return hooks is not None and getattr(hooks[0], "__module__", "") == "torch.utils.checkpoint"
+
+
+@contextlib.contextmanager
+def without_checkpointing() -> Iterator[None]:
+    """Let ops save their tensors in spite of the innermost `torch.utils.checkpoint`."""
+    hooks = _autograd._top_saved_tensors_default_hooks(True)
+    _autograd._pop_saved_tensors_default_hooks()
+    try:
+        yield
+    finally:
+        _autograd._push_saved_tensors_default_hooks(*hooks)
+
+
+def cancel_checkpoint() -> None:
+    """Make the rest of the innermost checkpointed block save its tensors. Not under transforms."""
+    _autograd._pop_saved_tensors_default_hooks()
+    _autograd._push_saved_tensors_default_hooks(Tensor.detach, lambda tensor: tensor)
+
+
+@contextlib.contextmanager
+def allowing_checkpoints() -> Iterator[None]:
+    """Lift, for this thread, the ban of `torch.func.grad` on saved-tensor hooks."""
+    ban = _autograd._saved_tensors_hooks_get_disabled_error_message()
+    _autograd._saved_tensors_hooks_enable()
+    try:
+        yield
+    finally:
+        if ban is not None:
+            _autograd._saved_tensors_hooks_disable(ban)
+
+
+def without_autocast() -> contextlib.AbstractContextManager[Any]:
+    """Turn autocast off on every device type."""
+    return torch._C._DisableAutocast() if any_autocast() else contextlib.nullcontext()
+
+
+def default_device() -> torch.device | None:
+    """What `torch.set_default_device` chose, if anything; quicker than torch's own getter."""
+    return torch.get_default_device() if torch._C._len_torch_function_stack() else None
+
+
+# Modules, functions and pytrees
+
+
+def is_compiled_wrapper(module: torch.nn.Module) -> bool:
+    """Whether `torch.compile(module)` made this module; its one child is the original."""
+    return type(module).__module__ == "torch._dynamo.eval_frame"
+
+
+@functools.cache
+def see_through(function: Any) -> Callable[..., Any]:
+    """A `torch.nn.functional` function that shows a function mode its inner ops, not itself."""
+    names = ("has_torch_function", "has_torch_function_unary", "has_torch_function_variadic")
+    scope = function.__globals__ | dict.fromkeys(names, lambda *tensors: False)
+    return types.FunctionType(function.__code__, scope, None, function.__defaults__)
+
+
+def register_torch_pytree(
+    cls: type, flatten: Callable[[Any], Any], unflatten: Callable[[Any, Any], Any]
+) -> None:
+    """Make `cls` a container for `torch.func`."""
+    _pytree.register_pytree_node(cls, flatten, unflatten)
+
+
+# Tracing and Inductor
+
+
+def is_fake(tensor: Tensor) -> bool:
+    """Whether the tensor is a trace's stand-in, with a shape but no values."""
+    return isinstance(tensor, FakeTensor)
+
+
+def is_literal(tensor: Tensor) -> bool:
+    """Whether a trace knows the value, because it was computed from Python numbers alone."""
+    return isinstance(tensor, FakeTensor) and tensor.constant is not None
+
+
+def stand_ins(tensors: Sequence[Tensor], *, keep_strides: bool = False) -> list[Tensor]:
+    """Distinct fake tensors like `tensors`, in one new fake mode."""
+    return _stand_ins(tensors, FakeTensorMode(allow_non_fake_inputs=True), keep_strides)
+
+
+def _stand_ins(tensors: Sequence[Tensor], mode: FakeTensorMode, keep_strides: bool) -> list[Tensor]:
+    with mode:
+        return [
+            torch.empty_strided(t.shape, t.stride(), dtype=t.dtype, device=t.device)
+            if keep_strides
+            else torch.empty(t.shape, dtype=t.dtype, device=t.device)
+            for t in tensors
+        ]
+
+
+def fake_mode_of(inputs: Sequence[Any]) -> contextlib.AbstractContextManager[Any]:
+    """The mode in which these `stand_ins` live, and in which new tensors are fake too."""
+    return inputs[0].fake_mode if inputs else FakeTensorMode(allow_non_fake_inputs=True)
+
+
+def digest(tensor: Tensor) -> int:
+    """A hash of a real tensor's values, taken without a trace noticing."""
+    with _disable_current_modes(), torch._C.DisableTorchFunction():
+        return hash(tensor.cpu().contiguous().reshape(-1).view(torch.uint8).numpy().tobytes())
+
+
+def record_graph(
+    function: Callable[..., Any], inputs: Sequence[Tensor], decompositions: Any = None
+) -> fx.GraphModule:
+    """The ATen ops that `function` runs on `stand_ins`; `fake_value` gives each node's shape."""
+    from torch._dispatch.python import enable_python_dispatcher
+    from torch.fx.experimental.proxy_tensor import make_fx
+
+    dispatcher = enable_python_dispatcher() if decompositions else contextlib.nullcontext()
+    with fake_mode_of(inputs), dispatcher:
+        return make_fx(function, decomposition_table=decompositions)(*inputs)
+
+
+def fake_value(node: fx.Node) -> Any:
+    """The stand-in that a node of `record_graph` produced."""
+    return node.meta.get("val")
+
+
+def node_of(tensor: Tensor) -> fx.Node:
+    """During `record_graph`, the node that produced `tensor`."""
+    from torch.fx.experimental.proxy_tensor import get_proxy_mode, get_proxy_slot
+
+    return get_proxy_slot(tensor, get_proxy_mode().tracer).proxy.node  # type: ignore[union-attr]
+
+
+def is_view(op: Any) -> bool:
+    """Whether an ATen op returns a view of its first argument."""
+    return isinstance(op, torch._ops.OpOverload) and op.is_view
+
+
+def inductor_decompositions() -> dict[Any, Callable[..., Any]]:
+    """The ops that Inductor expects to find written in terms of simpler ones."""
+    from torch._inductor.decomposition import select_decomp_table
+
+    return dict(select_decomp_table())
+
+
+def has_cpp_compiler() -> bool:
+    """Whether Inductor finds a working C++ compiler."""
+    from torch._inductor.cpp_builder import get_cpp_compiler
+
+    try:
+        get_cpp_compiler()
+    except RuntimeError:
+        return False
+    return True
+
+
+def inductor_compile(
+    graph: fx.GraphModule, inputs: Sequence[Tensor], options: dict[str, Any]
+) -> Callable[[list[Tensor]], Sequence[Tensor]]:
+    """Compile a functional, decomposed graph, through Inductor's cache on disk.
+
+    The result has none of AOTAutograd's wrappers, which cost more than a small graph's kernels.
+    It empties the list that it is given, and its outputs have the strides that eager ops give.
+    """
+    from torch._guards import TracingContext, tracing
+    from torch._inductor import config
+    from torch._inductor.compile_fx import compile_fx_inner
+    from torch._inductor.virtualized import V
+    from torch.fx.experimental.symbolic_shapes import ShapeEnv
+
+    # The cache is bypassed without a shape environment.
+    mode = FakeTensorMode(allow_non_fake_inputs=True, shape_env=ShapeEnv(), static_shapes=True)
+    fakes = _stand_ins(inputs, mode, keep_strides=True)
+    graph = record_graph(graph, fakes)
+    output = graph.graph.output_node()
+    output.meta["user_visible_output_idxs"] = list(range(len(output.args[0])))  # type: ignore[arg-type]
+    with config.patch(options), tracing(TracingContext(mode)), V.set_fake_mode(mode):
+        compiled: Any = compile_fx_inner(
+            graph, fakes, cpp_wrapper=config.cpp_wrapper, is_inference=True, layout_opt=False
+        )
+    return compiled.current_callable

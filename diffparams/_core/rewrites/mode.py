@@ -1,0 +1,136 @@
+"""The function mode that applies the rewrites, for one call on one thread."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from diffparams._core import objects, private, scope
+
+Rule = Callable[..., Any]
+"""`rule(mode, *args, **kwargs)`: the op's result, or `NotImplemented` to run the op itself."""
+R = TypeVar("R", bound=Rule)
+
+_RULES: dict[Any, Rule] = {}
+_WRITING_OPERATORS = {"__set__", "__setitem__"} | {
+    f"__i{op}__" for op in ("add", "sub", "mul", "truediv", "floordiv", "pow", "mod", "and", "or")
+}
+_METADATA = {"__set__", "requires_grad_", "detach_", "t_", "transpose_", "squeeze_", "unsqueeze_"}
+
+
+def rewrites(*functions: Any) -> Callable[[R], R]:
+    """Register a rule for the given torch functions."""
+
+    def register(rule: R) -> R:
+        _RULES.update(dict.fromkeys(functions, rule))
+        return rule
+
+    return register
+
+
+@functools.lru_cache(maxsize=4096)
+def _writes(function: Any) -> bool:
+    name = getattr(function, "__name__", "")
+    return name in _WRITING_OPERATORS or (name.endswith("_") and not name.endswith("__"))
+
+
+class Rewrites(TorchFunctionMode):
+    """Replaces an op only where the transforms and the order of derivatives need it.
+
+    It also keeps the code inside from writing to the model's parameters, which are the user's.
+
+    Args:
+        passes: How many backward passes of plain autograd may follow, one through another.
+        names: The names of `parameters`.
+        parameters: The tensors to protect.
+        trainable: How many of them, from the first, are trainable.
+    """
+
+    def __init__(
+        self,
+        passes: int,
+        names: Sequence[str] = (),
+        parameters: Sequence[Tensor] = (),
+        trainable: int = 0,
+    ) -> None:
+        self._passes = passes
+        self._names = names
+        self._parameters = parameters
+        self.trainable = parameters[:trainable]
+        self.used = not trainable
+        """Whether any op has been given a trainable parameter."""
+        self.traced = scope.tracing()
+        self.memo: dict[int, Any] = {}
+        """What one rule leaves for another, by the id of a tensor that the entry keeps alive."""
+
+    @property
+    def orders(self) -> int:
+        """How many derivatives may be taken of the running op."""
+        levels = private.transforms()
+        return self._passes + levels.grad + levels.jvp
+
+    @property
+    def exact(self) -> bool:
+        """Whether more is asked than the one backward pass that every kernel gets right."""
+        return self.orders > 1 or private.forward_mode_active()
+
+    @property
+    def batched(self) -> bool:
+        return private.transforms().vmap > 0
+
+    @property
+    def ordinary(self) -> bool:
+        """Whether this is what a training loop does, so that any fused kernel is safe."""
+        return not (self.traced or private.transforms_active() or self.exact)
+
+    @contextlib.contextmanager
+    def applied(self) -> Any:
+        """Enter the mode."""
+        with self, private.allowing_checkpoints():
+            yield
+
+    def __torch_function__(
+        self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        if not self.used:
+            operands = objects.nested([args, kwargs], set())
+            self.used = not set(map(id, self.trainable)).isdisjoint(map(id, operands))
+        if private.checkpointing():
+            # A recomputation would run outside this mode and these transforms.
+            if private.transforms_active():
+                with private.without_checkpointing():
+                    return self.__torch_function__(func, types, args, kwargs)
+            if self.ordinary:
+                return func(*args, **kwargs)
+            private.cancel_checkpoint()
+        if self._parameters:
+            if kwargs and (kwargs.get("out") is not None or kwargs.get("inplace")):
+                self._check_target(args[0] if kwargs.get("inplace") else kwargs["out"], func)
+            elif args and _writes(func):
+                self._check_target(args[0], func)
+        rule = _RULES.get(func)
+        if rule is not None and (result := rule(self, *args, **kwargs)) is not NotImplemented:
+            return result
+        return func(*args, **kwargs)
+
+    @functools.cached_property
+    def _protected(self) -> dict[int, str]:
+        return dict(zip(map(private.storage_id, self._parameters), self._names, strict=False))
+
+    def _check_target(self, target: Any, func: Any) -> None:
+        for tensor in target if isinstance(target, (list, tuple)) else (target,):
+            name = isinstance(tensor, Tensor) and self._protected.get(private.storage_id(tensor))
+            # A view's shape and flags are its own; only its values are the parameter's.
+            if name and (
+                func.__name__ not in _METADATA or any(tensor is p for p in self._parameters)
+            ):
+                raise RuntimeError(
+                    f"{func.__name__} would change the parameter {name!r} in place, and with it "
+                    "your module. Use the out-of-place op, or a torch.nn.utils.parametrize."
+                )
