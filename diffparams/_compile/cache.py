@@ -1,0 +1,145 @@
+"""Find the trace that is valid for a call, or make one."""
+
+from __future__ import annotations
+
+import dataclasses
+import operator
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from diffparams._compile import backends, tracing
+from diffparams._compile.program import Program
+from diffparams._compile.reads import Reads
+from diffparams._core import private, scope
+from diffparams._core.fingerprint import Fingerprint
+from diffparams._core.trees import Constant, Skeleton
+
+_MAX_KEYS = 256
+_MAX_VARIANTS = 16
+"""How many traces are kept for one function and one set of shapes."""
+
+_FACTS = operator.attrgetter("shape", "dtype", "device", "requires_grad", "layout")
+
+
+@dataclasses.dataclass
+class _Entry:
+    """A trace, or why there is none, and the Python state for which that holds."""
+
+    reads: Reads
+    facts: list[Any]
+    outcome: Program | scope.Setback
+    constants: list[Tensor | int]
+    """Each is the tensor itself, or its index among those that the fingerprint finds."""
+
+
+_entries: dict[Any, list[_Entry]] = {}
+
+
+def can_run_compiled() -> bool:
+    """Under a transform or in another trace, a function must show its ops one by one."""
+    return not (private.transforms_active() or private.forward_mode_active() or scope.tracing())
+
+
+def _torch_state() -> tuple[Any, ...]:
+    autocast = private.any_autocast() and tuple(
+        torch.is_autocast_enabled(kind) and torch.get_autocast_dtype(kind)
+        for kind in ("cpu", "cuda", "mps", "xpu")
+    )
+    return (
+        autocast,
+        torch.is_grad_enabled(),
+        torch.is_inference_mode_enabled(),
+        torch.get_default_dtype(),
+        private.default_device(),
+        torch.get_num_threads(),
+        backends.setting(),
+        torch.are_deterministic_algorithms_enabled(),
+    )
+
+
+def find(
+    fn: Callable[..., Any], tensors: list[Tensor], skeleton: Skeleton, name: str
+) -> tuple[Program, list[Tensor]] | None:
+    """The program for `fn(*skeleton.fill(tensors))`, and the present values of its constants.
+
+    None means that the function must run uncompiled; the running call will warn of it.
+    """
+    roots: list[Any] = [fn]
+    kinds = [getattr(fn, "__code__", type(fn))]
+    for leaf in skeleton.leaves:
+        if leaf is None:
+            kinds.append(None)
+        elif isinstance(leaf, Constant):
+            roots.append(leaf.value)
+            kinds.append(getattr(leaf.value, "__code__", type(leaf.value)))
+        else:
+            roots.append(leaf.blueprint)
+            kinds.append(leaf.is_model)
+    key = (skeleton.spec, *kinds, *map(_FACTS, tensors), _torch_state())
+
+    for entry in _entries.get(key, ()):
+        state = entry.reads.fingerprint(roots)
+        if state.facts == entry.facts:
+            break
+    else:
+        with backends.lock:
+            entry, state = _new_entry(fn, tensors, skeleton, roots, name)
+            _remember(key, entry, name)
+    if isinstance(entry.outcome, scope.Setback):
+        with scope.Scope() as call:
+            call.note(entry.outcome, "uncompiled")
+        return None
+    return entry.outcome, [state.tensors[c] if type(c) is int else c for c in entry.constants]  # type: ignore[misc]
+
+
+def _remember(key: Any, entry: _Entry, name: str) -> None:
+    variants = [entry, *_entries.pop(key, ())]
+    if len(variants) == _MAX_VARIANTS:
+        warnings.warn(
+            f"diffparams: {name} was traced {_MAX_VARIANTS} times for the same shapes, because a "
+            "Python number or object that it reads keeps changing. Pass that value as a tensor.",
+            stacklevel=1,
+        )
+    _entries[key] = variants[:_MAX_VARIANTS]
+    if len(_entries) > _MAX_KEYS:
+        del _entries[next(iter(_entries))]
+
+
+def _new_entry(
+    fn: Callable[..., Any], tensors: list[Tensor], skeleton: Skeleton, roots: list[Any], name: str
+) -> tuple[_Entry, Fingerprint]:
+    reads = Reads()
+    try:
+        trace = tracing.trace(fn, tensors, skeleton, reads)
+    except tracing.CapturedGradient:
+        raise RuntimeError(
+            f"{name} uses a tensor that requires grad but is not among its arguments, so compiled "
+            "code would lose its gradient. Pass the tensor or its module in, as in args=(lr,), "
+            "or detach it."
+        ) from None
+    except Exception as error:
+        # If the fault is the user's, the uncompiled run raises it again.
+        reads.settle(roots)
+        state = reads.fingerprint(roots)
+        return _Entry(reads, state.facts, scope.Setback(error), []), state
+
+    reads.settle(roots)
+    streams = reads.fingerprint(roots).streams
+    before = reads.positions(streams)
+    if (
+        tracing.rehearse(fn, tensors, skeleton) != trace.script
+        or reads.positions(streams) != before
+    ):
+        raise RuntimeError(
+            f"{name} does something else each time it runs: it advances a counter, an iterator, a "
+            "cache or a random generator that is not torch's own. Compiled code would repeat the "
+            "first run. Pass what changes in as a tensor, or do not compile."
+        )
+    state = reads.fingerprint(roots)
+    places = {id(tensor): index for index, tensor in enumerate(state.tensors)}
+    constants = [places.get(id(tensor), tensor) for tensor in trace.constants]
+    return _Entry(reads, state.facts, Program(trace, name), constants), state

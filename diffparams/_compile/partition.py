@@ -1,0 +1,171 @@
+"""Simplify a joint graph, and cut it into a forward and a backward graph."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+
+from diffparams._core import private
+
+aten = torch.ops.aten
+
+_IDENTITIES = (aten.detach.default, aten.alias.default)
+_RESHAPES = (aten.view.default, aten._unsafe_view.default)
+
+
+def _tags(node: fx.Node) -> Sequence[torch.Tag]:
+    return getattr(node.target, "tags", ())
+
+
+def simplify(graph: fx.Graph) -> None:
+    """Drop the nodes that only mattered to autograd, and compute equal expressions once."""
+    known: dict[Any, fx.Node] = {}
+    for node in list(graph.nodes):
+        if node.op != "call_function":
+            continue
+        if node.target in _RESHAPES:
+            # A kernel may lay its result out otherwise than its stand-in predicted.
+            node.target = aten.reshape.default
+        twin = node
+        if node.target in _IDENTITIES:
+            twin = node.args[0]
+        elif torch.Tag.nondeterministic_seeded not in _tags(node):
+            twin = known.setdefault((node.target, repr(node.args), repr(node.kwargs)), node)
+        if twin is not node:
+            node.replace_all_uses_with(twin)
+            graph.erase_node(node)
+
+
+def _ancestors(roots: Iterable[fx.Node], given: Iterable[fx.Node] = ()) -> set[fx.Node]:
+    """The nodes to compute for `roots`, when those in `given` are there."""
+    stop = set(given)
+    found: set[fx.Node] = set()
+    pending = list(roots)
+    while pending:
+        node = pending.pop()
+        if node not in found and node not in stop:
+            found.add(node)
+            pending += node.all_input_nodes
+    return found
+
+
+class Partition:
+    """A forward graph that also returns residuals, and backward graphs that take them.
+
+    Attributes:
+        inputs: The placeholders of the forward graph.
+        saved_inputs: The indices of the inputs that the backward graph takes first.
+        residuals: What it takes next; then come the cotangents.
+    """
+
+    def __init__(self, joint: fx.GraphModule, *, outputs: int, cotangents: int) -> None:
+        simplify(joint.graph)
+        self._joint = joint
+        placeholders = joint.graph.find_nodes(op="placeholder")
+        self.inputs = placeholders[: len(placeholders) - cotangents]
+        self._cotangents = placeholders[len(self.inputs) :]
+        results: Any = joint.graph.output_node().args[0]
+        self.outputs, self._gradients = list(results[:outputs]), list(results[outputs:])
+        saved = self._choose_saved()
+        self.saved_inputs = [index for index, node in enumerate(self.inputs) if node in saved]
+        self.residuals = [n for n in joint.graph.nodes if n in saved and n.op != "placeholder"]
+
+    def _choose_saved(self) -> set[fx.Node]:
+        """Save what autograd would, but redo views and such pointwise ops as need no more."""
+        forward = _ancestors(self.outputs) | set(self.inputs)
+        # One output of a kernel cannot be had without running all of it again.
+        forward |= {
+            node
+            for node in self._joint.graph.nodes
+            if node.target is operator.getitem and node.args[0] in forward
+        }
+        backward = _ancestors(self._gradients, forward)
+        used = [parent for node in backward for parent in node.all_input_nodes] + self._gradients
+        saved = forward.intersection(used)
+        for node in reversed(self._joint.graph.nodes):
+            if node in saved and private.is_view(_producer(node).target):
+                saved.remove(node)
+                saved.update(_producer(node).all_input_nodes)
+        available = saved | set(self.inputs)
+        for node in self._joint.graph.nodes:
+            cheap = torch.Tag.pointwise in _tags(node) and node in saved
+            cheap &= torch.Tag.nondeterministic_seeded not in _tags(node)
+            if (cheap or private.is_view(node.target)) and available >= set(node.all_input_nodes):
+                available.add(node)
+                saved.discard(node)
+        needed = _ancestors(self._gradients, saved)
+        return saved | needed.intersection(self.inputs)
+
+    def forward(self) -> fx.GraphModule:
+        """`inputs -> (*outputs, *residuals)`."""
+        return self._extract(self.inputs, self.outputs, self.residuals, zeros=set())
+
+    def backward(self, present: Sequence[bool]) -> tuple[fx.GraphModule, list[bool]]:
+        """The backward graph for the cotangents that are `present`, and which gradients it gives.
+
+        Like autograd, it skips what only the absent ones would feed: zero times inf is NaN.
+        """
+        given = [node for node, there in zip(self._cotangents, present, strict=True) if there]
+        live, zeros = set(given), set(self._cotangents) - set(given)
+        for node in self._joint.graph.nodes:
+            parents = node.all_input_nodes if node.op == "call_function" else []
+            parents = parents[_takes_only_a_shape(node) :]
+            if live.intersection(parents):
+                live.add(node)
+            elif zeros.intersection(parents):
+                zeros.add(node)
+        gives = [node not in zeros for node in self._gradients]
+        inputs = [*(self.inputs[index] for index in self.saved_inputs), *self.residuals, *given]
+        gradients = [node for node in self._gradients if node not in zeros]
+        return self._extract(inputs, gradients, [], zeros), gives
+
+    def _extract(
+        self,
+        inputs: Sequence[fx.Node],
+        results: Sequence[fx.Node],
+        residuals: Sequence[fx.Node],
+        zeros: set[fx.Node],
+    ) -> fx.GraphModule:
+        graph = fx.Graph()
+        new = {node: graph.placeholder(f"input_{i}") for i, node in enumerate(inputs)}
+        needed = _ancestors([*results, *residuals], [*inputs, *zeros])
+
+        def translate(node: fx.Node) -> fx.Node:
+            if node not in new:
+                like: Tensor = private.fake_value(node)
+                options: Any = {"dtype": like.dtype, "device": like.device}
+                new[node] = graph.call_function(aten.zeros.default, (list(like.shape),), options)
+            return new[node]
+
+        for node in self._joint.graph.nodes:
+            if node in needed:
+                other = _other_addend(node, zeros)
+                new[node] = translate(other) if other else graph.node_copy(node, translate)
+        # Results are contiguous, and share memory with nothing. Inductor drops needless copies.
+        layout: Any = {"memory_format": torch.contiguous_format}
+        copies = [graph.call_function(aten.clone.default, (translate(n),), layout) for n in results]
+        graph.output((*copies, *map(translate, residuals)))
+        return fx.GraphModule(self._joint, graph)
+
+
+def _producer(node: fx.Node) -> Any:
+    return node.args[0] if node.target is operator.getitem else node
+
+
+def _takes_only_a_shape(node: fx.Node) -> bool:
+    name = getattr(node.target, "__name__", "")
+    return name.startswith("new_") or "_like." in name
+
+
+def _other_addend(node: fx.Node, zeros: set[fx.Node]) -> Any:
+    """For `x + 0`, the node `x`."""
+    if node.target is aten.add.Tensor and not node.kwargs:
+        for zero, other in (node.args, reversed(node.args)):
+            if zero in zeros and isinstance(other, fx.Node):
+                a, b = private.fake_value(other), private.fake_value(node)
+                return other if (a.shape, a.dtype) == (b.shape, b.dtype) else None
+    return None

@@ -1,0 +1,228 @@
+"""Record a function and its backward pass as one functional graph of ATen ops."""
+
+from __future__ import annotations
+
+import contextlib
+import pickle
+import random
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor, fx
+from torch.overrides import TorchFunctionMode
+
+from diffparams._compile import reads
+from diffparams._core import graphs, objects, private, scope, trees
+from diffparams._core.gradient import uncached_autocast
+from diffparams._core.rewrites import Rewrites
+from diffparams._core.trees import Constant, Opened, Skeleton
+
+
+class CapturedGradient(Exception):
+    """The function's result depends on a tensor that requires grad and is not an argument."""
+
+
+class Trace(NamedTuple):
+    """The graph maps `(*inputs, *constants, *cotangents)` to `(*outputs, *gradients)`.
+
+    There is one cotangent per index in `differentiable`, and one gradient per index in `reached`.
+    """
+
+    graph: fx.GraphModule
+    constants: list[Tensor]
+    """The real tensors that the function used without getting them as arguments."""
+    skeleton: Skeleton
+    sources: list[int]
+    """For each tensor of the result, its index in `(*inputs, *outputs)`."""
+    outputs: list[Tensor]
+    """Stand-ins for the graph's outputs."""
+    differentiable: list[int]
+    reached: list[int]
+    script: list[str]
+    """The forward pass's ops with their Python arguments, to compare with a `rehearse`."""
+
+
+def trace(
+    fn: Callable[..., Any], tensors: Sequence[Tensor], skeleton: Skeleton, log: reads.Reads
+) -> Trace:
+    """Trace `fn(*skeleton.fill(tensors))`, without running a kernel.
+
+    Any exception means that the function cannot be compiled, or has a bug.
+    """
+    if any(tensor.layout != torch.strided for tensor in tensors):
+        raise RuntimeError("it takes a sparse tensor.")
+    recording = torch.is_grad_enabled()
+    found: dict[str, Any] = {}
+
+    def joint(*inputs: Tensor) -> list[Tensor]:
+        result, found["script"] = _run(fn, inputs, skeleton)
+        returned, found["skeleton"] = trees.split(result)
+        _check_pure(inputs, returned, found["skeleton"])
+        unique = {id(t): t for t in (*inputs, *returned)}
+        places = {key: index for index, key in enumerate(unique)}
+        outputs = list(unique.values())[len(inputs) :]
+        found["sources"] = [places[id(tensor)] for tensor in returned]
+        found["differentiable"] = [
+            i for i, t in enumerate(outputs) if recording and t.requires_grad
+        ]
+        gradients = _backward([outputs[i] for i in found["differentiable"]], inputs, found)
+        found["outputs"] = outputs
+        return [*outputs, *gradients]
+
+    with _tracing(), log.recording():
+        graph = private.record_graph(joint, _stand_ins(tensors))
+    markers = found.pop("markers")
+    constants = _lift_inputs(graph, markers)
+    like = [*tensors, *constants, *(found["outputs"][i] for i in found["differentiable"])]
+    return Trace(_functional(graph, like), constants, **found)
+
+
+def rehearse(fn: Callable[..., Any], tensors: Sequence[Tensor], skeleton: Skeleton) -> list[str]:
+    """Run the function once more, to see whether its side effects change what it does."""
+    inputs = _stand_ins(tensors)
+    with _tracing(), private.fake_mode_of(inputs):
+        return _run(fn, inputs, skeleton)[1]
+
+
+def _stand_ins(tensors: Sequence[Tensor]) -> list[Tensor]:
+    pairs = zip(private.stand_ins(tensors), tensors, strict=True)
+    return [fake.requires_grad_(torch.is_grad_enabled() and t.requires_grad) for fake, t in pairs]
+
+
+def _run(fn: Callable[..., Any], inputs: Sequence[Tensor], skeleton: Skeleton) -> tuple[Any, Any]:
+    with _NoValueOps() as ops, _NoValueReads(), Rewrites(int(torch.is_grad_enabled())).applied():
+        return fn(*skeleton.fill(inputs)), ops.script
+
+
+@contextlib.contextmanager
+def _tracing() -> Iterator[None]:
+    python, numpy = random.getstate(), np.random.get_state()
+    with (
+        scope.Scope(differentiable=True, tracing=True),
+        uncached_autocast(),
+        torch.autograd.set_multithreading_enabled(False),
+    ):
+        yield
+    if random.getstate() != python or pickle.dumps(np.random.get_state()) != pickle.dumps(numpy):
+        random.setstate(python)
+        np.random.set_state(numpy)
+        raise RuntimeError("it draws from Python's or NumPy's generator; draw from torch's.")
+
+
+def _backward(outputs: list[Tensor], inputs: Sequence[Tensor], found: dict[str, Any]) -> list[Any]:
+    if not all(map(private.is_fake, graphs.leaves(outputs))):
+        raise CapturedGradient
+    # The cotangents' shapes are known only now. `_lift_inputs` turns these nodes into inputs.
+    cotangents = [torch.empty(t.shape, dtype=t.dtype, device=t.device) for t in outputs]
+    found["markers"] = [private.node_of(cotangent) for cotangent in cotangents]
+    wanted = [index for index, tensor in enumerate(inputs) if outputs and tensor.requires_grad]
+    gradients: Sequence[Any] = ()
+    if wanted:
+        with private.without_autocast(), _NoValueOps(), _NoValueReads():
+            variables = [inputs[index] for index in wanted]
+            gradients = torch.autograd.grad(outputs, variables, cotangents, allow_unused=True)
+    found["reached"] = [i for i, grad in zip(wanted, gradients, strict=True) if grad is not None]
+    return [grad for grad in gradients if grad is not None]
+
+
+def _check_pure(inputs: Sequence[Tensor], returned: list[Tensor], result: Skeleton) -> None:
+    if any(private.version(tensor) for tensor in inputs):
+        raise RuntimeError(_WRITES)
+    for leaf in result.leaves:
+        if isinstance(leaf, Opened) and not leaf.is_model:
+            raise RuntimeError("it returns a module; return a Model.")
+        if isinstance(leaf, Constant) and not objects.is_atom(leaf.value):
+            raise RuntimeError(f"it returns a {type(leaf.value).__name__}, which is no pytree.")
+    if any(tensor.layout != torch.strided for tensor in returned):
+        raise RuntimeError("it returns a sparse tensor.")
+
+
+_WRITES = "it writes in place to an argument or a captured tensor."
+
+
+def _lift_inputs(module: fx.GraphModule, markers: list[fx.Node]) -> list[Tensor]:
+    """Turn the graph's tensor constants, then the `markers`, into further inputs."""
+    graph = module.graph
+    anchor = next(node for node in graph.nodes if node.op != "placeholder")
+    attributes = [node for node in graph.nodes if node.op == "get_attr"]
+    constants: dict[int, tuple[Tensor, fx.Node]] = {}
+    replacements = {}
+    with graph.inserting_before(anchor):
+        for node in attributes:
+            value = getattr(module, node.target)
+            if not isinstance(value, Tensor) or private.is_fake(value):
+                raise RuntimeError(f"it uses a {type(value).__name__} that a graph cannot hold.")
+            if id(value) not in constants:
+                constants[id(value)] = value, graph.placeholder(f"constant_{len(constants)}")
+            replacements[node] = constants[id(value)][1]
+        replacements |= {
+            node: graph.placeholder(f"cotangent_{i}") for i, node in enumerate(markers)
+        }
+    for node, placeholder in replacements.items():
+        node.replace_all_uses_with(placeholder)
+        graph.erase_node(node)
+    module.recompile()
+    return [value for value, _ in constants.values()]
+
+
+def _functional(module: fx.GraphModule, like: Sequence[Tensor]) -> fx.GraphModule:
+    """The same graph without in-place ops."""
+    with torch.no_grad(), private.without_autocast():
+        result = private.record_graph(torch.func.functionalize(module), private.stand_ins(like))
+    if result.graph.find_nodes(op="call_function", target=torch.ops.aten.copy_.default):
+        raise RuntimeError(_WRITES)
+    return result
+
+
+class _NoValueOps(private.DispatchMode):
+    """Refuses the ops whose result a trace would freeze at a captured tensor's present value."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.script: list[str] = []
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if torch.Tag.data_dependent_output in func.tags:
+            _refuse_read([arg for arg in args if isinstance(arg, Tensor)])
+        with reads.paused():
+            self.script.append(f"{func} {_described(func, [*args, *(kwargs or {}).values()])}")
+            return func(*args, **(kwargs or {}))
+
+
+def _described(op: Any, value: Any) -> Any:
+    if isinstance(value, (list, tuple)):
+        return [_described(op, item) for item in value]
+    if not isinstance(value, Tensor):
+        return value
+    if private.is_fake(value):
+        return value.shape
+    # `torch.tensor(number)` makes a new real tensor each time; a captured one stays the same.
+    return private.digest(value) if op is torch.ops.aten.lift_fresh.default else id(value)
+
+
+class _NoValueReads(TorchFunctionMode):
+    """The same for what never reaches the dispatcher, and for changes to `.grad`."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func in _READS:
+            _refuse_read(args[:1])
+        elif func in _FACTORIES and args and not isinstance(args[-1], Tensor):
+            _refuse_read([t for t in objects.nested(args[-1], set()) if isinstance(t, Tensor)])
+        elif func in _GRAD_ACCESS:
+            raise RuntimeError("it uses backward() or .grad; keep those outside compiled code.")
+        return func(*args, **(kwargs or {}))
+
+
+_READS = {Tensor.tolist, Tensor.numpy, Tensor.__array__, Tensor.data_ptr, Tensor.__dlpack__}
+_FACTORIES = {torch.tensor, torch.as_tensor, torch.asarray, Tensor.new_tensor}
+_GRAD_ACCESS = {
+    *(Tensor.backward, torch.autograd.backward),
+    *(Tensor.grad.__get__, Tensor.grad.__set__, Tensor.data.__set__),  # type: ignore[union-attr, attr-defined]
+}
+
+
+def _refuse_read(tensors: Sequence[Tensor]) -> None:
+    if not all(map(private.is_literal, tensors)):
+        raise RuntimeError("Python reads or branches on a tensor's value.")
