@@ -1,0 +1,40 @@
+"""Per-client gradients and differentiable updates for unchanged PyTorch models."""
+
+from diffparams import methods, updaters
+from diffparams._clients.grads import client_grads
+from diffparams._clients.results import ClientGrads
+from diffparams._compile.function import compile
+from diffparams._core.accumulate import accumulate
+from diffparams._core.gradient import Gradient, gradient
+from diffparams._core.model import Model, functional
+from diffparams._core.per_step import per_step
+from diffparams._core.stacking import detach, ravel, stack, unstack
+from diffparams._recipes.adapt import adapt
+from diffparams._recipes.inner import Adapted
+from diffparams._recipes.maml import Tasks, maml
+from diffparams._unroll.unroll import unroll
+from diffparams.updaters._base import Updater
+
+__all__ = [
+    "Adapted",
+    "ClientGrads",
+    "Gradient",
+    "Model",
+    "Tasks",
+    "Updater",
+    "accumulate",
+    "adapt",
+    "client_grads",
+    "compile",
+    "detach",
+    "functional",
+    "gradient",
+    "maml",
+    "methods",
+    "per_step",
+    "ravel",
+    "stack",
+    "unroll",
+    "unstack",
+    "updaters",
+]

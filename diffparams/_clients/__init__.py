@@ -1,0 +1,1 @@
+"""Layer 2: gradients of many clients at once."""

@@ -1,0 +1,1 @@
+"""Layer 3: training loops, composed from the layers below."""

@@ -1,0 +1,169 @@
+"""`maml`: adapt to every task at once, then score each on its query set."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from torch import Tensor, nn
+
+from diffparams._compile import function
+from diffparams._core import checks, scope, trees
+from diffparams._core.gradient import Loss, evaluate
+from diffparams._core.model import Model, functional
+from diffparams._core.per_step import PerStep
+from diffparams._core.pytrees import record
+from diffparams._core.vectorise import in_chunks, vectorise
+from diffparams._recipes import inner
+from diffparams._recipes.inner import Adapted, Carry, Learner
+from diffparams._unroll.loop import Method
+from diffparams._unroll.reverse import Reverse
+from diffparams._unroll.unroll import DEFAULT_METHOD, check_method
+from diffparams.updaters._base import Updater
+
+
+@record
+class Tasks:
+    """The result of `maml`. Every tensor has the tasks along axis 0.
+
+    Attributes:
+        losses: Each task's query loss; `losses.mean().backward()` gives the meta-gradient.
+        aux: The query loss's second output with `has_aux=True`, else None.
+        adapted: The adapted models as one stack, their updater states and their support losses.
+    """
+
+    losses: Tensor
+    aux: Any
+    adapted: Adapted
+
+
+def maml(
+    loss: Loss,
+    model: Model | nn.Module,
+    updater: Updater,
+    support: Any,
+    query: Any,
+    *,
+    args: tuple[Any, ...] = (),
+    steps: int | None = None,
+    query_loss: Loss | None = None,
+    has_aux: bool = False,
+    chunk_size: int | None = None,
+    state: Any = None,
+    first_order: bool = False,
+    proximal: float | Tensor = 0.0,
+    method: Method = DEFAULT_METHOD,
+    compile: bool = False,
+) -> Tasks:
+    """`adapt` a model to each task's support set, all at once, and evaluate it on the query set.
+
+    Args:
+        loss: `loss(net, batch, *args)`, on one task's batch.
+        model: The initial weights that all tasks share, or a `stack` with one model per task.
+        updater: Makes new parameters from gradients.
+        support: A pytree with the tasks along axis 0; in `per_step`, with time along axis 1.
+        query: A pytree with the tasks along axis 0.
+        args: Further inputs of both losses, which all tasks share.
+        steps: As in `adapt`; so are `first_order`, `proximal`, `method` and `compile`.
+        query_loss: The loss on the query set; by default `loss`.
+        has_aux: Whether the query loss returns `(scalar, aux)`. An `aux` of `loss` is dropped.
+        chunk_size: How many tasks to run at a time. The graph of every chunk is kept.
+        state: The updater's initial state. It has a task axis if the model has.
+
+    Example:
+        >>> def loss(net, batch):
+        ...     x, y = batch
+        ...     return F.mse_loss(net(x), y)
+        >>> net, x = nn.Linear(1, 1), torch.randn(25, 10, 1)  # 25 tasks of 10 points
+        >>> tasks = dp.maml(loss, net, dp.updaters.SGD(0.01), (x, x.sin()), (-x, -x.sin()))
+        >>> tasks.losses.mean().backward()
+        >>> tasks.losses.shape, net.weight.grad.shape
+        (torch.Size([25]), torch.Size([1, 1]))
+    """
+    model, args = functional(model), checks.check_args(args)
+    learner = Learner(loss, updater, args, first_order, proximal, None if has_aux else False)
+    inner.check_learner(learner, model)
+    if query_loss is not None:
+        checks.check_callable(query_loss, "query_loss", "(net, batch) -> scalar")
+    check_method(method)
+    checks.check_count(chunk_size, "chunk_size", least=1)
+    count = _task_count(model, support, query, state)
+    steps = inner.step_count(support, steps, "support", axis=1)
+    checks.check_devices(
+        model=model, updater=updater, support=support, query=query, args=args, state=state
+    )
+    judge = (loss if query_loss is None else query_loss, args, has_aux)
+    shared, own = (None, state) if model.batch_shape else (state, None)
+
+    def chunk(model: Model, support: Any, query: Any, own: Any) -> Any:
+        tasks = (model, support, query, own)
+        if steps == 1 and type(method) is Reverse:
+            return _call(_one_step, compile, learner, judge, shared, *tasks)
+        adapted = _train(learner, shared, model, support, own, steps, method, compile)
+        losses, aux = _call(_score, compile, judge, adapted.model, query)
+        return losses, aux, _carry_of(adapted), adapted.losses
+
+    with scope.Scope():
+        found = in_chunks(chunk, model, support, query, own, count=count, size=chunk_size)
+    losses, aux, carry, inner_losses = found
+    return Tasks(losses, aux, Adapted(carry.model(model), carry.state, inner_losses))
+
+
+def _task_count(model: Model, support: Any, query: Any, state: Any) -> int:
+    count = checks.client_count(model, support, "support", "tasks")
+    if isinstance(query, PerStep):
+        raise TypeError("query is scored once, after the last step, so it cannot be per_step().")
+    checks.axis_length(*trees.split(query), "query", "tasks", expected=(count, "support"))
+    if model.batch_shape and state is not None:
+        checks.axis_length(*trees.split(state), "state", "tasks", expected=(count, "the model"))
+    return count
+
+
+def _call(fn: Any, compile: bool, *args: Any) -> Any:
+    return function.call(fn, *args, name="loss or updater") if compile else fn(*args)
+
+
+def _judged(judge: Any, model: Model, batch: Any) -> tuple[Tensor, Any]:
+    loss, args, has_aux = judge
+    return evaluate(loss, model, batch, args, has_aux=has_aux, name="The query loss")
+
+
+def _one_step(learner: Learner, judge: Any, shared: Any, *tasks: Any) -> Any:
+    """With no loop, everything fits in one `vmap`, in which the first weights stay shared."""
+
+    def one(model: Model, support: Any, query: Any, own: Any) -> Any:
+        if isinstance(support, PerStep):
+            support = trees.map_tensors(lambda x: x[0], support.batches)
+        carry = inner.start(learner, model, shared if own is None else own)
+        carry, loss = inner.descend(carry, support, model, learner)
+        return *_judged(judge, carry.model(model), query), carry, loss[None]
+
+    return vectorise(one, *tasks, key=id(learner.loss))
+
+
+def _train(
+    learner: Learner,
+    shared: Any,
+    model: Model,
+    support: Any,
+    own: Any,
+    steps: int,
+    method: Method,
+    compile: bool,
+) -> Adapted:
+    count = len(trees.split(support)[0][0])
+    if model.batch_shape:
+        carry = vectorise(lambda *task: inner.start(learner, *task), model, own, key="start")
+    else:
+        carry = inner.start(learner, model, shared)
+        carry = trees.map_tensors(lambda tensor: tensor.expand(count, *tensor.shape), carry)
+    options: Any = {"steps": steps, "method": method, "compile": compile, "tasks": count}
+    return inner.train(learner, model, carry, support, **options)
+
+
+def _carry_of(adapted: Adapted) -> Carry:
+    model = adapted.model
+    return Carry(list(model.params.values()), list(model.buffers.values()), adapted.state)
+
+
+def _score(judge: Any, models: Model, query: Any) -> Any:
+    return vectorise(lambda *task: _judged(judge, *task), models, query, key=id(judge[0]))

@@ -1,0 +1,57 @@
+"""Ordinary backpropagation through every step."""
+
+from __future__ import annotations
+
+import dataclasses
+from typing import Any
+
+import torch
+
+from diffparams._core import binding, compare, scope, trees
+from diffparams._unroll import sweep
+from diffparams._unroll.loop import Loop, Method, take_step
+
+_LONGEST_INLINED = 64
+
+
+@dataclasses.dataclass(frozen=True)
+class Reverse(Method):
+    """Backpropagate through every step: exact, with memory that grows with the length.
+
+    Without `compile` it is an ordinary Python loop, whose step may close over any tensor.
+    """
+
+    def _run(self, loop: Loop) -> tuple[Any, Any]:
+        if scope.tracing() and loop.length > _LONGEST_INLINED:
+            raise RuntimeError(
+                f"a loop of {loop.length} steps would be written out in one graph. "
+                "Pass compile=True to the loop, which compiles its step once."
+            )
+        result = sweep.run(loop) if loop.compile else None
+        return result or _plain_loop(loop)
+
+
+def _plain_loop(loop: Loop) -> tuple[Any, Any]:
+    carry = trees.split(loop.carry)
+    xs, x_skeleton = trees.split(loop.xs)
+    columns = [x.unbind() for x in xs]
+    ys: list[tuple[Any, trees.Skeleton]] = []
+    with binding.rewritten_under_transforms():
+        step, args = trees.isolated((loop.step, loop.args))
+        for time in loop.times():
+            x = x_skeleton.fill([column[time] for column in columns])
+            carry, y = take_step(step, carry, x, args)
+            ys.append(_like_first(y, ys[0], time) if ys else trees.split(y, as_models=True))
+    stacked = [torch.stack(column) for column in zip(*(tensors for tensors, _ in ys), strict=True)]
+    return carry[1].fill(carry[0]), ys[0][1].fill(stacked)
+
+
+def _like_first(y: Any, first: tuple[Any, trees.Skeleton], time: int) -> tuple[Any, trees.Skeleton]:
+    tensors, skeleton = trees.split_like(y, first[1].spec, as_models=True)
+    how = compare.skeleton_difference(first[1], skeleton, "y")
+    if how := how or compare.tensor_difference(first[0], tensors, skeleton, "y"):
+        raise ValueError(
+            f"The outputs of step cannot be stacked: at step {time}, {how}. "
+            "Return tensors of the same shapes at every step."
+        )
+    return tensors, skeleton

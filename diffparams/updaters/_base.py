@@ -1,0 +1,71 @@
+"""What an updater is."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+from torch import Tensor, nn
+
+from diffparams._core.model import did_you_mean, named_tensors
+
+Tensors = Mapping[str, Tensor]
+
+
+class Updater(nn.Module):
+    """A differentiable optimiser. Its own parameters and submodules are what meta-learning learns.
+
+    Subclasses define `update`, and `init` if they have a memory. That memory belongs in the state:
+    the recipes run each update on a fresh private copy of the updater.
+
+    Example:
+        >>> class Learned(dp.Updater):
+        ...     def __init__(self):
+        ...         super().__init__()
+        ...         self.net = nn.Linear(1, 1)
+        ...
+        ...     def update(self, grads, state, params, **extra):
+        ...         steps = {name: self.net(g[..., None])[..., 0] for name, g in grads.items()}
+        ...         return {name: p - steps[name] for name, p in params.items()}, state
+        >>> updater = Learned()
+        >>> adapted = dp.adapt(lambda net, x: net(x).sum(), nn.Linear(2, 1), updater, torch.ones(2))
+        >>> adapted.model(torch.ones(2)).sum().backward()
+        >>> updater.net.bias.grad
+        tensor([-3.])
+    """
+
+    def init(self, params: Tensors) -> Any:
+        """The state before the first update: any pytree of tensors. By default there is none."""
+        return ()
+
+    def update(
+        self, grads: Tensors, state: Any, params: Tensors, **extra: Any
+    ) -> tuple[dict[str, Tensor], Any]:
+        """The new parameters (not their changes) and the new state, without in-place ops."""
+        raise NotImplementedError(
+            f"{type(self).__name__} must define update(grads, state, params, **extra)."
+        )
+
+
+def check_like_params(given: Any, params: Tensors, what: str) -> None:
+    """`given` has a tensor of the right shape for each parameter, and no others."""
+    check_names(named_tensors(given, what), params, what)
+    for name, param in params.items():
+        if given[name].shape != param.shape:
+            raise ValueError(
+                f"{what} has {name!r} with shape {tuple(given[name].shape)}, "
+                f"but the parameter has shape {tuple(param.shape)}."
+            )
+
+
+def check_names(given: Mapping[str, Any], params: Tensors, what: str) -> None:
+    """`given` has an entry for each parameter, and no others."""
+    if given.keys() == params.keys():
+        return
+    for name in given:
+        if name not in params:
+            raise ValueError(
+                f"{what} has {name!r}, which is not a parameter. {did_you_mean(name, list(params))}"
+            )
+    missing = next(name for name in params if name not in given)
+    raise ValueError(f"{what} has no entry for the parameter {missing!r}.")
