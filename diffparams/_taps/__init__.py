@@ -1,0 +1,1 @@
+"""Layer 1: intermediate tensors, and the uses of a weight."""
