@@ -1,0 +1,1 @@
+"""Benchmarks of diffparams against its peers: `python -m bench --help`."""

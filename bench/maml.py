@@ -1,0 +1,141 @@
+"""The contenders for MAML's meta-gradient, for any model."""
+
+from __future__ import annotations
+
+import copy
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+import diffparams as dp
+from bench import peers
+from bench.models import Batch
+from bench.workload import Contender, Result, Run
+
+
+class Job(NamedTuple):
+    """`steps` of SGD on each task's support set, then the gradient of the mean query loss."""
+
+    loss: peers.Loss
+    net: nn.Module
+    support: Batch
+    query: Batch
+    steps: int
+    lr: float
+
+    def tasks(self) -> list[tuple[Batch, Batch]]:
+        support, query = (zip(*batch, strict=True) for batch in (self.support, self.query))
+        return list(zip(support, query, strict=True))
+
+
+def contenders(job: Job, *, has_norms: bool = False) -> dict[str, Contender]:
+    """Each returns the gradient by the initial weights."""
+    return {
+        "loop": Contender(partial(loop, job)),
+        "ours": Contender(partial(ours, job)),
+        "ours-compiled": Contender(partial(ours, job, compile=True)),
+        "vmap": Contender(partial(raw_vmap, job, has_norms)),
+        "higher": Contender(partial(with_higher, job)),
+        "torchopt": Contender(partial(with_torchopt, job)),
+        "jax": peers.jax_contender(job.net, partial(with_jax, job)),
+    }
+
+
+def ours(job: Job, **options: Any) -> Run:
+    loss, net, support, query, steps, lr = job
+    sgd = dp.updaters.SGD(lr)
+
+    def run() -> Result:
+        dp.maml(loss, net, sgd, support, query, steps=steps, **options).losses.mean().backward()
+        return peers.take_grads(net)
+
+    return run
+
+
+def loop(job: Job) -> Run:
+    loss, tasks = peers.stateless(job.loss, job.net), job.tasks()
+
+    def run() -> Result:
+        for support, query in tasks:
+            params = dict(job.net.named_parameters())
+            for _ in range(job.steps):
+                value = loss(params, support)
+                grads = torch.autograd.grad(value, list(params.values()), create_graph=True)
+                pairs = zip(params.items(), grads, strict=True)
+                params = {name: param - job.lr * grad for (name, param), grad in pairs}
+            (loss(params, query) / len(tasks)).backward()
+        return peers.take_grads(job.net)
+
+    return run
+
+
+def _query_loss(job: Job, loss: Any, grad: Any, params: Any, support: Any, query: Any) -> Any:
+    """One task's objective, in torch.func or in JAX."""
+    for _ in range(job.steps):
+        grads = grad(loss)(params, support)
+        params = {name: param - job.lr * grads[name] for name, param in params.items()}
+    return loss(params, query)
+
+
+def raw_vmap(job: Job, has_norms: bool) -> Run:
+    task = partial(_query_loss, job, peers.stateless(job.loss, job.net), torch.func.grad)
+    vmap = partial(torch.func.vmap, in_dims=(None, 0, 0))
+
+    def backward_outside() -> Result:
+        vmap(task)(dict(job.net.named_parameters()), job.support, job.query).mean().backward()
+        return peers.take_grads(job.net)
+
+    def grad_inside() -> dict[str, Tensor]:
+        grads = vmap(torch.func.grad(task))(peers.detached_params(job.net), job.support, job.query)
+        return {name: grad.mean(0) for name, grad in grads.items()}
+
+    # Differentiated from outside vmap, torch's affine norm layers give a wrong gradient.
+    return grad_inside if has_norms else backward_outside
+
+
+def with_higher(job: Job) -> Run:
+    import higher
+
+    net, tasks = copy.deepcopy(job.net), job.tasks()
+    sgd = torch.optim.SGD(net.parameters(), lr=job.lr)
+
+    def run() -> Result:
+        for support, query in tasks:
+            with higher.innerloop_ctx(net, sgd, copy_initial_weights=False) as (fast, optimizer):
+                for _ in range(job.steps):
+                    optimizer.step(job.loss(fast, support))
+                (job.loss(fast, query) / len(tasks)).backward()
+        return peers.take_grads(net)
+
+    return run
+
+
+def with_torchopt(job: Job) -> Run:
+    import torchopt
+
+    net, tasks = copy.deepcopy(job.net), job.tasks()
+    optimizer = torchopt.MetaSGD(net, lr=job.lr)
+
+    def run() -> Result:
+        initial = torchopt.extract_state_dict(net, by="reference")
+        for support, query in tasks:
+            for _ in range(job.steps):
+                optimizer.step(job.loss(net, support))
+            (job.loss(net, query) / len(tasks)).backward()
+            torchopt.recover_state_dict(net, initial)
+        return peers.take_grads(net)
+
+    return run
+
+
+def with_jax(job: Job) -> Run:
+    import jax
+
+    from bench import jax_twin
+
+    task = partial(_query_loss, job, jax_twin.loss(job.loss, job.net), jax.grad)
+    grad = jax.grad(lambda *args: jax.vmap(task, in_axes=(None, 0, 0))(*args).mean())
+    batches = (jax_twin.batch(job.net, batch) for batch in (job.support, job.query))
+    return jax_twin.jitted(grad, jax_twin.params(job.net), *batches)

@@ -1,0 +1,40 @@
+"""Small pieces that the contenders of several workloads share."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from bench.workload import Contender, Result, Run
+
+Loss = Callable[[Any, Any], Tensor]
+
+
+def stateless(loss: Loss, net: nn.Module) -> Callable[[Mapping[str, Tensor], Any], Tensor]:
+    """`loss` as a function of the parameters, as a user of raw `torch.func` writes it."""
+    return lambda params, batch: loss(lambda x: torch.func.functional_call(net, params, x), batch)
+
+
+def detached_params(net: nn.Module) -> dict[str, Tensor]:
+    return {name: param.detach() for name, param in net.named_parameters()}
+
+
+def take_grads(net: nn.Module) -> dict[str, Tensor]:
+    """The gradients that `backward()` left on `net`, which is made ready for the next call."""
+    grads = {name: param.grad for name, param in net.named_parameters()}
+    net.zero_grad()
+    return grads
+
+
+def jax_contender(net: nn.Module, build: Callable[[], Run], **options: Any) -> Contender:
+    """A contender whose call returns JAX arrays that are named and laid out as in `jax_twin`."""
+
+    def read(arrays: Any) -> Result:
+        from bench import jax_twin
+
+        return jax_twin.to_torch(net, arrays)
+
+    return Contender(build, read, **options)

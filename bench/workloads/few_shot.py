@@ -1,0 +1,41 @@
+"""MAML's meta-gradient on a tiny network, where overhead rules, and on a convolutional one."""
+
+from __future__ import annotations
+
+import math
+from functools import partial
+
+import torch
+from torch import nn
+
+from bench import maml, models
+from bench.workload import Workload
+
+
+def sinusoids(steps: int, device: torch.device) -> Workload:
+    amplitude = torch.empty(25, 1, 1, device=device).uniform_(0.1, 5)
+    phase = torch.empty(25, 1, 1, device=device).uniform_(0, math.pi)
+    xs = torch.empty(2, 25, 10, 1, device=device).uniform_(-5, 5)
+    support, query = ((x, amplitude * torch.sin(x - phase)) for x in xs)
+    net = models.mlp(1, 40, 40, 1).to(device)
+    job = maml.Job(models.squared_error, net, support, query, steps, lr=0.01)
+    description = f"MAML, ReLU MLP 1-40-40-1, 25 sinusoids x 10 points, {steps}-step"
+    return Workload(description, maml.contenders(job), baseline="higher")
+
+
+def conv4(device: torch.device) -> Workload:
+    layers: list[nn.Module] = []
+    for channels in (1, 64, 64, 64):
+        norm = nn.BatchNorm2d(64, track_running_stats=False)
+        layers += [nn.Conv2d(channels, 64, 3, padding=1), norm, nn.ReLU(), nn.MaxPool2d(2)]
+    net = nn.Sequential(*layers, nn.Flatten(), nn.Linear(64, 5)).to(device)
+    labels = torch.arange(5, device=device).repeat(8, 1)
+    support, query = ((x, labels) for x in torch.randn(2, 8, 5, 1, 28, 28, device=device))
+    job = maml.Job(models.cross_entropy, net, support, query, steps=1, lr=0.01)
+    description = "MAML, 4 x (conv 64, BatchNorm, ReLU, pool), 8 tasks, 5-way 1-shot, 1-step"
+    contenders = maml.contenders(job, has_norms=True)
+    # Rounding decides a few of the ReLUs and maxima, and each one moves the gradient by a step.
+    return Workload(description, contenders, baseline="higher", tolerance=3e-3)
+
+
+WORKLOADS = {"maml1": partial(sinusoids, 1), "maml5": partial(sinusoids, 5), "conv4": conv4}
