@@ -1,0 +1,90 @@
+"""Every optimiser with every flag, and a small problem to run them on."""
+
+import pytest
+import torch
+
+import diffparams as dp
+
+ADAM = {"lr": 0.05, "betas": (0.8, 0.9), "eps": 1e-3, "weight_decay": 0.1}
+
+# For each optimiser: a value for every continuous hyperparameter, then the flags to try with them.
+TABLE = {
+    "SGD": (
+        {"lr": 0.05, "momentum": 0.8, "dampening": 0.3, "weight_decay": 0.1},
+        [{"maximize": True}, {"nesterov": True, "dampening": 0}, {"momentum": 0, "dampening": 0}],
+    ),
+    "Adam": (ADAM, [{"maximize": True}, {"amsgrad": True}, {"decoupled_weight_decay": True}]),
+    "AdamW": (ADAM, [{"maximize": True}, {"amsgrad": True}]),
+}
+CASES = [
+    pytest.param(name, hypers | flags, id="-".join([name, *flags]))
+    for name, (hypers, variants) in TABLE.items()
+    for flags in [{}, *variants]
+]
+DEFAULTS = [pytest.param(name, {}, id=f"{name}-defaults") for name in TABLE]
+FULL = [pytest.param(name, hypers, id=name) for name, (hypers, _) in TABLE.items()]
+
+
+def ours(name, options):
+    return getattr(dp.updaters, name)(**options)
+
+
+def theirs(name, params, options):
+    return getattr(torch.optim, name)(params, **options)
+
+
+def weights(name="", dtype=None):
+    """A wide and a tall matrix and, but for Muon, tensors of the other ranks."""
+    shapes = {"a.wide": (2, 3), "a.tall": (4, 2), "vector": (3,), "scalar": (), "cube": (2, 3, 2)}
+    rng = torch.Generator().manual_seed(0)
+    return {
+        key: torch.randn(shape, generator=rng, dtype=dtype)
+        for key, shape in shapes.items()
+        if name != "Muon" or len(shape) == 2
+    }
+
+
+def slope(param, time):
+    """A gradient that depends on the weights, and changes in sign and size over time."""
+    return (param + time).sin() * (1 + time % 3)
+
+
+def run(updater, params, times, state=None):
+    state = updater.init(params) if state is None else state
+    for time in times:
+        grads = {name: slope(param, time) for name, param in params.items()}
+        params, state = updater.update(grads, state, params)
+    return params, state
+
+
+def run_torch(optimizer, params, times, scheduler=None):
+    for time in times:
+        for param in params.values():
+            param.grad = slope(param.detach(), time)
+        optimizer.step()
+        if scheduler:
+            scheduler.step()
+    return {name: param.detach().clone() for name, param in params.items()}
+
+
+def as_tensors(options, make):
+    """`options` with `make(value)` for each float, and a list of the new tensors."""
+    made = []
+
+    def convert(value):
+        if isinstance(value, tuple):
+            return tuple(map(convert, value))
+        if not isinstance(value, float):
+            return value
+        made.append(make(torch.tensor(value)))
+        return made[-1]
+
+    return {key: convert(value) for key, value in options.items()}, made
+
+
+def score(params):
+    return sum(param.cos().sum() for param in params.values())
+
+
+def assert_same(actual, expected, tolerance=1e-10):
+    torch.testing.assert_close(actual, expected, rtol=tolerance, atol=tolerance)
