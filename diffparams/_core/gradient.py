@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor, nn
@@ -69,6 +69,23 @@ def gradient(
     return Gradient(found.loss, grads, models.with_tensors(model, buffers=found.buffers), found.aux)
 
 
+class Probe(Protocol):
+    """Takes gradients by more than the parameters, in the same backward pass."""
+
+    def watch(self, params: list[Tensor]) -> contextlib.AbstractContextManager[Any]:
+        """Start afresh, and return what encloses the forward pass on these variables."""
+
+    def targets(self) -> Sequence[Any]:
+        """The tensors or gradient edges to differentiate by."""
+
+    def read(self, grads: Sequence[Tensor | None]) -> Any:
+        """Any pytree, from the gradients by `targets`."""
+
+    @property
+    def covers_params(self) -> bool:
+        """Whether a gradient by one of `targets` shows that a parameter was used."""
+
+
 class Differentiated(NamedTuple):
     """A loss and its gradient, which is None for each parameter that the loss does not use."""
 
@@ -76,6 +93,8 @@ class Differentiated(NamedTuple):
     grads: list[Tensor | None]
     buffers: list[Tensor]
     aux: Any
+    probed: tuple[Any, ...] = ()
+    """What each probe read."""
 
     def dense(self, model: Model) -> list[Tensor]:
         pairs = zip(self.grads, models.parts(model)[1], strict=False)
@@ -151,9 +170,10 @@ def differentiate(
     *,
     has_aux: bool | None = False,
     first_order: bool = False,
+    probes: Sequence[Probe] = (),
 ) -> Differentiated:
     """`gradient` on checked arguments. With `first_order`, the gradient alone is a constant."""
-    task = _Task(loss, model, batch, args, has_aux, first_order, torch.is_grad_enabled())
+    task = _Task(loss, model, batch, args, has_aux, first_order, torch.is_grad_enabled(), probes)
     with scope.Scope(differentiable=True):
         if not private.transforms_active():
             return _with_plain_autograd(task)
@@ -174,33 +194,43 @@ class _Task(NamedTuple):
     first_order: bool
     recording: bool
     """Whether grad mode was on for the caller."""
+    probes: Sequence[Probe]
 
     def solve(self, params: list[Tensor], copy_batch: bool, passes: int) -> Differentiated:
         """Run the loss on `params`, fresh variables that nothing else refers to."""
         blueprint, tensors = models.parts(models.with_tensors(self.model, params=params))
         apply = _applied(self.loss, self.batch, self.args, copy_batch)
         start = private.next_node_number()
-        out, buffers, _ = binding.run(blueprint, tensors, apply, passes)
+        with contextlib.ExitStack() as watching:
+            for probe in self.probes:
+                watching.enter_context(probe.watch(params))
+            out, buffers, _ = binding.run(blueprint, tensors, apply, passes)
         value, aux = _scalar_loss(out, self.has_aux, "loss")
+        groups: list[Sequence[Any]] = [params, *(probe.targets() for probe in self.probes)]
+        targets = [target for group in groups for target in group]
         twice = not self.first_order and (self.recording or private.forward_mode_active())
-        grads: list[Any] = [None] * len(params)
+        grads: list[Any] = [None] * len(targets)
         if value.requires_grad:
             with private.without_autocast():
                 grads[:] = torch.autograd.grad(
                     value,
-                    params,
+                    targets,
                     create_graph=twice,
                     retain_graph=twice or self.recording,
                     allow_unused=True,
                 )
-        if all(grad is None for grad in grads):
-            raise _unused("loss")
         grads = [g.to_dense() if g is not None and g.is_sparse else g for g in grads]
         if twice:
             grads = custom_functions.guard_second_order(value, grads, since=start)
         elif self.first_order:
             grads = [None if grad is None else grad.detach() for grad in grads]
-        return Differentiated(value, grads, buffers, aux)
+        rest = iter(grads)
+        grads, *extra = ([next(rest) for _ in group] for group in groups)
+        pairs = list(zip(self.probes, extra, strict=True))
+        evidence = [grads, *(own for probe, own in pairs if probe.covers_params)]
+        if all(grad is None for own in evidence for grad in own):
+            raise _unused("loss")
+        return Differentiated(value, grads, buffers, aux, tuple(p.read(own) for p, own in pairs))
 
 
 def _map(fn: Callable[[Tensor], Tensor], found: Differentiated) -> Differentiated:
@@ -209,6 +239,7 @@ def _map(fn: Callable[[Tensor], Tensor], found: Differentiated) -> Differentiate
         [None if grad is None else fn(grad) for grad in found.grads],
         [fn(buffer) for buffer in found.buffers],
         None if found.aux is None else trees.map_tensors(fn, found.aux),
+        found.probed and trees.map_tensors(fn, found.probed),
     )
 
 
