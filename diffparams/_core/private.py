@@ -185,6 +185,11 @@ def default_device() -> torch.device | None:
 # Modules, functions and pytrees
 
 
+def has_step_hooks(optimizer: torch.optim.Optimizer) -> bool:
+    """Whether hooks of its own run before or after this optimiser's `step`."""
+    return bool(optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks)
+
+
 def is_compiled_wrapper(module: torch.nn.Module) -> bool:
     """Whether `torch.compile(module)` made this module; its one child is the original."""
     return type(module).__module__ == "torch._dynamo.eval_frame"

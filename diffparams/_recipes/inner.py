@@ -107,7 +107,7 @@ def descend(carry: Carry, batch: Any, initial: Model, learner: Learner) -> tuple
     # As in torch.optim, a parameter that the loss does not use keeps its value and its state.
     unused = [name for name, grad in zip(params, found.grads, strict=True) if grad is None]
     new = {**new, **{name: params[name] for name in unused}}
-    if unused and isinstance(state, Mapping) and state.keys() == params.keys():
+    if unused and isinstance(state, Mapping) and state.keys() >= params.keys():
         state = {**state, **{name: carry.state[name] for name in unused}}
     return Carry([new[name] for name in params], found.buffers, state), value
 

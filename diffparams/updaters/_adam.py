@@ -1,16 +1,46 @@
-"""Adam and AdamW."""
+"""Adam and its variants."""
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
 
-from diffparams.updaters._rule import Hyper, Rule, Slots, bias_correction, is_on, safe_sqrt
+from diffparams.updaters._formulas import (
+    average,
+    decayed,
+    safe_sqrt,
+)
+from diffparams.updaters._hypers import (
+    DECAY,
+    FLAG,
+    RATE,
+    Flag,
+    Hyper,
+    Scalar,
+    whole,
+)
+from diffparams.updaters._rule import Rule, Shapes, Slots, Stepped
 
 
-class Adam(Rule):
+class _Moments(Rule):
+    """A rule on running averages of the gradient and of its size."""
+
+    _OPTIONS: ClassVar = Rule._OPTIONS | {"beta1": DECAY, "beta2": DECAY, "eps": RATE}
+    _TUPLES: ClassVar = {"betas": ("beta1", "beta2")}
+
+    def _slots(self, shape: tuple[int, ...], h: Any) -> Shapes:
+        return {"step": (), "exp_avg": shape, "exp_avg_sq": shape}
+
+
+def _moments(grad: Tensor, state: Slots, h: Any) -> tuple[Tensor, Tensor, Slots]:
+    mean = average(state["exp_avg"], grad, h.beta1)
+    square = average(state["exp_avg_sq"], grad * grad, h.beta2)
+    return mean, square, {"exp_avg": mean, "exp_avg_sq": square}
+
+
+class Adam(_Moments):
     """`torch.optim.Adam`, with meta-gradients that stay finite where a gradient is zero.
 
     Example:
@@ -19,11 +49,10 @@ class Adam(Rule):
         >>> params, state = adam.update({"w": torch.tensor(4.0)}, adam.init(params), params)
         >>> params["w"].backward()
         >>> adam.lr.grad
-        tensor(-1.)
+        tensor(-1.0000)
     """
 
-    beta1: Hyper
-    beta2: Hyper
+    _OPTIONS: ClassVar = _Moments._OPTIONS | {"amsgrad": FLAG, "decoupled_weight_decay": FLAG}
 
     def __init__(
         self,
@@ -31,41 +60,37 @@ class Adam(Rule):
         betas: tuple[Hyper, Hyper] = (0.9, 0.999),
         eps: Hyper = 1e-8,
         weight_decay: Hyper = 0,
-        amsgrad: bool = False,
+        amsgrad: Flag = False,
         *,
-        maximize: bool = False,
-        decoupled_weight_decay: bool = False,
+        maximize: Flag = False,
+        decoupled_weight_decay: Flag = False,
+        **switches: bool | None,
     ) -> None:
-        super().__init__()
-        if len(betas) != 2:
-            raise ValueError(f"betas must be a pair, but has {len(betas)} entries.")
-        self._hypers(lr=lr, eps=eps, weight_decay=weight_decay)
-        self._hypers(beta1=betas[0], beta2=betas[1], below=1)
-        self.amsgrad, self.maximize = amsgrad, maximize
-        self.decoupled_weight_decay = decoupled_weight_decay
+        super().__init__(
+            switches,
+            lr=lr,
+            betas=betas,
+            eps=eps,
+            weight_decay=weight_decay,
+            amsgrad=amsgrad,
+            maximize=maximize,
+            decoupled_weight_decay=decoupled_weight_decay,
+        )
 
-    @property
-    def betas(self) -> tuple[Hyper, Hyper]:
-        """`(beta1, beta2)`, which are attributes of their own so that each can be a Parameter."""
-        return self.beta1, self.beta2
+    def _slots(self, shape: tuple[int, ...], h: Any) -> Shapes:
+        return super()._slots(shape, h) | ({"max_exp_avg_sq": shape} if h.amsgrad else {})
 
-    def _slots(self) -> tuple[str, ...]:
-        return ("step", "exp_avg", "exp_avg_sq", *["max_exp_avg_sq"] * self.amsgrad)
+    def _factors(self, t: Tensor, h: Any) -> tuple[Tensor, ...]:
+        root = (1 - h.beta2**t).sqrt()
+        return h.lr * root / (1 - h.beta1**t), h.eps * root
 
-    def _step(self, param: Tensor, grad: Tensor, state: Slots, h: Any) -> tuple[Tensor, Slots]:
-        grad = -grad if self.maximize else grad
-        if is_on(h.weight_decay) and self.decoupled_weight_decay:
-            param = param * (1 - h.lr * h.weight_decay)
-        elif is_on(h.weight_decay):
-            grad = grad + h.weight_decay * param
-        step = state["step"] + 1
-        mean = h.beta1 * state["exp_avg"] + (1 - h.beta1) * grad
-        square = h.beta2 * state["exp_avg_sq"] + (1 - h.beta2) * grad * grad
-        new = {"step": step, "exp_avg": mean, "exp_avg_sq": square}
-        if self.amsgrad:
+    def _step(self, param: Tensor, grad: Tensor, state: Slots, h: Any, factors: Any) -> Stepped:
+        param, grad = decayed(param, grad, h, h.decoupled_weight_decay)
+        mean, square, new = _moments(grad, state, h)
+        if h.amsgrad:
             square = new["max_exp_avg_sq"] = torch.maximum(state["max_exp_avg_sq"], square)
-        scale = safe_sqrt(square) * bias_correction(h.beta2, step, param).rsqrt() + h.eps
-        return param - h.lr / bias_correction(h.beta1, step, param) * mean / scale, new
+        lr, eps = factors  # With both bias corrections folded in.
+        return param - lr * (mean / (safe_sqrt(square) + eps)), new
 
 
 class AdamW(Adam):
@@ -77,10 +102,144 @@ class AdamW(Adam):
         betas: tuple[Hyper, Hyper] = (0.9, 0.999),
         eps: Hyper = 1e-8,
         weight_decay: Hyper = 1e-2,
-        amsgrad: bool = False,
+        amsgrad: Flag = False,
         *,
-        maximize: bool = False,
+        maximize: Flag = False,
+        **switches: Any,
     ) -> None:
         super().__init__(
-            lr, betas, eps, weight_decay, amsgrad, maximize=maximize, decoupled_weight_decay=True
+            lr,
+            betas,
+            eps,
+            weight_decay,
+            amsgrad,
+            maximize=maximize,
+            decoupled_weight_decay=True,
+            **switches,
         )
+
+
+class Adamax(_Moments):
+    """`torch.optim.Adamax`: Adam with a running maximum in place of the mean square."""
+
+    def __init__(
+        self,
+        lr: Hyper = 2e-3,
+        betas: tuple[Hyper, Hyper] = (0.9, 0.999),
+        eps: Hyper = 1e-8,
+        weight_decay: Hyper = 0,
+        *,
+        maximize: Flag = False,
+        **switches: bool | None,
+    ) -> None:
+        super().__init__(
+            switches, lr=lr, betas=betas, eps=eps, weight_decay=weight_decay, maximize=maximize
+        )
+
+    def _slots(self, shape: tuple[int, ...], h: Any) -> Shapes:
+        return {"step": (), "exp_avg": shape, "exp_inf": shape}
+
+    def _factors(self, t: Tensor, h: Any) -> tuple[Tensor, ...]:
+        return (h.lr / (1 - h.beta1**t),)
+
+    def _step(self, param: Tensor, grad: Tensor, state: Slots, h: Any, factors: Any) -> Stepped:
+        param, grad = decayed(param, grad, h)
+        mean = average(state["exp_avg"], grad, h.beta1)
+        peak = torch.maximum(h.beta2 * state["exp_inf"], grad.abs() + h.eps)
+        (lr,) = factors
+        return param - lr * (mean / peak), {"exp_avg": mean, "exp_inf": peak}
+
+
+class NAdam(_Moments):
+    """`torch.optim.NAdam`: Adam with Nesterov momentum that warms up."""
+
+    _OPTIONS: ClassVar = _Moments._OPTIONS | {
+        "beta1": whole(DECAY),
+        "momentum_decay": whole(),
+        "decoupled_weight_decay": FLAG,
+    }
+
+    def __init__(
+        self,
+        lr: Hyper = 2e-3,
+        betas: tuple[Hyper, Hyper] = (0.9, 0.999),
+        eps: Hyper = 1e-8,
+        weight_decay: Hyper = 0,
+        momentum_decay: Hyper = 4e-3,
+        decoupled_weight_decay: Flag = False,
+        *,
+        maximize: Flag = False,
+        **switches: bool | None,
+    ) -> None:
+        super().__init__(
+            switches,
+            lr=lr,
+            betas=betas,
+            eps=eps,
+            weight_decay=weight_decay,
+            momentum_decay=momentum_decay,
+            decoupled_weight_decay=decoupled_weight_decay,
+            maximize=maximize,
+        )
+
+    def _slots(self, shape: tuple[int, ...], h: Any) -> Shapes:
+        return super()._slots(shape, h) | {"mu_product": ()}
+
+    def _initial(self, h: Any) -> dict[str, Scalar]:
+        return {"mu_product": 1}
+
+    def _factors(self, t: Tensor, h: Any) -> tuple[Tensor, ...]:
+        mu, mu_next = (h.beta1 * (1 - 0.5 * 0.96 ** (s * h.momentum_decay)) for s in (t, t + 1))
+        return mu, mu_next, (1 - h.beta2**t).rsqrt()
+
+    def _step(self, param: Tensor, grad: Tensor, state: Slots, h: Any, factors: Any) -> Stepped:
+        param, grad = decayed(param, grad, h, h.decoupled_weight_decay)
+        mean, square, new = _moments(grad, state, h)
+        mu, mu_next, unbias = factors
+        product = new["mu_product"] = state["mu_product"] * mu
+        ahead = (1 - mu) / (1 - product) * grad + mu_next / (1 - product * mu_next) * mean
+        return param - h.lr * (ahead / (safe_sqrt(square) * unbias + h.eps)), new
+
+
+class RAdam(_Moments):
+    """`torch.optim.RAdam`: momentum SGD until the mean square is reliable, then rectified Adam."""
+
+    _OPTIONS: ClassVar = _Moments._OPTIONS | {"decoupled_weight_decay": FLAG}
+
+    def __init__(
+        self,
+        lr: Hyper = 1e-3,
+        betas: tuple[Hyper, Hyper] = (0.9, 0.999),
+        eps: Hyper = 1e-8,
+        weight_decay: Hyper = 0,
+        decoupled_weight_decay: Flag = False,
+        *,
+        maximize: Flag = False,
+        **switches: bool | None,
+    ) -> None:
+        super().__init__(
+            switches,
+            lr=lr,
+            betas=betas,
+            eps=eps,
+            weight_decay=weight_decay,
+            decoupled_weight_decay=decoupled_weight_decay,
+            maximize=maximize,
+        )
+
+    def _factors(self, t: Tensor, h: Any) -> tuple[Tensor, ...]:
+        power = h.beta2**t
+        limit = 2 / (torch.ones_like(t) - h.beta2) - 1
+        rho = limit - 2 * t * power / (1 - power)
+        early = rho <= 5
+        # Any value above 4 keeps the unused branch, and so its derivative, finite.
+        rho, limit = rho.masked_fill(early, 5), limit.masked_fill(early, 5)
+        rectifier = (rho - 4) * (rho - 2) * limit / ((limit - 4) * (limit - 2) * rho)
+        lr = h.lr / (1 - h.beta1**t)
+        return lr * early, lr * ~early * (rectifier * (1 - power)).sqrt()
+
+    def _step(self, param: Tensor, grad: Tensor, state: Slots, h: Any, factors: Any) -> Stepped:
+        param, grad = decayed(param, grad, h, h.decoupled_weight_decay)
+        mean, square, new = _moments(grad, state, h)
+        plain_lr, adaptive_lr = factors  # One of them is zero.
+        return param - plain_lr * mean - adaptive_lr * (mean / (safe_sqrt(square) + h.eps)), new

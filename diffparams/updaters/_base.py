@@ -69,3 +69,42 @@ def check_names(given: Mapping[str, Any], params: Tensors, what: str) -> None:
             )
     missing = next(name for name in params if name not in given)
     raise ValueError(f"{what} has no entry for the parameter {missing!r}.")
+
+
+def check_state(updater: Updater, state: Any, params: Tensors, shared: tuple[str, ...]) -> None:
+    """`state` has an entry for each parameter and for each key in `shared`, and no others."""
+    if not isinstance(state, Mapping):
+        raise TypeError(
+            f"state is a {type(state).__name__}, with no entry for the parameter "
+            f"{next(iter(params), None)!r}. {_restart(updater)}"
+        )
+    if not shared and state.keys() == params.keys():
+        return
+    own = {key: entry for key, entry in state.items() if not str(key).startswith(".")}
+    check_names(own, params, "state")
+    if (others := state.keys() - own.keys()) != set(shared):
+        raise ValueError(
+            f"state has {sorted(others)} beside the entries of {next(iter(params), None)!r} and "
+            f"the other parameters, where {sorted(shared)} is expected. {_restart(updater)}"
+        )
+
+
+def check_slots(updater: Updater, slots: Any, shapes: Mapping[str, Any], name: str) -> None:
+    """One parameter's entry in the state has tensors of these shapes, and no others."""
+    if not isinstance(slots, Mapping) or slots.keys() != shapes.keys():
+        found = sorted(slots) if isinstance(slots, Mapping) else f"a {type(slots).__name__}"
+        raise ValueError(
+            f"state[{name!r}] holds {found}, where {sorted(shapes)} is expected. "
+            + _restart(updater)
+        )
+    for slot, shape in shapes.items():
+        value = slots[slot]
+        if not isinstance(value, Tensor) or value.shape != shape:
+            other = tuple(value.shape) if isinstance(value, Tensor) else type(value).__name__
+            raise ValueError(
+                f"state[{name!r}][{slot!r}] must be a tensor of shape {tuple(shape)}, not {other}."
+            )
+
+
+def _restart(updater: Updater) -> str:
+    return f"Start from the init(params) of this {type(updater).__name__}."

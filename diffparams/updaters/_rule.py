@@ -2,137 +2,242 @@
 
 from __future__ import annotations
 
-import math
-import numbers
 from collections.abc import Mapping
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
 
 from diffparams._core.model import named_tensors
-from diffparams.updaters._base import Tensors, Updater, check_like_params, check_names
+from diffparams.updaters._base import (
+    Tensors,
+    Updater,
+    check_like_params,
+    check_names,
+    check_slots,
+    check_state,
+)
+from diffparams.updaters._formulas import at_least_single, cast
+from diffparams.updaters._hypers import (
+    FLAG,
+    RATE,
+    Domain,
+    Moment,
+    Scalar,
+    checked,
+    is_on,
+    is_schedule,
+)
 
-Hyper = float | Tensor
-"""A number, or a 0-d tensor or Parameter through which gradients flow."""
+__all__ = ["CLOCK", "SWITCHES", "Rule", "Shapes", "Slots", "Stepped", "as_real", "is_on"]
+
 Slots = dict[str, Tensor]
+Shapes = dict[str, tuple[int, ...]]
+Stepped = tuple[Tensor, Slots]
+
+CLOCK = ".step"
+"""The state's key for the step that schedules get. No parameter's name starts with a dot."""
+SWITCHES = frozenset({"foreach", "fused", "capturable", "differentiable"})
+"""The arguments of `torch.optim` that choose an implementation, and do not change the maths."""
 
 
 class Rule(Updater):
     """An updater that treats each parameter apart.
 
-    Its state maps each parameter's name to a dict with the keys of `torch.optim`'s state.
+    Its state maps each parameter's name to a dict with the keys of `torch.optim`'s state. In the
+    methods that subclasses define, `h` holds the options' values for one parameter at one step.
     """
 
-    # A schedule changes `lr` at every step, which must not cost a new trace.
+    # A training loop changes `lr` at every step, which must not cost a new trace.
     _numbers_as_tensors = ("lr",)
 
-    def _hypers(self, *, below: float = math.inf, **values: Hyper) -> None:
-        """Check and keep continuous hyperparameters. Tensors' values are not read."""
-        for name, value in values.items():
-            if isinstance(value, Tensor):
-                if value.ndim:
-                    raise ValueError(
-                        f"{name} must be a 0-d tensor, but has shape {tuple(value.shape)}. "
-                        "For one value per run, vmap a function that builds the updater."
-                    )
-            elif not isinstance(value, numbers.Real):
-                raise TypeError(f"{name} must be a number or a tensor, not {type(value).__name__}.")
-            elif not 0 <= (value := float(value)) < below:
-                raise ValueError(f"{name} must be in [0, {below}), not {value}.")
+    _OPTIONS: ClassVar[dict[str, Domain]] = {"lr": RATE, "weight_decay": RATE, "maximize": FLAG}
+    _TUPLES: ClassVar[dict[str, tuple[str, ...]]] = {}
+    """The arguments whose entries are attributes of their own, so that each can be a Parameter."""
+    lr: Any
+
+    def __init__(self, switches: Mapping[str, Any], /, **options: Any) -> None:
+        super().__init__()
+        for name in switches.keys() - SWITCHES:
+            raise TypeError(f"{type(self).__name__}() has no argument {name!r}.")
+        for name, value in options.items():
             setattr(self, name, value)
-        self._hyper_names: tuple[str, ...] = (*getattr(self, "_hyper_names", ()), *values)
+        vars(self)["_complete"] = True
 
-    def _slots(self) -> tuple[str, ...]:
-        """The keys of each parameter's state. All start at zero; `"step"` is a counter."""
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in self._OPTIONS:
+            value = checked(value, name, self._OPTIONS[name])
+            # nn.Module refuses to put a number where a Parameter was.
+            if "_complete" in vars(self):
+                delattr(self, name)
+            if type(value) in (float, bool):
+                vars(self)[name] = value
+                return
+        elif name in self._TUPLES:
+            parts = self._TUPLES[name]
+            if not isinstance(value, (tuple, list)) or len(value) != len(parts):
+                raise ValueError(f"{name} must be a tuple ({', '.join(parts)}), not {value!r}.")
+            for part, entry in zip(parts, value, strict=True):
+                setattr(self, part, entry)
+            return
+        super().__setattr__(name, value)
+
+    def __getattr__(self, name: str) -> Any:
+        if name in self._TUPLES:
+            return tuple(getattr(self, part) for part in self._TUPLES[name])
+        return super().__getattr__(name)
+
+    def _slots(self, shape: tuple[int, ...], h: Any) -> Shapes:
+        """The keys and shapes of a parameter's state. `"step"` counts its updates by itself."""
         raise NotImplementedError
 
-    def _step(self, param: Tensor, grad: Tensor, state: Slots, h: Any) -> tuple[Tensor, Slots]:
-        """The formula, for one real parameter; `h` holds the hyperparameters."""
+    def _initial(self, h: Any) -> dict[str, Scalar]:
+        """The first values of the slots that do not start at zero."""
+        return {}
+
+    def _factors(self, t: Tensor, h: Any) -> tuple[Tensor, ...]:
+        """The terms that depend only on the options and on the count `t`, which starts at 1."""
+        return ()
+
+    def _step(self, param: Tensor, grad: Tensor, state: Slots, h: Any, factors: Any) -> Stepped:
+        """The formula, for one real parameter, to go down `grad`."""
         raise NotImplementedError
 
-    def init(self, params: Tensors) -> dict[str, Slots]:
-        def start(slot: str, param: Tensor) -> Tensor:
-            if slot == "step":
-                return torch.zeros((), dtype=torch.int64, device=param.device)
-            return torch.zeros_like(torch.view_as_real(param) if param.is_complex() else param)
-
-        slots = self._slots()
-        named = named_tensors(params, "params").items()
-        return {name: {slot: start(slot, param) for slot in slots} for name, param in named}
+    def init(self, params: Tensors) -> dict[str, Any]:
+        params = named_tensors(params, "params")
+        state: dict[str, Any] = {name: {} for name in params}
+        options = self._options()
+        if any(map(is_schedule, options.values())):
+            device = next((param.device for param in params.values()), None)
+            state[CLOCK] = torch.zeros((), dtype=torch.int64, device=device)
+        for name, h in self._settings(options, params, state.get(CLOCK)).items():
+            param, initial = as_real(params[name]), self._initial(h)
+            for slot, shape in self._shapes(name, params[name], h).items():
+                dtype = _slot_dtype(slot, shape, param)
+                zeros = torch.zeros(shape, dtype=dtype, device=param.device)
+                state[name][slot] = cast(zeros + initial[slot], dtype) if slot in initial else zeros
+        return state
 
     def update(
         self, grads: Tensors, state: Any, params: Tensors, **extra: Any
-    ) -> tuple[dict[str, Tensor], dict[str, Slots]]:
+    ) -> tuple[dict[str, Tensor], dict[str, Any]]:
         check_like_params(grads, named_tensors(params, "params"), "grads")
-        self._check_state(state, params)
-        hypers: dict[torch.dtype, SimpleNamespace] = {}
-        new_params, new_state = {}, {}
-        for name, param in params.items():
-            grad, is_complex = grads[name], param.is_complex()
-            if is_complex:
-                param, grad = torch.view_as_real(param), torch.view_as_real(grad.resolve_conj())
-            if param.dtype not in hypers:
-                hypers[param.dtype] = self._hypers_for(param.dtype)
-            new, slots = self._step(param, grad, state[name], hypers[param.dtype])
-            new = _cast(new, param.dtype)
-            new_params[name] = torch.view_as_complex(new.contiguous()) if is_complex else new
-            new_state[name] = {slot: _cast(slots[slot], t.dtype) for slot, t in state[name].items()}
+        settings = self._checked_settings(state, params)
+        counts = {name: state[name]["step"] + 1 for name in settings if "step" in state[name]}
+        factors = self._all_factors(counts, settings, params)
+
+        new_params, new_state = dict(params), dict(state)
+        for name, h in settings.items():
+            param, grad, old = as_real(params[name]), as_real(grads[name]), state[name]
+            new, slots = self._step(param, -grad if h.maximize else grad, old, h, factors.get(name))
+            new = cast(new, param.dtype)
+            is_real = param is params[name]
+            new_params[name] = new if is_real else torch.view_as_complex(new.contiguous())
+            new_state[name] = {
+                slot: counts[name] if slot == "step" else cast(slots[slot], before.dtype)
+                for slot, before in old.items()
+            }
+        if CLOCK in state:
+            new_state[CLOCK] = state[CLOCK] + 1
         return new_params, new_state
 
-    def _hypers_for(self, dtype: torch.dtype) -> SimpleNamespace:
-        """Never in half precision, where 0.999 is 1."""
-        dtype = torch.promote_types(dtype, torch.float32)
-        values = {name: getattr(self, name) for name in self._hyper_names}
-        return SimpleNamespace(
-            **{name: _cast(v, dtype) if isinstance(v, Tensor) else v for name, v in values.items()}
-        )
+    def _options(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in self._OPTIONS}
 
-    def _check_state(self, state: Any, params: Tensors) -> None:
-        if not isinstance(state, Mapping):
-            raise TypeError(f"state must come from init(params), not be a {type(state).__name__}.")
-        check_names(state, params, "state")
-        slots = set(self._slots())
+    def _checked_settings(self, state: Any, params: Tensors) -> dict[str, SimpleNamespace]:
+        """`_settings` for the next update, if `state` fits them."""
+        options = self._options()
+        scheduled = any(map(is_schedule, options.values()))
+        check_state(self, state, params, (CLOCK,) if scheduled else ())
+        settings = self._settings(options, params, state.get(CLOCK))
         for name, param in params.items():
-            own = state[name]
-            if not isinstance(own, Mapping) or own.keys() != slots:
-                raise ValueError(
-                    f"state[{name!r}] is not of this {type(self).__name__}, which keeps "
-                    f"{sorted(slots)}. Start from its own init(params)."
-                )
-            shape = param.shape + (2,) * param.is_complex()
-            for slot, tensor in own.items():
-                if tensor.shape != (() if slot == "step" else shape):
-                    raise ValueError(
-                        f"state[{name!r}][{slot!r}] has shape {tuple(tensor.shape)}, which does "
-                        f"not fit a parameter of shape {tuple(param.shape)}."
-                    )
+            shapes = self._shapes(name, param, settings[name]) if name in settings else {}
+            check_slots(self, state[name], shapes, name)
+        return settings
+
+    def _settings(
+        self, options: dict[str, Any], params: Tensors, step: Tensor | None
+    ) -> dict[str, SimpleNamespace]:
+        """`h` for each parameter that is to be updated. Where it can, they share one."""
+        if any(map(callable, options.values())):  # A kept mapping is a module, and so callable.
+            moment = Moment(step)
+            options = {n: moment.value(v, n, self._OPTIONS[n]) for n, v in options.items()}
+            if mapped := [name for name, value in options.items() if type(value) is dict]:
+                return _own_settings(options, mapped, params)
+        shared = {dtype: _namespace(options, dtype) for dtype in {p.dtype for p in params.values()}}
+        return {name: shared[param.dtype] for name, param in params.items()}
+
+    def _shapes(self, name: str, param: Tensor, h: Any) -> Shapes:
+        """`_slots`, for rules to override if they refuse some parameters."""
+        return self._slots((*param.shape, 2) if param.is_complex() else param.shape, h)
+
+    def _all_factors(
+        self, counts: Slots, settings: dict[str, Any], params: Tensors
+    ) -> dict[str, tuple[Tensor, ...]]:
+        """These ops on scalars would take half of an eager step if each parameter ran its own."""
+        if type(self)._factors is Rule._factors:
+            return {}
+        groups: dict[Any, list[str]] = {}
+        for name, count in counts.items():
+            groups.setdefault((id(settings[name]), count.device), []).append(name)
+        found: dict[str, tuple[Tensor, ...]] = {}
+        for names in groups.values():
+            first, alone = names[0], len(names) == 1
+            t = counts[first] if alone else torch.stack([counts[name] for name in names])
+            # In float64 where the device has it, because `1 - beta**t` cancels.
+            t = t.to(torch.float32 if t.is_mps else torch.float64)
+            dtype = at_least_single(params[first].dtype)
+            factors = tuple(cast(factor, dtype) for factor in self._factors(t, settings[first]))
+            rows = [factors] if alone else zip(*(f.unbind() for f in factors), strict=True)
+            found.update(zip(names, rows, strict=True))
+        return found
 
     def extra_repr(self) -> str:
-        values = {name: getattr(self, name) for name in self._hyper_names}
         return ", ".join(
-            f"{n}={'tensor' if isinstance(v, Tensor) else v}" for n, v in values.items()
+            f"{name}={'tensor' if isinstance(value, Tensor) else value}"
+            for name, value in self._options().items()
+            if not isinstance(value, torch.nn.Module)
         )
 
 
-def _cast(tensor: Tensor, dtype: torch.dtype) -> Tensor:
-    return tensor if tensor.dtype == dtype else tensor.to(dtype)
+def as_real(tensor: Tensor) -> Tensor:
+    """A complex tensor with a last axis of two, which is how `torch.optim` treats it."""
+    return torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
 
 
-def is_on(value: Hyper) -> bool:
-    """Whether a term is there. A tensor's always is: it has a gradient even at zero."""
-    return isinstance(value, Tensor) or value != 0
+def _slot_dtype(slot: str, shape: tuple[int, ...], param: Tensor) -> torch.dtype:
+    if slot == "step":
+        return torch.int64
+    return param.dtype if shape else at_least_single(param.dtype)
 
 
-def safe_sqrt(x: Tensor) -> Tensor:
-    """`sqrt`, with a derivative of zero at zero, where a dead unit would otherwise give NaN."""
-    zero = x == 0
-    return x.masked_fill(zero, 1).sqrt().masked_fill(zero, 0)
+def _namespace(options: dict[str, Any], dtype: torch.dtype) -> SimpleNamespace:
+    dtype = at_least_single(dtype)
+    values = {name: cast(v, dtype) if isinstance(v, Tensor) else v for name, v in options.items()}
+    return SimpleNamespace(**{"maximize": False} | values)
 
 
-def bias_correction(beta: Hyper, step: Tensor, like: Tensor) -> Tensor:
-    """`1 - beta**step`, in float64 where the device has it: the subtraction cancels."""
-    exact = torch.float32 if like.is_mps else torch.float64
-    beta = beta.to(exact) if isinstance(beta, Tensor) else beta
-    return (1 - beta ** step.to(exact)).to(torch.promote_types(like.dtype, torch.float32))
+def _own_settings(options: dict[str, Any], mapped: list[str], params: Tensors) -> dict[str, Any]:
+    idle = {name for name, lr in options["lr"].items() if lr is None} if "lr" in mapped else ()
+    for option in mapped:
+        check_names(dict.fromkeys(idle) | options[option], params, option)
+    return {
+        name: _namespace(
+            options | {o: _fitted(options[o][name], o, name, param) for o in mapped}, param.dtype
+        )
+        for name, param in params.items()
+        if name not in idle
+    }
+
+
+def _fitted(value: Any, option: str, name: str, param: Tensor) -> Any:
+    if not isinstance(value, Tensor) or not value.ndim:
+        return value
+    sizes = zip(reversed(value.shape), reversed(param.shape), strict=False)
+    if value.ndim > param.ndim or any(size not in (1, full) for size, full in sizes):
+        raise ValueError(
+            f"{option}[{name!r}] has shape {tuple(value.shape)}, which does not broadcast to the "
+            f"parameter's shape {tuple(param.shape)}."
+        )
+    return value[..., None] if param.is_complex() else value

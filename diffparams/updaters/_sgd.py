@@ -1,17 +1,36 @@
-"""Stochastic gradient descent."""
+"""Stochastic gradient descent and its averaged form."""
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
 
-from diffparams.updaters._rule import Hyper, Rule, Slots, is_on
+from diffparams.updaters._formulas import (
+    at_least,
+    average,
+    decayed,
+)
+from diffparams.updaters._hypers import (
+    FLAG,
+    RATE,
+    REAL,
+    Flag,
+    Hyper,
+    Scalar,
+    is_mapping,
+    is_on,
+    whole,
+)
+from diffparams.updaters._rule import Rule, Shapes, Slots, Stepped
 
 
 class SGD(Rule):
     """`torch.optim.SGD`, differentiable by the weights and by any hyperparameter that is a tensor.
+
+    In every optimiser here, a hyperparameter may be a number, a 0-d tensor or Parameter, a mapping
+    from parameter names, or a function of the step.
 
     Example:
         >>> sgd = dp.updaters.SGD(lr=0.5)
@@ -20,8 +39,7 @@ class SGD(Rule):
         {'w': tensor(-1.)}
     """
 
-    momentum: Hyper
-    dampening: Hyper
+    _OPTIONS: ClassVar = Rule._OPTIONS | {"momentum": RATE, "dampening": REAL, "nesterov": FLAG}
 
     def __init__(
         self,
@@ -29,31 +47,97 @@ class SGD(Rule):
         momentum: Hyper = 0,
         dampening: Hyper = 0,
         weight_decay: Hyper = 0,
-        nesterov: bool = False,
+        nesterov: Flag = False,
         *,
-        maximize: bool = False,
+        maximize: Flag = False,
+        **switches: bool | None,
     ) -> None:
-        super().__init__()
-        self._hypers(lr=lr, momentum=momentum, dampening=dampening, weight_decay=weight_decay)
-        if nesterov and (not is_on(momentum) or is_on(dampening)):
-            raise ValueError("nesterov=True needs a momentum and no dampening.")
-        self.nesterov, self.maximize = nesterov, maximize
+        super().__init__(
+            switches,
+            lr=lr,
+            momentum=momentum,
+            dampening=dampening,
+            weight_decay=weight_decay,
+            nesterov=nesterov,
+            maximize=maximize,
+        )
+        if nesterov is True and not is_mapping(dampening):
+            _check_nesterov(self)
 
-    def _slots(self) -> tuple[str, ...]:
-        if not is_on(self.momentum):
-            return ()
-        return ("momentum_buffer", "step") if is_on(self.dampening) else ("momentum_buffer",)
+    def _slots(self, shape: tuple[int, ...], h: Any) -> Shapes:
+        if h.nesterov:
+            _check_nesterov(h)
+        if not is_on(h.momentum):
+            return {}
+        return {"momentum_buffer": shape} | ({"step": ()} if is_on(h.dampening) else {})
 
-    def _step(self, param: Tensor, grad: Tensor, state: Slots, h: Any) -> tuple[Tensor, Slots]:
-        grad = -grad if self.maximize else grad
-        if is_on(h.weight_decay):
-            grad = grad + h.weight_decay * param
+    def _step(self, param: Tensor, grad: Tensor, state: Slots, h: Any, factors: Any) -> Stepped:
+        param, grad = decayed(param, grad, h)
         if not is_on(h.momentum):
             return param - h.lr * grad, {}
-        new, push = {}, grad
+        push = grad
         if is_on(h.dampening):
             # torch.optim does not dampen the first gradient.
             push = torch.where(state["step"] == 0, grad, (1 - h.dampening) * grad)
-            new["step"] = state["step"] + 1
-        velocity = new["momentum_buffer"] = h.momentum * state["momentum_buffer"] + push
-        return param - h.lr * (grad + h.momentum * velocity if self.nesterov else velocity), new
+        velocity = h.momentum * state["momentum_buffer"] + push
+        direction = grad + h.momentum * velocity if h.nesterov else velocity
+        return param - h.lr * direction, {"momentum_buffer": velocity}
+
+
+def _check_nesterov(h: Any) -> None:
+    if not is_on(h.momentum) or is_on(h.dampening):
+        raise ValueError("nesterov=True needs a momentum and no dampening.")
+
+
+class ASGD(Rule):
+    """`torch.optim.ASGD`. The averaged weights are `state[name]["ax"]`.
+
+    Example:
+        >>> asgd = dp.updaters.ASGD(lr=0.5, lambd=0)
+        >>> params = {"w": torch.tensor(1.0)}
+        >>> asgd.update({"w": torch.tensor(4.0)}, asgd.init(params), params)[1]["w"]["ax"]
+        tensor(-1.)
+    """
+
+    _OPTIONS: ClassVar = Rule._OPTIONS | {
+        "lr": whole(),
+        "lambd": whole(REAL),
+        "alpha": whole(REAL),
+        "t0": whole(),
+    }
+
+    def __init__(
+        self,
+        lr: Hyper = 1e-2,
+        lambd: Hyper = 1e-4,
+        alpha: Hyper = 0.75,
+        t0: Hyper = 1e6,
+        weight_decay: Hyper = 0,
+        *,
+        maximize: Flag = False,
+        **switches: bool | None,
+    ) -> None:
+        super().__init__(
+            switches,
+            lr=lr,
+            lambd=lambd,
+            alpha=alpha,
+            t0=t0,
+            weight_decay=weight_decay,
+            maximize=maximize,
+        )
+
+    def _slots(self, shape: tuple[int, ...], h: Any) -> Shapes:
+        return {"step": (), "eta": (), "mu": (), "ax": shape}
+
+    def _initial(self, h: Any) -> dict[str, Scalar]:
+        return {"eta": h.lr, "mu": 1}
+
+    def _factors(self, t: Tensor, h: Any) -> tuple[Tensor, ...]:
+        return h.lr / (1 + t * h.lambd * h.lr) ** h.alpha, 1 / at_least(t - h.t0, 1)
+
+    def _step(self, param: Tensor, grad: Tensor, state: Slots, h: Any, factors: Any) -> Stepped:
+        param, grad = decayed(param, grad, h)
+        param = param * (1 - h.lambd * state["eta"]) - state["eta"] * grad
+        eta, mu = factors
+        return param, {"eta": eta, "mu": mu, "ax": average(state["ax"], param, 1 - state["mu"])}

@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from torch import nn
 
 import diffparams as dp
 
@@ -15,6 +16,52 @@ TABLE = {
     ),
     "Adam": (ADAM, [{"maximize": True}, {"amsgrad": True}, {"decoupled_weight_decay": True}]),
     "AdamW": (ADAM, [{"maximize": True}, {"amsgrad": True}]),
+    "Adamax": (ADAM, [{"maximize": True}]),
+    "NAdam": (
+        ADAM | {"momentum_decay": 0.2},
+        [{"maximize": True}, {"decoupled_weight_decay": True}],
+    ),
+    "RAdam": (ADAM, [{"maximize": True}, {"decoupled_weight_decay": True}]),
+    "RMSprop": (
+        {"lr": 0.02, "alpha": 0.8, "eps": 1e-3, "weight_decay": 0.1, "momentum": 0.5},
+        [{"maximize": True}, {"centered": True}, {"momentum": 0}],
+    ),
+    "Adagrad": (
+        {
+            "lr": 0.1,
+            "lr_decay": 0.1,
+            "weight_decay": 0.1,
+            "initial_accumulator_value": 0.5,
+            "eps": 1e-3,
+        },
+        [{"maximize": True}],
+    ),
+    "Adadelta": ({"lr": 0.5, "rho": 0.8, "eps": 1e-2, "weight_decay": 0.1}, [{"maximize": True}]),
+    "ASGD": (
+        {"lr": 0.05, "lambd": 0.3, "alpha": 0.6, "t0": 1.5, "weight_decay": 0.1},
+        [{"maximize": True}],
+    ),
+    "Rprop": ({"lr": 0.05, "etas": (0.4, 1.3), "step_sizes": (0.015, 0.07)}, [{"maximize": True}]),
+    "Adafactor": (
+        {"lr": 0.45, "beta2_decay": -0.6, "eps": (0.7, 0.9), "d": 1.1, "weight_decay": 0.1},
+        [{"maximize": True, "lr": 0.05}, {"eps": (None, 1e-3)}],
+    ),
+    "Muon": (
+        {
+            "lr": 0.02,
+            "weight_decay": 0.2,
+            "momentum": 0.8,
+            "ns_coefficients": (3.0, -3.2, 1.2),
+            "eps": 1e-3,
+        },
+        [
+            {"nesterov": False},
+            {"ns_steps": 1},
+            {"eps": 50.0},
+            {"adjust_lr_fn": "original"},
+            {"adjust_lr_fn": "match_rms_adamw"},
+        ],
+    ),
 }
 CASES = [
     pytest.param(name, hypers | flags, id="-".join([name, *flags]))
@@ -65,6 +112,21 @@ def run_torch(optimizer, params, times, scheduler=None):
         if scheduler:
             scheduler.step()
     return {name: param.detach().clone() for name, param in params.items()}
+
+
+def module(params):
+    """A module whose parameters are copies of `params`, with their names."""
+    net = nn.Module()
+    net.a = nn.Module()
+    for name, value in params.items():
+        owner, _, last = name.rpartition(".")
+        setattr(net.get_submodule(owner), last, nn.Parameter(value.clone()))
+    return net
+
+
+def loss(net, time):
+    """Its gradient is `slope`."""
+    return sum((-(p + time).cos() * (1 + time % 3)).sum() for p in net.parameters())
 
 
 def as_tensors(options, make):

@@ -9,3 +9,9 @@ def _float64():
     torch.set_default_dtype(torch.float64)
     yield
     torch.set_default_dtype(before)
+
+
+@pytest.fixture
+def exact_muon(monkeypatch):
+    """Keep torch's Muon out of bfloat16, so that it can be compared as closely as the others."""
+    monkeypatch.setattr(torch.Tensor, "bfloat16", lambda tensor: tensor.clone())

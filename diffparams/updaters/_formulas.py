@@ -1,0 +1,55 @@
+"""The terms that several update rules have in common."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from diffparams.updaters._hypers import Scalar, is_on
+
+
+def cast(tensor: Tensor, dtype: torch.dtype) -> Tensor:
+    return tensor if tensor.dtype == dtype else tensor.to(dtype)
+
+
+def at_least_single(dtype: torch.dtype) -> torch.dtype:
+    """The dtype for hyperparameters and sums: never half precision, in which 0.999 is 1."""
+    return torch.float64 if dtype in (torch.float64, torch.complex128) else torch.float32
+
+
+def decayed(param: Tensor, grad: Tensor, h: Any, decoupled: bool = False) -> tuple[Tensor, Tensor]:
+    """The parameter and its gradient, after weight decay has acted on one of them."""
+    if not is_on(h.weight_decay):
+        return param, grad
+    if decoupled:
+        return param * (1 - h.lr * h.weight_decay), grad
+    return param, grad + h.weight_decay * param
+
+
+def average(old: Tensor, new: Tensor, decay: Scalar) -> Tensor:
+    """`decay * old + (1 - decay) * new`."""
+    if isinstance(decay, Tensor) or old.dtype != new.dtype:
+        return new + decay * (old - new)
+    return old.lerp(new, 1 - decay)
+
+
+def safe_sqrt(x: Tensor) -> Tensor:
+    """`sqrt`, with a derivative of zero at zero, where a dead unit would otherwise give NaN."""
+    zero = x <= 0
+    return x.masked_fill(zero, 1).sqrt().masked_fill(zero, 0)
+
+
+def squares(x: Tensor) -> Tensor:
+    """The squared norm, summed in at least single precision."""
+    x = torch.view_as_real(x.resolve_conj()) if x.is_complex() else x
+    return cast(x, at_least_single(x.dtype)).square().sum()
+
+
+def at_least(x: Tensor, bound: Scalar) -> Tensor:
+    return torch.maximum(x, bound) if isinstance(bound, Tensor) else x.clamp(min=bound)
+
+
+def at_most(x: Tensor, bound: Scalar) -> Tensor:
+    return torch.minimum(x, bound) if isinstance(bound, Tensor) else x.clamp(max=bound)

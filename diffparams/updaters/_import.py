@@ -1,0 +1,154 @@
+"""`from_torch`: continue a `torch.optim` optimiser's run differentiably."""
+
+from __future__ import annotations
+
+import inspect
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from diffparams._core import private
+from diffparams._core.model import functional
+from diffparams.updaters._base import Updater
+from diffparams.updaters._export import RULES, Deployed, check_module
+from diffparams.updaters._hypers import is_mapping
+from diffparams.updaters._rule import SWITCHES, Rule, as_real
+
+_BOOKKEEPING = frozenset(
+    {"params", "param_names", "name", "initial_lr", "max_lr", "min_lr", "swa_lr"}
+    | {"base_momentum", "max_momentum"}
+)
+"""Keys of a parameter group that `step` never reads: labels, and what schedulers leave there."""
+
+
+def from_torch(
+    optimizer: torch.optim.Optimizer, module: nn.Module, **overrides: Any
+) -> tuple[Updater, Any]:
+    """An updater and a state that go on from where `optimizer` is. Both are copies.
+
+    An option in which the parameter groups differ becomes a mapping. A trainable parameter that
+    the optimiser does not hold gets a rate of None, and stays as it is. A scheduler carries over
+    only as the rate that it last set; pass `lr=` a function of the step to continue it.
+
+    Args:
+        optimizer: One of `torch.optim`'s dense first-order optimisers, or a result of `to_torch`.
+        module: The module whose parameters it holds, which gives them their names.
+        **overrides: Arguments of the updater, in place of the optimiser's own values.
+
+    Raises:
+        TypeError: For any other optimiser, subclasses included.
+        ValueError: For an unknown flag or state, or a step hook.
+
+    Example:
+        >>> net = nn.Linear(2, 1)
+        >>> optimizer = torch.optim.Adam(net.parameters(), lr=0.1)
+        >>> net(torch.ones(2)).backward()
+        >>> optimizer.step()
+        >>> adam, state = dp.updaters.from_torch(optimizer, net)
+        >>> adam.lr, state["bias"]["step"]
+        (0.1, tensor(1))
+    """
+    check_module(module)
+    kind = type(optimizer)
+    rule = next((ours for ours, theirs in RULES.items() if theirs is kind), None)
+    if rule is None and kind is not Deployed:
+        raise TypeError(
+            f"from_torch() does not know the rule of {kind.__module__}.{kind.__name__}. It takes "
+            f"exactly torch.optim's {', '.join(cls.__name__ for cls in RULES)}, and no subclass. "
+            "Write other rules as a subclass of Updater."
+        )
+    if private.has_step_hooks(optimizer):
+        raise ValueError("optimizer has step hooks, which an updater would not run. Remove them.")
+    groups = _groups_by_name(optimizer, module)
+    if rule is None:
+        if overrides:
+            raise TypeError("An optimiser that runs an updater takes no overrides.")
+        return optimizer.contents(module)  # type: ignore[attr-defined]
+
+    params = functional(module).params
+    options = _options(rule, {name: groups[name] for name in params if name in groups}) | overrides
+    if idle := [name for name in params if name not in groups]:
+        lr = options["lr"]
+        rates = dict(lr.items()) if is_mapping(lr) else {n: lr for n in params if n in groups}
+        options["lr"] = dict.fromkeys(idle) | rates
+    updater = rule(**options)  # type: ignore[call-arg]
+    state = updater.init(params)
+    for name, param in params.items():
+        _copy_slots(optimizer.state.get(param, {}), state[name], name)
+    return updater, state
+
+
+def _groups_by_name(optimizer: torch.optim.Optimizer, module: nn.Module) -> dict[str, Any]:
+    names = {id(param): name for name, param in module.named_parameters()}
+    groups: dict[str, Any] = {}
+    for number, group in enumerate(optimizer.param_groups):
+        for param in group["params"]:
+            if id(param) not in names:
+                raise ValueError(
+                    f"Group {number} of optimizer holds a tensor of shape {tuple(param.shape)} "
+                    f"that is not a parameter of this {type(module).__name__}. Pass the module "
+                    "that it trains, or an nn.ModuleDict of all of them."
+                )
+            if (name := names[id(param)]) in groups:
+                raise ValueError(f"optimizer holds {name!r} twice, and would update it twice.")
+            groups[name] = group
+    return groups
+
+
+def _options(rule: type[Rule], groups: dict[str, dict[str, Any]]) -> dict[str, Any]:
+    """The arguments of `rule`, from each parameter's group."""
+    if not groups:
+        raise ValueError("optimizer holds no parameter of module that requires grad.")
+    known = inspect.signature(rule).parameters.keys() - {"switches"}
+    for name, group in groups.items():
+        for key in group.keys() - known - SWITCHES - _BOOKKEEPING:
+            # torch's AdamW is an Adam with this flag set.
+            if key != "decoupled_weight_decay" or key not in rule._OPTIONS or not group[key]:
+                raise ValueError(
+                    f"The parameter group of {name!r} has {key}={group[key]!r}, which "
+                    f"{rule.__name__} does not know. Delete the key if it does not affect a step."
+                )
+    options = {}
+    for key in known:
+        values = {name: group[key] for name, group in groups.items()}
+        if key in rule._TUPLES:
+            places = range(len(rule._TUPLES[key]))
+            options[key] = tuple(_merged({n: v[at] for n, v in values.items()}) for at in places)
+        else:
+            options[key] = _merged(values)
+    return options
+
+
+def _merged(values: dict[str, Any]) -> Any:
+    """The value that all parameters share, or else the mapping."""
+    taken = {id(value): _taken(value) for value in values.values()}
+    first, *rest = taken.values()
+    if not rest or (not any(map(torch.is_tensor, taken.values())) and set(rest) == {first}):
+        return first
+    return {name: taken[id(value)] for name, value in values.items()}
+
+
+def _taken(value: Any) -> Any:
+    """A scheduler overwrites a tensor in place, so one that needs no gradient is read now."""
+    if not isinstance(value, Tensor):
+        return value
+    if not value.requires_grad:
+        return value.item()
+    return value.reshape(()) if value.ndim else value
+
+
+_SLOTS_OF_OPTIONS = frozenset({"momentum_buffer", "max_exp_avg_sq", "grad_avg"})
+"""Slots that torch keeps, unused, after their option has been turned off."""
+
+
+def _copy_slots(theirs: dict[str, Any], ours: dict[str, Tensor], name: str) -> None:
+    for slot, value in theirs.items():
+        if slot not in ours and slot not in _SLOTS_OF_OPTIONS and ours:
+            raise ValueError(f"optimizer has the unknown state {slot!r} for {name!r}.")
+        if slot in ours and value is not None:
+            value = as_real(torch.as_tensor(value).detach())
+            ours[slot] = value.to(ours[slot].device, ours[slot].dtype, copy=True)
+    if "step" in ours and "step" not in theirs and theirs.get("momentum_buffer") is not None:
+        # torch's SGD has no counter: it has taken its first step when it has a buffer.
+        ours["step"] = ours["step"] + 1

@@ -1,0 +1,175 @@
+"""Rules that treat a parameter as a matrix."""
+
+from __future__ import annotations
+
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor
+
+from diffparams.updaters._formulas import (
+    at_least,
+    at_least_single,
+    at_most,
+    average,
+    cast,
+    decayed,
+    safe_sqrt,
+    squares,
+)
+from diffparams.updaters._hypers import (
+    FLAG,
+    RATE,
+    REAL,
+    Domain,
+    Flag,
+    Hyper,
+    whole,
+)
+from diffparams.updaters._rule import Rule, Shapes, Slots, Stepped
+
+_LR_ADJUSTMENTS = (None, "original", "match_rms_adamw")
+
+
+class Adafactor(Rule):
+    """`torch.optim.Adafactor`: a matrix's mean square is kept as a row times a column."""
+
+    _OPTIONS: ClassVar = Rule._OPTIONS | {
+        "beta2_decay": whole(Domain("at most 0", lambda x: x <= 0)),
+        "eps1": whole(Domain(optional=True)),
+        "eps2": RATE,
+        "d": whole(Domain("at least 1", lambda x: x >= 1)),
+    }
+    _TUPLES: ClassVar = {"eps": ("eps1", "eps2")}
+
+    def __init__(
+        self,
+        lr: Hyper = 1e-2,
+        beta2_decay: Hyper = -0.8,
+        eps: tuple[Hyper | None, Hyper] = (None, 1e-3),
+        d: Hyper = 1.0,
+        weight_decay: Hyper = 0.0,
+        *,
+        maximize: Flag = False,
+        **switches: bool | None,
+    ) -> None:
+        super().__init__(
+            switches,
+            lr=lr,
+            beta2_decay=beta2_decay,
+            eps=eps,
+            d=d,
+            weight_decay=weight_decay,
+            maximize=maximize,
+        )
+
+    def _shapes(self, name: str, param: Tensor, h: Any) -> Shapes:
+        if param.is_complex():
+            raise TypeError(f"Adafactor cannot update the complex parameter {name!r}.")
+        if param.ndim < 2:
+            return {"step": (), "variance": param.shape}
+        *stack, rows, columns = param.shape
+        return {"step": (), "row_var": (*stack, rows, 1), "col_var": (*stack, 1, columns)}
+
+    def _factors(self, t: Tensor, h: Any) -> tuple[Tensor, ...]:
+        return 1 - t**h.beta2_decay, at_most(t.rsqrt(), h.lr)
+
+    def _step(self, param: Tensor, grad: Tensor, state: Slots, h: Any, factors: Any) -> Stepped:
+        decay, relative_lr = factors
+        eps = torch.finfo(param.dtype).eps if h.eps1 is None else h.eps1
+        square = grad * grad
+        if param.ndim < 2:
+            variance = average(state["variance"], square, decay)
+            new = {"variance": variance}
+        else:
+            rows = average(state["row_var"], square.mean(-1, keepdim=True), decay)
+            columns = average(state["col_var"], square.mean(-2, keepdim=True), decay)
+            variance = rows * columns / at_least(rows.mean(-2, keepdim=True), eps)
+            new = {"row_var": rows, "col_var": columns}
+        direction = grad / at_least(variance, eps * eps).sqrt()
+        lr = relative_lr * at_least(_rms(param), h.eps2) / at_least(_rms(direction) / h.d, 1)
+        return decayed(param, grad, h, decoupled=True)[0] - lr * direction, new
+
+
+def _rms(x: Tensor) -> Tensor:
+    return safe_sqrt(squares(x) / x.numel())
+
+
+class Muon(Rule):
+    """`torch.optim.Muon`: momentum, made nearly orthogonal by Newton-Schulz steps.
+
+    torch takes those steps in bfloat16, whose rounding has no useful derivative. Here they run in
+    the parameter's precision, at least float32, so the two differ by about 1% of each update.
+
+    It updates matrices only. Give the other parameters a rate of None.
+
+    Example:
+        >>> muon = dp.updaters.Muon(lr={"weight": 0.02, "bias": None})
+        >>> muon.init(dp.functional(nn.Linear(1, 1)).params)
+        {'weight': {'momentum_buffer': tensor([[0.]])}, 'bias': {}}
+    """
+
+    _OPTIONS: ClassVar = {
+        "lr": RATE,
+        "weight_decay": RATE,
+        "momentum": RATE,
+        "nesterov": FLAG,
+        **dict.fromkeys(("ns_a", "ns_b", "ns_c"), whole(REAL)),
+        "eps": whole(),
+        "ns_steps": Domain("an int in [0, 100)", lambda x: type(x) is int and 0 <= x < 100, False),
+        "adjust_lr_fn": Domain(f"one of {_LR_ADJUSTMENTS}", lambda x: x in _LR_ADJUSTMENTS, False),
+    }
+    _TUPLES: ClassVar = {"ns_coefficients": ("ns_a", "ns_b", "ns_c")}
+
+    def __init__(
+        self,
+        lr: Hyper = 1e-3,
+        weight_decay: Hyper = 0.1,
+        momentum: Hyper = 0.95,
+        nesterov: Flag = True,
+        ns_coefficients: tuple[Hyper, Hyper, Hyper] = (3.4445, -4.775, 2.0315),
+        eps: Hyper = 1e-7,
+        ns_steps: int = 5,
+        adjust_lr_fn: str | None = None,
+    ) -> None:
+        super().__init__(
+            {},
+            lr=lr,
+            weight_decay=weight_decay,
+            momentum=momentum,
+            nesterov=nesterov,
+            ns_coefficients=ns_coefficients,
+            eps=eps,
+            ns_steps=ns_steps,
+            adjust_lr_fn=adjust_lr_fn,
+        )
+
+    def _shapes(self, name: str, param: Tensor, h: Any) -> Shapes:
+        if param.ndim != 2 or param.is_complex():
+            raise ValueError(
+                f"Muon updates real matrices only, but {name!r} is {param.dtype} with shape "
+                f"{tuple(param.shape)}. Leave it out with lr={{{name!r}: None, ...}}."
+            )
+        return {"momentum_buffer": param.shape}
+
+    def _step(self, param: Tensor, grad: Tensor, state: Slots, h: Any, factors: Any) -> Stepped:
+        velocity = average(state["momentum_buffer"], grad, h.momentum)
+        direction = _orthogonal(average(velocity, grad, h.momentum) if h.nesterov else velocity, h)
+        rows, columns = param.shape
+        if h.adjust_lr_fn == "match_rms_adamw":
+            lr = h.lr * (0.2 * max(rows, columns) ** 0.5)
+        else:
+            lr = h.lr * max(1, rows / columns) ** 0.5
+        param, _ = decayed(param, grad, h, decoupled=True)
+        return param - lr * direction, {"momentum_buffer": velocity}
+
+
+def _orthogonal(x: Tensor, h: Any) -> Tensor:
+    if x.shape[0] > x.shape[1]:
+        return _orthogonal(x.mT, h).mT
+    x = cast(x, at_least_single(x.dtype))
+    x = x / at_least(safe_sqrt(squares(x)), h.eps)
+    for _ in range(h.ns_steps):
+        gram = x @ x.mT
+        x = h.ns_a * x + (h.ns_b * gram + h.ns_c * (gram @ gram)) @ x
+    return x
