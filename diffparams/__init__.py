@@ -1,8 +1,10 @@
 """Per-client gradients and differentiable updates for unchanged PyTorch models."""
 
 from diffparams import methods, updaters
+from diffparams._clients.batches import clients
 from diffparams._clients.grads import client_grads
 from diffparams._clients.results import ClientGrads
+from diffparams._clients.stats import ClientStats, client_stats
 from diffparams._compile.function import compile
 from diffparams._core.accumulate import accumulate
 from diffparams._core.gradient import Gradient, gradient
@@ -18,6 +20,7 @@ from diffparams.updaters._base import Updater
 __all__ = [
     "Adapted",
     "ClientGrads",
+    "ClientStats",
     "Gradient",
     "Model",
     "Tasks",
@@ -25,6 +28,8 @@ __all__ = [
     "accumulate",
     "adapt",
     "client_grads",
+    "client_stats",
+    "clients",
     "compile",
     "detach",
     "functional",

@@ -2,17 +2,23 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
+from diffparams._clients import memory, passes, sizing, terms
+from diffparams._clients.batches import as_slice, held_tensors, in_order
+from diffparams._clients.factored import Chunk
+from diffparams._clients.passes import Job, Positions
 from diffparams._clients.results import ClientGrads
-from diffparams._compile import function
-from diffparams._core import checks, private, scope
-from diffparams._core.gradient import Loss, differentiate, unaliased
-from diffparams._core.model import Model, functional
-from diffparams._core.vectorise import in_chunks, vectorise
+from diffparams._core import private, scope, trees
+from diffparams._core.gradient import Loss, unaliased
+from diffparams._core.model import Model
+
+_WRITTEN_ALONE = 2**12
+"""From this size, a scattered client's gradient goes straight to its row, not through a copy."""
 
 
 def client_grads(
@@ -24,6 +30,7 @@ def client_grads(
     has_aux: bool = False,
     chunk_size: int | None = None,
     create_graph: bool = False,
+    out: ClientGrads | None = None,
     compile: bool = False,
 ) -> ClientGrads:
     """The gradient of `loss(net, batch, *args)` for each client's batch.
@@ -31,13 +38,18 @@ def client_grads(
     Args:
         loss: Sees one client's batch. Returns a scalar, or `(scalar, aux)` with `has_aux=True`.
         model: The weights that all clients share, or a `stack` with one model per client.
-        batches: A pytree with the clients along axis 0.
+        batches: A pytree with the clients along axis 0, or `clients(...)`.
         args: Further inputs of the loss, which all clients share.
         has_aux: Whether the loss also returns a pytree, to be stacked over the clients.
         chunk_size: How many clients to run at a time, which bounds the memory for activations.
+            By default it suits the shapes and the device.
         create_graph: Keep the result differentiable. Inside a loop, `compile` or a `torch.func`
             transform it always is.
+        out: An earlier result of the same shapes, whose `grads` are overwritten and reused.
         compile: Compile the pass.
+
+    Raises:
+        MemoryError: The result is larger than the device's memory; see `client_stats`.
 
     Example:
         >>> def loss(net, x):
@@ -46,34 +58,107 @@ def client_grads(
         >>> dp.client_grads(loss, nn.Linear(2, 1, bias=False), batches).norms()
         tensor([ 5., 10.])
     """
-    model, args = functional(model), checks.check_args(args)
-    checks.check_loss(loss, model)
-    checks.check_count(chunk_size, "chunk_size", least=1)
-    count = checks.client_count(model, batches, "batches", "clients")
-    checks.check_devices(model=model, batches=batches, args=args)
-
-    def chunk(model: Model, batches: Any) -> ClientGrads:
-        if compile:
-            return function.call(_all_clients, loss, model, batches, args, has_aux, name="loss")
-        return _all_clients(loss, model, batches, args, has_aux)
-
-    with torch.set_grad_enabled(keeps_graph(create_graph)), scope.Scope():
-        return in_chunks(chunk, model, batches, count=count, size=chunk_size)
-
-
-def keeps_graph(create_graph: bool) -> bool:
-    """Whether a client verb records a graph."""
-    wanted = create_graph or scope.in_differentiable_scope() or private.transforms_active()
-    return wanted and torch.is_grad_enabled()
+    job = passes.checked_job(loss, model, batches, args, has_aux, chunk_size, compile)
+    with torch.set_grad_enabled(passes.keeps_graph(create_graph)), scope.Scope():
+        likes = sizing.likes(job.model)
+        in_place = memory.is_eager() and not torch.is_grad_enabled()
+        if out is not None:
+            job = _check_out(out, job, likes, in_place)
+        elif job.expected is not None:
+            _check_fits(job.expected[0], likes)
+        grads, rest = _written(job, likes, out) if in_place else _computed(job, likes)
+    names = dict(zip(job.model.params, grads, strict=True))
+    buffers = dict(zip(job.model.buffers, rest["buffers"], strict=True))
+    return ClientGrads(names, rest["losses"], buffers, rest["aux"])
 
 
-def _all_clients(
-    loss: Loss, model: Model, batches: Any, args: tuple[Any, ...], has_aux: bool
-) -> ClientGrads:
-    def one(model: Model, batch: Any) -> Any:
-        found = differentiate(loss, model, batch, args, has_aux=has_aux)
-        return found.dense(model), found.loss, found.buffers, found.aux
+def _rest(chunk: Chunk) -> dict[str, Any]:
+    return {"losses": chunk.losses, "buffers": list(chunk.buffers), "aux": chunk.aux}
 
-    grads, losses, buffers, aux = vectorise(one, model, batches, key=id(loss))
-    named_grads = dict(zip(model.params, unaliased(grads), strict=True))
-    return ClientGrads(named_grads, losses, dict(zip(model.buffers, buffers, strict=True)), aux)
+
+def _dense(chunk: Chunk, likes: Sequence[Tensor]) -> tuple[list[Tensor], Any]:
+    pairs = zip(chunk.terms, likes, strict=True)
+    return [terms.dense(own, like, len(chunk.losses)) for own, like in pairs], _rest(chunk)
+
+
+def _computed(job: Job, likes: list[Tensor]) -> tuple[list[Tensor], Any]:
+    """With ops that autograd, a transform or a trace can follow."""
+    found = list(passes.chunks(job, _dense, lambda _: (likes,)))
+    grads = in_order([(positions, grads) for positions, (grads, _) in found], "grads")
+    return unaliased(grads), in_order([(positions, r) for positions, (_, r) in found], "result")
+
+
+def _written(job: Job, likes: list[Tensor], out: ClientGrads | None) -> tuple[list[Tensor], Any]:
+    """Each term goes straight to its place in the result."""
+    chunks: Iterable[tuple[Positions, Chunk]] = passes.chunks(job, _as_it_is, lambda _: ())
+    if job.expected is None:
+        chunks, count = _read_to_end(chunks, likes)
+    else:
+        count = job.expected[0]
+    grads = memory.allocate(count, likes) if out is None else list(out.grads.values())
+    rest = []
+    for positions, chunk in chunks:
+        with private.without_autocast():
+            for own, grad, like in zip(chunk.terms, grads, likes, strict=True):
+                _write(own, grad, like, positions)
+        rest.append((positions, _rest(chunk)))
+    return grads, in_order(rest, "result")
+
+
+def _as_it_is(chunk: Chunk) -> Chunk:
+    return chunk
+
+
+def _read_to_end(
+    chunks: Iterable[tuple[Positions, Chunk]], likes: list[Tensor]
+) -> tuple[list[tuple[Positions, Chunk]], int]:
+    """A generator's chunks in their smallest form, and the number of clients."""
+    kept, count = [], 0
+    for positions, chunk in chunks:
+        _check_fits(count := count + len(positions), likes)
+        with private.without_autocast():
+            pairs = zip(chunk.terms, likes, strict=True)
+            small = [terms.compact(own, like, len(positions)) for own, like in pairs]
+        kept.append((positions, chunk._replace(terms=small)))
+    return kept, count
+
+
+def _write(own: terms.Terms, grad: Tensor, like: Tensor, positions: Positions) -> None:
+    if len(positions) == len(grad):
+        terms.write(own, grad)
+    elif rows := as_slice(positions):
+        terms.write(own, grad[rows])
+    elif like.numel() < _WRITTEN_ALONE:
+        grad[list(positions)] = terms.dense(own, like, len(positions))
+    else:
+        for index, position in enumerate(positions):
+            alone = [terms.some(term, index, index + 1) for term in own]
+            terms.write(alone, grad[position : position + 1])
+
+
+def _check_fits(count: int, likes: list[Tensor]) -> None:
+    way_out = "client_stats() gives their norms and their weighted, clipped sum without them."
+    memory.check_fits(count, likes, "gradients", way_out)
+
+
+def _check_out(out: Any, job: Job, likes: list[Tensor], in_place: bool) -> Job:
+    """`job`, with the number of clients that a valid `out` has."""
+    if not isinstance(out, ClientGrads):
+        raise TypeError(f"out must be a result of client_grads(), not a {type(out).__name__}.")
+    if not in_place or any(grad.requires_grad for grad in out.grads.values()):
+        raise ValueError(
+            "out cannot hold a differentiable result: not with create_graph=True, nor inside a "
+            "loop, compile or a torch.func transform. Leave it out."
+        )
+    if list(out.grads) != list(job.model.params):
+        raise ValueError(f"out has the parameters {[*out.grads]}, not {[*job.model.params]}.")
+    count, _ = expected = job.expected or (len(out.losses), "out")
+    for (name, grad), like in zip(out.grads.items(), likes, strict=True):
+        found = tuple(grad.shape), grad.dtype, str(grad.device)
+        if found != (needed := ((count, *like.shape), like.dtype, str(like.device))):
+            raise ValueError(f"out.grads[{name!r}] is {found}, but the result is {needed}.")
+    written = set(map(private.storage_id, out.grads.values()))
+    read = trees.split((job.model, job.batches, job.args))[0] + held_tensors(job.batches)
+    if not written.isdisjoint(map(private.storage_id, read)):
+        raise ValueError("out shares memory with model, batches or args. Pass a copy of those.")
+    return job._replace(expected=expected)

@@ -2,17 +2,17 @@
 
 from __future__ import annotations
 
+import dataclasses
 import math
-from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from diffparams._clients import memory, weighting
+from diffparams._clients.weighting import Weights
 from diffparams._core import private
 from diffparams._core.pytrees import record
-
-Weights = Tensor | Sequence[float] | None
 
 
 @record
@@ -35,8 +35,12 @@ class ClientGrads:
         return [grad.reshape(len(grad), math.prod(grad.shape[1:])) for grad in self.grads.values()]
 
     def flat(self) -> Tensor:
-        """Shape `[clients, parameters]`, in the order of `ravel(model)`."""
-        return torch.cat(self._rows(), dim=1)
+        """Shape `[clients, parameters]`, in the order of `ravel(model)`.
+
+        It shares the memory of `grads`, unless they have a graph or differ in dtype.
+        """
+        shared = memory.joined(list(self.grads.values()))
+        return torch.cat(self._rows(), dim=1) if shared is None else shared
 
     def norms(self) -> Tensor:
         """Each client's Euclidean norm, over all parameters."""
@@ -58,55 +62,39 @@ class ClientGrads:
     def sum(
         self, *, weights: Weights = None, clip: float | Tensor | None = None
     ) -> dict[str, Tensor]:
-        """The sum over clients: `clip` first bounds each one's norm, then `weights` multiplies."""
-        return self._combine(client_weights(weights, self.losses, self._dtype), clip)
+        """The sum over clients: `clip` first bounds each one's norm, then `weights` multiplies.
+
+        Raises:
+            ValueError: The gradient of a client whose weight is not zero is not finite.
+        """
+        return self._combine(self._weights(weights), clip)
 
     def mean(
         self, *, weights: Weights = None, clip: float | Tensor | None = None
     ) -> dict[str, Tensor]:
         """`sum`, with the weights scaled to add up to one."""
-        return self._combine(normalised(client_weights(weights, self.losses, self._dtype)), clip)
+        return self._combine(weighting.normalised(self._weights(weights)), clip)
 
-    @property
-    def _dtype(self) -> torch.dtype:
-        wide = any(grad.dtype.to_real() == torch.float64 for grad in self.grads.values())
-        return torch.float64 if wide else torch.float32
+    def _weights(self, weights: Weights) -> Tensor:
+        given = torch.ones_like(self.losses) if weights is None else weights
+        return weighting.client_weights(given, len(self.losses), self.grads.values())
 
     def _combine(self, weights: Tensor, clip: float | Tensor | None) -> dict[str, Tensor]:
+        weighting.check_clip(clip)
+        sums = self._weighted(weights, clip)
+        if weighting.all_finite(sums.values()):
+            return sums
+        finite = weighting.finite_rows(self.grads.values())
+        weighting.check_finite(finite, weights, "gradient")
+        grads = {name: weighting.zeroed(grad, ~finite) for name, grad in self.grads.items()}
+        return dataclasses.replace(self, grads=grads)._weighted(weights, clip)
+
+    def _weighted(self, weights: Tensor, clip: float | Tensor | None) -> dict[str, Tensor]:
         if clip is not None:
-            weights = weights * clip_factors(self.norms(), clip)
+            bound = weighting.as_tensor(clip, [weights])
+            weights = weights * weighting.clip_factors(self.norms(), bound)
         with private.without_autocast():
             return {
-                name: torch.tensordot(weights.to(grad.dtype), grad, dims=1)
-                for name, grad in self.grads.items()
+                name: (weights.to(grad.dtype) @ rows).view(grad.shape[1:])
+                for (name, grad), rows in zip(self.grads.items(), self._rows(), strict=True)
             }
-
-
-def client_weights(weights: Weights, losses: Tensor, dtype: torch.dtype) -> Tensor:
-    """One weight for each of `losses`; ones by default."""
-    if weights is None:
-        return torch.ones(losses.shape, dtype=dtype, device=losses.device)
-    weights = torch.as_tensor(weights, dtype=dtype, device=losses.device)
-    if weights.shape != losses.shape:
-        raise ValueError(
-            f"weights must have one entry per client, shape {tuple(losses.shape)}, "
-            f"but has shape {tuple(weights.shape)}."
-        )
-    return weights
-
-
-def normalised(weights: Tensor) -> Tensor:
-    total = weights.sum()
-    if not (private.is_abstract(total) or total.is_meta) and total == 0:
-        raise ValueError("weights add up to zero, so there is no weighted mean.")
-    return weights / total
-
-
-def clip_factors(norms: Tensor, clip: float | Tensor) -> Tensor:
-    """What scales each norm down to at most `clip`."""
-    if clip.ndim if isinstance(clip, Tensor) else not clip > 0:
-        raise ValueError(f"clip must be one positive number, not {clip!r}.")
-    over = norms > clip
-    # The inner `where`s keep a zero norm and an infinite bound out of the derivative.
-    bound = clip if isinstance(clip, Tensor) else norms.new_full((), clip)
-    return torch.where(over, bound, 1) / torch.where(over, norms, 1)

@@ -51,6 +51,11 @@ def transforms() -> Transforms:
     return Transforms(kinds.count(kind.Vmap), kinds.count(kind.Grad), jvp)
 
 
+def innermost_level() -> int:
+    """The number of the innermost transform, or 0 if there is none."""
+    return _functorch.maybe_current_level() or 0
+
+
 def forward_mode_active() -> bool:
     """Whether tensors may carry tangents."""
     return forward_ad._current_level >= 0

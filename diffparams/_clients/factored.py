@@ -1,0 +1,208 @@
+"""One vectorised pass that leaves the gradients of linear maps, convolutions and lookups factored.
+
+Each such use of a weight runs on a twin: a variable with the weight's value, whose gradient nobody
+asks for. The backward pass gives the gradient of the use's output instead, which with its input
+determines the use's term. Every other use reaches the weight itself, through autograd.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.autograd.graph import get_gradient_edge
+
+from diffparams._clients.terms import Dense, Outer, Patches, Rows, Term, Terms
+from diffparams._core import private, scope
+from diffparams._core.gradient import Loss, differentiate
+from diffparams._core.model import Model
+from diffparams._core.vectorise import vectorise
+from diffparams._taps.uses import Convolution, Linear, Use, Uses
+
+_NARROW = 16
+"""Up to this many outputs, BLAS on a CPU is much quicker with the weight as the left operand."""
+
+_GRAPH_ACCESS = {
+    *(torch.autograd.grad, torch.autograd.backward, Tensor.backward),
+    *(Tensor.register_hook, Tensor.grad_fn.__get__),  # type: ignore[union-attr]
+}
+"""A gradient taken inside the loss, or a hook, would miss what goes through a twin."""
+
+_ANY_LAYOUT = frozenset(
+    f"{affix}{name}{suffix}"
+    for name in (
+        *("get", "size", "dim", "len", "numel", "conv2d", "conv_transpose2d", "dropout"),
+        *("max_pool2d", "avg_pool2d", "add", "iadd", "sub", "mul", "imul", "mean", "sum"),
+        *("relu", "leaky_relu", "hardtanh", "elu", "gelu", "silu", "tanh", "sigmoid"),
+    )
+    for affix, suffix in (("", ""), ("", "_"), ("__", "__"))
+)
+"""The ops that get a convolution's output with its channels last. Others may count on the usual
+layout, as `view` does, or ask for memory formats, of which `vmap` knows nothing."""
+
+
+class Chunk(NamedTuple):
+    """Some clients' results: `terms` has an entry for each parameter."""
+
+    terms: Sequence[Terms]
+    losses: Tensor
+    buffers: Sequence[Tensor]
+    aux: Any
+
+
+def run(loss: Loss, model: Model, batches: Any, args: tuple[Any, ...], has_aux: bool) -> Chunk:
+    """The gradients of all the clients in `batches`."""
+    key = id(loss)
+
+    def one(model: Model, batch: Any) -> Chunk:
+        # In the fallback loop, each client may use other weights.
+        if key not in call.looping and not private.any_autocast():
+            recorder = _Recorder()
+            try:
+                found = differentiate(loss, model, batch, args, has_aux=has_aux, probes=[recorder])
+            except RuntimeError:
+                if not recorder.may_have_interfered:
+                    raise
+            else:
+                if recorder.is_exact:
+                    pairs = zip(found.probed[0], found.grads, strict=True)
+                    terms = [own if grad is None else [*own, Dense(grad)] for own, grad in pairs]
+                    return Chunk(terms, found.loss, found.buffers, found.aux)
+        found = differentiate(loss, model, batch, args, has_aux=has_aux)
+        return Chunk([[Dense(g)] for g in found.dense(model)], found.loss, found.buffers, found.aux)
+
+    with scope.Scope() as call:
+        return vectorise(one, model, batches, key=key)
+
+
+class _Recorder(Uses):
+    """The `Probe` that turns uses into terms, and notices when that would not be exact."""
+
+    covers_params = True
+
+    def __init__(self) -> None:
+        self.watch([])
+
+    def watch(self, params: list[Tensor]) -> _Recorder:
+        super().__init__(params, self._record)
+        self._level = private.innermost_level(), private.forward_mode_active()
+        self._twins: dict[int, Tensor] = {}
+        self._uses: list[Use] = []
+        self._edges: list[Any] = []
+        self._unchanged: list[tuple[Tensor, int]] = []
+        self._relaid = self._spoiled = False
+        return self
+
+    def targets(self) -> list[Any]:
+        self._spoiled |= any(private.version(t) != version for t, version in self._unchanged)
+        return self._edges
+
+    def read(self, grads: Sequence[Tensor | None]) -> list[list[Term]]:
+        terms: list[list[Term]] = [[] for _ in self._weights]
+        for use, grad in zip(self._uses, grads, strict=True):
+            if grad is not None:
+                terms[use.slot].append(_term(use, grad))
+        return list(map(_joined, terms))
+
+    @property
+    def is_exact(self) -> bool:
+        return not self._spoiled
+
+    @property
+    def may_have_interfered(self) -> bool:
+        return self._spoiled or self._relaid
+
+    def __torch_function__(
+        self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        if func in _GRAPH_ACCESS:
+            self._spoiled = True
+        elif self._relaid and args and _needs_usual_layout(func, args[0]):
+            return self._on_usual_layout(func, types, args, kwargs)
+        return super().__torch_function__(func, types, args, kwargs)
+
+    def _on_usual_layout(self, func: Any, types: Any, args: Any, kwargs: Any) -> Any:
+        """Run the op on a copy. Only a write, now or later, could tell it from the original."""
+        if args[0].is_contiguous():
+            # With one channel or one pixel the layouts differ in name alone.
+            copy = args[0].view(-1).view(args[0].shape)
+            return super().__torch_function__(func, types, (copy, *args[1:]), kwargs)
+        copy = args[0].contiguous()
+        self._unchanged.append((copy, private.version(copy)))
+        result = super().__torch_function__(func, types, (copy, *args[1:]), kwargs)
+        if not isinstance(result, Tensor) or private.storage_id(result) == private.storage_id(copy):
+            self._unchanged.append((args[0], private.version(args[0])))
+        return result
+
+    def _record(self, use: Use) -> Any:
+        op, slot, input, weight, bias = use
+        if (
+            self._level != (private.innermost_level(), private.forward_mode_active())
+            or not (torch.is_grad_enabled() and weight.requires_grad and input.numel())
+            or not weight.is_floating_point()
+            or private.any_autocast()
+        ):
+            return NotImplemented
+        if slot not in self._twins:
+            level = private.GradLevel(self._level[0])
+            self._twins[slot] = level.variable(level.unwrap(weight))
+        twin = self._twins[slot]
+        # `out` must be no view: a write in place would route the graph around its edge.
+        if isinstance(op, Linear):
+            rows = input if input.ndim == 2 else input.reshape(-1, input.shape[-1])
+            out = _linear(rows, twin if op.transposed else twin.t(), bias)
+        elif isinstance(op, Convolution):
+            if input.is_cpu and input.ndim == 4:
+                input, twin, self._relaid = _channels_last(input), _channels_last(twin), True
+            out = op(rows := input, twin, bias)
+        elif op.padding_idx is None:
+            out = twin.index_select(0, rows := input.reshape(-1))
+        else:
+            return NotImplemented
+        self._uses.append(use._replace(input=rows))
+        self._edges.append(get_gradient_edge(out))
+        self._unchanged.append((rows, private.version(rows)))
+        if rows is input:
+            return out
+        return out.view(*input.shape[: input.ndim - isinstance(op, Linear)], out.shape[1])
+
+
+def _linear(rows: Tensor, matrix: Tensor, bias: Tensor | None) -> Tensor:
+    out = torch.mm(rows, matrix)
+    if bias is not None and bias.dtype != out.dtype:
+        return torch.addmm(bias, rows, matrix)
+    # Under `vmap`, `addmm` takes three more passes over the output.
+    return out if bias is None else out + bias
+
+
+def _channels_last(tensor: Tensor) -> Tensor:
+    """Convolutions and pooling are several times quicker so. `vmap` knows no memory formats."""
+    return tensor.permute(0, 2, 3, 1).contiguous().permute(0, 3, 1, 2)
+
+
+def _needs_usual_layout(func: Any, value: Any) -> bool:
+    if getattr(func, "__name__", "") in _ANY_LAYOUT or not isinstance(value, Tensor):
+        return False
+    return value.ndim == 4 and value.layout == torch.strided and value.stride(1) == 1
+
+
+def _term(use: Use, grad: Tensor) -> Term:
+    if isinstance(use.op, Linear):
+        return Outer(use.input, grad) if use.op.transposed else Outer(grad, use.input)
+    if isinstance(use.op, Convolution):
+        return Patches(use.input, grad, use.op, tuple(use.weight.shape))
+    return Rows(use.input.long(), grad, len(use.weight))
+
+
+def _joined(terms: list[Term]) -> list[Term]:
+    """One client's terms, with the rows of all like uses in one."""
+    if len(terms) < 2:
+        return terms
+    joined: list[Term] = []
+    for kind in (Outer, Rows):
+        if like := [term for term in terms if isinstance(term, kind)]:
+            left, right = (torch.cat(side) for side in zip(*(t[:2] for t in like), strict=True))
+            joined.append(like[0]._replace(left=left, right=right))
+    return joined + [term for term in terms if isinstance(term, Patches)]

@@ -1,0 +1,87 @@
+"""Memory for a result of clients times parameters."""
+
+from __future__ import annotations
+
+import functools
+import math
+import os
+import pathlib
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from diffparams._core import private, scope
+
+_HUGE = 2**22
+"""From this size NumPy asks for huge pages. Torch does not, and faults once per 4 kB."""
+
+_CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
+
+
+@functools.cache
+def total(device: torch.device) -> float:
+    """The device's memory in bytes; infinite where that cannot be known."""
+    if device.type == "cpu" and hasattr(os, "sysconf"):
+        files = [path for path in map(pathlib.Path, _CONTAINER_LIMITS) if path.exists()]
+        limits = [int(text) for path in files if (text := path.read_text().strip()).isdigit()]
+        return min([os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES"), *limits])
+    if device.type in ("cuda", "xpu"):
+        return torch.get_device_module(device).get_device_properties(device).total_memory
+    return torch.mps.recommended_max_memory() if device.type == "mps" else math.inf
+
+
+def check_fits(count: int, likes: Sequence[Tensor], what: str, way_out: str) -> None:
+    """Refuse `count` copies of `likes`, if the device could never hold them."""
+    needed, device = count * sum(like.nbytes for like in likes), likes[0].device
+    if needed > total(device):
+        numbers = sum(like.numel() for like in likes)
+        raise MemoryError(
+            f"The {what} of {count:,} clients x {numbers:,} parameters would take "
+            f"{needed / 1e9:,.1f} GB, but {device} has {total(device) / 1e9:,.1f} GB. {way_out}"
+        )
+
+
+def allocate(count: int, likes: Sequence[Tensor]) -> list[Tensor]:
+    """An empty `[count, *like.shape]` for each of `likes`: views of one matrix, if one dtype."""
+    first = likes[0]
+    if any(like.dtype != first.dtype for like in likes):
+        return [like.new_empty(count, *like.shape) for like in likes]
+    width = sum(like.numel() for like in likes)
+    if first.is_cpu and (size := count * width * first.element_size()) >= _HUGE:
+        raw = np.empty(size + 64, np.uint8)
+        start = -raw.ctypes.data % 64
+        flat = torch.frombuffer(raw, dtype=first.dtype, count=count * width, offset=start)
+        return columns(flat.view(count, width), likes)
+    return columns(first.new_empty(count, width), likes)
+
+
+def columns(flat: Tensor, likes: Sequence[Tensor]) -> list[Tensor]:
+    """The inverse of `joined`."""
+    views, start = [], 0
+    for like in likes:
+        views.append(flat.narrow(1, start, like.numel()).view(len(flat), *like.shape))
+        start += like.numel()
+    return views
+
+
+def joined(grads: Sequence[Tensor]) -> Tensor | None:
+    """The matrix whose `columns` are `grads`, if there is one and it needs no graph."""
+    first = grads[0]
+    if not is_eager() or any(grad.requires_grad for grad in grads):
+        return None
+    sizes = [math.prod(grad.shape[1:]) for grad in grads]
+    width, at, storage = sum(sizes), first.storage_offset(), private.storage_id(first)
+    for grad, size in zip(grads, sizes, strict=True):
+        in_place = (private.storage_id(grad), grad.storage_offset()) == (storage, at)
+        strided = len(grad) == 1 or grad.stride(0) == width
+        if not (in_place and strided and grad.dtype == first.dtype and grad[:1].is_contiguous()):
+            return None
+        at += size
+    return first.as_strided((len(first), width), (width, 1))
+
+
+def is_eager() -> bool:
+    """Whether tensors are just memory, which no transform or trace follows."""
+    return not (private.transforms_active() or private.forward_mode_active() or scope.tracing())

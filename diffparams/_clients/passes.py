@@ -1,0 +1,187 @@
+"""All the clients of a call, as a stream of chunks."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from diffparams._clients import factored, memory, packing, sizing, weighting
+from diffparams._clients.batches import (
+    Client,
+    Clients,
+    Group,
+    check_count,
+    client_count,
+    grouped,
+    select,
+)
+from diffparams._clients.factored import Chunk
+from diffparams._compile import function
+from diffparams._core import checks, private, scope
+from diffparams._core.gradient import Loss
+from diffparams._core.model import Model, functional
+from diffparams._core.per_step import PerStep
+
+_WORTH_COMPILING = 32
+"""Among unequal clients, a shape is compiled if this many of them have it."""
+
+Positions = Sequence[int]
+
+
+class Job(NamedTuple):
+    """The checked arguments of a client verb."""
+
+    loss: Loss
+    model: Model
+    batches: Any
+    args: tuple[Any, ...]
+    has_aux: bool
+    chunk_size: int | None
+    compile: bool
+    expected: tuple[int, str] | None
+    """The number of clients, if known, and the argument that says so."""
+
+
+class Batch(NamedTuple):
+    """Clients to run together."""
+
+    positions: Positions
+    model: Model
+    batches: Any
+    compile: bool
+
+
+def checked_job(
+    loss: Loss,
+    model: Model | nn.Module,
+    batches: Any,
+    args: Any,
+    has_aux: bool,
+    chunk_size: int | None,
+    compile: bool,
+) -> Job:
+    model, args = functional(model), checks.check_args(args)
+    checks.check_loss(loss, model)
+    checks.check_count(chunk_size, "chunk_size", least=1)
+    count = client_count(model, batches)
+    checks.check_devices(model=model, batches=batches, args=args)
+    expected = None if count is None else (count, "the model")
+    return Job(loss, model, batches, args, has_aux, chunk_size, compile, expected)
+
+
+def with_weights(job: Job, weights: Any, likes: list[Tensor]) -> tuple[Job, Tensor | None]:
+    """The checked weights, and a job that expects as many clients."""
+    if weights is None:
+        return job, None
+    weights = weighting.client_weights(weights, job.expected and job.expected[0], likes)
+    return job._replace(expected=job.expected or (len(weights), "weights")), weights
+
+
+def keeps_graph(create_graph: bool) -> bool:
+    """Whether a client verb records a graph."""
+    wanted = create_graph or scope.in_differentiable_scope() or private.transforms_active()
+    return wanted and torch.is_grad_enabled()
+
+
+def windows(job: Job) -> Iterator[list[Client]]:
+    """The checked clients of `clients(...)`, as many at a time as are held."""
+    found = 0
+    for window in job.batches.windows(job.chunk_size):
+        found += len(window)
+        check_count(found, job.expected, so_far=True)
+        device = next(iter(job.model.params.values())).device
+        for client in window:
+            if any(tensor.device != device for tensor in client.tensors):
+                batch = client.skeleton.fill(client.tensors)
+                checks.check_devices(model=job.model, **{client.name: batch})
+        yield window
+    check_count(found, job.expected)
+
+
+def _batches(job: Job) -> Iterator[Batch]:
+    """The clients in chunks of equal shapes."""
+    if isinstance(job.batches, Clients):
+        for window in windows(job):
+            yield from _of_groups(job, grouped(window))
+    else:
+        assert job.expected is not None
+        yield from _of_groups(job, [Group(range(job.expected[0]), job.batches)])
+
+
+def _of_groups(job: Job, groups: list[Group]) -> Iterator[Batch]:
+    stack = job.model.batch_shape
+    for group in groups:
+        count, compile = len(group.positions), compiles(job, group, groups)
+        size = job.chunk_size or chunk_size(job, group, count, compile)
+        for start in range(0, count, size):
+            positions, own = group.part(start, start + size)
+            whole = not stack or stack[0] == len(positions)
+            model = job.model if whole else select(job.model, positions)
+            yield Batch(positions, model, own, compile)
+
+
+def compiles(job: Job, group: Group, groups: Sequence[Group]) -> bool:
+    """Each shape costs a compilation, which a rare one would not earn back."""
+    return job.compile and (len(groups) == 1 or len(group.positions) >= _WORTH_COMPILING)
+
+
+def chunk_size(job: Job, sample: Group, count: int, compile: bool, copies: int = 0) -> int:
+    """For `count` clients like the sample's first, each with `copies` of the parameters."""
+    if torch.is_grad_enabled() or not memory.is_eager():
+        # The graph keeps every chunk's activations anyway.
+        return count
+    each = sizing.footprint(job.loss, job.model, sample, job.args, job.has_aux, count)
+    if copies:
+        each += copies * sum(like.nbytes for like in sizing.likes(job.model))
+    chunks = int(-(-count * each // sizing.budget(job.model, cached=not compile)))
+    return -(-count // chunks)
+
+
+def chunks(
+    job: Job, finish: Callable[..., Any], inputs: Callable[[Positions], tuple[Any, ...]]
+) -> Iterator[tuple[Positions, Any]]:
+    """`finish(chunk, *inputs(positions))` for each chunk; compiled along with it, if it is."""
+    if isinstance(job.batches, PerStep):
+        raise TypeError(
+            "A gradient takes one batch per client: per_step() is for federated_round()."
+        )
+    if not _packs(job):
+        yield from (_finished(job, batch, finish, inputs) for batch in _batches(job))
+        return
+    packer = packing.Packer(job.loss, job.model, job.args, job.chunk_size)
+    for window in windows(job):
+        packs, rest = packer.plan(window)
+        for pack in packs:
+            for positions, chunk in packer.run(pack):
+                with private.without_autocast():
+                    result = finish(chunk, *inputs(positions))
+                yield positions, result
+        for batch in _of_groups(job._replace(compile=False), grouped(rest)):
+            yield _finished(job, batch, finish, inputs)
+
+
+def _packs(job: Job) -> bool:
+    """Packing needs shared weights, no `aux`, and values to check the promise on."""
+    separable = isinstance(job.batches, Clients) and job.batches.separable
+    return separable and not (job.has_aux or job.model.batch_shape) and memory.is_eager()
+
+
+def _finished(job: Job, batch: Batch, finish: Any, inputs: Any) -> tuple[Positions, Any]:
+    positions, model, own, compile = batch
+    task = (finish, inputs(positions), job.loss, model, own, job.args, job.has_aux)
+    try:
+        return positions, function.call(_pass, *task, name="loss") if compile else _pass(*task)
+    except Exception as error:
+        if isinstance(job.batches, Clients):
+            others = f" and {len(positions) - 1} more of its shapes" * (len(positions) > 1)
+            error.add_note(f"This happened for client {positions[0]}{others}.")
+        raise
+
+
+def _pass(finish: Callable[..., Any], inputs: tuple[Any, ...], *task: Any) -> Any:
+    chunk: Chunk = factored.run(*task)
+    with private.without_autocast():
+        return finish(chunk, *inputs)

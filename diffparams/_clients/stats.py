@@ -1,0 +1,154 @@
+"""`client_stats`: what is wanted of the clients' gradients, without holding them."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from diffparams._clients import gram as grams
+from diffparams._clients import passes, sizing, terms, weighting
+from diffparams._clients.batches import in_order, ordering, select
+from diffparams._clients.factored import Chunk
+from diffparams._clients.passes import Positions
+from diffparams._clients.terms import Dense, Term, Terms
+from diffparams._clients.weighting import Weights
+from diffparams._core import private, scope
+from diffparams._core.gradient import Loss
+from diffparams._core.model import Model
+from diffparams._core.pytrees import record
+
+
+@record
+class ClientStats:
+    """The result of `client_stats`.
+
+    Attributes:
+        losses: Shape `[clients]`.
+        norms: Each client's gradient norm, before clipping.
+        gram: With `gram=True` the inner products, `[clients, clients]`, before clipping; else None.
+        sum: The sum of the clipped, weighted gradients, keyed like `model.params`.
+    """
+
+    losses: Tensor
+    norms: Tensor
+    gram: Tensor | None
+    sum: dict[str, Tensor]
+
+
+def client_stats(
+    loss: Loss,
+    model: Model | nn.Module,
+    batches: Any,
+    *,
+    args: tuple[Any, ...] = (),
+    weights: Weights = None,
+    clip: float | Tensor | None = None,
+    gram: bool = False,
+    chunk_size: int | None = None,
+    compile: bool = False,
+) -> ClientStats:
+    """Each client's gradient norm, and the sum of the gradients, in the memory of one chunk.
+
+    The result is differentiable only inside a loop, `compile` or a `torch.func` transform.
+
+    Args:
+        loss: `loss(net, batch, *args) -> scalar`, on one client's batch.
+        model: The weights that all clients share, or a `stack` with one model per client.
+        batches: A pytree with the clients along axis 0, or `clients(...)`.
+        args: Further inputs of the loss, which all clients share.
+        weights: One factor per client, applied after clipping; by default ones.
+        clip: Scale each client's gradient down to at most this norm.
+        gram: Also take the inner products. That keeps each parameter's factors or gradients,
+            whichever are smaller, for all clients.
+        chunk_size: How many clients to run at a time. By default it suits shapes and device.
+        compile: Compile the pass.
+
+    Raises:
+        ValueError: The gradient of a client whose weight is not zero is not finite.
+
+    Example:
+        >>> def loss(net, x):
+        ...     return net(x).sum()
+        >>> batches = torch.tensor([[[3.0, 4.0]], [[6.0, 8.0]]])
+        >>> stats = dp.client_stats(loss, nn.Linear(2, 1, bias=False), batches, clip=5.0)
+        >>> stats.norms, stats.sum
+        (tensor([ 5., 10.]), {'weight': tensor([[6., 8.]])})
+    """
+    job = passes.checked_job(loss, model, batches, args, False, chunk_size, compile)
+    weighting.check_clip(clip)
+    with torch.set_grad_enabled(passes.keeps_graph(False)), scope.Scope():
+        likes = sizing.likes(job.model)
+        job, factors = passes.with_weights(job, weights, likes)
+        bound = None if clip is None else weighting.as_tensor(clip, likes)
+        options = (likes, bound, weighting.has_zeros(factors), gram)
+
+        def inputs(positions: Positions) -> tuple[Any, ...]:
+            return None if factors is None else select(factors, positions), *options
+
+        totals: list[Any] = [None] * len(likes)
+        small, kept = [], []
+        for positions, found in passes.chunks(job, _reduce, inputs):
+            totals = [_add(*pair) for pair in zip(totals, found.sums, strict=True)]
+            small.append((positions, (found.losses, found.norms)))
+            kept.append((positions, found.kept))
+        losses, norms = in_order(small, "result")
+        weighting.check_finite(norms.isfinite(), factors, "gradient")
+        sums = {
+            name: torch.zeros_like(like) if total is None else total.to(like.dtype)
+            for name, total, like in zip(job.model.params, totals, likes, strict=True)
+        }
+        return ClientStats(losses, norms, _gram(kept, likes, norms) if gram else None, sums)
+
+
+class _Reduced(NamedTuple):
+    losses: Tensor
+    norms: Tensor
+    sums: list[Tensor | None]
+    kept: list[Terms] | None
+
+
+def _add(total: Tensor | None, part: Tensor | None) -> Tensor | None:
+    return part if total is None else total if part is None else total + part
+
+
+def _reduce(
+    chunk: Chunk,
+    weights: Tensor | None,
+    likes: Sequence[Tensor],
+    clip: Tensor | None,
+    has_zeros: bool,
+    keep: bool,
+) -> _Reduced:
+    pairs = zip(chunk.terms, likes, strict=True)
+    kept = [terms.compact(own, like, len(chunk.losses)) for own, like in pairs]
+    wide = [terms.widened(own[0]) if own else None for own in kept]
+    first, *rest = (terms.squared_norms(term) for term in wide if term is not None)
+    squares = sum(rest, first)
+    zero = squares == 0
+    norms = squares.masked_fill(zero, 1).sqrt().masked_fill(zero, 0)
+    factors = torch.ones_like(norms) if weights is None else weights
+    if clip is not None:
+        factors = factors * weighting.clip_factors(norms, clip)
+    if has_zeros and weights is not None:
+        ignored = weighting.ignored(weights, norms.isfinite())
+        factors = factors.masked_fill(ignored, 0)
+        wide = [t and terms.apply(lambda x: weighting.zeroed(x, ignored), t) for t in wide]
+    sums = [None if term is None else terms.weighted_sum(term, factors) for term in wide]
+    return _Reduced(chunk.losses, norms, sums, kept if keep else None)
+
+
+def _gram(kept: list[tuple[Positions, Any]], likes: Sequence[Tensor], norms: Tensor) -> Tensor:
+    total = norms.new_zeros(len(norms), len(norms))
+    for slot, like in enumerate(likes):
+        if any(own[slot] for _, own in kept):
+            pieces: list[Term] = [
+                own[slot][0] if own[slot] else Dense(terms.dense([], like, len(positions)))
+                for positions, own in kept
+            ]
+            with private.without_autocast():
+                total = total + grams.gram(list(map(terms.widened, pieces)), like)
+    back = ordering([position for positions, _ in kept for position in positions], total.device)
+    return total if back is None else total[back][:, back]

@@ -1,0 +1,202 @@
+"""Ways to use a weight that a factored gradient could get wrong."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from hypothesis import given
+from hypothesis import strategies as st
+from torch import nn
+from torch.testing import assert_close
+
+import diffparams as dp
+from diffparams._clients import factored
+from tests.clients.cases import as_matrix, batches, loss, mlp
+from tests.oracles import assert_gradient, flat, plain_client_grads
+
+
+def assert_exact(loss, net, data):
+    losses, grads = plain_client_grads(loss, net, data)
+    for model in (net, dp.stack([net] * len(data))):
+        found = dp.client_grads(loss, model, dp.stack(data))
+        assert_close((found.losses, found.grads), (losses, grads))
+    stats, matrix = dp.client_stats(loss, net, dp.stack(data), gram=True), as_matrix(grads)
+    assert_close(
+        (stats.norms, flat(stats.sum), stats.gram),
+        (matrix.norm(dim=1), matrix.sum(0), matrix @ matrix.T),
+    )
+
+
+def kinds(loss, net, data):
+    with torch.no_grad():
+        chunk = factored.run(loss, dp.functional(net), dp.stack(data), (), False)
+    return [[type(term).__name__ for term in own] for own in chunk.terms]
+
+
+def weights(**shapes):
+    return nn.ParameterDict({k: torch.randn(s).double() / 3 for k, s in shapes.items()})
+
+
+def _hooked(w, x):
+    h = F.linear(F.linear(x, w).tanh(), w)
+    h.register_hook(lambda grad: 3 * grad)
+    return h
+
+
+def _penalised(w, x):
+    h = x @ w
+    (slope,) = torch.autograd.grad((h @ w).sin().sum(), h, create_graph=True)
+    return slope
+
+
+def _partly_without_grad(w, x):
+    with torch.no_grad():
+        target, turned = x @ w, w.t()
+    return x @ w.T - target + x @ turned.detach()
+
+
+IDS = torch.tensor([[1, 4], [4, -1]])
+USES = {
+    "linear": (lambda w, x: F.linear(x, w, w[0]), ["Outer", "Dense"]),
+    "both sides": (lambda w, x: (w @ (x @ w).T).T @ w.T, ["Outer"]),
+    "itself": (lambda w, x: x @ (w @ w), ["Outer", "Dense"]),
+    "decay": (lambda w, x: x @ w + w.square().sum(), ["Outer", "Dense"]),
+    "constant input": (lambda w, x: x.sum() * (torch.ones(2, 16).double() @ w), ["Outer"]),
+    "in place": (lambda w, x: F.linear(x[None], w, x[0]).relu_().mul(2), ["Outer"]),
+    "dropped": (lambda w, x: (x @ w, x @ w.T)[1], ["Outer"]),
+    "lookup": (lambda w, x: w[IDS] * x, ["Rows"]),
+    "tied lookup": (lambda w, x: F.linear(w[(x[:, 0] > 0).long()], w), ["Outer", "Rows"]),
+    "no_grad": (_partly_without_grad, ["Outer"]),
+    "inner vmap": (lambda w, x: torch.vmap(lambda row: w @ row)(x), ["Dense"]),
+    "hook": (_hooked, ["Dense"]),
+    "gradient penalty": (_penalised, ["Dense"]),
+}
+
+
+@pytest.mark.parametrize("name", USES)
+def test_each_use_of_a_weight_counts_once(name):
+    use, expected = USES[name]
+    net, data = weights(w=(16, 16)), list(torch.randn(3, 2, 16).double())
+
+    def loss(net, x):
+        return use(net["w"], x).sin().sum()
+
+    assert kinds(loss, net, data) == [expected]
+    assert_exact(loss, net, data)
+
+
+def test_a_hook_on_a_parameter_sees_its_whole_gradient():
+    def clamped(net, batch):
+        net[0].weight.register_hook(lambda grad: grad.clamp(-0.01, 0.01))
+        return loss(net, batch)
+
+    assert_exact(clamped, mlp(), batches(2, 2))
+
+
+def test_a_forward_hook_changes_the_gradient():
+    net = mlp()
+    net[0].register_forward_hook(lambda layer, inputs, out: out * layer.weight.sum(1))
+    assert_exact(loss, net, batches(2, 2))
+
+
+def test_an_input_overwritten_after_its_use_raises_as_in_plain_autograd():
+    def overwriting(net, x):
+        h = x * 2
+        out = h @ net["w"]
+        h.zero_()
+        return out.sum()
+
+    with pytest.raises(RuntimeError, match="inplace operation"):
+        dp.client_grads(overwriting, weights(w=(2, 2)), torch.ones(3, 4, 2).double())
+
+
+def test_each_client_draws_its_own_dropout_mask():
+    def masked(net, x):
+        mask = F.dropout(torch.ones_like(x))
+        return net(x * mask).sum(), mask
+
+    found = dp.client_grads(masked, nn.Linear(64, 1), torch.ones(2, 1, 64), has_aux=True)
+    assert_close(found.grads["weight"], found.aux)
+    assert not torch.equal(*found.aux)
+
+
+@pytest.mark.parametrize("inside", [False, True])
+def test_autocast_equals_a_plain_loop(inside):
+    def lowered(net, batch):
+        with torch.autocast("cpu", torch.bfloat16):
+            return loss(net, batch)
+
+    net, data = mlp().float(), [(x.float(), y) for x, y in batches(4, 4)]
+    with torch.autocast("cpu", torch.bfloat16, enabled=not inside):
+        found = dp.client_grads(lowered if inside else loss, net, dp.stack(data))
+    assert_close(found.grads, plain_client_grads(lowered, net, data)[1], rtol=0.05, atol=0.01)
+
+
+def _written_through_a_view(h):
+    h.view(len(h), -1).mul_(2)
+    return h
+
+
+def _read_through_a_view(h):
+    view = h.flatten(1)
+    h.mul_(2)
+    return view
+
+
+AFTER_A_CONVOLUTION = {
+    "view": lambda h: F.max_pool2d(h.relu_(), 2).view(len(h), -1),
+    "written through a view": _written_through_a_view,
+    "read through a view": _read_through_a_view,
+    "strides": lambda h: h * h.stride(3),
+    "global pool": lambda h: F.adaptive_avg_pool2d(h, 1),
+    "group norm": lambda h: F.group_norm(h, 2) * h,
+    "interpolate": lambda h: F.interpolate(h, scale_factor=2.0, mode="bilinear"),
+    "cat": lambda h: torch.cat([h, F.avg_pool2d(h, 1)], 1).view(-1),
+    "keyword": lambda h: torch.flatten(input=h),
+    "sum over a row": lambda h: h.sum(2).view(-1),
+    "index": lambda h: h[:, 1:].reshape(-1),
+}
+
+
+@pytest.mark.parametrize("name", AFTER_A_CONVOLUTION)
+def test_a_convolutions_output_behaves_as_usual(name):
+    def loss(net, x):
+        return AFTER_A_CONVOLUTION[name](net(x)).sin().sum()
+
+    assert_exact(loss, nn.Conv2d(2, 4, 3).double(), list(torch.randn(3, 2, 2, 6, 6).double()))
+
+
+@given(
+    st.sampled_from(["Conv1d", "Conv2d", "Conv3d", "ConvTranspose1d", "ConvTranspose2d"]),
+    st.fixed_dictionaries(
+        dict.fromkeys(["stride", "dilation", "groups", "padding"], st.integers(1, 2))
+    ),
+    st.booleans(),
+)
+def test_convolutions_of_any_options_are_exact(kind, options, batched):
+    def loss(net, x):
+        return net(x).sin().sum()
+
+    net = getattr(nn, kind)(2, 4, 3, **options).double()
+    data = list(torch.randn(3, *[2] * batched, 2, *[5] * int(kind[-2])).double())
+    assert kinds(loss, net, data) == [["Patches"], ["Dense"]]
+    assert_exact(loss, net, data)
+
+
+def test_a_large_convolution_is_exact():
+    data = list(torch.randn(2, 8, 8, 24, 24).double())
+    assert_exact(lambda net, x: net(x).sin().mean(), nn.Conv2d(8, 8, 3).double(), data)
+
+
+@pytest.mark.parametrize("compile", [False, True])
+def test_convolutions_and_lookups_are_twice_differentiable(compile):
+    def loss(net, ids):
+        return net(ids).view(-1).sin().sum()
+
+    net = nn.Sequential(nn.Embedding(30, 4), nn.Conv2d(2, 3, 2), nn.MaxPool2d(2)).double()
+    ids = torch.randint(30, (3, 2, 2, 4))
+    found = dp.client_grads(loss, net, ids, create_graph=True, compile=compile)
+
+    def oracle():
+        return as_matrix(plain_client_grads(loss, net, list(ids))[1]).square().sum()
+
+    assert_gradient(found.flat().square().sum(), oracle, net.parameters())
