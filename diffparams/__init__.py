@@ -12,6 +12,7 @@ from diffparams._core.model import Model, functional
 from diffparams._core.per_step import per_step
 from diffparams._core.stacking import detach, ravel, stack, unstack
 from diffparams._recipes.adapt import adapt
+from diffparams._recipes.federated import Round, federated_round
 from diffparams._recipes.inner import Adapted
 from diffparams._recipes.maml import Tasks, maml
 from diffparams._unroll.unroll import unroll
@@ -23,6 +24,7 @@ __all__ = [
     "ClientStats",
     "Gradient",
     "Model",
+    "Round",
     "Tasks",
     "Updater",
     "accumulate",
@@ -32,6 +34,7 @@ __all__ = [
     "clients",
     "compile",
     "detach",
+    "federated_round",
     "functional",
     "gradient",
     "maml",

@@ -1,0 +1,120 @@
+"""`federated_round`: every client's local steps at once, then their weighted mean."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from diffparams._clients import memory, passes, sizing, weighting
+from diffparams._clients.average import Average
+from diffparams._clients.batches import in_order
+from diffparams._clients.weighting import Weights
+from diffparams._core import checks, scope, trees
+from diffparams._core.gradient import Loss
+from diffparams._core.model import Model
+from diffparams._core.pytrees import record
+from diffparams._recipes import inner, local
+from diffparams._recipes.inner import Learner
+from diffparams._unroll.loop import Method
+from diffparams._unroll.unroll import DEFAULT_METHOD, check_method
+from diffparams.updaters._base import Updater
+
+
+@record
+class Round:
+    """The result of `federated_round`.
+
+    Attributes:
+        model: The weighted mean of the clients' parameters and buffers.
+        losses: Shape `[clients]`: the mean of each one's losses, taken before their updates.
+        clients: With `keep_clients=True`, the clients' own models as one stack; else None.
+        state: With `keep_clients=True`, their updater states, stacked; else None.
+    """
+
+    model: Model
+    losses: Tensor
+    clients: Model | None
+    state: Any
+
+
+def federated_round(
+    loss: Loss,
+    model: Model | nn.Module,
+    updater: Updater,
+    batches: Any,
+    *,
+    args: tuple[Any, ...] = (),
+    steps: int | None = None,
+    weights: Weights = None,
+    keep_clients: bool = False,
+    create_graph: bool = False,
+    chunk_size: int | None = None,
+    state: Any = None,
+    first_order: bool = False,
+    proximal: float | Tensor = 0.0,
+    method: Method = DEFAULT_METHOD,
+    compile: bool = False,
+) -> Round:
+    """`adapt` a model to each client's data, all at once, and average the results.
+
+    Args:
+        loss: `loss(net, batch, *args) -> scalar`, on one client's batch.
+        model: The weights that all clients start from, or a `stack` with one model per client.
+        updater: Takes the clients' local steps.
+        batches: A pytree with the clients along axis 0, and in `per_step` with time along axis 1;
+            or `clients(...)`, whose items may each be a `per_step` of any length.
+        args: Further inputs of the loss, which all clients share.
+        steps: As in `adapt`; so are `first_order`, `proximal`, `method` and `compile`.
+        weights: The clients' shares, which are normalised; FedAvg passes their example counts.
+        keep_clients: Also return each client's model and state.
+        create_graph: Let gradients flow back to the model, the updater, `weights`, `args` and the
+            data. Inside a loop, `compile` or a `torch.func` transform they always do.
+        chunk_size: How many clients to run at a time. By default it suits shapes and device.
+        state: The updater's initial state: one for all, or stacked as in `Round.state`.
+
+    Raises:
+        RuntimeError: The gradient of a trainable updater, `weights` or `args` would be dropped.
+        ValueError: The result of a client whose weight is not zero is not finite.
+
+    Example:
+        >>> net = nn.Linear(1, 1, bias=False)
+        >>> _ = nn.init.zeros_(net.weight)
+        >>> def loss(net, target):
+        ...     return (net.weight - target).square().sum() / 2
+        >>> targets, sgd = torch.tensor([2.0, 6.0]), dp.updaters.SGD(0.5)
+        >>> dp.federated_round(loss, net, sgd, targets, weights=[3, 1]).model.params
+        {'weight': tensor([[1.5000]])}
+    """
+    job = passes.checked_job(loss, model, batches, args, False, chunk_size, compile)
+    learner = Learner(loss, updater, job.args, first_order, proximal)
+    inner.check_learner(learner, job.model)
+    check_method(method)
+    checks.check_devices(model=job.model, updater=updater, state=state)
+    graph = passes.keeps_graph(create_graph)
+    if not graph and torch.is_grad_enabled():
+        _check_nothing_dropped(updater=updater, weights=weights, args=job.args, proximal=proximal)
+
+    with torch.set_grad_enabled(graph), scope.Scope():
+        likes = sizing.likes(job.model)
+        job, shares = passes.with_weights(job, weights, likes)
+        average = Average(job.model, None if shares is None else weighting.normalised(shares))
+        job, plan = local.checked_plan(job, learner, steps, state, method)
+        if keep_clients and job.expected is not None:
+            memory.check_fits(job.expected[0], likes, "models", "Leave keep_clients out.")
+        found = []
+        for positions, carry, losses in local.trained(job, plan):
+            average.add(positions, carry.params, carry.buffers)
+            found.append((positions, (losses, carry if keep_clients else None)))
+        losses, kept = in_order(found, "result")
+        return Round(average.model(), losses, kept and kept.model(job.model), kept and kept.state)
+
+
+def _check_nothing_dropped(**named: Any) -> None:
+    for name, tree in named.items():
+        if any(tensor.requires_grad for tensor in trees.split(tree)[0]):
+            raise RuntimeError(
+                f"{name} requires grad, but federated_round() keeps no graph and would drop its "
+                "gradient. Pass create_graph=True, or call it under torch.no_grad()."
+            )
