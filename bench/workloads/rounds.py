@@ -1,0 +1,68 @@
+"""One round of FedAvg: local SGD on every client, then the mean."""
+
+from __future__ import annotations
+
+import copy
+from functools import partial
+
+import torch
+from torch import nn
+
+import diffparams as dp
+from bench import peers
+from bench.models import Batch, cross_entropy, mlp
+from bench.workload import Contender, Result, Run, Workload
+
+LR = 0.05
+
+
+def ours(net: nn.Module, batches: Batch, **options: object) -> Run:
+    job = (cross_entropy, net, dp.updaters.SGD(LR), dp.per_step(batches))
+    return lambda: dp.federated_round(*job, **options).model.params
+
+
+def loop(net: nn.Module, batches: Batch) -> Run:
+    """One worker module and one optimiser, reset for each client."""
+    worker = copy.deepcopy(net)
+    optimizer = torch.optim.SGD(worker.parameters(), LR)
+
+    def run() -> Result:
+        initial = net.state_dict()
+        mean = {name: torch.zeros_like(tensor) for name, tensor in initial.items()}
+        for client in zip(*batches, strict=True):
+            worker.load_state_dict(initial)
+            for batch in zip(*client, strict=True):
+                optimizer.zero_grad()
+                cross_entropy(worker, batch).backward()
+                optimizer.step()
+            for name, tensor in worker.state_dict().items():
+                mean[name].add_(tensor, alpha=1 / len(batches[0]))
+        return mean
+
+    return run
+
+
+def fedavg(widths: tuple[int, ...], device: torch.device) -> Workload:
+    net = mlp(*widths).to(device)
+    x = torch.randn(100, 10, 10, 784, device=device)
+    job = net, (x, torch.randint(10, x.shape[:3], device=device))
+    initial = peers.detached_params(net)
+
+    def change(params: Result) -> Result:
+        """The parameters themselves would agree without any training."""
+        return {name: param - initial[name] for name, param in params.items()}
+
+    builders = {
+        "loop": partial(loop, *job),
+        "ours": partial(ours, *job),
+        "ours-compiled": partial(ours, *job, compile=True),
+    }
+    contenders = {name: Contender(build, read=change) for name, build in builders.items()}
+    model = "-".join(map(str, widths))
+    return Workload(f"{model}, 100 clients x 10 steps of 10 examples", contenders, tolerance=5e-3)
+
+
+WORKLOADS = {
+    "federated": partial(fedavg, (784, 10)),
+    "federated-mlp": partial(fedavg, (784, 200, 200, 10)),
+}
