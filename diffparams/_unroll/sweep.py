@@ -134,5 +134,6 @@ def _backward(
                     totals[index] = grad.new_zeros(loop.length, *grad.shape)
                 totals[index][time] = grad
             else:
-                totals[index] = grad if totals[index] is None else totals[index].add_(grad)
+                # A copy, because Inductor returns one tensor for two gradients that are equal.
+                totals[index] = grad.clone() if totals[index] is None else totals[index].add_(grad)
     return carry + totals[carried:]

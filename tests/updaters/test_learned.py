@@ -175,3 +175,15 @@ def test_meta_training_learns_to_descend_and_keeps_no_tensors(make):
     after, later = train(60)
     assert after[-1] < 0.3 * after[0]
     assert later <= tensors
+
+
+@pytest.mark.inductor
+def test_two_biases_with_one_gradient_are_summed_over_compiled_steps_apart():
+    """As an LSTM's are. Inductor returns one tensor for both, so no total may start from it."""
+    biases = [torch.zeros(3, requires_grad=True) for _ in range(2)]
+
+    def step(carry, _, first, second):
+        return carry, 3 * (first + second)
+
+    dp.unroll(step, (), args=biases, length=4, compile=True)[1].sum().backward()
+    assert [bias.grad.tolist() for bias in biases] == [[12, 12, 12]] * 2
