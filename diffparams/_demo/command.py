@@ -1,0 +1,39 @@
+"""The demo's command line."""
+
+from __future__ import annotations
+
+import argparse
+import time
+from collections.abc import Sequence
+from pathlib import Path
+
+import torch
+
+from diffparams._demo import data, learned, workers
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    parser = argparse.ArgumentParser(
+        prog="python -m diffparams",
+        description="Take 25 workers' gradients in one pass, then meta-train an updater network.",
+    )
+    add = parser.add_argument
+    add("--data", type=Path, metavar="DIR", help="the folder of mnist.npz (default: 8x8 digits)")
+    add("--meta-steps", type=int, default=400, metavar="N", help="for the updater (default: 400)")
+    options = parser.parse_args(argv)
+    if options.meta_steps < 1:
+        parser.error(f"--meta-steps must be at least 1, not {options.meta_steps}.")
+    try:
+        train, held_out = data.digits() if options.data is None else data.mnist(options.data)
+    except (ModuleNotFoundError, OSError, ValueError) as error:
+        parser.error(str(error))
+
+    start = time.perf_counter()
+    device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    train, held_out = train.to(device), held_out.to(device)
+    name = "scikit-learn's digits" if options.data is None else "MNIST"
+    print(f"{name}: {len(train.x)} training and {len(held_out.x)} held-out images, on {device}.")
+    torch.manual_seed(0)
+    workers.show(train)
+    learned.show(train, held_out, options.meta_steps)
+    print(f"\nFinished in {time.perf_counter() - start:.0f} s.")
