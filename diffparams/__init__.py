@@ -15,6 +15,7 @@ from diffparams._recipes.adapt import adapt
 from diffparams._recipes.federated import Round, federated_round
 from diffparams._recipes.inner import Adapted
 from diffparams._recipes.maml import Tasks, maml
+from diffparams._unroll.step_grads import iter_step_grads, step_grads
 from diffparams._unroll.unroll import unroll
 from diffparams.updaters._base import Updater
 
@@ -37,11 +38,13 @@ __all__ = [
     "federated_round",
     "functional",
     "gradient",
+    "iter_step_grads",
     "maml",
     "methods",
     "per_step",
     "ravel",
     "stack",
+    "step_grads",
     "unroll",
     "unstack",
     "updaters",

@@ -19,6 +19,7 @@ class Program:
 
     Attributes:
         skeleton, sources, outputs, differentiable, reached: As in `Trace`.
+        size: How many nodes its graph has.
     """
 
     def __init__(self, trace: Trace, name: str) -> None:
@@ -27,6 +28,7 @@ class Program:
         self.partition = Partition(
             trace.graph, outputs=len(trace.outputs), cotangents=len(trace.differentiable)
         )
+        self.size = len(trace.graph.graph.nodes)
         self._name = name
         self._forward: backends.Runner | None = None
         self._backward: dict[tuple[bool, ...], tuple[list[int], Any]] = {}

@@ -61,6 +61,13 @@ def forward_mode_active() -> bool:
     return forward_ad._current_level >= 0
 
 
+SET_GRAD_ENABLED = torch._C._set_grad_enabled
+"""What a function mode sees when `torch.no_grad()` and its kin begin and end."""
+set_forward_grad: Callable[[bool], None] = torch._C._set_fwd_grad_enabled
+forward_grad = forward_ad._set_fwd_grad_enabled
+"""A context in which tangents pass, or do not; restores the setting at its end."""
+
+
 def batched_scalar(device: torch.device) -> Tensor:
     """A zero that every enclosing `vmap` maps over."""
     zero = torch.zeros((), device=device)

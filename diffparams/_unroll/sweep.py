@@ -25,12 +25,12 @@ def _body(carry: Any, x: Any, step: Step, args: tuple[Any, ...]) -> tuple[Any, A
     if how := compare.skeleton_difference(before[1], skeleton, "carry"):
         raise RuntimeError(f"a Python value changes ({how}); carry it as a tensor.")
     if modules.has_modules:
-        _check_stateless((step, args), held, modules, versions)
+        check_stateless((step, args), held, modules, versions)
     outputs, result = trees.split((skeleton.fill(tensors), y), as_models=True)
     return result.fill([tensor.clone() for tensor in outputs])
 
 
-def _check_stateless(tree: Any, held: list[Tensor], old: trees.Skeleton, versions: Any) -> None:
+def check_stateless(tree: Any, held: list[Tensor], old: trees.Skeleton, versions: Any) -> None:
     """Each compiled step starts from the modules as they were given."""
     tensors, new = trees.split(tree)
     changed = compare.skeleton_difference(old, new, "") or any(

@@ -44,18 +44,24 @@ def unroll(
         >>> ys.tolist(), rate.grad
         ([0.0, 1.0, 3.0], tensor(5.))
     """
+    check_method(method)
+    loop = checked_loop(step, carry, xs, args, length, "unroll")
+    return run(loop._replace(compile=compile, progress=progress), method)
+
+
+def checked_loop(step: Step, carry: Any, xs: Any, args: Any, length: int | None, verb: str) -> Loop:
+    """The uncompiled loop that the arguments of `verb` describe."""
     checks.check_callable(step, "step", "(carry, x) -> (carry, y)")
     checks.check_count(length, "length", least=0)
-    check_method(method)
     args = checks.check_args(args)
     if xs is not None:
         expected = None if length is None else (length, "length")
         length = checks.axis_length(*trees.split(xs), "xs", "steps", expected=expected)
     elif length is None:
-        raise ValueError("unroll() needs xs or length, to know how many steps to take.")
+        raise ValueError(f"{verb}() needs xs or length, to know how many steps to take.")
     checks.check_devices(carry=carry, xs=xs, args=args)
     tensors, skeleton = trees.split(carry, as_models=True)
-    return run(Loop(step, skeleton.fill(tensors), xs, args, length, compile, progress), method)
+    return Loop(step, skeleton.fill(tensors), xs, args, length, compile=False)
 
 
 def check_method(method: Any) -> None:

@@ -33,6 +33,11 @@ def rewrites(*functions: Any) -> Callable[[R], R]:
     return register
 
 
+def rule_for(function: Any) -> Rule | None:
+    """The rule that is registered for a torch function."""
+    return _RULES.get(function)
+
+
 @functools.lru_cache(maxsize=4096)
 def _writes(function: Any) -> bool:
     name = getattr(function, "__name__", "")
