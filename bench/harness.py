@@ -87,9 +87,19 @@ def measure(
 
 
 def _first_call(row: Row, run: Run, device: torch.device) -> Any:
-    start = machine.wall_clock(device)
-    result = run()
-    row.first_call_seconds = machine.wall_clock(device) - start
+    def timed() -> Any:
+        start = machine.wall_clock(device)
+        result = run()
+        row.first_call_seconds = machine.wall_clock(device) - start
+        return result
+
+    return _weighed(row, timed, device)
+
+
+def _weighed(row: Row, run: Run, device: torch.device) -> Any:
+    result, peak = machine.with_peak_bytes(run, device)
+    if device.type == "cpu" or not row.name.startswith("jax"):
+        row.peak_bytes = peak
     return result
 
 
@@ -97,13 +107,12 @@ def _check(
     row: Row, contender: Contender, run: Run, expected: Result, device: torch.device
 ) -> None:
     """Check two calls: the later ones take another path than the first, and see what it left."""
-    first = 0.0
+    row.error = 0.0
     if row.first_call_seconds is None:
-        first = relative_error(contender.read(_first_call(row, run, device)), expected)
-    result, peak = machine.with_peak_bytes(run, device)
-    row.error = max(first, relative_error(contender.read(result), expected))
-    if device.type == "cpu" or not row.name.startswith("jax"):
-        row.peak_bytes = peak
+        row.error = relative_error(contender.read(_first_call(row, run, device)), expected)
+    if not contender.warm:
+        second = relative_error(contender.read(_weighed(row, run, device)), expected)
+        row.error = max(row.error, second)
 
 
 def _time_in_turns(runs: list[tuple[Row, Run]], device: torch.device, seconds: float) -> None:

@@ -64,19 +64,30 @@ class Job(NamedTuple):
 
 def contenders(job: Job) -> dict[str, Contender]:
     """Each returns the gradient by the initial weights and, as "lr", by the learning rate."""
-    higher = Contender(partial(with_higher, job))
+    higher = eager(with_higher, job)
     if job.adam:
         note = "its Adam adds epsilon before the bias correction; checked against a loop that does"
-        higher = Contender(higher.build, expect=lambda _: loop(job, _early_eps_adam)(), note=note)
+        higher = eager(with_higher, job, expect=lambda _: loop(job, _early_eps_adam)(), note=note)
     return {
-        "loop": Contender(partial(loop, job, job.rule)),
-        "ours": Contender(partial(ours, job)),
+        "loop": eager(partial(loop, rule=job.rule), job),
+        "ours": eager(ours, job),
         "ours-compiled": Contender(partial(ours, job, compile=True)),
         "higher": higher,
-        "torchopt": Contender(partial(with_torchopt, job)),
+        "torchopt": eager(with_torchopt, job),
         "jax": peers.jax_contender(job.net, partial(with_jax, job, remat=False)),
         "jax-remat": peers.jax_contender(job.net, partial(with_jax, job, remat=True)),
     }
+
+
+def eager(make: Callable[[Job], Run], job: Job, **options: Any) -> Contender:
+    """A contender that compiles nothing, for which two steps are enough of a warm-up."""
+
+    def build() -> Run:
+        x, y = job.batches
+        make(job._replace(batches=(x[:2], y[:2])))()
+        return make(job)
+
+    return Contender(build, warm=True, **options)
 
 
 def _hypergradient(value: Tensor, params: dict[str, Tensor], lr: Tensor) -> Result:

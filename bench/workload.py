@@ -32,6 +32,8 @@ class Contender:
         expect: Turns the reference's result into this contender's, if its job is another.
         tolerance: Replaces the workload's. Give the reason in `note`.
         note: Printed beside the figures.
+        warm: Whether `build` has warmed it up, so that its first call is like any other. That
+            saves a slow contender the second call before the timing.
     """
 
     build: Callable[[], Run]
@@ -39,6 +41,7 @@ class Contender:
     expect: Callable[[Result], Result] = _same
     tolerance: float | None = None
     note: str = ""
+    warm: bool = False
 
 
 @dataclasses.dataclass(frozen=True)

@@ -37,6 +37,12 @@ def test_a_wrong_first_or_later_result_is_not_timed(values):
     assert rows["loop"].samples
 
 
+def test_a_warm_contender_is_checked_and_weighed_on_its_first_call():
+    _, rows = measured(peer=Contender(giving(2.0, 1.0).build, warm=True))
+    assert rows["peer"].status == "wrong"
+    assert rows["peer"].peak_bytes is not None
+
+
 def test_a_result_that_only_broadcasts_to_the_reference_is_wrong():
     assert harness.relative_error({"w": torch.ones(1)}, {"w": torch.ones(3)}) == math.inf
 
