@@ -106,6 +106,22 @@ def loss(torch_loss: Callable[..., Tensor], net: nn.Module) -> Callable[[Params,
     return lambda p, batch: criterion(forward(net, p, batch[0]), batch[1])
 
 
+def out_in(net: nn.Module, arrays: Mapping[str, Array]) -> Params:
+    """Switch the weights of Linear layers between `[in, out]` and `[out, in]`."""
+    linear = {name for name, axes in _axes(net).items() if len(axes) == 2}
+    return {name: value.mT if name in linear else value for name, value in arrays.items()}
+
+
+def problem(
+    torch_loss: Callable[..., Tensor], net: nn.Module, *, transposed: bool
+) -> tuple[Callable[[Params, Any], Array], Params]:
+    """The loss and its parameters; if `transposed`, Linear layers compute `x @ weight.T`."""
+    usual = loss(torch_loss, net)
+    if not transposed:
+        return usual, params(net)
+    return lambda p, batch: usual(out_in(net, p), batch), out_in(net, params(net))
+
+
 def jitted(fn: Callable[..., Any], *args: Any) -> Callable[[], Any]:
     """The call to time. Its arguments are on the device already, and are not constants to XLA."""
     compiled = jax.jit(fn)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any
 
 import torch
@@ -38,3 +39,19 @@ def jax_contender(net: nn.Module, build: Callable[[], Run], **options: Any) -> C
         return jax_twin.to_torch(net, arrays)
 
     return Contender(build, read, **options)
+
+
+def jax_layouts(
+    net: nn.Module, build: Callable[..., Run], name: str = "jax"
+) -> dict[str, Contender]:
+    """`build(transposed=...)` for both layouts of a Linear weight: either may be much faster."""
+
+    def read(arrays: Any) -> Result:
+        from bench import jax_twin
+
+        return jax_twin.to_torch(net, jax_twin.out_in(net, arrays))
+
+    return {
+        name: jax_contender(net, partial(build, transposed=False)),
+        f"{name}-out-in": Contender(partial(build, transposed=True), read),
+    }

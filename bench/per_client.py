@@ -28,7 +28,7 @@ def contenders(net: nn.Module, batches: Batch, loss: Loss = cross_entropy) -> di
         "ours-compiled": Contender(partial(ours, *job, compile=True)),
         "vmap": Contender(partial(raw_vmap, *job)),
         "opacus": Contender(partial(opacus_summed, *job)),
-        "jax": peers.jax_contender(net, partial(jax_vmap, *job)),
+        **peers.jax_layouts(net, partial(jax_vmap, *job)),
         "one-backward": Contender(
             partial(one_backward, *job),
             expect=lambda grads: {name: grad.mean(0) for name, grad in grads.items()},
@@ -74,13 +74,14 @@ def opacus_summed(loss: Loss, net: nn.Module, batches: Batch) -> Run:
     return run
 
 
-def jax_vmap(loss: Loss, net: nn.Module, batches: Batch) -> Run:
+def jax_vmap(loss: Loss, net: nn.Module, batches: Batch, *, transposed: bool = False) -> Run:
     import jax
 
     from bench import jax_twin
 
-    grads = jax.vmap(jax.grad(jax_twin.loss(loss, net)), in_axes=(None, 0))
-    return jax_twin.jitted(grads, jax_twin.params(net), jax_twin.batch(net, batches))
+    twin, params = jax_twin.problem(loss, net, transposed=transposed)
+    grads = jax.vmap(jax.grad(twin), in_axes=(None, 0))
+    return jax_twin.jitted(grads, params, jax_twin.batch(net, batches))
 
 
 def one_backward(loss: Loss, net: nn.Module, batches: Batch) -> Run:

@@ -74,8 +74,8 @@ def contenders(job: Job) -> dict[str, Contender]:
         "ours-compiled": Contender(partial(ours, job, compile=True)),
         "higher": higher,
         "torchopt": eager(with_torchopt, job),
-        "jax": peers.jax_contender(job.net, partial(with_jax, job, remat=False)),
-        "jax-remat": peers.jax_contender(job.net, partial(with_jax, job, remat=True)),
+        **peers.jax_layouts(job.net, partial(with_jax, job, remat=False)),
+        **peers.jax_layouts(job.net, partial(with_jax, job, remat=True), "jax-remat"),
     }
 
 
@@ -159,14 +159,14 @@ def with_torchopt(job: Job) -> Run:
     return run
 
 
-def with_jax(job: Job, *, remat: bool) -> Run:
+def with_jax(job: Job, *, remat: bool, transposed: bool = False) -> Run:
     """A scan; with `remat`, it keeps only the carry of each step and recomputes the rest."""
     import jax
     import jax.numpy as jnp
 
     from bench import jax_twin
 
-    loss = jax_twin.loss(job.loss, job.net)
+    loss, initial = jax_twin.problem(job.loss, job.net, transposed=transposed)
 
     def objective(inputs: Any, batches: Any, held_out: Any) -> Any:
         def step(carry: Any, x: Any) -> Any:
@@ -180,6 +180,6 @@ def with_jax(job: Job, *, remat: bool) -> Run:
         (params, _), _ = jax.lax.scan(body, carry, (1.0 + jnp.arange(len(batches[0])), batches))
         return loss(params, held_out)
 
-    inputs = jax_twin.params(job.net) | {"lr": jnp.float32(job.lr)}
+    inputs = initial | {"lr": jnp.float32(job.lr)}
     batches = (jax_twin.batch(job.net, batch) for batch in (job.batches, job.held_out))
     return jax_twin.jitted(jax.grad(objective), inputs, *batches)

@@ -1,3 +1,4 @@
+import gc
 import json
 import math
 import os
@@ -17,6 +18,12 @@ from bench.workloads import unrolls
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the benchmark needs Linux")
 
 CPU = torch.device("cpu")
+
+
+@pytest.fixture(autouse=True)
+def _no_full_collections(monkeypatch):
+    """With all that the other tests import, they would take most of the time."""
+    monkeypatch.setattr(gc, "collect", lambda: 0)
 
 
 def giving(*values):
