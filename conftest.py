@@ -9,6 +9,7 @@ from hypothesis import settings
 from torch import nn
 
 import diffparams as dp
+from diffparams._compile import cache
 
 settings.register_profile("quick", derandomize=True, max_examples=20, deadline=None, database=None)
 settings.load_profile("quick")
@@ -25,4 +26,5 @@ def _environment(request, monkeypatch, doctest_namespace):
     torch.manual_seed(0)
     inductor = FULL or request.node.get_closest_marker("inductor")
     monkeypatch.setenv("DIFFPARAMS_BACKEND", "inductor" if inductor else "trace")
+    cache.clear()
     doctest_namespace.update(dp=dp, torch=torch, nn=nn, F=F)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import contextlib
 import functools
 import logging
@@ -14,7 +15,8 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from diffparams._compile.decompositions import decompositions
+from diffparams._compile import matmul
+from diffparams._compile.partition import reshaping
 from diffparams._core import private
 
 Runner = Callable[[list[Tensor]], Sequence[Tensor]]
@@ -28,13 +30,12 @@ lock = threading.RLock()
 """Held while tracing or compiling: torch's compiler stack is not thread-safe."""
 
 
-def setting() -> str:
-    return os.environ.get("DIFFPARAMS_BACKEND", "inductor")
+def build(graph: fx.GraphModule, inputs: Sequence[Tensor], results: int, name: str) -> Runner:
+    """A runner for inputs with the shapes, strides and dtypes of these.
 
-
-def build(graph: fx.GraphModule, inputs: Sequence[Tensor], name: str) -> Runner:
-    """A runner for inputs with the shapes, strides and dtypes of these."""
-    backend = setting()
+    Its first `results` outputs are contiguous and share no memory; the rest are residuals.
+    """
+    backend = os.environ.get("DIFFPARAMS_BACKEND", "inductor")
     if backend not in ("inductor", "trace"):
         raise ValueError(f"DIFFPARAMS_BACKEND must be 'inductor' or 'trace', not {backend!r}.")
     on_cpu = all(tensor.is_cpu for tensor in inputs)
@@ -42,13 +43,38 @@ def build(graph: fx.GraphModule, inputs: Sequence[Tensor], name: str) -> Runner:
         return _interpreter(graph)
     # A new trace often gives an old graph, as when a number changed that the function ignores.
     layout = tuple((t.shape, t.stride(), t.dtype, t.device) for t in inputs)
-    key = (graph.code, layout, torch.get_num_threads(), torch.get_default_dtype())
+    key = (graph.code, layout, results, torch.get_num_threads(), torch.get_default_dtype())
     with lock:
         if key not in _compiled:
             if len(_compiled) >= _MAX_SHARED:
                 del _compiled[next(iter(_compiled))]
-            _compiled[key] = _inductor(graph, inputs, name, on_cpu)
+            _compiled[key] = _Separated(_inductor(graph, inputs, name, on_cpu), results)
         return _compiled[key]
+
+
+class _Separated:
+    """Inductor drops the graph's final copies, at times one too many; the first run shows which."""
+
+    def __init__(self, runner: Runner, results: int) -> None:
+        self._runner, self._results = runner, results
+        self._copied: list[int] | None = None
+
+    def __call__(self, inputs: list[Tensor]) -> Sequence[Tensor]:
+        if self._copied is None:
+            outputs = self._runner(list(inputs))
+            owners = collections.Counter(map(private.storage_id, [*inputs, *outputs]))
+            self._copied = [
+                index
+                for index, tensor in enumerate(outputs[: self._results])
+                if owners[private.storage_id(tensor)] > 1 or not tensor.is_contiguous()
+            ]
+        else:
+            outputs = self._runner(inputs)
+        if self._copied:
+            outputs = list(outputs)
+            for index in self._copied:
+                outputs[index] = outputs[index].clone(memory_format=torch.contiguous_format)
+        return outputs
 
 
 @functools.cache
@@ -63,25 +89,19 @@ def _can_compile() -> bool:
 
 
 def _interpreter(graph: fx.GraphModule) -> Runner:
-    def run(inputs: list[Tensor]) -> Sequence[Tensor]:
-        # `as_strided` counts from the start of the storage.
-        return graph.forward(*(t.clone() if t.storage_offset() else t for t in inputs))
-
-    return run
+    return lambda inputs: graph.forward(*inputs)
 
 
 def _inductor(graph: fx.GraphModule, inputs: Sequence[Tensor], name: str, on_cpu: bool) -> Runner:
     options = {
-        "cpp_wrapper": on_cpu and os.environ.get("DP_CPP", "1") == "1",
+        "cpp_wrapper": on_cpu,
         # Our guards have checked the inputs.
         "size_asserts": False,
         "comprehensive_padding": False,
     }
     try:
         with _announced(name), torch.no_grad(), private.without_autocast():
-            fakes = private.stand_ins(inputs, keep_strides=True)
-            decomposed = private.record_graph(graph, fakes, decompositions())
-            return private.inductor_compile(decomposed, inputs, options)
+            return private.inductor_compile(_lowered(graph, inputs, on_cpu), inputs, options)
     except Exception as error:
         reason = str(error).strip().partition("\n")[0]
         warnings.warn(
@@ -90,6 +110,22 @@ def _inductor(graph: fx.GraphModule, inputs: Sequence[Tensor], name: str, on_cpu
             stacklevel=1,
         )
         return _interpreter(graph)
+
+
+def _lowered(graph: fx.GraphModule, inputs: Sequence[Tensor], on_cpu: bool) -> fx.GraphModule:
+    """The graph in the ops that Inductor takes, with our own matrix products on the CPU."""
+
+    def retraced(graph: fx.GraphModule, decompositions: Any) -> fx.GraphModule:
+        fakes = private.stand_ins(inputs, keep_strides=True)
+        return reshaping(private.record_graph(graph, fakes, decompositions))
+
+    if not on_cpu:
+        return retraced(graph, private.inductor_decompositions())
+    graph = retraced(graph, None)
+    matmul.orient(graph)
+    graph = retraced(graph, private.inductor_decompositions() | matmul.DECOMPOSITIONS)
+    matmul.fuse_additions(graph)
+    return graph
 
 
 @contextlib.contextmanager

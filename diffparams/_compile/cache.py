@@ -39,6 +39,11 @@ class _Entry:
 _entries: dict[Any, list[_Entry]] = {}
 
 
+def clear() -> None:
+    """Forget every trace."""
+    _entries.clear()
+
+
 def can_run_compiled() -> bool:
     """Under a transform or in another trace, a function must show its ops one by one."""
     return not (private.transforms_active() or private.forward_mode_active() or scope.tracing())
@@ -56,7 +61,6 @@ def _torch_state() -> tuple[Any, ...]:
         torch.get_default_dtype(),
         private.default_device(),
         torch.get_num_threads(),
-        backends.setting(),
         torch.are_deterministic_algorithms_enabled(),
     )
 

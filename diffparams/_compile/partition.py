@@ -21,15 +21,21 @@ def _tags(node: fx.Node) -> Sequence[torch.Tag]:
     return getattr(node.target, "tags", ())
 
 
+def reshaping(module: fx.GraphModule) -> fx.GraphModule:
+    """Turn `view` into `reshape`, so that the graph holds for any layout of its tensors."""
+    for node in module.graph.nodes:
+        if node.target in _RESHAPES:
+            node.target = aten.reshape.default
+    module.recompile()
+    return module
+
+
 def simplify(graph: fx.Graph) -> None:
     """Drop the nodes that only mattered to autograd, and compute equal expressions once."""
     known: dict[Any, fx.Node] = {}
     for node in list(graph.nodes):
         if node.op != "call_function":
             continue
-        if node.target in _RESHAPES:
-            # A kernel may lay its result out otherwise than its stand-in predicted.
-            node.target = aten.reshape.default
         twin = node
         if node.target in _IDENTITIES:
             twin = node.args[0]
@@ -149,7 +155,7 @@ class Partition:
         layout: Any = {"memory_format": torch.contiguous_format}
         copies = [graph.call_function(aten.clone.default, (translate(n),), layout) for n in results]
         graph.output((*copies, *map(translate, residuals)))
-        return fx.GraphModule(self._joint, graph)
+        return reshaping(fx.GraphModule(self._joint, graph))
 
 
 def _producer(node: fx.Node) -> Any:

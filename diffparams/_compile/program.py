@@ -18,62 +18,77 @@ class Program:
     """Compiles each of its graphs when it is first run.
 
     Attributes:
-        skeleton, sources, outputs, differentiable, reached: As in `Trace`.
+        skeleton, sources, differentiable: As in `Trace`.
+        saved_inputs: The indices of the inputs that the backward pass reads.
         size: How many nodes its graph has.
     """
 
     def __init__(self, trace: Trace, name: str) -> None:
-        self.skeleton, self.sources, self.outputs = trace.skeleton, trace.sources, trace.outputs
-        self.differentiable, self.reached = trace.differentiable, trace.reached
-        self.partition = Partition(
-            trace.graph, outputs=len(trace.outputs), cotangents=len(trace.differentiable)
+        self.skeleton, self.sources = trace.skeleton, trace.sources
+        self.differentiable = trace.differentiable
+        self._outputs, self._reached, self._name = len(trace.outputs), trace.reached, name
+        self._constant = [i for i in range(self._outputs) if i not in self.differentiable]
+        self._partition = Partition(
+            trace.graph, outputs=self._outputs, cotangents=len(self.differentiable)
         )
         self.size = len(trace.graph.graph.nodes)
-        self._name = name
+        self.saved_inputs = self._partition.saved_inputs
         self._forward: backends.Runner | None = None
         self._backward: dict[tuple[bool, ...], tuple[list[int], Any]] = {}
 
-    def forward(self, inputs: Sequence[Tensor]) -> tuple[Sequence[Tensor], list[Tensor]]:
-        """The outputs, and what `backward` needs. `inputs` are contiguous, the constants last."""
+    def forward(self, inputs: list[Tensor]) -> tuple[Sequence[Tensor], list[Tensor]]:
+        """The outputs, and what `backward` needs. Takes over the contiguous `inputs`."""
         if self._forward is None:
-            self._forward = backends.build(self.partition.forward(), inputs, self._name)
-        results = self._forward(list(inputs))
-        count = len(self.outputs)
-        return results[:count], [
-            *(inputs[i] for i in self.partition.saved_inputs),
-            *results[count:],
-        ]
+            graph = self._partition.forward()
+            self._forward = backends.build(graph, inputs, self._outputs, self._name)
+        saved = [inputs[index] for index in self.saved_inputs]
+        results = self._forward(inputs)
+        saved += results[self._outputs :]
+        return results[: self._outputs], saved
 
     def backward(
-        self, saved: Sequence[Tensor], cotangents: Sequence[Tensor | None]
+        self, saved: Sequence[Tensor], grads: Sequence[Tensor | None]
     ) -> Iterable[tuple[int, Tensor]]:
-        """The inputs' gradients, with their indices, from the outputs' cotangents."""
+        """The inputs' gradients, with their indices, from those of the outputs."""
+        cotangents = [grads[index] for index in self.differentiable]
         present = tuple([cotangent is not None for cotangent in cotangents])
         inputs = [*saved, *[c.contiguous() for c in cotangents if c is not None]]
         if present not in self._backward:
-            graph, gives = self.partition.backward(present)
-            indices = [index for index, given in zip(self.reached, gives, strict=True) if given]
+            graph, gives = self._partition.backward(present)
+            indices = [index for index, given in zip(self._reached, gives, strict=True) if given]
             name = f"the backward pass of {self._name}"
-            self._backward[present] = indices, indices and backends.build(graph, inputs, name)
+            runner = backends.build(graph, inputs, len(indices), name) if indices else None
+            self._backward[present] = indices, runner
         indices, runner = self._backward[present]
         return zip(indices, runner(inputs), strict=True) if indices else ()
 
+    def describe_outputs(self, ctx: Any, outputs: Sequence[Tensor]) -> tuple[Tensor, ...]:
+        """Tell autograd which outputs have no gradient, and to leave absent gradients None."""
+        ctx.set_materialize_grads(False)
+        if self._constant:
+            ctx.mark_non_differentiable(*[outputs[index] for index in self._constant])
+        return tuple(outputs)
+
     def __call__(self, tensors: list[Tensor], constants: list[Tensor]) -> Any:
         """Run once, as an op of autograd's, and rebuild the function's result."""
-        inputs = [tensor.contiguous() for tensor in tensors + constants]
         with private.without_autocast():
             if self.differentiable:
-                outputs = _Compiled.apply(self, *inputs)
+                outputs = _Compiled.apply(self, *tensors, *constants)
             else:
                 with torch.no_grad():
-                    outputs = self.forward(inputs)[0]
+                    outputs = self.forward(laid_out(tensors + constants))[0]
         available = [*tensors, *outputs]
         return self.skeleton.fill([available[source] for source in self.sources])
 
 
+def laid_out(tensors: Sequence[Tensor]) -> list[Tensor]:
+    """The tensors as a program takes them."""
+    return list(map(Tensor.contiguous, tensors))
+
+
 def check_single_backward() -> None:
     """Refuse a backward pass that will itself be differentiated, or mapped."""
-    if torch.is_grad_enabled() or private.transforms_active():
+    if torch.is_grad_enabled() or private.transforms_active() or private.in_legacy_vmap():
         raise RuntimeError(
             "Compiled code has one plain backward pass: no create_graph=True, and no batched "
             "gradients. Take the inner gradient inside the compiled function, or do not compile."
@@ -83,22 +98,16 @@ def check_single_backward() -> None:
 class _Compiled(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, program: Program, *inputs: Tensor) -> tuple[Tensor, ...]:
-        outputs, saved = program.forward(inputs)
+        outputs, saved = program.forward(laid_out(inputs))
         ctx.program, ctx.size = program, len(inputs)
         ctx.save_for_backward(*saved)
-        ctx.set_materialize_grads(False)
-        if len(program.differentiable) < len(outputs):
-            constant = (t for i, t in enumerate(outputs) if i not in program.differentiable)
-            ctx.mark_non_differentiable(*constant)
-        return tuple(outputs)
+        return program.describe_outputs(ctx, outputs)
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
         check_single_backward()
-        program: Program = ctx.program
-        cotangents = [grads[index] for index in program.differentiable]
         result: list[Tensor | None] = [None] * (1 + ctx.size)
         with private.without_autocast():
-            for index, gradient in program.backward(ctx.saved_tensors, cotangents):
+            for index, gradient in ctx.program.backward(ctx.saved_tensors, grads):
                 result[1 + index] = gradient
         return tuple(result)

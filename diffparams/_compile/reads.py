@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import cProfile
 import dis
+import gc
 import pickle
 import random
 import sys
@@ -19,6 +20,7 @@ from diffparams._core.blueprint import Blueprint
 from diffparams._core.fingerprint import Fingerprint
 
 _REFLECTION = {"vars", "__dict__", "getattr", "asdict", "astuple", "attrgetter", "copy", "deepcopy"}
+_IMPORTER = "<frozen importlib._bootstrap>"
 _MISSING = object()
 
 
@@ -31,13 +33,22 @@ class Reads:
 
     def __init__(self) -> None:
         self._ran: dict[types.CodeType, dict[str, Any]] = {}
+        self._aside: types.FrameType | None = None
+        self._collectors = {getattr(callback, "__code__", None) for callback in gc.callbacks}
         self._names: set[str] = {"__call__"}
         self._watched: dict[tuple[int, str], Mapping[str, Any]] = {}
         self._filter: set[str] | None = self._names
 
     def _on_event(self, frame: types.FrameType, event: str, _: Any) -> None:
-        if event == "call":
-            self._ran[frame.f_code] = frame.f_globals
+        if self._aside is not None:
+            # torch imports whole packages on first use, and the garbage collector calls back.
+            if event == "return" and frame is self._aside:
+                self._aside = None
+        elif event == "call":
+            if frame.f_code.co_filename == _IMPORTER or frame.f_code in self._collectors:
+                self._aside = frame
+            else:
+                self._ran[frame.f_code] = frame.f_globals
 
     @contextlib.contextmanager
     def recording(self) -> Iterator[None]:
@@ -107,6 +118,9 @@ class Reads:
 def paused() -> Iterator[None]:
     """Stop recording inside torch's dispatcher, whose many calls it would slow down."""
     recorder = sys.getprofile()
+    if not isinstance(getattr(recorder, "__self__", None), Reads):
+        yield
+        return
     sys.setprofile(None)
     try:
         yield

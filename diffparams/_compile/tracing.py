@@ -57,7 +57,8 @@ def trace(
     found: dict[str, Any] = {}
 
     def joint(*inputs: Tensor) -> list[Tensor]:
-        result, found["script"] = _run(fn, inputs, skeleton)
+        with log.recording():
+            result, found["script"] = _run(fn, inputs, skeleton)
         returned, found["skeleton"] = trees.split(result)
         _check_pure(inputs, returned, found["skeleton"])
         unique = {id(t): t for t in (*inputs, *returned)}
@@ -67,11 +68,11 @@ def trace(
         found["differentiable"] = [
             i for i, t in enumerate(outputs) if recording and t.requires_grad
         ]
-        gradients = _backward([outputs[i] for i in found["differentiable"]], inputs, found)
+        gradients = _backward([outputs[i] for i in found["differentiable"]], inputs, found, log)
         found["outputs"] = outputs
         return [*outputs, *gradients]
 
-    with _tracing(), log.recording():
+    with _tracing():
         graph = private.record_graph(joint, _stand_ins(tensors))
     markers = found.pop("markers")
     constants = _lift_inputs(graph, markers)
@@ -111,7 +112,9 @@ def _tracing() -> Iterator[None]:
         raise RuntimeError("it draws from Python's or NumPy's generator; draw from torch's.")
 
 
-def _backward(outputs: list[Tensor], inputs: Sequence[Tensor], found: dict[str, Any]) -> list[Any]:
+def _backward(
+    outputs: list[Tensor], inputs: Sequence[Tensor], found: dict[str, Any], log: reads.Reads
+) -> list[Any]:
     if not all(map(private.is_fake, graphs.leaves(outputs))):
         raise CapturedGradient
     # The cotangents' shapes are known only now. `_lift_inputs` turns these nodes into inputs.
@@ -120,7 +123,7 @@ def _backward(outputs: list[Tensor], inputs: Sequence[Tensor], found: dict[str, 
     wanted = [index for index, tensor in enumerate(inputs) if outputs and tensor.requires_grad]
     gradients: Sequence[Any] = ()
     if wanted:
-        with private.without_autocast(), _NoValueOps(), _NoValueReads():
+        with private.without_autocast(), _NoValueOps(), _NoValueReads(), log.recording():
             variables = [inputs[index] for index in wanted]
             gradients = torch.autograd.grad(outputs, variables, cotangents, allow_unused=True)
     found["reached"] = [i for i, grad in zip(wanted, gradients, strict=True) if grad is not None]
@@ -173,6 +176,8 @@ def _functional(module: fx.GraphModule, like: Sequence[Tensor]) -> fx.GraphModul
         result = private.record_graph(torch.func.functionalize(module), private.stand_ins(like))
     if result.graph.find_nodes(op="call_function", target=torch.ops.aten.copy_.default):
         raise RuntimeError(_WRITES)
+    if any("as_strided" in str(node.target) for node in result.graph.nodes):
+        raise RuntimeError("it uses as_strided, and compiled code chooses its own memory layouts.")
     return result
 
 

@@ -114,6 +114,16 @@ class Blueprint:
     def __eq__(self, other: object) -> bool:
         return self is other or (isinstance(other, Blueprint) and self._layout == other._layout)
 
+    def __deepcopy__(self, memo: Any) -> Blueprint:
+        # A deep copy would share its functions, which reach the old tensors, with the original.
+        return self
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self.originals = {id(entry[1]): entry for entry in self.originals.values()}
+        self.affected = {id(value): value for value in self.affected.values()}
+        self.__post_init__()
+
     def __repr__(self) -> str:
         return self.class_name
 
@@ -309,10 +319,10 @@ class _Remembered:
         key = id(root)
         self._forget = weakref.ref(root, lambda _: _remembered.pop(key, None))
         states = [vars(module) for module in root.modules()]
-        self._hooks = [state[name] for state in states for name in _HOOKS]
-        self._tables = states + [state[name] for state in states for name in _TABLES]
-        self._sizes = list(map(len, self._tables))
-        self._filled = [table for table in self._tables if table]
+        self._empty = [state[name] for state in states for name in _HOOKS]
+        tables = states + [state[name] for state in states for name in _TABLES]
+        self._empty += [table for table in tables if not table]
+        self._filled = [table for table in tables if table]
         self._keys = list(chain.from_iterable(self._filled))
         self._values = list(chain.from_iterable(table.values() for table in self._filled))
         self._views = [table.values() for table in self._filled]
@@ -320,10 +330,9 @@ class _Remembered:
 
     def is_current(self) -> bool:
         return (
-            list(map(len, self._tables)) == self._sizes
+            list(chain.from_iterable(self._filled)) == self._keys
             and all(map(operator.is_, chain.from_iterable(self._views), self._values))
-            and list(chain.from_iterable(self._filled)) == self._keys
-            and not any(self._hooks)
+            and not any(self._empty)
             and list(map(_FACTS, self.tensors)) == self._facts
         )
 

@@ -252,11 +252,15 @@ def _under_transforms(task: _Task, copy_batch: bool) -> Differentiated:
 def _with_plain_autograd(task: _Task) -> Differentiated:
     """Takes whatever a training loop takes: hooks, checkpoints, any `autograd.Function`."""
     originals = list(task.model.params.values())
-    linked = [task.recording and param.requires_grad for param in originals]
+    # Inside another loss, the parameters themselves always claim to require grad.
+    aliases = [param.view_as(param) if task.recording else None for param in originals]
+    linked = [alias if alias is not None and alias.requires_grad else None for alias in aliases]
     with torch.enable_grad(), uncached_autocast():
-        params = [_variable(p, link) for p, link in zip(originals, linked, strict=True)]
+        params = [
+            _leaf(p) if link is None else link for p, link in zip(originals, linked, strict=True)
+        ]
         found = task.solve(params, copy_batch=True, passes=1 + task.recording)
-    if any(linked):
+    if any(link is not None for link in linked):
         return found
     if task.recording:
         ours = set(map(id, params))
@@ -266,9 +270,7 @@ def _with_plain_autograd(task: _Task) -> Differentiated:
     return _map(_without_graph, found)
 
 
-def _variable(param: Tensor, linked: bool) -> Tensor:
-    if linked:
-        return param.view_as(param)
+def _leaf(param: Tensor) -> Tensor:
     with torch.no_grad():
         # `detach` would drop a dual tensor's tangent.
         return (param.clone() if private.forward_mode_active() else param.detach()).requires_grad_()

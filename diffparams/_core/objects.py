@@ -25,12 +25,14 @@ _ATOMS = (
     *(type(None), bool, int, float, complex, str, bytes, range, enum.Enum),
     *(torch.dtype, torch.device, torch.layout, torch.memory_format),
 )
+_IMMUTABLE_TYPE = 1 << 8
 _LIBRARIES = sys.stdlib_module_names | {"torch", "numpy", "optree", "sympy", "tqdm", "diffparams"}
 
 
 def is_library(module_name: str | None) -> bool:
     """Whether a Python module is one whose globals and classes users do not change."""
-    return (module_name or "").partition(".")[0] in _LIBRARIES
+    package = (module_name or "").partition(".")[0]
+    return package in _LIBRARIES or package.startswith("namedtuple_")
 
 
 def is_atom(value: Any) -> bool:
@@ -50,7 +52,10 @@ def is_atom(value: Any) -> bool:
 
 def is_plain_instance(value: Any) -> bool:
     """Whether an object's attributes are all there is to it."""
-    return type(value).__new__ is object.__new__ or isinstance(value, types.SimpleNamespace)
+    cls = type(value)
+    # Built-in types that cannot be instantiated also show `object.__new__`.
+    written_in_python = cls.__new__ is object.__new__ and not cls.__flags__ & _IMMUTABLE_TYPE
+    return written_in_python or isinstance(value, types.SimpleNamespace)
 
 
 @functools.lru_cache(maxsize=4096)

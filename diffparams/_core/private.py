@@ -149,6 +149,19 @@ def custom_function_of(node: Any) -> Any:
     return getattr(node, "_forward_cls", None)
 
 
+def graph_is_retained() -> bool:
+    """Whether the running backward pass has `retain_graph=True`."""
+    return _autograd._get_current_graph_task_keep_graph()
+
+
+def in_legacy_vmap() -> bool:
+    """Whether `is_grads_batched` or `vectorize` is mapping the running backward pass."""
+    return torch._C._dispatch_tls_is_dispatch_key_included(_VMAP_MODE)
+
+
+_VMAP_MODE = torch._C._dispatch_key_parse("VmapMode")
+
+
 def checkpointing() -> bool:
     """Whether `torch.utils.checkpoint` is discarding the tensors that ops save."""
     hooks = _autograd._top_saved_tensors_default_hooks(True)
@@ -306,6 +319,57 @@ def has_cpp_compiler() -> bool:
     except RuntimeError:
         return False
     return True
+
+
+class Operand(NamedTuple):
+    """Where a C++ kernel finds an input: from its pointer plus `offset`, by `strides`."""
+
+    dtype: torch.dtype
+    shape: list[int]
+    strides: list[int]
+    offset: int
+
+
+def lower_to_cpp(op: Any, source: Callable[..., tuple[str, str]]) -> None:
+    """Have Inductor's C++ wrapper run `op` as inline C++, with no call into torch.
+
+    `source(operands, *other_args)` gives declarations, and a body that reads the pointers `in0`,
+    `in1`, ... and fills the contiguous `out`. All have one dtype.
+    """
+    from torch._inductor import ir
+    from torch._inductor.codegen.cpp_utils import DTYPE_TO_CPP
+    from torch._inductor.lowering import register_lowering
+    from torch._inductor.virtualized import V
+
+    def operand(node: Any) -> Operand:
+        layout = node.get_layout()
+        sizes, strides = list(map(int, layout.size)), list(map(int, layout.stride))
+        return Operand(layout.dtype, sizes, strides, int(layout.offset))
+
+    class Inline(ir.ExternKernelOut):
+        def codegen(self, wrapper: Any) -> None:
+            inputs: Any = self.inputs
+            declarations, body = source([operand(node) for node in inputs], *self.constant_args)
+            pointer = f"{DTYPE_TO_CPP[self.get_dtype()]}*"
+            if body not in wrapper.src_to_kernel:
+                name = wrapper.src_to_kernel[body] = f"inline_{wrapper.next_kernel_suffix()}"
+                parameters = "".join(f"const {pointer} in{i}, " for i in range(len(inputs)))
+                signature = f'extern "C" void {name}({parameters}{pointer} out)'
+                code = f"{declarations}\n{signature} {{ {body} }}\n"
+                wrapper.define_kernel(name, code, gpu=False, cpp_definition=f"{signature};\n")
+            buffers = [node.get_name() for node in (*inputs, self)]
+            kinds = [pointer] * len(buffers)
+            wrapper.generate_kernel_call(
+                wrapper.src_to_kernel[body], buffers, triton=False, arg_types=kinds
+            )
+
+    @register_lowering(op, type_promotion_kind=None)
+    def lower(*args: Any) -> Any:
+        result = fake_value(V.graph.current_node)
+        layout = ir.FixedLayout(result.device, result.dtype, list(result.shape))
+        inputs = [Inline.realize_input(a) for a in args if isinstance(a, ir.TensorBox)]
+        others = [a for a in args if a is not None and not isinstance(a, ir.TensorBox)]
+        return ir.TensorBox.create(Inline(layout, inputs, others, op_overload=op))
 
 
 def inductor_compile(

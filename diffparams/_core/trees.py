@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from itertools import islice
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
@@ -68,6 +69,11 @@ class Skeleton(NamedTuple):
             elif isinstance(leaf, Opened):
                 flags += stacked_flags(leaf.blueprint, tensors[len(flags) : len(flags) + leaf.size])
         return flags
+
+    def sizes(self) -> list[int]:
+        """How many tensors each child of the root holds."""
+        counts = (1 if leaf is None else getattr(leaf, "size", 0) for leaf in self.leaves)
+        return [sum(islice(counts, child.num_leaves)) for child in self.spec.children()]
 
     @property
     def has_modules(self) -> bool:

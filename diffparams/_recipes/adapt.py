@@ -59,7 +59,7 @@ def adapt(
         ([0.5, 0.125], tensor([[0.2500]]))
     """
     model = functional(model)
-    learner = Learner(loss, updater, checks.check_args(args), first_order, proximal)
+    learner = Learner(loss, updater, args, first_order, proximal)
     inner.check_learner(learner, model)
     check_single(model, "adapt()")
     check_method(method)
@@ -67,6 +67,7 @@ def adapt(
     checks.check_devices(model=model, updater=updater, batch=batch, args=args, state=state)
     with scope.Scope():
         carry = inner.start(learner, model, state)
-        return inner.train(
+        carry, losses = inner.train(
             learner, model, carry, batch, steps=steps, method=method, compile=compile
         )
+    return Adapted(carry.model(model), carry.state, losses)

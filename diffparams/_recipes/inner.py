@@ -20,6 +20,9 @@ from diffparams._unroll.loop import Loop, Method
 from diffparams.updaters._base import Updater, check_like_params
 from diffparams.updaters._rule import Rule, is_on
 
+USER_CODE = "loss or updater"
+"""What messages about a recipe's compiled step call it."""
+
 
 @record
 class Adapted:
@@ -58,6 +61,7 @@ class Carry(NamedTuple):
 
 def check_learner(learner: Learner, model: Model) -> None:
     checks.check_loss(learner.loss, model)
+    checks.check_args(learner.args)
     if not isinstance(learner.updater, Updater):
         raise TypeError(
             f"updater must be an Updater, such as updaters.SGD(0.1), not "
@@ -84,7 +88,9 @@ def step_count(batch: Any, steps: int | None, name: str, *, axis: int) -> int:
 def start(learner: Learner, model: Model, state: Any) -> Carry:
     """The carry before the first step of one model."""
     blueprint, tensors = parts(model)
-    if state is None:
+    if state is None and _is_ours(learner.updater):
+        state = learner.updater.init(model.params)
+    elif state is None:
         with binding.rewritten_under_transforms():
             state = trees.isolated(learner.updater).init(model.params)
     return Carry(list(tensors[blueprint.params]), list(tensors[blueprint.buffers]), state)
@@ -112,8 +118,13 @@ def descend(carry: Carry, batch: Any, initial: Model, learner: Learner) -> tuple
     return Carry([new[name] for name in params], found.buffers, state), value
 
 
+def _is_ours(updater: Updater) -> bool:
+    """Our own rules are pure and use no op that needs a rewrite, so they need no private copy."""
+    return isinstance(updater, Rule) and type(updater).__module__.startswith("diffparams.")
+
+
 def _update(updater: Updater, grads: Any, state: Any, params: Any) -> tuple[Any, Any]:
-    if isinstance(updater, Rule) and type(updater).__module__.startswith("diffparams."):
+    if _is_ours(updater):
         return updater.update(grads, state, params)
     with binding.rewritten_under_transforms():
         out = trees.isolated(updater).update(grads, state, dict(params))
@@ -145,8 +156,8 @@ def train(
     method: Method,
     compile: bool,
     tasks: int | None = None,
-) -> Adapted:
-    """Take `steps` steps. With `tasks`, the carry and the batch have that axis first.
+) -> tuple[Carry, Tensor]:
+    """The carry after `steps` steps, and their losses. With `tasks`, all have that axis first.
 
     The loop is outside `vmap`, so that its method and its compiled step see plain tensors.
     """
@@ -155,8 +166,8 @@ def train(
         xs, batch = batch.batches, None
         xs = xs if tasks is None else trees.map_tensors(lambda x: x.transpose(0, 1), xs)
     step = _step if tasks is None else _vectorised_step
-    loop = Loop(step, carry, xs, (batch, model, learner), steps, compile, name="loss or updater")
+    loop = Loop(step, carry, xs, (batch, model, learner), steps, compile, name=USER_CODE)
     carry, losses = unroll.run(loop, method)
     if losses is None:
         losses = torch.empty((0,) if tasks is None else (0, tasks)).to(carry.params[0].real)
-    return Adapted(carry.model(model), carry.state, losses.transpose(0, -1))
+    return carry, losses if tasks is None else losses.T

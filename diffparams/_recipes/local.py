@@ -138,10 +138,8 @@ def _steps(
 
         return carry, vectorise(score, model, batch, key=id(learner.loss))
     options: Any = {"method": plan.method, "compile": compile, "tasks": len(carry.params[0])}
-    adapted = inner.train(learner, model, carry, batch, steps=steps, **options)
-    after = adapted.model
-    carry = Carry(list(after.params.values()), list(after.buffers.values()), adapted.state)
-    return carry, adapted.losses.sum(1)
+    carry, losses = inner.train(learner, model, carry, batch, steps=steps, **options)
+    return carry, losses.sum(1)
 
 
 def _in_stages(

@@ -14,7 +14,7 @@ from diffparams._core.per_step import PerStep
 from diffparams._core.pytrees import record
 from diffparams._core.vectorise import in_chunks, vectorise
 from diffparams._recipes import inner
-from diffparams._recipes.inner import Adapted, Carry, Learner
+from diffparams._recipes.inner import Adapted, Learner
 from diffparams._unroll.loop import Method
 from diffparams._unroll.reverse import Reverse
 from diffparams._unroll.unroll import DEFAULT_METHOD, check_method
@@ -79,28 +79,55 @@ def maml(
         >>> tasks.losses.shape, net.weight.grad.shape
         (torch.Size([25]), torch.Size([1, 1]))
     """
-    model, args = functional(model), checks.check_args(args)
     learner = Learner(loss, updater, args, first_order, proximal, None if has_aux else False)
+    problem = (learner, query_loss, functional(model), support, query, state, steps)
+    loopless = steps in (None, 1) and not isinstance(support, PerStep) and type(method) is Reverse
+    if compile and loopless and chunk_size is None:
+        # The checks are traced along: a call that finds its trace has passed them before.
+        return function.call(_maml, *problem, name=inner.USER_CODE)
+    return _maml(*problem, chunk_size, method, compile)
+
+
+def _maml(
+    learner: Learner,
+    query_loss: Loss | None,
+    model: Model,
+    support: Any,
+    query: Any,
+    state: Any,
+    steps: int | None,
+    chunk_size: int | None = None,
+    method: Method = DEFAULT_METHOD,
+    compile: bool = False,
+) -> Tasks:
     inner.check_learner(learner, model)
     if query_loss is not None:
         checks.check_callable(query_loss, "query_loss", "(net, batch) -> scalar")
     check_method(method)
     checks.check_count(chunk_size, "chunk_size", least=1)
-    count = _task_count(model, support, query, state)
+    stacked = bool(model.batch_shape)
+    count = _task_count(model, support, query, state if stacked else None)
     steps = inner.step_count(support, steps, "support", axis=1)
+    loss, updater, args = learner[:3]
     checks.check_devices(
         model=model, updater=updater, support=support, query=query, args=args, state=state
     )
-    judge = (loss if query_loss is None else query_loss, args, has_aux)
-    shared, own = (None, state) if model.batch_shape else (state, None)
+    judge = (loss if query_loss is None else query_loss, args, learner.has_aux is None)
+    shared, own = (None, state) if stacked else (state, None)
 
     def chunk(model: Model, support: Any, query: Any, own: Any) -> Any:
-        tasks = (model, support, query, own)
         if steps == 1 and type(method) is Reverse:
-            return _call(_one_step, compile, learner, judge, shared, *tasks)
-        adapted = _train(learner, shared, model, support, own, steps, method, compile)
-        losses, aux = _call(_score, compile, judge, adapted.model, query)
-        return losses, aux, _carry_of(adapted), adapted.losses
+            return _call(_one_step, compile, learner, judge, shared, model, support, query, own)
+        size = count if chunk_size is None else len(trees.split(query)[0][0])
+        if stacked:
+            carry = vectorise(lambda *task: inner.start(learner, *task), model, own, key="start")
+        else:
+            carry = inner.start(learner, model, shared)
+            carry = trees.map_tensors(lambda tensor: tensor.expand(size, *tensor.shape), carry)
+        carry, losses = inner.train(
+            learner, model, carry, support, steps=steps, method=method, compile=compile, tasks=size
+        )
+        return *_call(_score, compile, judge, carry.model(model), query), carry, losses
 
     with scope.Scope():
         found = in_chunks(chunk, model, support, query, own, count=count, size=chunk_size)
@@ -113,13 +140,13 @@ def _task_count(model: Model, support: Any, query: Any, state: Any) -> int:
     if isinstance(query, PerStep):
         raise TypeError("query is scored once, after the last step, so it cannot be per_step().")
     checks.axis_length(*trees.split(query), "query", "tasks", expected=(count, "support"))
-    if model.batch_shape and state is not None:
+    if state is not None:
         checks.axis_length(*trees.split(state), "state", "tasks", expected=(count, "the model"))
     return count
 
 
 def _call(fn: Any, compile: bool, *args: Any) -> Any:
-    return function.call(fn, *args, name="loss or updater") if compile else fn(*args)
+    return function.call(fn, *args, name=inner.USER_CODE) if compile else fn(*args)
 
 
 def _judged(judge: Any, model: Model, batch: Any) -> tuple[Tensor, Any]:
@@ -138,31 +165,6 @@ def _one_step(learner: Learner, judge: Any, shared: Any, *tasks: Any) -> Any:
         return *_judged(judge, carry.model(model), query), carry, loss[None]
 
     return vectorise(one, *tasks, key=id(learner.loss))
-
-
-def _train(
-    learner: Learner,
-    shared: Any,
-    model: Model,
-    support: Any,
-    own: Any,
-    steps: int,
-    method: Method,
-    compile: bool,
-) -> Adapted:
-    count = len(trees.split(support)[0][0])
-    if model.batch_shape:
-        carry = vectorise(lambda *task: inner.start(learner, *task), model, own, key="start")
-    else:
-        carry = inner.start(learner, model, shared)
-        carry = trees.map_tensors(lambda tensor: tensor.expand(count, *tensor.shape), carry)
-    options: Any = {"steps": steps, "method": method, "compile": compile, "tasks": count}
-    return inner.train(learner, model, carry, support, **options)
-
-
-def _carry_of(adapted: Adapted) -> Carry:
-    model = adapted.model
-    return Carry(list(model.params.values()), list(model.buffers.values()), adapted.state)
 
 
 def _score(judge: Any, models: Model, query: Any) -> Any:

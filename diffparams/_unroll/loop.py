@@ -28,10 +28,11 @@ class Loop(NamedTuple):
     name: str = "step"
     """What messages call the user's code."""
 
-    def times(self, *, backward: bool = False) -> Iterable[int]:
-        """The step numbers of one sweep, shown as a progress bar on request."""
-        times = range(self.length)[:: -1 if backward else 1]
-        return tqdm(times, desc="backward" if backward else "forward") if self.progress else times
+
+def times(length: int, progress: bool, *, backward: bool = False) -> Iterable[int]:
+    """The step numbers of one sweep, shown as a progress bar on request."""
+    steps = range(length)[:: -1 if backward else 1]
+    return tqdm(steps, desc="backward" if backward else "forward") if progress else steps
 
 
 class Method(abc.ABC):

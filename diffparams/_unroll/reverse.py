@@ -9,7 +9,7 @@ import torch
 
 from diffparams._core import binding, compare, scope, trees
 from diffparams._unroll import sweep
-from diffparams._unroll.loop import Loop, Method, take_step
+from diffparams._unroll.loop import Loop, Method, take_step, times
 
 _LONGEST_INLINED = 64
 
@@ -38,7 +38,7 @@ def _plain_loop(loop: Loop) -> tuple[Any, Any]:
     ys: list[tuple[Any, trees.Skeleton]] = []
     with binding.rewritten_under_transforms():
         step, args = trees.isolated((loop.step, loop.args))
-        for time in loop.times():
+        for time in times(loop.length, loop.progress):
             x = x_skeleton.fill([column[time] for column in columns])
             carry, y = take_step(step, carry, x, args)
             ys.append(_like_first(y, ys[0], time) if ys else trees.split(y, as_models=True))

@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 
 from diffparams._compile import cache
-from diffparams._compile.program import Program, check_single_backward
+from diffparams._compile.program import Program, check_single_backward, laid_out
 from diffparams._core import compare, private, trees
-from diffparams._unroll.loop import Loop, Step, take_step
+from diffparams._unroll.loop import Loop, Step, take_step, times
 
 _STATISTICS = ("running_mean", "running_var", "num_batches_tracked")
 
@@ -44,10 +44,11 @@ def check_stateless(tree: Any, held: list[Tensor], old: trees.Skeleton, versions
 class _Plan(NamedTuple):
     """The program's inputs are the carry, one `x`, then what all steps share."""
 
-    loop: Loop
     program: Program
     carried: int
     scanned: int
+    length: int
+    progress: bool
 
 
 def run(loop: Loop) -> tuple[Any, Any] | None:
@@ -55,7 +56,7 @@ def run(loop: Loop) -> tuple[Any, Any] | None:
     if not cache.can_run_compiled():
         return None
     tensors, skeleton = trees.split((loop.carry, loop.xs, loop.step, loop.args))
-    carried, scanned = len(trees.split(loop.carry)[0]), len(trees.split(loop.xs)[0])
+    carried, scanned = skeleton.sizes()[:2]
     like = list(tensors)
     like[carried : carried + scanned] = [x[0] for x in tensors[carried : carried + scanned]]
     # A carried tensor that needs a gradient after some step is traced as needing one in all.
@@ -69,71 +70,76 @@ def run(loop: Loop) -> tuple[Any, Any] | None:
     else:
         return None
 
-    plan = _Plan(loop, program, carried, scanned)
-    inputs = [tensor.contiguous() for tensor in tensors + constants]
+    plan = _Plan(program, carried, scanned, loop.length, loop.progress)
     with private.without_autocast():
         if program.differentiable:
-            outputs = _Sweep.apply(plan, *inputs)
+            outputs = _Sweep.apply(plan, *tensors, *constants)
         else:
             with torch.no_grad():
-                outputs = _forward(plan, inputs)[0]
+                outputs = _forward(plan, laid_out(tensors + constants))[0]
     return program.skeleton.fill(outputs)
 
 
-def _forward(plan: _Plan, inputs: Sequence[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
-    """The last carry and the stacked outputs; and all that the steps saved, in order."""
-    edge = plan.carried + plan.scanned
-    carry, shared = inputs[: plan.carried], inputs[edge:]
-    columns = [x.unbind() for x in inputs[plan.carried : edge]]
-    ys, saved = [], []
-    for time in plan.loop.times():
-        outputs, own = plan.program.forward([*carry, *[c[time] for c in columns], *shared])
-        carry = outputs[: plan.carried]
-        ys.append(outputs[plan.carried :])
-        saved += own
-    return [*carry, *map(torch.stack, zip(*ys, strict=True))], saved
+def _forward(plan: _Plan, inputs: list[Tensor]) -> tuple[list[Tensor], list[list[Tensor]]]:
+    """The last carry and the stacked outputs; and what each step saved."""
+    program, carried, scanned, length, progress = plan
+    carry: Sequence[Tensor] = inputs[:carried]
+    columns = [x.unbind() for x in inputs[carried : carried + scanned]]
+    shared = inputs[carried + scanned :]
+    ys, tape = [], []
+    for time in times(length, progress):
+        outputs, saved = program.forward([*carry, *[c[time] for c in columns], *shared])
+        carry = outputs[:carried]
+        ys.append(outputs[carried:])
+        if saved:
+            tape.append(saved)
+    return [*carry, *map(torch.stack, zip(*ys, strict=True))], tape
 
 
 class _Sweep(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, plan: _Plan, *inputs: Tensor) -> tuple[Tensor, ...]:
-        outputs, saved = _forward(plan, inputs)
-        ctx.plan = plan._replace(loop=plan.loop._replace(carry=None, xs=None, args=()))
-        ctx.size = len(inputs)
-        ctx.save_for_backward(*saved)
-        ctx.set_materialize_grads(False)
-        differentiable = plan.program.differentiable
-        ctx.mark_non_differentiable(*(t for i, t in enumerate(outputs) if i not in differentiable))
-        return tuple(outputs)
+        outputs, ctx.tape = _forward(plan, laid_out(inputs))
+        ctx.plan, ctx.size = plan, len(inputs)
+        # The tape is ours to free, step by step. Autograd still watches these for in-place changes.
+        ctx.save_for_backward(*[inputs[index] for index in plan.program.saved_inputs])
+        return plan.program.describe_outputs(ctx, outputs)
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
         check_single_backward()
+        _ = ctx.saved_tensors
+        tape = ctx.tape
+        if tape is None:
+            raise RuntimeError(
+                "Trying to backward through a compiled loop a second time, after its saved "
+                "tensors were freed. Pass retain_graph=True to the first backward()."
+            )
+        if private.graph_is_retained():
+            tape = list(tape)
+        else:
+            ctx.tape = None
         with private.without_autocast():
-            return None, *_backward(ctx.plan, ctx.saved_tensors, grads, ctx.size)
+            return None, *_backward(ctx.plan, tape, grads, ctx.size)
 
 
 def _backward(
-    plan: _Plan, saved: Sequence[Tensor], grads: Sequence[Tensor | None], size: int
+    plan: _Plan, tape: list[list[Tensor]], grads: Sequence[Tensor | None], size: int
 ) -> list[Tensor | None]:
-    loop, program, carried, scanned = plan
-    each = len(saved) // loop.length
-    given = [None if grad is None else grad.contiguous() for grad in grads]
-    carry = given[:carried]
-    ys = [None if grad is None else grad.unbind() for grad in given[carried:]]
+    program, carried, scanned, length, progress = plan
+    carry = list(grads[:carried])
+    ys = [None if grad is None else grad.contiguous().unbind() for grad in grads[carried:]]
     totals: list[Any] = [None] * size
-    for time in loop.times(backward=True):
-        outputs = [*carry, *[None if y is None else y[time] for y in ys]]
-        cotangents = [outputs[index] for index in program.differentiable]
+    for time in times(length, progress, backward=True):
+        outputs = carry + [None if y is None else y[time] for y in ys]
         carry = [None] * carried
-        for index, grad in program.backward(saved[time * each : (time + 1) * each], cotangents):
+        for index, grad in program.backward(tape.pop() if tape else (), outputs):
             if index < carried:
                 carry[index] = grad
             elif index < carried + scanned:
                 if totals[index] is None:
-                    totals[index] = grad.new_zeros(loop.length, *grad.shape)
+                    totals[index] = grad.new_zeros(length, *grad.shape)
                 totals[index][time] = grad
             else:
-                # A copy, because Inductor returns one tensor for two gradients that are equal.
-                totals[index] = grad.clone() if totals[index] is None else totals[index].add_(grad)
+                totals[index] = grad if totals[index] is None else totals[index].add_(grad)
     return carry + totals[carried:]
