@@ -1,0 +1,222 @@
+import copy
+import cProfile
+import inspect
+import os
+import subprocess
+import sys
+import threading
+import time
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.testing import assert_close
+
+import diffparams as dp
+from diffparams._compile import backends
+from diffparams._core import private
+from tests.oracles import assert_gradient, flat, plain_gradient
+from tests.zoo import CASES
+
+
+def test_backward_through_an_inner_gradient():
+    case = CASES["batch_norm"]()
+    batch, before = case.batch(4, 0), copy.deepcopy(case.model.state_dict())
+
+    @dp.compile
+    def penalty(net, *, batch):
+        return flat(dp.gradient(case.loss, net, batch).grads).square().sum()
+
+    assert_gradient(
+        penalty(case.model, batch=batch),
+        lambda: flat(plain_gradient(case.loss, case.model, batch)[1]).square().sum(),
+        case.model.parameters(),
+    )
+    assert_close(case.model.state_dict(), before)
+
+
+def test_detach_no_grad_and_custom_backward_passes_are_kept():
+    class Reversed(torch.autograd.Function):
+        forward = staticmethod(lambda ctx, x: x.clone())
+        backward = staticmethod(lambda ctx, grad: -5 * grad)
+
+    def fn(x):
+        with torch.no_grad():
+            constant = x * x
+        return x * x.detach() + constant + Reversed.apply(x), constant
+
+    x = torch.tensor(3.0, requires_grad=True)
+    value, constant = dp.compile(fn)(x)
+    value.backward()
+    assert (x.grad, constant.requires_grad) == (3 - 5, False)
+
+
+def test_unused_outputs_and_inputs_take_no_part_in_the_backward_pass():
+    x, other = torch.zeros(2, requires_grad=True), torch.ones(2, requires_grad=True)
+    double, _, _ = dp.compile(lambda x, other: (2 * x, x.sqrt(), other.exp()))(x, other)
+    double.sum().backward()
+    assert (x.grad.tolist(), other.grad) == ([2, 2], None)
+
+
+def test_a_captured_tensor_that_needs_a_gradient_is_refused():
+    net, weight = nn.Linear(2, 2), torch.ones(2)
+    with pytest.raises(RuntimeError, match="not among its arguments"):
+        dp.compile(lambda x: net(x))(torch.ones(2))
+    scaled = dp.compile(lambda x: x * weight)
+    scaled(torch.ones(2))
+    weight.requires_grad_()
+    with pytest.raises(RuntimeError, match="not among its arguments"):
+        scaled(torch.ones(2))
+    assert_close(dp.compile(lambda x: x * weight.detach())(torch.ones(2)), torch.ones(2))
+
+
+CAPTURED = torch.tensor([1.0, 2.0])
+
+
+@pytest.mark.parametrize(
+    "fn",
+    [
+        lambda x: x if x.sum() > 0 else -x,
+        lambda x: x * CAPTURED.sum().item(),
+        lambda x: x * CAPTURED.tolist()[0],
+        lambda x: x * float(CAPTURED.numpy()[0]),
+        lambda x: x * torch.tensor([CAPTURED[0], CAPTURED[1]]),
+        lambda x: x[x > 0].mean(),
+    ],
+)
+def test_reading_values_runs_uncompiled_with_one_warning_at_the_line(fn):
+    for x in (torch.tensor([1.0, 2.0]), torch.tensor([-3.0, 1.0])):
+        CAPTURED.add_(1)
+        with pytest.warns(UserWarning, match="uncompiled") as caught:
+            assert_close(dp.compile(fn)(x), fn(x))
+        assert [(w.filename, w.lineno) for w in caught] == [(__file__, fn.__code__.co_firstlineno)]
+
+
+def test_writes_to_arguments_captured_tensors_and_grad_happen_once_uncompiled():
+    x, total, net = torch.zeros(2), torch.zeros(2), nn.Linear(2, 1)
+    for fn, argument in [
+        (lambda x: x[:1].add_(1), x),
+        (lambda x: total.add_(x), x),
+        (lambda net: net(x).sum().backward(), net),
+        (lambda net: dp.accumulate(net, {"bias": torch.ones(1)}), net),
+    ]:
+        with pytest.warns(UserWarning, match="uncompiled"):
+            dp.compile(fn)(argument)
+    assert (x.tolist(), total.tolist(), net.bias.grad) == ([1, 0], [1, 0], 2)
+
+
+def test_a_bug_surfaces_as_itself():
+    with pytest.raises(RuntimeError, match="mat1 and mat2 shapes cannot be multiplied"):
+        dp.compile(nn.Linear(3, 1))(torch.ones(1, 2))
+
+
+def test_transforms_see_through_compiled_code():
+    cube, x = dp.compile(lambda x: x**3), torch.tensor(2.0)
+    assert cube(x) == 8
+    assert torch.func.grad(torch.func.grad(cube))(x) == 12
+    assert torch.func.jvp(cube, (x,), (x,))[1] == 24
+    assert torch.func.vmap(cube)(x.expand(2)).tolist() == [8, 8]
+    assert dp.compile(lambda x: cube(x) + 1)(x) == 9
+
+
+def test_a_backward_pass_that_compiled_code_lacks_is_refused():
+    x = torch.ones(2, requires_grad=True)
+    with pytest.raises(RuntimeError, match="no create_graph=True"):
+        torch.autograd.grad(dp.compile(torch.sin)(x).sum(), x, create_graph=True)
+    with pytest.raises(RuntimeError, match="no batched"):
+        torch.autograd.grad(dp.compile(torch.sin)(x), x, torch.eye(2), is_grads_batched=True)
+
+
+def check_random_numbers_and_memory():
+    def fn(x):
+        kept = F.dropout(x)
+        return kept, kept.clone(), F.dropout(x), x.view(10, 10).T
+
+    compiled, x = dp.compile(fn), torch.ones(100, requires_grad=True)
+    torch.manual_seed(1)
+    first, second = compiled(x), compiled(x)
+    torch.manual_seed(1)
+    assert_close(compiled(x), first)
+    assert (first[0] != first[2]).any()
+    assert (first[0] != second[0]).any()
+    assert len({t.untyped_storage().data_ptr() for t in (x, *first, *second)}) == 9
+    first[0].sum().backward()
+    assert_close(x.grad, first[0])
+
+
+def test_random_numbers_repeat_from_a_seed_and_results_share_no_memory():
+    check_random_numbers_and_memory()
+
+
+@pytest.mark.inductor
+def test_random_numbers_repeat_and_results_share_no_memory_in_native_code():
+    check_random_numbers_and_memory()
+
+
+def test_threads_compile_and_call_at_once():
+    results = {}
+
+    def work(index):
+        results[index] = dp.compile(lambda x: x * index)(torch.ones(())).item()
+
+    threads = [threading.Thread(target=work, args=(index,)) for index in range(4)]
+    [thread.start() for thread in threads]
+    [thread.join() for thread in threads]
+    assert results == {0: 0, 1: 1, 2: 2, 3: 3}
+
+
+def test_a_profiler_outlives_a_trace():
+    with cProfile.Profile() as profile:
+        dp.compile(lambda x: x + 1)(torch.ones(()))
+        inspect.cleandoc("")
+    assert inspect.cleandoc.__code__ in [entry.code for entry in profile.getstats()]
+
+
+def test_a_long_compile_says_so_and_a_failed_one_runs_uncompiled(monkeypatch, caplog):
+    def fail(*_):
+        while not caplog.text:
+            time.sleep(0.01)
+        raise OSError("no space left")
+
+    monkeypatch.setenv("DIFFPARAMS_BACKEND", "inductor")
+    monkeypatch.setattr(backends, "_QUIET_SECONDS", 0)
+    monkeypatch.setattr(backends, "_compiled", {})
+    monkeypatch.setattr(private, "inductor_compile", fail)
+    with pytest.warns(UserWarning, match="Inductor failed on cosh.*no space left"):
+        assert dp.compile(torch.cosh)(torch.zeros(())) == 1
+    assert "compiling cosh" in caplog.text
+
+
+def run_python(code, **environment):
+    done = subprocess.run(
+        [
+            sys.executable,
+            "-W",
+            "always::UserWarning",
+            "-c",
+            f"import torch, diffparams as dp\n{code}",
+        ],
+        env=os.environ | {"DIFFPARAMS_BACKEND": "inductor"} | environment,
+        capture_output=True,
+        text=True,
+    )
+    assert done.returncode == 0, done.stderr
+    return done
+
+
+def test_without_a_compiler_it_warns_once_and_runs():
+    code = "print(*(dp.compile(f)(torch.zeros(())).item() for f in (torch.exp, torch.sin)))"
+    done = run_python(code, CXX="no-such-compiler")
+    assert done.stdout == "1.0 0.0\n"
+    assert done.stderr.count("UserWarning: diffparams: no C++ compiler") == 1
+
+
+@pytest.mark.inductor
+def test_a_second_process_finds_the_code_on_disk():
+    code = (
+        "dp.compile(lambda x: (x @ x).tanh())(torch.ones(9, 9))\n"
+        "print(torch._dynamo.utils.counters['inductor']['fxgraph_cache_hit'])"
+    )
+    run_python(code)
+    assert run_python(code).stdout == "1\n"
