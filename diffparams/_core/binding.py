@@ -11,16 +11,27 @@ from torch import Tensor, nn
 
 from diffparams._core import private
 from diffparams._core.blueprint import Blueprint
-from diffparams._core.rewrites import Rewrites, prepare
+from diffparams._core.rewrites import HigherOrder, Rewrites, prepare
 
 _SMALL = 2**14
 """Under `vmap`, floating buffers up to this size get a copy per client without being asked.
 Larger ones are mostly constant masks and tables."""
 
+_SHARED_TARGET = (
+    "is not possible because there exists a Tensor",
+    "different inplace randomness",
+    "doesn't match the broadcast shape",
+)
+"""How `vmap` says that one client's values were written to a tensor that all of them share."""
+
 
 def is_forbidden_write(error: RuntimeError) -> bool:
     """Whether a transform refused an in-place op, before running it, for its target's sake."""
-    return "vmap: inplace arithmetic" in str(error) or "mutate a captured Tensor" in str(error)
+    return _needs_batching(error) or "mutate a captured Tensor" in str(error)
+
+
+def _needs_batching(error: RuntimeError) -> bool:
+    return private.transforms().vmap > 0 and any(phrase in str(error) for phrase in _SHARED_TARGET)
 
 
 def _writable(blueprint: Blueprint, tensors: Sequence[Tensor], batch_all: bool) -> list[Tensor]:
@@ -65,20 +76,22 @@ def run(
     `passes` is how many backward passes of plain autograd may follow.
     """
 
-    def attempt(batch_all: bool) -> tuple[Any, list[Tensor], bool]:
+    batch_all = batch_new = False
+    has_state = len(tensors) > blueprint.frozen.stop
+    while True:
         own = _writable(blueprint, tensors, batch_all)
         copies = blueprint.build(own)
         prepare(copies)
-        mode = Rewrites(
-            passes, blueprint.names, own[: blueprint.frozen.stop], blueprint.params.stop
-        )
-        with mode.applied():
-            out = fn(copies[0])
-        return out, blueprint.read_buffers(copies, own), mode.used
-
-    try:
-        return attempt(batch_all=False)
-    except RuntimeError as error:
-        if not is_forbidden_write(error) or len(tensors) == blueprint.frozen.stop:
-            raise
-    return attempt(batch_all=True)
+        parameters = own[: blueprint.frozen.stop]
+        mode = Rewrites(passes, blueprint.names, parameters, blueprint.params.stop, batch_new)
+        try:
+            with mode.applied():
+                out = fn(copies[0])
+        except HigherOrder:
+            passes += 1
+        except RuntimeError as error:
+            if batch_new or not _needs_batching(error):
+                raise
+            batch_all, batch_new = True, batch_all or not has_state
+        else:
+            return out, blueprint.read_buffers(copies, own), mode.used

@@ -85,8 +85,11 @@ class Fingerprint:
         self._seen = {key: (f"own {at}", v) for key, (at, v) in blueprint.originals.items()}
         for table in tables:
             for name, value in table.items():
-                # Hooks are keyed by a global counter.
-                self.add(tuple(value.values()) if name in blueprint.HOOKS else value)
+                if name not in blueprint.HOOKS:
+                    self.add(value)
+                elif "state_dict" not in name:
+                    # Hooks are keyed by a global counter.
+                    self.add(tuple(value.values()))
         self._seen = outer
 
     def _add_items(self, items: Any) -> None:

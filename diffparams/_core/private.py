@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import sys
 import types
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
@@ -24,6 +25,10 @@ from torch.utils import _pytree
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
 WEIGHT_NORM = torch._weight_norm
+PACK_SEQUENCE = torch._pack_padded_sequence
+MASK_FITS_NESTED_TENSOR = torch._nested_tensor_from_mask_left_aligned
+IS_ALL_TRUE = torch._is_all_true
+"""`all`, which under `vmap` also reduces over the clients, so that Python can read it."""
 BatchNorm = _BatchNorm
 DispatchMode = TorchDispatchMode
 CUSTOM_FUNCTION_CALL = custom_function_call
@@ -94,6 +99,26 @@ def _layers(tensor: Tensor) -> Iterator[Tensor]:
 def is_abstract(tensor: Tensor) -> bool:
     """Whether Python cannot read the value, because it is mapped over or being traced."""
     return any(_functorch.is_batchedtensor(t) or is_fake(t) for t in _layers(tensor))
+
+
+def unbatched(tensor: Tensor) -> Tensor:
+    """The tensor below the innermost `vmap`s, with their axes."""
+    return next(t for t in _layers(tensor) if not _functorch.is_batchedtensor(t))
+
+
+def assert_all(condition: Tensor, message: str) -> None:
+    """Raise unless `condition` holds everywhere, for every client; in a trace, when it is run."""
+    *_, plain = _layers(condition)
+    with _outside_transforms():
+        torch._assert_async(plain.all(), message)
+
+
+def watch(tensor: Tensor) -> Tensor:
+    """`requires_grad_()` on the innermost level of `torch.func.grad`."""
+    if _functorch.maybe_get_level(tensor) != _functorch.maybe_current_level():
+        raise RuntimeError("requires_grad_() would mutate a captured Tensor.")
+    with enable_inplace_requires_grad(True):
+        return tensor.requires_grad_()
 
 
 def storage_id(tensor: Tensor) -> int:
@@ -218,6 +243,11 @@ def has_step_hooks(optimizer: torch.optim.Optimizer) -> bool:
 def is_compiled_wrapper(module: torch.nn.Module) -> bool:
     """Whether `torch.compile(module)` made this module; its one child is the original."""
     return type(module).__module__ == "torch._dynamo.eval_frame"
+
+
+def compiler_stance() -> Any:
+    """The class whose `stance` says if `torch.compile` compiles; None before its first use."""
+    return getattr(sys.modules.get("torch._dynamo.eval_frame"), "DynamoStance", None)
 
 
 @functools.cache

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import contextvars
+import re
 import sys
 import traceback
 import warnings
@@ -22,7 +24,7 @@ class Scope:
         tracing: The code inside runs on a trace's stand-ins.
     """
 
-    __slots__ = ("_notes", "_token", "differentiable", "looping", "tracing")
+    __slots__ = ("_filters", "_token", "differentiable", "looping", "notes", "slow_ops", "tracing")
 
     def __init__(self, *, differentiable: bool = False, tracing: bool = False) -> None:
         self.differentiable = differentiable
@@ -31,8 +33,14 @@ class Scope:
     def __enter__(self) -> Scope:
         outer = _current.get()
         self.looping: set[Any] = set() if outer is None else outer.looping
-        self._notes: dict[Setback, list[str]] = {} if outer is None else outer._notes
-        if outer is not None:
+        self.notes: dict[Setback, list[str]] = {} if outer is None else outer.notes
+        self.slow_ops: set[str] = set() if outer is None else outer.slow_ops
+        """The ops without a batching rule, which `vmap` has run once per client."""
+        self._filters: Any = None
+        if outer is None:
+            self._filters = warnings.filters
+            self._filters.insert(0, _SLOW_OP_FILTER)
+        else:
             self.differentiable |= outer.differentiable
             self.tracing |= outer.tracing
         self._token = _current.set(self)
@@ -40,16 +48,38 @@ class Scope:
 
     def __exit__(self, failure: type[BaseException] | None, *_: object) -> None:
         _current.reset(self._token)
+        if self._filters is not None:
+            with contextlib.suppress(ValueError):
+                self._filters.remove(_SLOW_OP_FILTER)
         # After an exception the fallback failed too: the fault was a real bug, which speaks itself.
-        if self._notes and failure is None and _current.get() is None:
-            for setback, outcomes in self._notes.items():
+        if self.notes and failure is None and _current.get() is None:
+            for setback, outcomes in self.notes.items():
                 setback.warn(" and ".join(outcomes))
 
     def note(self, setback: Setback, outcome: str) -> None:
         """Have the call warn that, because of `setback`, the code runs as `outcome` says."""
-        outcomes = self._notes.setdefault(setback, [])
+        outcomes = self.notes.setdefault(setback, [])
         if outcome not in outcomes:
             outcomes.append(outcome)
+
+
+class _SlowOp:
+    """The pattern of a warnings filter that takes `vmap`'s "performance drop" into the Scope.
+
+    torch's switch for that warning and `warnings.catch_warnings` would affect every thread.
+    """
+
+    pattern = r"There is a performance drop .* batching rule for (?:aten::)?(\S+?)\.?(?:\s|$)"
+
+    def match(self, text: str) -> bool:
+        scope = _current.get()
+        if scope is None or not (found := re.match(self.pattern, text)):
+            return False
+        scope.slow_ops.add(found[1])
+        return True
+
+
+_SLOW_OP_FILTER = ("ignore", _SlowOp(), UserWarning, None, 0)
 
 
 def in_differentiable_scope() -> bool:

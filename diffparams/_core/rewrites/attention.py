@@ -58,3 +58,9 @@ def _multi_head_attention(mode: Rewrites, *args: Any, **kwargs: Any) -> Any:
         return NotImplemented
     with mode:
         return private.see_through(F.multi_head_attention_forward)(*args, **kwargs)
+
+
+@rewrites(private.MASK_FITS_NESTED_TENSOR)
+def _no_nested_tensor(mode: Rewrites, *_: Any) -> bool:
+    """In eval mode, `TransformerEncoder` asks this for a path that it then does not take."""
+    return False

@@ -10,36 +10,78 @@ import torch
 from torch import Tensor
 
 from diffparams._core import custom_functions, private
-from diffparams._core.rewrites.mode import Rewrites, rewrites
+from diffparams._core.rewrites.mode import HigherOrder, Rewrites, rewrites
 
-_HUGGING_FACE_SHORTCUTS = {
-    "_ignore_causal_mask_sdpa",
-    "_ignore_bidirectional_mask_sdpa",
-    "_prepare_4d_attention_mask_for_sdpa",
-    "_update_causal_mask",
-    "create_recurrent_attention_mask",
-    "find_packed_sequence_indices",
-    "warn_if_padding_and_no_attention_mask",
+_MASK_SHORTCUTS = {
+    ("torch", "_detect_is_causal_mask"),
+    ("transformers", "_ignore_causal_mask_sdpa"),
+    ("transformers", "_ignore_bidirectional_mask_sdpa"),
+    ("transformers", "_prepare_4d_attention_mask_for_sdpa"),
+    ("transformers", "_update_causal_mask"),
+    ("transformers", "create_recurrent_attention_mask"),
+    ("transformers", "find_packed_sequence_indices"),
+    ("transformers", "warn_if_padding_and_no_attention_mask"),
 }
 """These read a mask only to ask whether it can be dropped, or to warn. "No" is always right, and
 is what transformers itself answers when it knows that it is being traced."""
 
 
+def _caller() -> tuple[str, str]:
+    """The package and the name of the function that called the intercepted op."""
+    for frame, _line in traceback.walk_stack(sys._getframe(1)):
+        module, name = frame.f_globals.get("__name__", ""), frame.f_code.co_name
+        relay = module in ("torch._tensor", "torch.overrides") or name == "__torch_function__"
+        if not (relay or module.startswith("diffparams.")):
+            return module.partition(".")[0], name
+    return "", ""
+
+
 @rewrites(Tensor.__bool__, Tensor.__contains__)
 def _mask_shortcut(mode: Rewrites, tensor: Tensor, *_: Any) -> Any:
-    if private.is_abstract(tensor):
-        for frame, _line in traceback.walk_stack(sys._getframe(1)):
-            package = frame.f_globals.get("__name__", "").partition(".")[0]
-            if package not in ("torch", "diffparams"):
-                asking = package == "transformers" and frame.f_code.co_name
-                return False if asking in _HUGGING_FACE_SHORTCUTS else NotImplemented
-    return NotImplemented
+    return False if private.is_abstract(tensor) and _caller() in _MASK_SHORTCUTS else NotImplemented
+
+
+@rewrites(private.IS_ALL_TRUE)
+def _argument_check(mode: Rewrites, condition: Tensor) -> Any:
+    """`torch.distributions` validates with this, in an `if` that would stop a trace."""
+    if not mode.traced or _caller() not in (("torch", "__init__"), ("torch", "_validate_sample")):
+        return NotImplemented
+    private.assert_all(condition, "A distribution's argument is outside its support.")
+    return True
 
 
 @rewrites(Tensor.requires_grad.__get__)  # type: ignore[attr-defined]
 def _requires_grad(mode: Rewrites, tensor: Tensor) -> Any:
     """Under `vmap` it reads False, and a penalty on the trainable parameters would vanish."""
-    return True if any(tensor is param for param in mode.trainable) else NotImplemented
+    if any(tensor is param for param in mode.trainable):
+        return True
+    return private.unbatched(tensor).requires_grad if mode.has_model else NotImplemented
+
+
+@rewrites(Tensor.requires_grad_, Tensor.requires_grad.__set__)  # type: ignore[attr-defined]
+def _watch(mode: Rewrites, tensor: Tensor, requires_grad: bool = True) -> Any:
+    """Transforms forbid it, but gradient penalties and physics-informed losses start with it."""
+    if not (requires_grad and mode.has_model and private.transforms_active()):
+        return NotImplemented
+    if not private.transforms().grad:
+        # Nothing can be differentiated by it here; an attempt raises, and so falls back.
+        return tensor
+    return private.watch(tensor)
+
+
+@rewrites(torch.autograd.grad)
+def _own_gradient(mode: Rewrites, *args: Any, **kwargs: Any) -> Any:
+    if kwargs.get("create_graph") and mode.has_model and not mode.exact:
+        raise HigherOrder
+    return NotImplemented
+
+
+@rewrites(Tensor.register_hook)
+def _tensor_hook(mode: Rewrites, tensor: Tensor, hook: Any) -> Any:
+    """Under `vmap` it would act on the inner gradient, and be missed by the outer one."""
+    if mode.batched and mode.has_model and mode.passes:
+        raise RuntimeError("a tensor hook under a second derivative needs plain autograd.")
+    return NotImplemented
 
 
 @rewrites(Tensor.data.__get__)  # type: ignore[attr-defined]

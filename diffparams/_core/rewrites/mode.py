@@ -7,10 +7,12 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
+import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from diffparams._core import objects, private, scope
+from diffparams._core.rewrites.overrides import overriding
 
 Rule = Callable[..., Any]
 """`rule(mode, *args, **kwargs)`: the op's result, or `NotImplemented` to run the op itself."""
@@ -21,6 +23,13 @@ _WRITING_OPERATORS = {"__set__", "__setitem__"} | {
     f"__i{op}__" for op in ("add", "sub", "mul", "truediv", "floordiv", "pow", "mod", "and", "or")
 }
 _METADATA = {"__set__", "requires_grad_", "detach_", "t_", "transpose_", "squeeze_", "unsqueeze_"}
+
+
+class HigherOrder(BaseException):
+    """The code takes a gradient of its own, of ops that were chosen for one derivative only.
+
+    It must run again with more `passes`; its own `except Exception` must not stop that.
+    """
 
 
 def rewrites(*functions: Any) -> Callable[[R], R]:
@@ -54,6 +63,7 @@ class Rewrites(TorchFunctionMode):
         names: The names of `parameters`.
         parameters: The tensors to protect.
         trainable: How many of them, from the first, are trainable.
+        batch_new: Under `vmap`, give each client its own of the tensors that the code creates.
     """
 
     def __init__(
@@ -62,11 +72,15 @@ class Rewrites(TorchFunctionMode):
         names: Sequence[str] = (),
         parameters: Sequence[Tensor] = (),
         trainable: int = 0,
+        batch_new: bool = False,
     ) -> None:
-        self._passes = passes
+        self.passes = passes
+        self.batch_new = batch_new
+        self._recording = torch.is_grad_enabled()
         self._names = names
         self._parameters = parameters
         self.trainable = parameters[:trainable]
+        self.has_model = bool(parameters)
         self.used = not trainable
         """Whether any op has been given a trainable parameter."""
         self.traced = scope.tracing()
@@ -77,7 +91,7 @@ class Rewrites(TorchFunctionMode):
     def orders(self) -> int:
         """How many derivatives may be taken of the running op."""
         levels = private.transforms()
-        return self._passes + levels.grad + levels.jvp
+        return self.passes + levels.grad + levels.jvp
 
     @property
     def exact(self) -> bool:
@@ -96,7 +110,7 @@ class Rewrites(TorchFunctionMode):
     @contextlib.contextmanager
     def applied(self) -> Any:
         """Enter the mode."""
-        with self, private.allowing_checkpoints():
+        with self, private.allowing_checkpoints(), overriding:
             yield
 
     def __torch_function__(
@@ -119,10 +133,24 @@ class Rewrites(TorchFunctionMode):
                 self._check_target(args[0] if kwargs.get("inplace") else kwargs["out"], func)
             elif args and _writes(func):
                 self._check_target(args[0], func)
+        if self._parameters and private.forward_mode_active() and self._is_constant():
+            return self._without_tangents(func, args, kwargs)
+        return self._call(func, args, kwargs)
+
+    def _call(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         rule = _RULES.get(func)
         if rule is not None and (result := rule(self, *args, **kwargs)) is not NotImplemented:
             return result
         return func(*args, **kwargs)
+
+    def _is_constant(self) -> bool:
+        return self._recording and not torch.is_grad_enabled()
+
+    def _without_tangents(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        """Forward mode ignores a model's own `no_grad`, and would disagree with `backward`."""
+        if _writes(func):
+            return self._call(func, (args[0], *_detached(args[1:], ())), kwargs)
+        return _detached(self._call(func, args, kwargs), args)
 
     @functools.cached_property
     def _protected(self) -> dict[int, str]:
@@ -139,3 +167,11 @@ class Rewrites(TorchFunctionMode):
                     f"{func.__name__} would change the parameter {name!r} in place, and with it "
                     "your module. Use the out-of-place op, or a torch.nn.utils.parametrize."
                 )
+
+
+def _detached(value: Any, keep: Sequence[Any]) -> Any:
+    if isinstance(value, Tensor):
+        return value if any(value is kept for kept in keep) else value.detach()
+    if type(value) in (list, tuple) or type(value).__module__ == "torch.return_types":
+        return type(value)([_detached(item, keep) for item in value])
+    return value

@@ -1,4 +1,4 @@
-"""Normalisation layers and vector norms.
+"""Normalisation layers.
 
 The fused kernels' backward passes treat the saved mean and variance as constants when they are
 differentiated under `vmap`, in forward mode or a third time, with no error. Built from `mean` and
@@ -7,14 +7,14 @@ differentiated under `vmap`, in forward mode or a third time, with no error. Bui
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from diffparams._core import private, scope
+from diffparams._core import private
 from diffparams._core.rewrites.mode import Rewrites, rewrites
 
 
@@ -98,19 +98,11 @@ def _group_norm(
     return _affine(groups.reshape(input.shape), weight, bias, _autocast_dtype(input))
 
 
-class _CumulativeMomentum:
+class CumulativeMomentum:
     """Replaces `momentum=None`, for which BatchNorm reads its counter as a Python number."""
 
     def __init__(self, layer: nn.Module) -> None:
         self.layer = layer
-
-
-def prepare(copies: Iterable[nn.Module]) -> None:
-    """Adjust a private copy's modules whose own Python code would stop `vmap` or a trace."""
-    if private.transforms_active() or scope.tracing():
-        for module in copies:
-            if type(module).forward is private.BatchNorm.forward and module.momentum is None:
-                vars(module)["momentum"] = _CumulativeMomentum(module)
 
 
 def _with_statistics(
@@ -132,7 +124,7 @@ def _with_statistics(
     for buffer, new in zip(running, (mean, variance * (count / (count - 1))), strict=True):
         if buffer is not None:
             share = momentum
-            if isinstance(momentum, _CumulativeMomentum):
+            if isinstance(momentum, CumulativeMomentum):
                 share = 1 / momentum.layer.get_buffer("num_batches_tracked").to(new.dtype)
             buffer.copy_((1 - share) * buffer + share * new.detach().mean(0).reshape(-1))
     return _affine(out, weight, bias, x.dtype)
@@ -157,7 +149,7 @@ def _batch_norm(
     eps: float = 1e-5,
 ) -> Any:
     dims, running = [0, *range(2, input.ndim)], (running_mean, running_var)
-    needed = mode.exact or mode.traced or isinstance(momentum, _CumulativeMomentum)
+    needed = mode.exact or mode.traced or isinstance(momentum, CumulativeMomentum)
     if not needed or not _is_valid(input, dims, training, *running, weight, bias):
         return NotImplemented
     return _with_statistics(input, dims, running, (weight, bias), training, momentum, eps)
@@ -206,44 +198,3 @@ def _weight_norm(mode: Rewrites, v: Tensor, g: Tensor, dim: int = 0) -> Tensor:
     squares = _widened(v).square()
     norm = (squares.sum(dims, keepdim=dim != -1) if dims else squares).sqrt()
     return (v * (g / norm)).to(v.dtype)
-
-
-@rewrites(F.normalize)
-def _normalize(mode: Rewrites, input: Tensor, *args: Any, out: Any = None, **kwargs: Any) -> Any:
-    """Spectral norm's power iteration uses `out=`, which no transform takes."""
-    if out is None or mode.ordinary:
-        return NotImplemented
-    return out.copy_(F.normalize(input.detach(), *args, **kwargs))
-
-
-def _remember_norm(op: Any, order_name: str) -> None:
-    """`x.norm() ** 2` is smooth at zero, but its second derivative through `norm` is NaN there."""
-
-    @rewrites(op)
-    def rule(mode: Rewrites, x: Any = None, *args: Any, **kwargs: Any) -> Any:
-        named = dict(zip((order_name, "dim", "keepdim"), args, strict=False)) | kwargs
-        order, dim = named.get(order_name), named.get("dim")
-        spectral = op is torch.linalg.norm and order == 2
-        if not mode.exact or x is None or spectral or order not in (None, 2, "fro"):
-            return NotImplemented
-        norm = op(x, *args, **kwargs)
-        if x.dtype == norm.dtype:
-            mode.memo[id(norm)] = (norm, x, dim, (private.version(norm), private.version(x)))
-        return norm
-
-
-_remember_norm(Tensor.norm, "p")
-_remember_norm(torch.norm, "p")
-_remember_norm(torch.linalg.norm, "ord")
-_remember_norm(torch.linalg.vector_norm, "ord")
-
-
-@rewrites(Tensor.__pow__, Tensor.pow, torch.pow, Tensor.square, torch.square)
-def _squared_norm(mode: Rewrites, input: Any = None, exponent: Any = 2, **rest: Any) -> Any:
-    if id(input) not in mode.memo or rest or isinstance(exponent, Tensor) or exponent != 2:
-        return NotImplemented
-    norm, x, dim, versions = mode.memo[id(input)]
-    unchanged = versions == (private.version(norm), private.version(x))
-    if not unchanged or (x.requires_grad and not norm.requires_grad):
-        return NotImplemented
-    return (x * x).sum(dim).reshape(norm.shape)

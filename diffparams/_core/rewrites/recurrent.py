@@ -9,6 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from diffparams._core import private
 from diffparams._core.rewrites.autocast import linear
 from diffparams._core.rewrites.mode import Rewrites, rewrites
 
@@ -37,27 +38,44 @@ def _elman(activation: Callable[[Tensor], Tensor]) -> Cell:
 
 
 def _sweep(
-    cell: Cell, x: Tensor, state: State, weights: Sequence[Tensor], biased: bool, reverse: bool
+    cell: Cell,
+    x: Tensor,
+    sizes: list[int] | None,
+    state: State,
+    weights: Sequence[Tensor],
+    reverse: bool,
 ) -> tuple[Tensor, State]:
-    """One layer in one direction. `weights` is input, hidden, [their biases], [a projection]."""
-    input_bias, hidden_bias = weights[2:4] if biased else (None, None)
-    steps = linear(x, weights[0], input_bias).unbind()
+    """One layer in one direction. `weights` is input, hidden, [their biases], [a projection].
+
+    `sizes` are those of a packed sequence's steps, at each of which only the first rows advance.
+    """
+    input_bias, hidden_bias = weights[2:4] if len(weights) > 3 else (None, None)
+    projected = linear(x, weights[0], input_bias)
+    steps = projected.unbind() if sizes is None else projected.split(sizes)
     outputs = []
     for from_input in reversed(steps) if reverse else steps:
-        state = cell(from_input, linear(state[0], weights[1], hidden_bias), state)
+        rows, ragged = len(from_input), len(from_input) < len(state[0])
+        new = tuple(s[:rows] for s in state) if ragged else state
+        new = cell(from_input, linear(new[0], weights[1], hidden_bias), new)
         if len(weights) % 2:
-            state = (linear(state[0], weights[-1]), *state[1:])
-        outputs.append(state[0])
-    return torch.stack(outputs[::-1] if reverse else outputs), state
+            new = (linear(new[0], weights[-1]), *new[1:])
+        outputs.append(new[0])
+        if ragged:
+            new = tuple(torch.cat([n, s[rows:]]) for n, s in zip(new, state, strict=True))
+        state = new
+    join = torch.stack if sizes is None else torch.cat
+    return join(outputs[::-1] if reverse else outputs), state
 
 
 def _register(cell: Cell, layer_op: Any, cell_op: Any) -> None:
     @rewrites(layer_op)
-    def layers(mode: Rewrites, x: Tensor, initial: Any, weights: Any, *options: Any) -> Any:
-        packed = not isinstance(options[0], bool)
-        if mode.ordinary or packed:
+    def layers(mode: Rewrites, x: Tensor, *rest: Any) -> Any:
+        if mode.ordinary:
             return NotImplemented
-        biased, depth, dropout, training, bidirectional, batch_first = options
+        sizes = None
+        if not isinstance(rest[2], bool):
+            sizes, rest = [int(size) for size in rest[0]], (*rest[1:], False)
+        initial, weights, _, depth, dropout, training, bidirectional, batch_first = rest
         initial = (initial,) if isinstance(initial, Tensor) else initial
         directions = 1 + bidirectional
         each = len(weights) // (depth * directions)
@@ -70,10 +88,10 @@ def _register(cell: Cell, layer_op: Any, cell_op: Any) -> None:
             for reverse in range(directions):
                 at = layer * directions + reverse
                 own, state = weights[at * each : (at + 1) * each], tuple(s[at] for s in initial)
-                output, state = _sweep(cell, x, state, own, biased, bool(reverse))
+                output, state = _sweep(cell, x, sizes, state, own, bool(reverse))
                 outputs.append(output)
                 finals.append(state)
-            x = torch.cat(outputs, -1)
+            x = torch.cat(outputs, -1) if bidirectional else outputs[0]
         x = x.transpose(0, 1) if batch_first else x
         return x, *map(torch.stack, zip(*finals, strict=True))
 
@@ -99,3 +117,14 @@ _register(_lstm, torch.lstm, torch.lstm_cell)
 _register(_gru, torch.gru, torch.gru_cell)
 _register(_elman(torch.tanh), torch.rnn_tanh, torch.rnn_tanh_cell)
 _register(_elman(torch.relu), torch.rnn_relu, torch.rnn_relu_cell)
+
+
+@rewrites(private.PACK_SEQUENCE)
+def _pack(mode: Rewrites, input: Tensor, lengths: Tensor, batch_first: bool) -> Any:
+    """The kernel has no `jvp`, so it packs the positions, not the values."""
+    if mode.ordinary:
+        return NotImplemented
+    rows = input.flatten(0, 1)
+    positions = torch.arange(len(rows), device=input.device).reshape(input.shape[:2])
+    packed, sizes = private.PACK_SEQUENCE(positions, lengths, batch_first)
+    return rows.index_select(0, packed), sizes
