@@ -102,7 +102,7 @@ class Blueprint:
         self.classes = list(dict.fromkeys(part.cls for part in self.parts))
         self.param_names = self.names[self.params]
         layout = [
-            (p.path, p.cls, _typed(p.atoms), *sorted(p.others), *chain(*map(dict.items, p[4:8])))
+            (*p[:2], _typed(p.atoms), *sorted(p.others), *chain(*(t.items() for t in p[4:8])))
             for p in self.parts
         ]
         self._layout = (self.params.stop, *self.shapes[: self.buffers.stop], *self.names, *layout)

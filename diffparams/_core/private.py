@@ -25,7 +25,6 @@ from torch.utils import _pytree
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
 WEIGHT_NORM = torch._weight_norm
-PACK_SEQUENCE = torch._pack_padded_sequence
 MASK_FITS_NESTED_TENSOR = torch._nested_tensor_from_mask_left_aligned
 IS_ALL_TRUE = torch._is_all_true
 """`all`, which under `vmap` also reduces over the clients, so that Python can read it."""

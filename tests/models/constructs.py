@@ -1,14 +1,13 @@
 """What research code builds around layers: Functions, hooks, parametrizations and wrappers."""
 
 import torch
-import torch.nn.functional as F
 from torch import nn
 from torch.autograd.function import once_differentiable
 from torch.nn.utils import parametrizations, parametrize, prune
 from torch.utils.checkpoint import checkpoint, checkpoint_sequential
 
 from tests.models.layers import LOOPED, X
-from tests.models.probe import LOOP, REFUSED, UNCOMPILED, YES, Entry
+from tests.models.probe import LOOP, REFUSED, Entry
 
 CONSTRUCTS: list[Entry] = []
 
@@ -86,7 +85,7 @@ class GeneratedOnceCube(GeneratedCube):
     backward = OnceCube.backward
 
 
-PLAIN_ONLY = {"first": LOOP, "second": LOOP, "forward": REFUSED, "compiled": LOOP}
+PLAIN_ONLY = {"first": LOOP, "second": LOOP, "forward": REFUSED}
 ONCE = {"second": REFUSED, "forward": REFUSED}
 for _label, _function, _expected in (
     ("without setup_context", OldCube, PLAIN_ONLY),
@@ -120,7 +119,12 @@ add(
     changed(lambda m: m.register_full_backward_pre_hook(lambda m, after: None)),
     expected=PLAIN_ONLY,
 )
-add("Tensor.register_hook", block, call=_with_tensor_hook, expected={"second": LOOP, "forward": LOOP, "compiled": LOOP})
+add(
+    "Tensor.register_hook",
+    block,
+    call=_with_tensor_hook,
+    expected={"second": LOOP, "forward": LOOP},
+)
 
 # Parametrizations
 
@@ -147,6 +151,7 @@ add("utils.spectral_norm: eval", changed(nn.utils.spectral_norm), training=False
 for _map in ("matrix_exp", "cayley"):
     _label = f"parametrizations.orthogonal: {_map}"
     add(_label, changed(lambda m, kind=_map: parametrizations.orthogonal(m, orthogonal_map=kind)))
+add("parametrizations.orthogonal: not square", lambda: parametrizations.orthogonal(nn.Linear(4, 2)))
 add("prune", changed(lambda m: prune.l1_unstructured(m, "weight", 0.5)))
 
 # Checkpoints and wrappers

@@ -5,7 +5,7 @@ import torch.nn.functional as F
 from torch import distributions, linalg
 
 from tests.models.layers import IMAGE, LABELS, LOOPED, OP_LOOPED, SPACE, X
-from tests.models.probe import LOOP, OP_LOOP, REFUSED, UNCOMPILED, Entry, integers
+from tests.models.probe import OP_LOOP, REFUSED, Entry, integers
 
 FUNCTIONS: list[Entry] = []
 
@@ -79,8 +79,15 @@ for _n, _mode, _padding, _corners in (
         lambda x, grid, options=(_mode, _padding, _corners): F.grid_sample(x, grid, *options),
         *(SPACE[_n], (2, *[2] * _n, _n)),
     )
-add("F.affine_grid", lambda theta: F.affine_grid(theta, IMAGE, False), (2, 2, 3), expected=OP_LOOPED)
-add("F.affine_grid: 3d", lambda theta: F.affine_grid(theta, SPACE[3], True), (2, 3, 4), expected=OP_LOOPED)
+add(
+    "F.affine_grid", lambda theta: F.affine_grid(theta, IMAGE, False), (2, 2, 3), expected=OP_LOOPED
+)
+add(
+    "F.affine_grid: 3d",
+    lambda theta: F.affine_grid(theta, SPACE[3], True),
+    (2, 3, 4),
+    expected=OP_LOOPED,
+)
 add("F.pdist", F.pdist, POINTS)
 add("F.mse_loss: weight", lambda x, y, w: F.mse_loss(x, y, weight=w.exp()), X, X, X)
 add("F.huber_loss: weight", lambda x, y, w: F.huber_loss(x, y, weight=w.exp()), X, X, X)
@@ -96,7 +103,9 @@ add("torch.kron", torch.kron, X, SQUARE)
 add("torch.gather", lambda x, y: x.gather(1, y[:, None]), X, LABELS)
 add("torch.take_along_dim", lambda x, y: x.take_along_dim(y[:, None], 1), X, LABELS)
 add("torch.scatter_add", lambda x, i, y: x.scatter_add(1, i, y), X, integers(4, *X), X)
-add("torch.scatter_reduce", lambda x, i, y: x.scatter_reduce(1, i, y, "amax"), X, integers(4, *X), X)
+add(
+    "torch.scatter_reduce", lambda x, i, y: x.scatter_reduce(1, i, y, "amax"), X, integers(4, *X), X
+)
 add("torch.index_add", lambda x, i, y: x.index_add(0, i, y), POINTS, LABELS, X)
 add("torch.index_select", lambda x, i: x.index_select(1, i), X, LABELS)
 add("torch.masked_fill", lambda x, mask: x.masked_fill(mask, 2.0), SQUARE, some)
@@ -128,6 +137,11 @@ for _name in ("inv", "cholesky", "slogdet", "det", "eigvalsh", "svdvals", "pinv"
         lambda x, name=_name: getattr(linalg, name)(_positive_definite(x)),
         SQUARE,
     )
+add("torch.linalg.solve_ex", lambda a, b: linalg.solve_ex(_positive_definite(a), b), SQUARE, X)
+add("torch.linalg.tensorsolve", linalg.tensorsolve, SQUARE, (3,), expected={"forward": REFUSED})
+add("torch.linalg.householder_product", linalg.householder_product, (4, 3), (2,))
+add("torch.dist", torch.dist, X, X)
+add("torch.select_scatter", lambda x, row: torch.select_scatter(x, row, 0, -1), X, (4,))
 add("torch.logdet", lambda x: torch.logdet(_positive_definite(x)), SQUARE)
 add("torch.linalg.matrix_exp", linalg.matrix_exp, SQUARE)
 add("torch.randn_like", lambda x: x * torch.randn_like(x), X, random=True)
@@ -135,7 +149,9 @@ add("torch.bernoulli", lambda x: x * torch.bernoulli(x.detach().sigmoid()), X, r
 add("torch.randperm", lambda x: x[torch.randperm(3)], X, random=True)
 add("Normal: log_prob", lambda m, s, x: distributions.Normal(m, s.exp()).log_prob(x), X, X, X)
 add("Normal: rsample", lambda m, s: distributions.Normal(m, s.exp()).rsample(), X, X, random=True)
-add("Categorical: log_prob", lambda x, y: distributions.Categorical(logits=x).log_prob(y), X, LABELS)
+add(
+    "Categorical: log_prob", lambda x, y: distributions.Categorical(logits=x).log_prob(y), X, LABELS
+)
 add("x[indices]", lambda x, y: x[torch.arange(3), y], X, LABELS)
 add("x[mask] = number", _masked_write, X)
 add("x[mask]", lambda x: x[x > 0].sum(), X, expected=LOOPED)

@@ -154,13 +154,24 @@ def _packed(layer, x):
     return pad_packed_sequence(out)[0], state
 
 
+PACKED = LOOPED | {"forward": REFUSED}
 SEQUENCE = (3, 2, 4)
 for _name, _own in (("RNN", {"nonlinearity": "relu"}), ("GRU", {}), ("LSTM", {"proj_size": 2})):
     _options = plain_and(bias=False, batch_first=True, **_own)
     add(_name, [SEQUENCE], 4, 3, each=[*_options, {"num_layers": 2, "bidirectional": True}])
     add(_name, [SEQUENCE], 4, 3, each=[{"num_layers": 2, "dropout": 0.5}], random=True)
     add(_name, [X], 4, 3, note="no batch axis")
-    add(_name, [SEQUENCE], 4, 3, 2, each=[{"bidirectional": True}], note="packed", call=_packed, expected=LOOPED)
+    add(
+        _name,
+        [SEQUENCE],
+        4,
+        3,
+        2,
+        each=[{"bidirectional": True}],
+        note="packed",
+        call=_packed,
+        expected=PACKED,
+    )
 add("GRU", [SEQUENCE, (1, 2, 3)], 4, 3, note="initial state")
 _inputs = [SEQUENCE, (1, 2, 3), (1, 2, 3)]
 add("LSTM", _inputs, 4, 3, note="initial state", call=lambda layer, x, *state: layer(x, state))

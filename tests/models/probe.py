@@ -12,6 +12,7 @@ from torch import nn
 from torch.testing import assert_close
 
 import diffparams as dp
+from diffparams._compile import cache
 from diffparams._core.scope import Scope
 from tests import oracles
 
@@ -189,6 +190,7 @@ class Probe:
             _close(oracles.flat(curvature), self.slopes[0, 1:])
 
     def compiled(self):
+        cache._entries.clear()  # every entry has the same loss, and many have the same shapes
         twice = self.entry.expected.get("second") != REFUSED
         found = self._clients(self.net, compile=True, create_graph=twice)
         if self.entry.random:
@@ -219,8 +221,8 @@ class Probe:
                 outcomes = {outcome for noted in call.notes.values() for outcome in noted}
                 self.reasons = [*(setback.reason for setback in call.notes), *call.slow_ops]
                 call.notes.clear()
-        if "uncompiled" in outcomes:
-            return UNCOMPILED
+        if column == "compiled":
+            return UNCOMPILED if "uncompiled" in outcomes else YES
         return LOOP if outcomes else OP_LOOP if call.slow_ops else YES
 
 

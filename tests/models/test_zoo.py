@@ -56,7 +56,10 @@ class Setting:
     def vectorised(self):
         """Only a Python branch on data may fall back, and no op may be looped."""
         branches = self.name == "python_branch"
-        with pytest.warns(match="zoo.py") if branches else contextlib.nullcontext(), Scope() as call:
+        with (
+            pytest.warns(match="zoo.py") if branches else contextlib.nullcontext(),
+            Scope() as call,
+        ):
             yield
         assert branches or not call.slow_ops
 

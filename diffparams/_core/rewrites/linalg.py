@@ -26,6 +26,42 @@ def _solve(mode: Rewrites, A: Tensor, B: Tensor, *, left: bool = True, out: Any 
     return linalg.lu_solve(*factors, B, left=left)
 
 
+@rewrites(linalg.solve_ex)
+def _solve_ex(mode: Rewrites, A: Tensor, B: Tensor, *, left: bool = True, **options: Any) -> Any:
+    if not _applies(mode, A, options.get("out")):
+        return NotImplemented
+    found = linalg.solve_ex(A.detach(), B.detach(), left=left, **options)
+    return type(found)((_solve(mode, A, B, left=left), found.info))
+
+
+@rewrites(linalg.householder_product)
+def _householder(mode: Rewrites, input: Tensor, tau: Tensor, *, out: Any = None) -> Any:
+    """The `orthogonal` parametrization of a rectangular weight; its `jvp` has a like fault."""
+    if mode.ordinary or out is not None or input.is_complex() or not tau.numel():
+        return NotImplemented
+    product = torch.eye(*input.shape[-2:], dtype=input.dtype, device=input.device)
+    vectors = input.tril(-1) + product
+    for k in reversed(range(tau.shape[-1])):
+        vector = vectors[..., k : k + 1]
+        product = product - tau[..., k, None, None] * vector * (vector.mT @ product)
+    return product
+
+
+def _refuse(op: Any, instead: str) -> None:
+    @rewrites(op)
+    def rule(mode: Rewrites, *args: Any, **kwargs: Any) -> Any:
+        if private.forward_mode_active() and mode.orders > 1:
+            raise RuntimeError(
+                f"torch's forward mode for {op.__name__} is wrong when it is differentiated again. "
+                f"Use {instead}, or reverse mode."
+            )
+        return NotImplemented
+
+
+_refuse(linalg.tensorsolve, "torch.linalg.solve")
+_refuse(torch.triangular_solve, "torch.linalg.solve_triangular")
+
+
 def _factors(matrix: Tensor) -> tuple[Tensor, Tensor]:
     """A sign, and numbers whose product times that sign is the determinant."""
     lu, pivots, _ = linalg.lu_factor_ex(matrix)

@@ -156,11 +156,11 @@ def _ctc(
     return _reduced(losses.reshape(shape), reduction)
 
 
-if linear_cross_entropy := getattr(F, "linear_cross_entropy", None):
+if hasattr(F, "linear_cross_entropy"):
 
-    @rewrites(linear_cross_entropy)
+    @rewrites(F.linear_cross_entropy)
     def _unchunked(mode: Rewrites, *args: Any, **kwargs: Any) -> Any:
         """Its `options` choose a kernel that saves memory, and allows one backward pass."""
         if mode.ordinary or kwargs.get("options") is None:
             return NotImplemented
-        return linear_cross_entropy(*args, **kwargs | {"options": None})
+        return F.linear_cross_entropy(*args, **kwargs | {"options": None})

@@ -1,6 +1,6 @@
 """Two decisions of torch's that no function mode sees, and that have no per-thread switch.
 
-While any thread is inside a call, each is replaced by a version that differs for those threads only.
+While threads are inside a call, each is replaced by a version that differs for those threads only.
 """
 
 from __future__ import annotations
@@ -44,7 +44,7 @@ _INHERITED = object()
 
 
 def _checkpoint(cls: Any, function: Callable[..., Any], preserve: bool, *args: Any) -> Any:
-    """The reentrant kind raises under `autograd.grad`, or silently leaves its block's weights out."""
+    """The reentrant kind raises under `autograd.grad`, or silently skips its block's weights."""
     if overriding.depth:
         return checkpoint(function, *args, use_reentrant=False, preserve_rng_state=preserve)
     return super(CheckpointFunction, cls).apply(function, preserve, *args)

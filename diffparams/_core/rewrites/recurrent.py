@@ -9,7 +9,6 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from diffparams._core import private
 from diffparams._core.rewrites.autocast import linear
 from diffparams._core.rewrites.mode import Rewrites, rewrites
 
@@ -74,7 +73,7 @@ def _register(cell: Cell, layer_op: Any, cell_op: Any) -> None:
             return NotImplemented
         sizes = None
         if not isinstance(rest[2], bool):
-            sizes, rest = [int(size) for size in rest[0]], (*rest[1:], False)
+            sizes, rest = rest[0].tolist(), (*rest[1:], False)
         initial, weights, _, depth, dropout, training, bidirectional, batch_first = rest
         initial = (initial,) if isinstance(initial, Tensor) else initial
         directions = 1 + bidirectional
@@ -117,14 +116,3 @@ _register(_lstm, torch.lstm, torch.lstm_cell)
 _register(_gru, torch.gru, torch.gru_cell)
 _register(_elman(torch.tanh), torch.rnn_tanh, torch.rnn_tanh_cell)
 _register(_elman(torch.relu), torch.rnn_relu, torch.rnn_relu_cell)
-
-
-@rewrites(private.PACK_SEQUENCE)
-def _pack(mode: Rewrites, input: Tensor, lengths: Tensor, batch_first: bool) -> Any:
-    """The kernel has no `jvp`, so it packs the positions, not the values."""
-    if mode.ordinary:
-        return NotImplemented
-    rows = input.flatten(0, 1)
-    positions = torch.arange(len(rows), device=input.device).reshape(input.shape[:2])
-    packed, sizes = private.PACK_SEQUENCE(positions, lengths, batch_first)
-    return rows.index_select(0, packed), sizes

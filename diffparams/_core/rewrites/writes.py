@@ -38,3 +38,12 @@ def _masked_write(mode: Rewrites, tensor: Tensor, mask: Any, value: Any) -> Any:
         return NotImplemented
     tensor.masked_fill_(mask[(..., *[None] * (tensor.ndim - mask.ndim))], value)
     return None
+
+
+@rewrites(torch.select_scatter, Tensor.select_scatter)
+def _select_scatter(mode: Rewrites, input: Tensor, src: Tensor, dim: int, index: int) -> Any:
+    """Its batching rule silently gives a wrong second derivative."""
+    if not mode.batched or not -input.shape[dim] <= index < input.shape[dim]:
+        return NotImplemented
+    start = index % input.shape[dim]
+    return input.slice_scatter(src.unsqueeze(dim), dim, start, start + 1)
