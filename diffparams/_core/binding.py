@@ -69,11 +69,16 @@ def rewritten_under_transforms() -> contextlib.AbstractContextManager[Any]:
 
 
 def run(
-    blueprint: Blueprint, tensors: Sequence[Tensor], fn: Callable[[Any], Any], passes: int
+    blueprint: Blueprint,
+    tensors: Sequence[Tensor],
+    fn: Callable[[Any], Any],
+    passes: int,
+    around: Callable[[], contextlib.AbstractContextManager[Any]] = contextlib.nullcontext,
 ) -> tuple[Any, list[Tensor], bool]:
     """`fn(net)`, the buffers after it, and whether it touched a trainable parameter.
 
-    `passes` is how many backward passes of plain autograd may follow.
+    `passes` is how many backward passes of plain autograd may follow. `fn` may need more than one
+    attempt, each of which `around()` encloses.
     """
 
     batch_all = batch_new = False
@@ -85,7 +90,7 @@ def run(
         parameters = own[: blueprint.frozen.stop]
         mode = Rewrites(passes, blueprint.names, parameters, blueprint.params.stop, batch_new)
         try:
-            with mode.applied():
+            with around(), mode.applied():
                 out = fn(copies[0])
         except HigherOrder:
             passes += 1

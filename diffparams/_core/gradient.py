@@ -201,10 +201,16 @@ class _Task(NamedTuple):
         blueprint, tensors = models.parts(models.with_tensors(self.model, params=params))
         apply = _applied(self.loss, self.batch, self.args, copy_batch)
         start = private.next_node_number()
-        with contextlib.ExitStack() as watching:
-            for probe in self.probes:
-                watching.enter_context(probe.watch(params))
-            out, buffers, _ = binding.run(blueprint, tensors, apply, passes)
+
+        @contextlib.contextmanager
+        def watched() -> Iterator[None]:
+            with contextlib.ExitStack() as watching:
+                for probe in self.probes:
+                    watching.enter_context(probe.watch(params))
+                yield
+
+        around = watched if self.probes else contextlib.nullcontext
+        out, buffers, _ = binding.run(blueprint, tensors, apply, passes, around)
         value, aux = _scalar_loss(out, self.has_aux, "loss")
         groups: list[Sequence[Any]] = [params, *(probe.targets() for probe in self.probes)]
         targets = [target for group in groups for target in group]

@@ -62,6 +62,12 @@ class Scope:
         if outcome not in outcomes:
             outcomes.append(outcome)
 
+    def take_notes(self, only: str = "") -> list[str]:
+        """The warnings so far, or those with one outcome; the call will then not give any."""
+        notes = [s.describe(o) for s, noted in self.notes.items() for o in noted if only in o]
+        self.notes.clear()
+        return notes
+
 
 class _SlowOp:
     """The pattern of a warnings filter that takes `vmap`'s "performance drop" into the Scope.

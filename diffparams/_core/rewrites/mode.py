@@ -48,7 +48,8 @@ def rule_for(function: Any) -> Rule | None:
 
 
 @functools.lru_cache(maxsize=4096)
-def _writes(function: Any) -> bool:
+def writes(function: Any) -> bool:
+    """Whether a torch function changes its first argument."""
     name = getattr(function, "__name__", "")
     return name in _WRITING_OPERATORS or (name.endswith("_") and not name.endswith("__"))
 
@@ -131,7 +132,7 @@ class Rewrites(TorchFunctionMode):
         if self._parameters:
             if kwargs and (kwargs.get("out") is not None or kwargs.get("inplace")):
                 self._check_target(args[0] if kwargs.get("inplace") else kwargs["out"], func)
-            elif args and _writes(func):
+            elif args and writes(func):
                 self._check_target(args[0], func)
         if self._parameters and private.forward_mode_active() and self._is_constant():
             return self._without_tangents(func, args, kwargs)
@@ -148,7 +149,7 @@ class Rewrites(TorchFunctionMode):
 
     def _without_tangents(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         """Forward mode ignores a model's own `no_grad`, and would disagree with `backward`."""
-        if _writes(func):
+        if writes(func):
             return self._call(func, (args[0], *_detached(args[1:], ())), kwargs)
         return _detached(self._call(func, args, kwargs), args)
 
