@@ -20,7 +20,7 @@ Larger ones are mostly constant masks and tables."""
 _SHARED_TARGET = (
     "is not possible because there exists a Tensor",
     "different inplace randomness",
-    "doesn't match the broadcast shape",
+    "the clients write to one shared tensor",
 )
 """How `vmap` says that one client's values were written to a tensor that all of them share."""
 

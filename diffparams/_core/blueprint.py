@@ -200,7 +200,8 @@ def _attributes(module: nn.Module) -> dict[str, Any]:
     """A module's own attributes; a wrapper keeps none, and just calls the module inside."""
     state = vars(module)
     if isinstance(module, _WRAPPERS) or private.is_compiled_wrapper(module):
-        state = {name: state[name] for name in _BASE} | {"forward": next(module.children())}
+        own = {name: state[name] for name in _BASE if name in state}
+        state = own | {"training": module.training, "forward": next(module.children())}
     hooks = {name: state[name] for name in _HOOKS if state[name]}
     return {name: value for name, value in state.items() if name not in _HANDLED} | hooks
 

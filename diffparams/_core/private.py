@@ -100,6 +100,11 @@ def is_abstract(tensor: Tensor) -> bool:
     return any(_functorch.is_batchedtensor(t) or is_fake(t) for t in _layers(tensor))
 
 
+def is_batched(tensor: Tensor) -> bool:
+    """Whether any enclosing `vmap` maps over the tensor."""
+    return any(map(_functorch.is_batchedtensor, _layers(tensor)))
+
+
 def unbatched(tensor: Tensor) -> Tensor:
     """The tensor below the innermost `vmap`s, with their axes."""
     return next(t for t in _layers(tensor) if not _functorch.is_batchedtensor(t))
@@ -247,6 +252,13 @@ def is_compiled_wrapper(module: torch.nn.Module) -> bool:
 def compiler_stance() -> Any:
     """The class whose `stance` says if `torch.compile` compiles; None before its first use."""
     return getattr(sys.modules.get("torch._dynamo.eval_frame"), "DynamoStance", None)
+
+
+def tracing_through_compiled_functions() -> contextlib.AbstractContextManager[Any]:
+    """Have a trace run the original of a function that `torch.compile` made, and not raise."""
+    from torch._dynamo import config
+
+    return config.patch(error_on_nested_fx_trace=False)
 
 
 @functools.cache

@@ -40,6 +40,9 @@ def vectorise(fn: Callable[..., Any], *inputs: Any, key: Any) -> Any:
             except (torch.OutOfMemoryError, MemoryError):
                 raise
             except Exception as error:
+                if call.tracing:
+                    # A graph with a copy of the loss per client would take far too long to compile.
+                    raise
                 # If the fault is the user's, the loop raises it again, in plain PyTorch's words.
                 call.note(scope.Setback(error), "in a loop over the clients")
                 call.looping.add(key)

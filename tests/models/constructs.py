@@ -7,7 +7,7 @@ from torch.nn.utils import parametrizations, parametrize, prune
 from torch.utils.checkpoint import checkpoint, checkpoint_sequential
 
 from tests.models.layers import LOOPED, X
-from tests.models.probe import LOOP, REFUSED, Entry
+from tests.models.probe import REFUSED, YES, Entry
 
 CONSTRUCTS: list[Entry] = []
 
@@ -85,12 +85,12 @@ class GeneratedOnceCube(GeneratedCube):
     backward = OnceCube.backward
 
 
-PLAIN_ONLY = {"first": LOOP, "second": LOOP, "forward": REFUSED}
+PLAIN_ONLY = LOOPED | {"forward": REFUSED}
 ONCE = {"second": REFUSED, "forward": REFUSED}
 for _label, _function, _expected in (
     ("without setup_context", OldCube, PLAIN_ONLY),
     ("without setup_context, once_differentiable", OnceCube, PLAIN_ONLY | ONCE),
-    ("setup_context, no vmap rule", Cube, PLAIN_ONLY | {"forward": LOOP}),
+    ("setup_context, no vmap rule", Cube, LOOPED),
     ("generate_vmap_rule", GeneratedCube, {}),
     ("own vmap rule", MappedCube, {}),
     ("generate_vmap_rule, once_differentiable", GeneratedOnceCube, ONCE),
@@ -123,7 +123,7 @@ add(
     "Tensor.register_hook",
     block,
     call=_with_tensor_hook,
-    expected={"second": LOOP, "forward": LOOP},
+    expected=LOOPED | {"first": YES},
 )
 
 # Parametrizations

@@ -147,7 +147,7 @@ add("torch.linalg.matrix_exp", linalg.matrix_exp, SQUARE)
 add("torch.randn_like", lambda x: x * torch.randn_like(x), X, random=True)
 add("torch.bernoulli", lambda x: x * torch.bernoulli(x.detach().sigmoid()), X, random=True)
 add("torch.randperm", lambda x: x[torch.randperm(3)], X, random=True)
-add("Normal: log_prob", lambda m, s, x: distributions.Normal(m, s.exp()).log_prob(x), X, X, X)
+add("Normal: log_prob", lambda m, s, x: distributions.Normal(m, s.exp(), True).log_prob(x), X, X, X)
 add("Normal: rsample", lambda m, s: distributions.Normal(m, s.exp()).rsample(), X, X, random=True)
 add(
     "Categorical: log_prob", lambda x, y: distributions.Categorical(logits=x).log_prob(y), X, LABELS

@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from diffparams._core.rewrites.autocast import lowered
+from diffparams._core import private
 from diffparams._core.rewrites.mode import Rewrites, rewrites
 
 
@@ -58,10 +58,11 @@ def _bilinear(
     mode: Rewrites, input1: Tensor, input2: Tensor, weight: Tensor, bias: Tensor | None = None
 ) -> Any:
     sizes = (*input1.shape[-1:], *input2.shape[-1:])
-    if not mode.batched or input1.shape[:-1] != input2.shape[:-1] or sizes != weight.shape[1:]:
+    fits = input1.shape[:-1] == input2.shape[:-1] and sizes == weight.shape[1:]
+    if not (mode.batched and fits) or private.any_autocast():
         return NotImplemented
-    out = torch.einsum("...i,oij,...j->...o", *map(lowered, (input1, weight, input2)))
-    return out if bias is None else out + lowered(bias)
+    out = torch.einsum("...i,oij,...j->...o", input1, weight, input2)
+    return out if bias is None else out + bias
 
 
 @rewrites(F.one_hot)

@@ -126,3 +126,11 @@ def _normalize(
     if out is not None or not mode.exact or p != 2 or not input.is_floating_point():
         return NotImplemented
     return _directions(input, dim, eps)
+
+
+@rewrites(F.cosine_similarity)
+def _cosine(mode: Rewrites, x1: Tensor, x2: Tensor, dim: int = 1, eps: float = 1e-8) -> Any:
+    if not (mode.exact and x1.is_floating_point() and x2.is_floating_point()):
+        return NotImplemented
+    x1, x2 = torch.broadcast_tensors(x1, x2)
+    return (_directions(x1, dim, eps) * _directions(x2, dim, eps)).sum(dim)

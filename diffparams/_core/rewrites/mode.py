@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 from collections.abc import Callable, Sequence
+from contextlib import contextmanager, nullcontext
 from typing import Any, TypeVar
 
 import torch
@@ -108,10 +108,11 @@ class Rewrites(TorchFunctionMode):
         """Whether this is what a training loop does, so that any fused kernel is safe."""
         return not (self.traced or private.transforms_active() or self.exact)
 
-    @contextlib.contextmanager
+    @contextmanager
     def applied(self) -> Any:
         """Enter the mode."""
-        with self, private.allowing_checkpoints(), overriding:
+        through = private.tracing_through_compiled_functions if self.traced else nullcontext
+        with through(), self, private.allowing_checkpoints(), overriding:
             yield
 
     def __torch_function__(

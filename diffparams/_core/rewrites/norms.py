@@ -22,6 +22,11 @@ def _widened(x: Tensor) -> Tensor:
     return x.float() if x.dtype in (torch.float16, torch.bfloat16) else x
 
 
+def _kernel_fails(mode: Rewrites, x: Tensor) -> bool:
+    """The batching rules also refuse what autocast gives them: half inputs, float32 weights."""
+    return mode.exact or (x.dtype.itemsize == 2 and mode.batched)
+
+
 def _standardised(x: Tensor, dims: list[int], eps: float) -> tuple[Tensor, Tensor, Tensor]:
     x = _widened(x)
     mean = x.mean(dims, keepdim=True)
@@ -61,7 +66,7 @@ def _layer_norm(
     eps: float = 1e-5,
     cudnn_enable: bool = True,
 ) -> Any:
-    if not mode.exact or not (dims := _trailing(input, normalized_shape)):
+    if not _kernel_fails(mode, input) or not (dims := _trailing(input, normalized_shape)):
         return NotImplemented
     return _affine(_standardised(input, dims, eps)[0], weight, bias, _autocast_dtype(input))
 
@@ -91,7 +96,7 @@ def _group_norm(
     eps: float = 1e-5,
     cudnn_enabled: bool = True,
 ) -> Any:
-    if not mode.exact or input.ndim < 2 or input.shape[1] % num_groups:
+    if not _kernel_fails(mode, input) or input.ndim < 2 or input.shape[1] % num_groups:
         return NotImplemented
     groups = _standardised(input.reshape(len(input), num_groups, -1), [-1], eps)[0]
     weight, bias = _per_channel(input, weight, bias)
@@ -149,7 +154,7 @@ def _batch_norm(
     eps: float = 1e-5,
 ) -> Any:
     dims, running = [0, *range(2, input.ndim)], (running_mean, running_var)
-    needed = mode.exact or mode.traced or isinstance(momentum, CumulativeMomentum)
+    needed = _kernel_fails(mode, input) or mode.traced or isinstance(momentum, CumulativeMomentum)
     if not needed or not _is_valid(input, dims, training, *running, weight, bias):
         return NotImplemented
     return _with_statistics(input, dims, running, (weight, bias), training, momentum, eps)

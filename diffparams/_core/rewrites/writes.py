@@ -28,6 +28,15 @@ for _op in (torch.tensor, torch.eye, Tensor.clone, torch.clone):
     _register_factory(_op)
 
 
+@rewrites(Tensor.add_, Tensor.sub_, Tensor.mul_, Tensor.__iadd__, Tensor.__isub__, Tensor.__imul__)
+def _running_total(mode: Rewrites, total: Tensor, *others: Any, **_: Any) -> Any:
+    """For a scalar `total`, `vmap` lets the kernel fail, and a trace would keep that op."""
+    shared = mode.batched and not total.ndim and not private.is_batched(total)
+    if shared and any(isinstance(other, Tensor) and private.is_batched(other) for other in others):
+        raise RuntimeError("the clients write to one shared tensor.")
+    return NotImplemented
+
+
 @rewrites(Tensor.__setitem__)
 def _masked_write(mode: Rewrites, tensor: Tensor, mask: Any, value: Any) -> Any:
     """`x[mask] = number` keeps its shape, but torch looks for the mask's nonzero entries first."""
