@@ -12,9 +12,11 @@ from diffparams._core.model import Model, functional
 from diffparams._core.per_step import per_step
 from diffparams._core.stacking import detach, ravel, stack, unstack
 from diffparams._recipes.adapt import adapt
+from diffparams._recipes.check import check
 from diffparams._recipes.federated import Round, federated_round
 from diffparams._recipes.inner import Adapted
 from diffparams._recipes.maml import Tasks, maml
+from diffparams._recipes.report import Report
 from diffparams._unroll.step_grads import iter_step_grads, step_grads
 from diffparams._unroll.unroll import unroll
 from diffparams.updaters._base import Updater
@@ -25,11 +27,13 @@ __all__ = [
     "ClientStats",
     "Gradient",
     "Model",
+    "Report",
     "Round",
     "Tasks",
     "Updater",
     "accumulate",
     "adapt",
+    "check",
     "client_grads",
     "client_stats",
     "clients",

@@ -1,0 +1,202 @@
+"""transformers and peft, from tiny configs: nothing is downloaded."""
+
+import functools
+
+import peft
+import pytest
+import torch
+import transformers as hf
+from torch.testing import assert_close
+
+import diffparams as dp
+from diffparams._core.scope import Scope
+from tests import oracles
+from tests.models import FULL
+
+SIZES = {
+    "hidden_size": 8,
+    "intermediate_size": 8,
+    "num_hidden_layers": 1,
+    "num_attention_heads": 2,
+    "initializer_range": 0.3,
+}
+TEXT = SIZES | {"vocab_size": 11, "pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}
+GROUPED = TEXT | {"num_key_value_heads": 1, "head_dim": 4}
+SEQUENCES = {"vocab_size": 11, "d_model": 8, "decoder_start_token_id": 1, "pad_token_id": 0}
+_STACK = {"layers": 1, "attention_heads": 2, "ffn_dim": 8}
+BART = {f"{side}_{key}": size for side in ("encoder", "decoder") for key, size in _STACK.items()}
+
+
+def tokens(seed, classes=False):
+    """What a tokenizer returns, with labels; each example has its own length."""
+    rng = torch.Generator().manual_seed(seed)
+    mask = torch.arange(5) < torch.randint(2, 6, (3, 1), generator=rng)
+    ids = torch.randint(3, 11, (3, 5), generator=rng) * mask
+    labels = ids[:, 0] % 2 if classes else ids.masked_fill(~mask, -100)
+    return hf.BatchEncoding({"input_ids": ids, "attention_mask": mask.long(), "labels": labels})
+
+
+def sentences(seed):
+    return tokens(seed, classes=True)
+
+
+def images(seed):
+    rng = torch.Generator().manual_seed(seed)
+    pixels, labels = torch.randn(3, 3, 8, 8, generator=rng), torch.randint(2, (3,), generator=rng)
+    return hf.BatchFeature({"pixel_values": pixels, "labels": labels})
+
+
+CAUSAL, CLASSIFIER = hf.AutoModelForCausalLM, hf.AutoModelForSequenceClassification
+SEQ2SEQ, VISION = hf.AutoModelForSeq2SeqLM, hf.AutoModelForImageClassification
+ARCHITECTURES = {
+    "gpt2": (CAUSAL, TEXT, tokens),
+    "llama": (CAUSAL, GROUPED, tokens),
+    "mistral": (CAUSAL, GROUPED | {"sliding_window": 2}, tokens),
+    "qwen3": (CAUSAL, GROUPED, tokens),
+    "gemma2": (CAUSAL, GROUPED, tokens),
+    "gpt_neox": (CAUSAL, TEXT | {"rotary_pct": 1.0}, tokens),
+    "opt": (CAUSAL, TEXT | {"ffn_dim": 8, "word_embed_proj_dim": 8}, tokens),
+    "bert": (CLASSIFIER, TEXT, sentences),
+    "roberta": (CLASSIFIER, TEXT, sentences),
+    "distilbert": (CLASSIFIER, TEXT | {"hidden_dim": 8}, sentences),
+    "t5": (SEQ2SEQ, SEQUENCES | {"d_kv": 4, "d_ff": 8, "num_layers": 1, "num_heads": 2}, tokens),
+    "bart": (SEQ2SEQ, SEQUENCES | BART, tokens),
+    "vit": (VISION, SIZES | {"image_size": 8, "patch_size": 4}, images),
+    "resnet": (VISION, {"embedding_size": 4, "hidden_sizes": [4], "depths": [1]}, images),
+}
+
+
+def build(name, **options):
+    auto, config, batch = ARCHITECTURES[name]
+    net = auto.from_config(hf.AutoConfig.for_model(name, **config), **options)
+    return net.eval(), [batch(seed) for seed in range(2)]
+
+
+def loss(net, batch):
+    return net(**batch).loss
+
+
+def assert_near(actual, expected):
+    actual, expected = oracles.flat(actual), oracles.flat(expected)
+    assert (actual - expected).norm() <= 2e-4 * expected.norm()
+
+
+def plain_meta_gradient(net, support, query, lr):
+    """Second order by plain autograd, which cannot differentiate the fused attention twice."""
+    params = oracles.trainable(net)
+    with torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.MATH):
+        grads = torch.autograd.grad(
+            loss(net, support), list(params.values()), create_graph=True, materialize_grads=True
+        )
+        new = {name: p - lr * g for (name, p), g in zip(params.items(), grads, strict=True)}
+        value = torch.func.functional_call(net, new, (), dict(query)).loss
+    return torch.autograd.grad(value, list(params.values()), materialize_grads=True)
+
+
+def assert_vectorised_and_right(net, each, **options):
+    _, expected = oracles.plain_client_grads(loss, net, each)
+    batches, params = dp.stack(each), list(oracles.trainable(net).values())
+    with Scope() as call:
+        found = dp.client_grads(loss, net, batches, **options)
+        tasks = dp.maml(loss, net, dp.updaters.SGD(0.05), batches, dp.stack(each[::-1]), **options)
+    assert not call.slow_ops
+    assert list(found.grads) == list(expected)
+    assert_near(found.grads, expected)
+    meta = [plain_meta_gradient(net, *pair, 0.05) for pair in (each, each[::-1])]
+    actual = torch.autograd.grad(tasks.losses.sum(), params, materialize_grads=True)
+    assert_near(actual, list(map(torch.add, *meta)))
+
+
+@pytest.mark.parametrize("name", ARCHITECTURES)
+def test_gradients_and_meta_gradients_match_a_loop(name):
+    assert_vectorised_and_right(*build(name))
+
+
+@pytest.mark.parametrize("name", ARCHITECTURES)
+def test_training_mode_stays_vectorised(name):
+    net, each = build(name)
+    found = dp.client_grads(loss, net.train(), dp.stack(each))
+    assert found.norms().isfinite().all()
+    assert found.norms().all()
+
+
+@pytest.mark.parametrize("name", ["gpt2", "bert"])
+def test_eager_attention_works_too(name):
+    assert_vectorised_and_right(*build(name, attn_implementation="eager"))
+
+
+def with_lora(name, **options):
+    net, each = build(name)
+    config = peft.LoraConfig(r=2, init_lora_weights=False, fan_in_fan_out=name == "gpt2", **options)
+    return peft.get_peft_model(net, config).eval(), each
+
+
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [
+        ("gpt2", {"task_type": "CAUSAL_LM"}),
+        ("llama", {"target_modules": ["q_proj", "embed_tokens"]}),
+        ("llama", {"use_dora": True}),
+        ("bert", {"task_type": "SEQ_CLS"}),
+    ],
+)
+def test_lora_adapters_alone_get_gradients(name, options):
+    net, each = with_lora(name, **options)
+    assert_vectorised_and_right(net, each)
+    names = dp.functional(net).params
+    assert all("lora_" in name or "modules_to_save" in name for name in names)
+
+
+def test_clients_with_their_own_adapters_share_the_frozen_model():
+    net, each = with_lora("gpt2")
+    model = dp.functional(net)
+    sgd = functools.partial(torch.optim.SGD, lr=0.5)
+    trained = [oracles.plain_training(loss, net, sgd, [batch])[0] for batch in each]
+    stack = dp.stack([model.replace(params=oracles.trainable(own)) for own in trained])
+    assert_close(stack.frozen, model.frozen)
+    found = dp.client_grads(loss, stack, dp.stack(each))
+    assert_near(found.grads, oracles.plain_client_grads(loss, trained, each)[1])
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_gradient_checkpointing_with_lora(reentrant):
+    net, each = with_lora("llama")
+    _, expected = oracles.plain_client_grads(loss, net, each)
+    net.train().gradient_checkpointing_enable({"use_reentrant": reentrant})
+    batches = dp.stack(each)
+    assert_near(dp.client_grads(loss, net, batches).grads, expected)
+    with torch.no_grad():
+        assert_near(dp.gradient(loss, net, each[0]).grads, [g[0] for g in expected.values()])
+    losses = dp.maml(loss, net, dp.updaters.SGD(0.0), batches, batches).losses
+    meta = torch.autograd.grad(losses.sum(), list(oracles.trainable(net).values()))
+    assert_near(meta, [grads.sum(0) for grads in expected.values()])
+
+
+@pytest.mark.parametrize("name", ["bert", "gpt2"])
+def test_a_model_output_is_stacked_as_aux(name):
+    def with_output(net, batch):
+        assert isinstance(batch, hf.BatchEncoding)
+        output = net(
+            **batch, output_hidden_states=True, **{"use_cache": False} if name == "gpt2" else {}
+        )
+        return output.loss, output
+
+    net, each = build(name)
+    aux = dp.client_grads(with_output, net, dp.stack(each), has_aux=True).aux
+    expected = with_output(net, each[1])[1]
+    assert type(aux) is type(expected)
+    assert_close(aux.logits[1], expected.logits.detach())
+    assert_close(aux.hidden_states[-1][1], expected.hidden_states[-1].detach())
+
+
+@pytest.mark.parametrize("name", ["llama", "t5"] if FULL else ["llama"])
+def test_check_passes_in_spite_of_casts_to_float32(name):
+    net, each = build(name)
+    report = dp.check(loss, net.train(), each[0])
+    assert (report.ok, report.vectorised, report.compilable) == (True, True, True), report
+
+
+if FULL:
+
+    def test_lora_compiles():
+        assert_vectorised_and_right(*with_lora("llama"), compile=True)
