@@ -163,4 +163,5 @@ if hasattr(F, "linear_cross_entropy"):
         """Its `options` choose a kernel that saves memory, and allows one backward pass."""
         if mode.ordinary or kwargs.get("options") is None:
             return NotImplemented
-        return F.linear_cross_entropy(*args, **kwargs | {"options": None})
+        del kwargs["options"]
+        return F.linear_cross_entropy(*args, **kwargs)
