@@ -1,0 +1,180 @@
+"""Each private torch API does what `_core/private.py` assumes.
+
+Inductor's entry points are pinned by the tests marked `inductor` in `tests/compile`.
+"""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.autograd import forward_ad
+from torch.func import grad, jvp, vmap
+from torch.overrides import TorchFunctionMode
+from torch.utils.checkpoint import checkpoint
+
+from diffparams._core import private
+
+ONE = torch.ones(())
+
+
+class Calls(TorchFunctionMode):
+    def __init__(self):
+        self.seen = []
+
+    def __torch_function__(self, func, types, args=(), kwargs=None):
+        self.seen.append(func)
+        return func(*args, **(kwargs or {}))
+
+
+class Double(torch.autograd.Function):
+    generate_vmap_rule = True
+    forward = staticmethod(lambda x: 2 * x)
+    setup_context = staticmethod(lambda ctx, inputs, output: None)
+    backward = staticmethod(lambda ctx, g: 2 * g)
+
+
+def test_transforms_are_counted():
+    seen = []
+
+    def look(x):
+        seen.append((private.transforms(), private.transforms_active(), private.innermost_level()))
+        return x
+
+    look(ONE)
+    vmap(grad(grad(look)))(torch.ones(2))
+    jvp(lambda x: jvp(look, (x,), (x,))[1], (ONE,), (ONE,))
+    with forward_ad.dual_level():
+        look(ONE)
+    assert [entry[:2] for entry in seen] == [
+        ((0, 0, 0), False),
+        ((1, 2, 0), True),
+        ((0, 0, 2), True),
+        ((0, 0, 1), False),
+    ]
+    assert seen[0][2] < seen[2][2] < seen[1][2]
+
+
+def test_a_batched_scalar_takes_writes_from_every_level():
+    def write(x):
+        zero = private.batched_scalar(x.device)
+        assert private.is_abstract(zero)
+        return zero.add_(x)
+
+    x = torch.arange(6.0).view(2, 3)
+    assert torch.equal(vmap(vmap(write))(x), x)
+    assert not private.is_abstract(x)
+
+
+def test_storage_and_version_are_seen_through_views_and_wrappers():
+    x, seen = torch.ones(2, 2), []
+    vmap(grad(lambda row: seen.append(private.storage_id(row[1:])) or row.sum()))(x)
+    assert seen == [private.storage_id(x)] != [private.storage_id(x.clone())]
+    x[0].add_(1)
+    assert private.version(x) == 1
+
+
+def test_a_grad_level_reports_unused_inputs_and_nests():
+    def slope(x):
+        with private.grad_level() as level:
+            used, unused = level.variable(x), level.variable(x)
+            grads = torch.autograd.grad(
+                used**3, (used, unused), create_graph=True, allow_unused=True
+            )
+            assert grads[1] is None
+            return level.unwrap(grads[0])
+
+    assert grad(slope)(2 * ONE) == 12
+
+
+def test_nodes_are_numbered_in_order_and_name_their_function():
+    x = torch.ones((), requires_grad=True)
+    old, start, new = x.sin(), private.next_node_number(), Double.apply(x)
+    assert private.node_number(old.grad_fn) < start <= private.node_number(new.grad_fn)
+    assert private.custom_function_of(new.grad_fn) is Double
+    assert private.custom_function_of(old.grad_fn) is None
+
+
+def test_a_backward_pass_tells_its_options():
+    x, seen = torch.ones(2, requires_grad=True), []
+    y = x.sin()
+    y.register_hook(lambda _: seen.append((private.graph_is_retained(), private.in_legacy_vmap())))
+    torch.autograd.grad(y, x, torch.eye(2), is_grads_batched=True, retain_graph=True)
+    y.sum().backward()
+    assert seen == [(True, True), (False, False)]
+
+
+@pytest.mark.parametrize("how", ["paused", "cancelled", "under grad"])
+def test_a_checkpoint_can_be_made_to_save_its_tensors(how):
+    runs = []
+
+    def block(x):
+        runs.append(private.checkpointing())
+        if how == "cancelled":
+            private.cancel_checkpoint()
+            return x.exp()
+        with private.without_checkpointing():
+            return x.exp()
+
+    def loss(x):
+        with private.allowing_checkpoints():
+            return checkpoint(block, x, use_reentrant=False)
+
+    x = torch.zeros((), requires_grad=True)
+    slope = grad(loss)(x) if how == "under grad" else torch.autograd.grad(loss(x), x)[0]
+    assert (slope, runs, private.checkpointing()) == (1, [True], False)
+
+
+def test_global_modes_are_read_and_suspended():
+    x = torch.ones(2, 2)
+    assert (private.any_autocast(), private.default_device()) == (False, None)
+    with torch.autocast("cpu"):
+        with private.without_autocast():
+            assert (x @ x).dtype == torch.float32
+        assert (x @ x).dtype == torch.bfloat16
+    with torch.device("meta"):
+        assert private.default_device() == torch.device("meta")
+    with forward_ad.dual_level(), private.forward_grad(False):
+        assert forward_ad.unpack_dual(2 * forward_ad.make_dual(x, x)).tangent is None
+
+
+def test_a_function_mode_sees_the_ops_that_rules_are_keyed_on():
+    layer, x = nn.utils.parametrizations.weight_norm(nn.Linear(2, 2)), torch.ones(1, 2)
+    with Calls() as calls, torch.no_grad():
+        layer(x)
+        vmap(Double.apply)(x)
+        private.see_through(F.softsign)(x)
+    expected = {private.WEIGHT_NORM, private.CUSTOM_FUNCTION_CALL, private.SET_GRAD_ENABLED}
+    assert expected | {torch.Tensor.abs} <= set(calls.seen)
+    assert F.softsign not in calls.seen
+
+
+def test_module_and_optimiser_internals():
+    net = nn.BatchNorm2d(1)
+    assert type(net).forward is private.BatchNorm.forward
+    assert private.is_compiled_wrapper(torch.compile(net))
+    assert not private.is_compiled_wrapper(net)
+    optimizer = torch.optim.SGD(net.parameters())
+    assert not private.has_step_hooks(optimizer)
+    optimizer.register_step_post_hook(print)
+    assert private.has_step_hooks(optimizer)
+
+
+def test_a_graph_is_recorded_on_distinct_stand_ins():
+    x, nodes = torch.ones(2, 3).T, []
+    a, b = private.stand_ins([x, x])
+    assert private.is_fake(a)
+    assert (a is b, a.stride()) == (False, (2, 1))
+    assert private.stand_ins([x], keep_strides=True)[0].stride() == x.stride()
+
+    def fn(a, b):
+        assert private.is_literal(torch.tensor(2.0))
+        assert not private.is_literal(a)
+        assert private.digest(x) != private.digest(ONE)
+        nodes.append(private.node_of(a.t()))
+        return F.silu(a - b)
+
+    graph = private.record_graph(fn, [a, b], private.inductor_decompositions())
+    assert torch.allclose(graph(x, 0 * x), F.silu(x))
+    assert "silu" not in graph.code
+    assert private.is_view(nodes[0].target)
+    assert private.fake_value(nodes[0]).shape == (2, 3)
