@@ -58,11 +58,20 @@ def unequal(device: torch.device) -> Workload:
         out = run(None) if reuse else None
         return lambda: run(out).grads
 
+    def one_backward() -> Run:
+        merged = tuple(torch.cat(column)[None] for column in zip(*batches, strict=True))
+        return per_client.one_backward(cross_entropy, net, merged)
+
+    def pooled(grads: Result) -> Result:
+        shares = torch.tensor(sizes, device=device) / sum(sizes)
+        return {name: torch.tensordot(shares, grad, 1) for name, grad in grads.items()}
+
     contenders = {
         "loop": Contender(lambda: loop),
         "ours": Contender(partial(ours, False, False)),
         "ours-separable": Contender(partial(ours, True, False)),
         "ours-separable-out": Contender(partial(ours, True, True)),
+        "one-backward": Contender(one_backward, expect=pooled, note="for scale: only their mean"),
     }
     description = f"ReLU MLP 784-200-200-10, 200 clients of {min(sizes)} to {max(sizes)} examples"
     return Workload(f"{description}, {sum(sizes)} in all", contenders, tolerance=5e-3)

@@ -168,6 +168,8 @@ class Group(NamedTuple):
         skeleton = members[0].skeleton
         if any(isinstance(leaf, trees.Opened) for leaf in skeleton.leaves):
             return positions, stack(m.skeleton.fill(m.tensors) for m in members)
+        if len(members) == 1:
+            return positions, skeleton.fill([tensor[None] for tensor in members[0].tensors])
         columns = zip(*(member.tensors for member in members), strict=True)
         return positions, skeleton.fill([torch.stack(column) for column in columns])
 
@@ -233,11 +235,11 @@ def held_tensors(batches: Any) -> list[Tensor]:
     return [tensor for client in known or () for tensor in client.tensors]
 
 
-def client_count(model: Model, batches: Any) -> int | None:
-    """The number of clients, unless it takes reading a generator to know."""
+def client_count(model: Model, batches: Any, tensors: list[Tensor]) -> int | None:
+    """The number of clients, unless it takes reading a generator; `tensors` are `batches`'."""
     if not isinstance(batches, Clients):
         count = checks.client_count(model, batches, "batches", "clients")
-        _check_examples(0, trees.split(batches)[0], 1, isinstance(batches, PerStep))
+        _check_examples(0, tensors, 1, isinstance(batches, PerStep))
         return count
     if len(model.batch_shape) > 1:
         raise ValueError(

@@ -11,18 +11,17 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 from torch.autograd.graph import get_gradient_edge
 
-from diffparams._clients.terms import Dense, Outer, Patches, Rows, Term, Terms
-from diffparams._core import private, scope
+from diffparams._clients import memory, shortcuts
+from diffparams._clients.terms import Dense, Outer, Patches, Rows, Term, Terms, channels_last
+from diffparams._core import private, scope, trees
 from diffparams._core.gradient import Loss, differentiate
 from diffparams._core.model import Model
 from diffparams._core.vectorise import vectorise
 from diffparams._taps.uses import Convolution, Linear, Use, Uses
-
-_NARROW = 16
-"""Up to this many outputs, BLAS on a CPU is much quicker with the weight as the left operand."""
 
 _GRAPH_ACCESS = {
     *(torch.autograd.grad, torch.autograd.backward, Tensor.backward),
@@ -54,12 +53,12 @@ class Chunk(NamedTuple):
 
 def run(loss: Loss, model: Model, batches: Any, args: tuple[Any, ...], has_aux: bool) -> Chunk:
     """The gradients of all the clients in `batches`."""
-    key = id(loss)
+    key, graphless = id(loss), memory.is_eager() and not torch.is_grad_enabled()
 
     def one(model: Model, batch: Any) -> Chunk:
         # In the fallback loop, each client may use other weights.
         if key not in call.looping and not private.any_autocast():
-            recorder = _Recorder()
+            recorder = _Recorder(graphless)
             try:
                 found = differentiate(loss, model, batch, args, has_aux=has_aux, probes=[recorder])
             except RuntimeError:
@@ -77,12 +76,24 @@ def run(loss: Loss, model: Model, batches: Any, args: tuple[Any, ...], has_aux: 
         return vectorise(one, model, batches, key=key)
 
 
+def run_alone(
+    loss: Loss, model: Model, batches: Any, args: tuple[Any, ...], has_aux: bool
+) -> Chunk:
+    """`run` for one client of a shared model, with plain autograd, which starts up quicker."""
+    batch = trees.map_tensors(lambda tensor: tensor[0], batches)
+    found = differentiate(loss, model, batch, args, has_aux=has_aux)
+    terms = [[Dense(grad[None])] for grad in found.dense(model)]
+    rest = trees.map_tensors(lambda tensor: tensor[None], (found.loss, found.buffers, found.aux))
+    return Chunk(terms, *rest)
+
+
 class _Recorder(Uses):
     """The `Probe` that turns uses into terms, and notices when that would not be exact."""
 
     covers_params = True
 
-    def __init__(self) -> None:
+    def __init__(self, graphless: bool) -> None:
+        self._graphless = graphless
         self.watch([])
 
     def watch(self, params: list[Tensor]) -> _Recorder:
@@ -119,6 +130,9 @@ class _Recorder(Uses):
     ) -> Any:
         if func in _GRAPH_ACCESS:
             self._spoiled = True
+        elif func is F.cross_entropy and self._graphless and self._is_plain():
+            if (loss := shortcuts.cross_entropy(*args, **kwargs or {})) is not NotImplemented:
+                return loss
         elif self._relaid and args and _needs_usual_layout(func, args[0]):
             return self._on_usual_layout(func, types, args, kwargs)
         return super().__torch_function__(func, types, args, kwargs)
@@ -136,29 +150,37 @@ class _Recorder(Uses):
             self._unchanged.append((args[0], private.version(args[0])))
         return result
 
-    def _record(self, use: Use) -> Any:
-        op, slot, input, weight, bias = use
-        if (
-            self._level != (private.innermost_level(), private.forward_mode_active())
-            or not (torch.is_grad_enabled() and weight.requires_grad and input.numel())
-            or not weight.is_floating_point()
-            or private.any_autocast()
-        ):
-            return NotImplemented
-        if slot not in self._twins:
+    def _is_plain(self) -> bool:
+        """Whether the loss has entered no transform, autocast or `no_grad` of its own."""
+        here = private.innermost_level(), private.forward_mode_active()
+        return here == self._level and torch.is_grad_enabled() and not private.any_autocast()
+
+    def _twin(self, use: Use) -> Tensor:
+        if use.slot not in self._twins:
             level = private.GradLevel(self._level[0])
-            self._twins[slot] = level.variable(level.unwrap(weight))
-        twin = self._twins[slot]
+            self._twins[use.slot] = level.variable(level.unwrap(use.weight))
+        return self._twins[use.slot]
+
+    def _record(self, use: Use) -> Any:
+        op, _, input, weight, bias = use
+        usual = weight.requires_grad and weight.is_floating_point() and input.numel()
+        if not (usual and self._is_plain()):
+            return NotImplemented
         # `out` must be no view: a write in place would route the graph around its edge.
         if isinstance(op, Linear):
             rows = input if input.ndim == 2 else input.reshape(-1, input.shape[-1])
-            out = _linear(rows, twin if op.transposed else twin.t(), bias)
+            out = self._linear(use, rows, op.transposed)
         elif isinstance(op, Convolution):
+            twin = self._twin(use)
             if input.is_cpu and input.ndim == 4:
-                input, twin, self._relaid = _channels_last(input), _channels_last(twin), True
+                # Convolutions and pooling are several times quicker so.
+                input, twin, self._relaid = channels_last(input), channels_last(twin), True
             out = op(rows := input, twin, bias)
         elif op.padding_idx is None:
-            out = twin.index_select(0, rows := input.reshape(-1))
+            rows, twin = input.reshape(-1), self._twin(use)
+            # With stacked weights, `embedding` takes an id past the end from the next client's.
+            shared = not private.is_abstract(twin)
+            out = torch.embedding(twin, rows) if shared else twin.index_select(0, rows)
         else:
             return NotImplemented
         self._uses.append(use._replace(input=rows))
@@ -168,18 +190,19 @@ class _Recorder(Uses):
             return out
         return out.view(*input.shape[: input.ndim - isinstance(op, Linear)], out.shape[1])
 
-
-def _linear(rows: Tensor, matrix: Tensor, bias: Tensor | None) -> Tensor:
-    out = torch.mm(rows, matrix)
-    if bias is not None and bias.dtype != out.dtype:
-        return torch.addmm(bias, rows, matrix)
-    # Under `vmap`, `addmm` takes three more passes over the output.
-    return out if bias is None else out + bias
-
-
-def _channels_last(tensor: Tensor) -> Tensor:
-    """Convolutions and pooling are several times quicker so. `vmap` knows no memory formats."""
-    return tensor.permute(0, 2, 3, 1).contiguous().permute(0, 3, 1, 2)
+    def _linear(self, use: Use, rows: Tensor, transposed: bool) -> Tensor:
+        weight, bias = use.weight, use.bias
+        if bias is not None and bias.dtype != weight.dtype:
+            return use.op(rows, self._twin(use), bias)
+        if self._graphless and not rows.requires_grad and shortcuts.is_narrow(weight, transposed):
+            out = shortcuts.narrow_product(rows, weight, transposed)
+            if bias is None or self.slot_of(bias) is None:
+                # Nothing before it needs a gradient, so the graph starts here.
+                out = private.GradLevel(self._level[0]).variable(out).clone()
+        else:
+            out = torch.mm(rows, self._twin(use) if transposed else self._twin(use).t())
+        # Under `vmap`, `addmm` takes three more passes over the output.
+        return out if bias is None else out + bias
 
 
 def _needs_usual_layout(func: Any, value: Any) -> bool:

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import collections
 import functools
 import math
 import os
 import pathlib
+import weakref
 from collections.abc import Sequence
 
 import numpy as np
@@ -16,6 +18,10 @@ from diffparams._core import private, scope
 
 _HUGE = 2**22
 """From this size NumPy asks for huge pages. Torch does not, and faults once per 4 kB."""
+
+_MOST_SPARE = 2**28
+_spare: collections.deque[np.ndarray] = collections.deque(maxlen=1)
+"""The memory of the last result to be freed. Faulting in new pages can cost more than the pass."""
 
 _CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 
@@ -50,20 +56,40 @@ def allocate(count: int, likes: Sequence[Tensor]) -> list[Tensor]:
         return [like.new_empty(count, *like.shape) for like in likes]
     width = sum(like.numel() for like in likes)
     if first.is_cpu and (size := count * width * first.element_size()) >= _HUGE:
-        raw = np.empty(size + 64, np.uint8)
+        raw = _recycled(size + 64)
         start = -raw.ctypes.data % 64
         flat = torch.frombuffer(raw, dtype=first.dtype, count=count * width, offset=start)
-        return columns(flat.view(count, width), likes)
-    return columns(first.new_empty(count, width), likes)
+        return columns(flat, count, likes)
+    return columns(first.new_empty(count * width), count, likes)
 
 
-def columns(flat: Tensor, likes: Sequence[Tensor]) -> list[Tensor]:
-    """The inverse of `joined`."""
-    views, start = [], 0
+def _recycled(size: int) -> np.ndarray:
+    """Bytes that become the spare once no tensor refers to them."""
+    try:
+        block = _spare.pop()
+    except IndexError:
+        block = np.empty(0, np.uint8)
+    if not size <= len(block) <= 2 * size:
+        block = np.empty(size, np.uint8)
+    lease = block[:size]
+    if len(block) <= _MOST_SPARE:
+        weakref.finalize(lease, _spare.append, block)
+    return lease
+
+
+def columns(flat: Tensor, count: int, likes: Sequence[Tensor]) -> list[Tensor]:
+    """Views of a contiguous matrix with a row per client; the inverse of `joined`."""
+    views, start, width = [], flat.storage_offset(), flat.numel() // count
     for like in likes:
-        views.append(flat.narrow(1, start, like.numel()).view(len(flat), *like.shape))
-        start += like.numel()
+        shape = like.shape
+        views.append(flat.as_strided((count, *shape), (width, *_strides(shape)), start))
+        start += shape.numel()
     return views
+
+
+@functools.lru_cache(maxsize=1024)
+def _strides(shape: torch.Size) -> tuple[int, ...]:
+    return tuple(shape[axis + 1 :].numel() for axis in range(len(shape)))
 
 
 def joined(grads: Sequence[Tensor]) -> Tensor | None:

@@ -75,13 +75,11 @@ class Packer:
         return factored.run(self._loss, model, batches, self._args, False)
 
     def _spot_check(self, window: Sequence[Client]) -> None:
-        """Compare both ways on a small and a middling client, of two examples or more."""
-        candidates = sorted((client for client in window if _size(client) > 1), key=_size)
-        picks = {(len(candidates) - 1) // share for share in (2, 8)} if candidates else ()
-        with torch.no_grad(), sizing.forked_rng(self._likes[0].device):
-            for pick in picks:
-                self._check(candidates[pick], self._model)
-        self._checked = bool(picks)
+        """Compare both ways on the median client among those with two examples or more."""
+        if candidates := sorted((client for client in window if _size(client) > 1), key=_size):
+            with torch.no_grad(), sizing.forked_rng(self._likes[0].device):
+                self._check(candidates[len(candidates) // 2], self._model)
+            self._checked = True
 
     def _check(self, client: Client, model: Model, *, may_be_random: bool = True) -> None:
         batch = client.skeleton.fill([tensor[None] for tensor in client.tensors])

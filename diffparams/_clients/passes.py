@@ -20,13 +20,15 @@ from diffparams._clients.batches import (
 )
 from diffparams._clients.factored import Chunk
 from diffparams._compile import function
-from diffparams._core import checks, private, scope
+from diffparams._core import checks, private, scope, trees
 from diffparams._core.gradient import Loss
-from diffparams._core.model import Model, functional
+from diffparams._core.model import Model, functional, parts
 from diffparams._core.per_step import PerStep
 
 _WORTH_COMPILING = 32
 """Among unequal clients, a shape is compiled if this many of them have it."""
+_MANY_SHAPES, _FEW, _SMALL_MODEL = 8, 2, 2**21
+"""Among that many shapes, so few clients of one run one by one, if the model has so few bytes."""
 
 Positions = Sequence[int]
 
@@ -52,6 +54,7 @@ class Batch(NamedTuple):
     model: Model
     batches: Any
     compile: bool
+    alone: bool
 
 
 def checked_job(
@@ -66,8 +69,10 @@ def checked_job(
     model, args = functional(model), checks.check_args(args)
     checks.check_loss(loss, model)
     checks.check_count(chunk_size, "chunk_size", least=1)
-    count = client_count(model, batches)
-    checks.check_devices(model=model, batches=batches, args=args)
+    tensors, own = trees.split(batches)[0], parts(model)[1]
+    count, device = client_count(model, batches, tensors), own[0].device
+    if args or any(tensor.device != device for tensor in (*own, *tensors)):
+        checks.check_devices(model=model, batches=batches, args=args)
     expected = None if count is None else (count, "the model")
     return Job(loss, model, batches, args, has_aux, chunk_size, compile, expected)
 
@@ -92,7 +97,7 @@ def windows(job: Job) -> Iterator[list[Client]]:
     for window in job.batches.windows(job.chunk_size):
         found += len(window)
         check_count(found, job.expected, so_far=True)
-        device = next(iter(job.model.params.values())).device
+        device = parts(job.model)[1][0].device
         for client in window:
             if any(tensor.device != device for tensor in client.tensors):
                 batch = client.skeleton.fill(client.tensors)
@@ -113,14 +118,23 @@ def _batches(job: Job) -> Iterator[Batch]:
 
 def _of_groups(job: Job, groups: list[Group]) -> Iterator[Batch]:
     stack = job.model.batch_shape
+    rare = len(groups) > _MANY_SHAPES and _plain_is_cheap(job.model)
     for group in groups:
         count, compile = len(group.positions), compiles(job, group, groups)
-        size = job.chunk_size or chunk_size(job, group, count, compile)
+        alone = rare and count <= _FEW
+        size = 1 if alone else job.chunk_size or chunk_size(job, group, count, compile)
         for start in range(0, count, size):
             positions, own = group.part(start, start + size)
             whole = not stack or stack[0] == len(positions)
             model = job.model if whole else select(job.model, positions)
-            yield Batch(positions, model, own, compile)
+            yield Batch(positions, model, own, compile, alone)
+
+
+def _plain_is_cheap(model: Model) -> bool:
+    """Whether a client's whole gradient costs less than starting `vmap` does."""
+    likes = sizing.likes(model)
+    small = likes[0].is_cpu and sum(like.nbytes for like in likes) <= _SMALL_MODEL
+    return small and not (model.batch_shape or torch.is_grad_enabled()) and memory.is_eager()
 
 
 def compiles(job: Job, group: Group, groups: Sequence[Group]) -> bool:
@@ -136,6 +150,8 @@ def chunk_size(job: Job, sample: Group, count: int, compile: bool, copies: int =
     each = sizing.footprint(job.loss, job.model, sample, job.args, job.has_aux, count)
     if copies:
         each += copies * sum(like.nbytes for like in sizing.likes(job.model))
+    if count * each <= sizing.CACHE:
+        return count
     chunks = int(-(-count * each // sizing.budget(job.model, cached=not compile)))
     return -(-count // chunks)
 
@@ -170,8 +186,9 @@ def _packs(job: Job) -> bool:
 
 
 def _finished(job: Job, batch: Batch, finish: Any, inputs: Any) -> tuple[Positions, Any]:
-    positions, model, own, compile = batch
-    task = (finish, inputs(positions), job.loss, model, own, job.args, job.has_aux)
+    positions, model, own, compile, alone = batch
+    run = factored.run_alone if alone else factored.run
+    task = (run, finish, inputs(positions), job.loss, model, own, job.args, job.has_aux)
     try:
         return positions, function.call(_pass, *task, name="loss") if compile else _pass(*task)
     except Exception as error:
@@ -181,7 +198,7 @@ def _finished(job: Job, batch: Batch, finish: Any, inputs: Any) -> tuple[Positio
         raise
 
 
-def _pass(finish: Callable[..., Any], inputs: tuple[Any, ...], *task: Any) -> Any:
-    chunk: Chunk = factored.run(*task)
+def _pass(run: Any, finish: Callable[..., Any], inputs: tuple[Any, ...], *task: Any) -> Any:
+    chunk: Chunk = run(*task)
     with private.without_autocast():
         return finish(chunk, *inputs)

@@ -15,7 +15,7 @@ from diffparams._core import private, trees
 from diffparams._core.gradient import Loss
 from diffparams._core.model import Model, parts
 
-_CACHE = 2**24
+CACHE = 2**25
 """The bytes that a chunk may touch and stay in a CPU's last cache."""
 _SHARE = 32
 """Elsewhere a chunk's forward pass gets this fraction of the memory; its backward needs as much."""
@@ -41,7 +41,7 @@ def budget(model: Model, cached: bool) -> float:
         return most
     # Each chunk reads all the weights, and must do enough work to pay for that.
     pairs = zip(tensors[: blueprint.frozen.stop], blueprint.shapes, strict=False)
-    return min(most, max(_CACHE, 4 * sum(t.element_size() * shape.numel() for t, shape in pairs)))
+    return min(most, max(CACHE, 4 * sum(t.element_size() * shape.numel() for t, shape in pairs)))
 
 
 def footprint(

@@ -15,9 +15,6 @@ from torch import Tensor
 
 from diffparams._taps.uses import Convolution
 
-_ALONE = 2**21
-"""From this many multiplications per client, a CPU is quicker at one convolution per client."""
-
 
 class Dense(NamedTuple):
     """The gradients themselves."""
@@ -46,8 +43,11 @@ class Rows(NamedTuple):
     height: int
 
     def dense(self) -> Tensor:
-        zeros = self.right.new_zeros(len(self.right), self.height, self.right.shape[2])
-        return zeros.scatter_add(1, self.left[..., None].expand_as(self.right), self.right)
+        count, _, width = self.right.shape
+        starts = torch.arange(count, device=self.left.device)[:, None] * self.height
+        places, rows = (self.left + starts).reshape(-1), self.right.reshape(-1, width)
+        zeros = rows.new_zeros(count * self.height, width)
+        return zeros.index_add(0, places, rows).view(count, self.height, width)
 
 
 class Patches(NamedTuple):
@@ -60,25 +60,23 @@ class Patches(NamedTuple):
 
     def dense(self) -> Tensor:
         count = len(self.input)
-        work = math.prod(self.shape) * self.grad[0, :, 0].numel()
-        if self.input.is_cpu and work >= _ALONE:
-            pairs = zip(self.input, self.grad, strict=True)
-            return torch.stack([self.summed(*pair) for pair in pairs])
         # Each client becomes a group of channels.
         input, grad = (_as_groups(t) for t in (self.input, self.grad))
-        return self.summed(input, grad, count).unflatten(0, (count, -1))
-
-    def summed(self, input: Tensor, grad: Tensor, copies: int = 1) -> Tensor:
-        """The gradient of `copies` kernels side by side, over one ordinary batch."""
-        like = grad.new_empty(copies * self.shape[0], *self.shape[1:])
-        op = self.op._replace(groups=copies * self.op.groups)
-        wanted = (False, True, False)
-        return torch.ops.aten.convolution_backward(grad, input, like, None, *op, wanted)[1]
+        like = grad.new_empty(count * self.shape[0], *self.shape[1:])
+        op, wanted = self.op._replace(groups=count * self.op.groups), (False, True, False)
+        found = torch.ops.aten.convolution_backward(grad, input, like, None, *op, wanted)[1]
+        return found.unflatten(0, (count, -1))
 
 
 def _as_groups(tensor: Tensor) -> Tensor:
     """`[clients, T, channels, ...]` as `[T, clients * channels, ...]`, with the channels last."""
-    return tensor.movedim((0, 2), (-2, -1)).flatten(-2).contiguous().movedim(-1, 1)
+    return channels_last(tensor.movedim((0, 2), (-2, -1)).flatten(-2).movedim(-1, 1))
+
+
+def channels_last(tensor: Tensor) -> Tensor:
+    """With strides that say so even for one channel, and by ops that `vmap` takes."""
+    moved = tensor.movedim(1, -1)
+    return moved.contiguous().view(-1).view(moved.shape).movedim(-1, 1)
 
 
 Term = Dense | Outer | Rows | Patches
@@ -125,17 +123,26 @@ def is_small(term: Term, like: Tensor) -> bool:
 
 def write(terms: Terms, out: Tensor) -> None:
     """Overwrite `out` with the gradients, with no temporary of that size for a factored term."""
-    if not terms or isinstance(terms[0], Rows):
+    if terms and isinstance(first := terms[0], Outer):
+        out.baddbmm_(first.left.mT, first.right, beta=0)
+        terms = terms[1:]
+    elif terms and not isinstance(first, Rows):
+        out.copy_(first.dense())
+        terms = terms[1:]
+    else:
         out.zero_()
-    for position, term in enumerate(terms):
-        if isinstance(term, Rows):
-            out.scatter_add_(1, term.left[..., None].expand_as(term.right), term.right)
-        elif isinstance(term, Outer):
-            out.baddbmm_(term.left.mT, term.right, beta=min(position, 1))
-        elif position:
-            out.add_(term.dense())
-        else:
-            out.copy_(term.dense())
+    for term in terms:
+        add(term, out)
+
+
+def add(term: Term, out: Tensor, factor: float = 1) -> None:
+    """Add a multiple of the term's gradients to `out`, in place."""
+    if isinstance(term, Rows):
+        out.scatter_add_(1, term.left[..., None].expand_as(term.right), term.right * factor)
+    elif isinstance(term, Outer):
+        out.baddbmm_(term.left.mT, term.right, alpha=factor)
+    else:
+        out.add_(term.dense(), alpha=factor)
 
 
 def scaled(term: Term, factors: Tensor) -> Term:

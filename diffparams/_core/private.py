@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, fx
 from torch._C import _autograd, _functorch
+from torch._functorch import vmap
 from torch._functorch.autograd_function import custom_function_call
 from torch._functorch.eager_transforms import enable_inplace_requires_grad, grad_increment_nesting
 from torch._functorch.pyfunctorch import retrieve_all_functorch_interpreters
@@ -93,6 +94,35 @@ def _layers(tensor: Tensor) -> Iterator[Tensor]:
     while _functorch.is_functorch_wrapped_tensor(tensor):
         tensor = _functorch.get_unwrapped(tensor)
         yield tensor
+
+
+def flat_vmap(fn: Callable[..., Sequence[Tensor]], inputs: Sequence[Tensor]) -> list[Tensor]:
+    """`torch.func.vmap(fn, randomness="different")(*inputs)`, without its pytrees and checks."""
+    vmap.lazy_load_decompositions()
+    size = inputs[0].shape[0]
+    with vmap.vmap_increment_nesting(size, "different") as level:
+        outputs = fn(*[_functorch._add_batch_dim(tensor, 0, level) for tensor in inputs])
+        return [_functorch._remove_batch_dim(tensor, level, size, 0) for tensor in outputs]
+
+
+def unwrapped(tensor: Tensor) -> Tensor:
+    """The plain tensor inside every transform's wrapper, with all the mapped axes."""
+    *_, plain = _layers(tensor)
+    return plain
+
+
+def beneath_transforms(fn: Callable[..., Tensor], x: Tensor, shared: Tensor, *args: Any) -> Tensor:
+    """`fn(x, shared, *args)` on plain tensors, with no graph, under at most one `vmap`.
+
+    If `x` is mapped, `fn` gets all of it, and keeps the mapped axis first.
+    """
+    mapped = next((t for t in _layers(x) if _functorch.is_batchedtensor(t)), None)
+    x, shared = unwrapped(x), unwrapped(shared)
+    with _outside_transforms(), torch.no_grad():
+        if mapped is None:
+            return fn(x, shared, *args)
+        out = fn(x.movedim(_functorch.maybe_get_bdim(mapped), 0), shared, *args)
+        return _functorch._add_batch_dim(out, 0, _functorch.maybe_get_level(mapped))
 
 
 def is_abstract(tensor: Tensor) -> bool:

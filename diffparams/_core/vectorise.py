@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from diffparams._core import compare, scope, trees
+from diffparams._core import compare, private, scope, trees
 from diffparams._core.trees import Skeleton
 
 
@@ -35,7 +35,7 @@ def vectorise(fn: Callable[..., Any], *inputs: Any, key: Any) -> Any:
     with scope.Scope() as call:
         if key not in call.looping:
             try:
-                outputs = torch.func.vmap(one, randomness="different")(*columns)
+                outputs = private.flat_vmap(one, columns)
                 return shapes[0].fill(outputs)
             except (torch.OutOfMemoryError, MemoryError):
                 raise

@@ -15,7 +15,7 @@ from diffparams._core.gradient import evaluate
 from diffparams._core.model import Model, with_tensors
 from diffparams._core.per_step import PerStep
 from diffparams._core.vectorise import vectorise
-from diffparams._recipes import inner
+from diffparams._recipes import inner, plain_sgd
 from diffparams._recipes.inner import Carry, Learner
 from diffparams._unroll.loop import Method
 from diffparams._unroll.reverse import Reverse
@@ -137,6 +137,8 @@ def _steps(
             return evaluate(learner.loss, model, own, learner.args, has_aux=False, name="loss")[0]
 
         return carry, vectorise(score, model, batch, key=id(learner.loss))
+    if not compile and plain_sgd.applies(learner):
+        return plain_sgd.train(learner, model, carry, batch, steps)
     options: Any = {"method": plan.method, "compile": compile, "tasks": len(carry.params[0])}
     carry, losses = inner.train(learner, model, carry, batch, steps=steps, **options)
     return carry, losses.sum(1)

@@ -11,6 +11,7 @@ from torch.testing import assert_close
 import diffparams as dp
 from tests.clients.cases import batch, batches, loss, mlp
 from tests.oracles import assert_gradient, plain_training
+from tests.zoo import CASES
 
 SGD = partial(torch.optim.SGD, lr=0.1, momentum=0.5)
 sgd = dp.updaters.SGD(0.1, momentum=0.5)
@@ -69,6 +70,26 @@ def test_unequal_clients_and_step_counts(shapes, chunk_size, source, stacked):
     options = {"weights": weights, "keep_clients": True, "chunk_size": chunk_size, "proximal": 0}
     found = dp.federated_round(loss, dp.stack(nets) if stacked else start, sgd, clients, **options)
     assert_round(found, plain_round(loss, start, SGD, list(map(steps_of, data)), weights))
+
+
+@pytest.mark.parametrize("name", ["batch_norm", "tied_weights", "unused_params", "lstm"])
+def test_plain_sgd_in_place_equals_torch_optim(name):
+    case, plain = CASES[name](), partial(torch.optim.SGD, lr=0.1)
+    data = [[case.batch(3, 3 * seed + t) for t in range(n)] for seed, n in enumerate([3, 1, 3])]
+    clients, before = dp.clients(dp.per_step(dp.stack(c)) for c in data), dp.detach(case.model)
+    found = dp.federated_round(case.loss, case.model, dp.updaters.SGD(0.1), clients)
+    assert_round(found, plain_round(case.loss, case.model, plain, data, [1, 1, 1]))
+    assert_close(case.model.state_dict(), before.state_dict())
+
+
+def test_plain_sgd_on_a_weight_that_is_the_input_of_another():
+    def loss(net, x):
+        return (x @ (net[0] @ net[1])).sin().sum()
+
+    net, x = nn.ParameterList([*torch.randn(2, 3, 3).double()]), torch.randn(2, 4, 3).double()
+    found = dp.federated_round(loss, net, dp.updaters.SGD(0.1), x, steps=2)
+    plain = partial(torch.optim.SGD, lr=0.1)
+    assert_round(found, plain_round(loss, net, plain, [[b, b] for b in x], [1, 1]))
 
 
 def test_fedprox_on_reused_batches():
