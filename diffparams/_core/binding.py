@@ -92,7 +92,9 @@ def run(
         try:
             with around(), mode.applied():
                 out = fn(copies[0])
-        except HigherOrder:
+        except HigherOrder as signal:
+            if signal.args[0] is not mode:
+                raise
             passes += 1
         except RuntimeError as error:
             if batch_new or not _needs_batching(error):

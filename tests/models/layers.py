@@ -304,7 +304,8 @@ add("MultiMarginLoss", [X, LABELS], each=loss_options(p=2, margin=0.5, weight=WE
 add("MultiLabelMarginLoss", [X, label_sets], each=loss_options())
 add("MultiLabelSoftMarginLoss", [X, integers(2, *X)], each=loss_options(weight=WEIGHT))
 add("TripletMarginLoss", [X, X, X], each=loss_options(p=1, swap=True))
-add("TripletMarginWithDistanceLoss", [X, X, X], each=loss_options(swap=True))
+_options = loss_options(swap=True, distance_function=torch.cdist)
+add("TripletMarginWithDistanceLoss", [X, X, X], each=_options)
 _inputs = [(6, 2, 4), integers(4, 2, 3, low=1), integers(7, 2, low=5), integers(4, 2)]
 add("CTCLoss", _inputs, each=loss_options(zero_infinity=True), call=_on(_logs, None, None, None))
 _inputs = [(6, 2, 4), integers(3, 5), constant([6, 5]), constant([3, 2])]

@@ -8,6 +8,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.autograd import forward_ad
 from torch.func import grad, jvp, vmap
 from torch.nn.utils import parametrizations, prune
 from torch.testing import assert_close
@@ -290,6 +291,33 @@ def test_a_gradient_inside_the_loss_is_exact_in_a_first_order_call():
     )
     assert_close(found.flat() @ oracles.flat(way), slopes)
     assert not x.requires_grad
+
+
+def test_a_gradient_inside_a_model_inside_the_loss_is_exact():
+    def slope(net, x):
+        return torch.autograd.grad(wavy(net, x), x, create_graph=True)[0].square().sum()
+
+    def plain(net, x):
+        return slope(critic, net(x))
+
+    critic, net, x = nn.LayerNorm(4), nn.Linear(4, 4), torch.randn(2, 3, 4)
+    found = dp.client_grads(lambda net, x: dp.functional(critic).run(slope, net(x))[0], net, x)
+    assert_close(found.grads, oracles.plain_client_grads(plain, net, x)[1])
+
+
+def test_dual_tensors_reach_a_gradient_that_is_taken_inside_a_model_s_run():
+    net, x = nn.Linear(4, 2, bias=False), torch.randn(3, 4)
+    way = torch.randn(2, 4)
+    with forward_ad.dual_level():
+        dual = forward_ad.make_dual(net.weight.detach(), way)
+        model = dp.functional(net).replace(params={"weight": dual})
+        found, _ = model.run(lambda net: dp.gradient(wavy, net, x))
+        tangent = forward_ad.unpack_dual(found.grads["weight"]).tangent
+
+    def plain():
+        return oracles.plain_gradient(wavy, net, x)[1]["weight"]
+
+    assert_close(tangent, oracles.finite_difference(plain, [net.weight], [way]))
 
 
 def test_a_reentrant_checkpoint_keeps_the_gradients_of_its_block():

@@ -2,15 +2,13 @@
 
 from __future__ import annotations
 
-import sys
-import traceback
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from diffparams._core import custom_functions, private
-from diffparams._core.rewrites.mode import HigherOrder, Rewrites, rewrites
+from diffparams._core.rewrites.mode import HigherOrder, Rewrites, caller, rewrites
 
 _MASK_SHORTCUTS = {
     ("torch", "_detect_is_causal_mask"),
@@ -26,25 +24,15 @@ _MASK_SHORTCUTS = {
 is what transformers itself answers when it knows that it is being traced."""
 
 
-def _caller() -> tuple[str, str]:
-    """The package and the name of the function that called the intercepted op."""
-    for frame, _line in traceback.walk_stack(sys._getframe(1)):
-        module, name = frame.f_globals.get("__name__", ""), frame.f_code.co_name
-        relay = module in ("torch._tensor", "torch.overrides") or name == "__torch_function__"
-        if not (relay or module.startswith("diffparams.")):
-            return module.partition(".")[0], name
-    return "", ""
-
-
 @rewrites(Tensor.__bool__, Tensor.__contains__)
 def _mask_shortcut(mode: Rewrites, tensor: Tensor, *_: Any) -> Any:
-    return False if private.is_abstract(tensor) and _caller() in _MASK_SHORTCUTS else NotImplemented
+    return False if private.is_abstract(tensor) and caller() in _MASK_SHORTCUTS else NotImplemented
 
 
 @rewrites(private.IS_ALL_TRUE)
 def _argument_check(mode: Rewrites, condition: Tensor) -> Any:
     """`torch.distributions` validates with this, in an `if` that would stop a trace."""
-    if not mode.traced or _caller() not in (("torch", "__init__"), ("torch", "_validate_sample")):
+    if not mode.traced or caller() not in (("torch", "__init__"), ("torch", "_validate_sample")):
         return NotImplemented
     private.assert_all(condition, "A distribution's argument is outside its support.")
     return True
@@ -72,7 +60,7 @@ def _watch(mode: Rewrites, tensor: Tensor, requires_grad: bool = True) -> Any:
 @rewrites(torch.autograd.grad)
 def _own_gradient(mode: Rewrites, *args: Any, **kwargs: Any) -> Any:
     if kwargs.get("create_graph") and mode.has_model and not mode.exact:
-        raise HigherOrder
+        raise HigherOrder(mode)
     return NotImplemented
 
 

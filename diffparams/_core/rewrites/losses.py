@@ -165,3 +165,10 @@ if hasattr(F, "linear_cross_entropy"):
             return NotImplemented
         del kwargs["options"]
         return F.linear_cross_entropy(*args, **kwargs)
+
+
+@rewrites(F.triplet_margin_with_distance_loss)
+def _triplet(mode: Rewrites, *args: Any, **kwargs: Any) -> Any:
+    """A mode is off inside the function that it intercepts, which here calls the user's own."""
+    with mode:
+        return private.see_through(F.triplet_margin_with_distance_loss)(*args, **kwargs)

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import functools
+import sys
+import traceback
 from collections.abc import Callable, Sequence
 from contextlib import contextmanager, nullcontext
 from typing import Any, TypeVar
@@ -22,13 +24,15 @@ _RULES: dict[Any, Rule] = {}
 _WRITING_OPERATORS = {"__set__", "__setitem__"} | {
     f"__i{op}__" for op in ("add", "sub", "mul", "truediv", "floordiv", "pow", "mod", "and", "or")
 }
+_RELAYS = ("torch._tensor", "torch.overrides", "diffparams._core.rewrites")
 _METADATA = {"__set__", "requires_grad_", "detach_", "t_", "transpose_", "squeeze_", "unsqueeze_"}
 
 
 class HigherOrder(BaseException):
     """The code takes a gradient of its own, of ops that were chosen for one derivative only.
 
-    It must run again with more `passes`; its own `except Exception` must not stop that.
+    It must run again with more `passes` for the mode that is this signal's argument; its own
+    `except Exception` must not stop that.
     """
 
 
@@ -52,6 +56,15 @@ def writes(function: Any) -> bool:
     """Whether a torch function changes its first argument."""
     name = getattr(function, "__name__", "")
     return name in _WRITING_OPERATORS or (name.endswith("_") and not name.endswith("__"))
+
+
+def caller() -> tuple[str, str]:
+    """The package and the name of the function that called the intercepted op."""
+    for frame, _line in traceback.walk_stack(sys._getframe(1)):
+        module, name = frame.f_globals.get("__name__", ""), frame.f_code.co_name
+        if name != "__torch_function__" and not module.startswith(_RELAYS):
+            return module.partition(".")[0], name
+    return "", ""
 
 
 class Rewrites(TorchFunctionMode):
@@ -146,7 +159,7 @@ class Rewrites(TorchFunctionMode):
         return func(*args, **kwargs)
 
     def _is_constant(self) -> bool:
-        return self._recording and not torch.is_grad_enabled()
+        return self._recording and not torch.is_grad_enabled() and caller()[0] != "diffparams"
 
     def _without_tangents(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         """Forward mode ignores a model's own `no_grad`, and would disagree with `backward`."""
