@@ -178,3 +178,42 @@ def test_a_graph_is_recorded_on_distinct_stand_ins():
     assert "silu" not in graph.code
     assert private.is_view(nodes[0].target)
     assert private.fake_value(nodes[0]).shape == (2, 3)
+
+
+def test_batching_and_conditions_are_seen_through_vmap():
+    def look(x):
+        assert private.is_batched(x)
+        assert not private.is_batched(ONE)
+        assert private.unbatched(x).requires_grad
+        private.assert_all(x >= 0, "negative")
+        return x * bool(private.IS_ALL_TRUE(x > 0))
+
+    assert vmap(look)(torch.tensor([1.0, 0.0], requires_grad=True)).tolist() == [0, 0]
+    with pytest.raises(RuntimeError, match="negative"):
+        vmap(look)(torch.tensor([1.0, -1.0], requires_grad=True))
+
+
+def test_a_tensor_of_the_innermost_grad_level_can_be_watched():
+    def slope(weight):
+        with pytest.raises(RuntimeError, match="captured"):
+            private.watch(ONE)
+        x = private.watch(ONE.clone())
+        return torch.autograd.grad(3 * weight * x, x, create_graph=True)[0]
+
+    assert grad(slope)(ONE) == 3
+
+
+def test_an_encoder_in_eval_mode_asks_whether_its_mask_fits_a_nested_tensor():
+    encoder = nn.TransformerEncoder(nn.TransformerEncoderLayer(2, 2, 2, batch_first=True), 1)
+    with Calls() as calls:
+        encoder.eval()(torch.ones(1, 2, 2), src_key_padding_mask=torch.tensor([[False, True]]))
+    assert private.MASK_FITS_NESTED_TENSOR in calls.seen
+
+
+def test_a_compiled_function_can_be_made_to_run_its_original(monkeypatch):
+    compiled = torch.compile(lambda x: 2 * x, backend=lambda *_: pytest.fail("it was compiled"))
+    eager = property(lambda _: "force_eager")
+    monkeypatch.setattr(private.compiler_stance(), "stance", eager)
+    assert compiled(ONE) == 2
+    with private.tracing_through_compiled_functions():
+        assert private.record_graph(compiled, private.stand_ins([ONE]))(ONE) == 2
