@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import itertools
 from functools import partial
 
 import torch
@@ -42,6 +43,36 @@ def loop(net: nn.Module, batches: Batch) -> Run:
     return run
 
 
+def pfl_round(net: nn.Module, batches: Batch) -> Run:
+    """Each call is the next iteration of one simulation; only the first also evaluates."""
+    from pfl import algorithm, hyperparam, metrics
+    from pfl.aggregate import SimulatedBackend
+    from pfl.data import FederatedDataset
+    from pfl.data.dataset import Dataset
+    from pfl.model.pytorch import PyTorchModel
+
+    central, (count, _, size) = copy.deepcopy(net), batches[1].shape
+    central.loss = lambda *batch, **_: cross_entropy(central, batch)
+    central.metrics = lambda x, y, **_: {"examples": metrics.Summed(len(x))}
+    model = PyTorchModel(central, torch.optim.SGD, torch.optim.SGD(central.parameters(), 1.0))
+    users = [Dataset([t.flatten(0, 1) for t in client]) for client in zip(*batches, strict=True)]
+    federated = FederatedDataset(users.__getitem__, itertools.cycle(range(count)).__next__)
+    backend, averaging = SimulatedBackend(federated, None), algorithm.FederatedAveraging()
+    local = hyperparam.NNTrainHyperParams(
+        local_batch_size=size, local_num_epochs=1, local_learning_rate=LR
+    )
+    scoring, iterations = hyperparam.NNEvalHyperParams(local_batch_size=None), itertools.count(1)
+
+    def run() -> Result:
+        central.load_state_dict(net.state_dict())
+        plan = algorithm.NNAlgorithmParams(next(iterations), 10**9, count, None)
+        averaging.run(plan, backend, model, local, scoring, send_metrics_to_platform=False)
+        return central.state_dict()
+
+    run()
+    return run
+
+
 def fedavg(widths: tuple[int, ...], device: torch.device) -> Workload:
     net = mlp(*widths).to(device)
     x = torch.randn(100, 10, 10, 784, device=device)
@@ -56,6 +87,7 @@ def fedavg(widths: tuple[int, ...], device: torch.device) -> Workload:
         "loop": partial(loop, *job),
         "ours": partial(ours, *job),
         "ours-compiled": partial(ours, *job, compile=True),
+        "pfl": partial(pfl_round, *job),
     }
     contenders = {name: Contender(build, read=change) for name, build in builders.items()}
     model = "-".join(map(str, widths))

@@ -49,8 +49,11 @@ class Average:
         for slot, change in changes.items():
             if self._has_zeros:
                 change = weighting.zeroed(change, weighting.ignored(shares, finite))
+            # BatchNorm's statistics are constants, and its kernel refuses ones with a graph.
+            constant = slot >= self._blueprint.buffers.start and not change.requires_grad
             with private.without_autocast():
-                part = torch.tensordot(shares.to(change), change, dims=1)
+                factors = (shares.detach() if constant else shares).to(change)
+                part = torch.tensordot(factors, change, dims=1)
             self._totals[slot] = self._totals[slot] + part if slot in self._totals else part
 
     def _change(self, slot: int, stacked: Tensor) -> Tensor:

@@ -147,8 +147,8 @@ def test_a_shared_model_takes_one_state_or_one_per_client():
 
 @pytest.mark.parametrize("compile", [False, True])
 def test_gradients_flow_through_rounds_to_rate_weights_and_data(compile):
-    net, held_out = mlp(), batch(4)
-    data = [batch(steps, 2) for steps in ((2, 2, 2) if compile else (1, 3, 2))]
+    net, held_out = mlp(*[nn.BatchNorm1d(12)] * (not compile)), batch(4)
+    data = [batch(steps, 4) for steps in ((2, 2, 2) if compile else (1, 3, 2))]
     lr = torch.tensor(0.3, dtype=torch.float64, requires_grad=True)
     weights = torch.tensor([1.0, 0.0, 3.0], dtype=torch.float64, requires_grad=True)
     clients = dp.clients([dp.per_step((x.requires_grad_(), y)) for x, y in data])
