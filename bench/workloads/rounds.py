@@ -46,8 +46,8 @@ def loop(net: nn.Module, batches: Batch) -> Run:
 def pfl_round(net: nn.Module, batches: Batch) -> Run:
     """Each call is the next iteration of one simulation; only the first also evaluates."""
     from pfl import algorithm, hyperparam, metrics
-    from pfl.aggregate import SimulatedBackend
-    from pfl.data import FederatedDataset
+    from pfl.aggregate.simulate import SimulatedBackend
+    from pfl.data.federated_dataset import FederatedDataset
     from pfl.data.dataset import Dataset
     from pfl.model.pytorch import PyTorchModel
 

@@ -217,3 +217,26 @@ def test_a_compiled_function_can_be_made_to_run_its_original(monkeypatch):
     assert compiled(ONE) == 2
     with private.tracing_through_compiled_functions():
         assert private.record_graph(compiled, private.stand_ins([ONE]))(ONE) == 2
+
+
+def test_flat_vmap_maps_with_random_numbers_per_row():
+    doubled, noise, shared = private.flat_vmap(
+        lambda row: (2 * row, torch.rand_like(row), ONE), [torch.arange(3.0)]
+    )
+    assert (doubled.tolist(), shared.tolist()) == ([0, 2, 4], [1, 1, 1])
+    assert len(noise.unique()) == 3
+
+
+def test_an_op_beneath_the_transforms_sees_all_clients_at_once():
+    shapes, x = [], torch.arange(6.0).view(2, 3)
+
+    def scale(rows, factor):
+        shapes.append(rows.shape)
+        return rows * factor
+
+    def loss(factor, row):
+        assert private.unwrapped(row).shape == x.shape
+        return private.beneath_transforms(scale, row, factor) @ (factor * torch.ones(2))
+
+    slopes = vmap(grad(loss), in_dims=(None, 1))(2 * ONE, x)
+    assert (shapes, slopes.tolist()) == ([(3, 2)], [6, 10, 14])
