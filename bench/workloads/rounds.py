@@ -47,8 +47,8 @@ def pfl_round(net: nn.Module, batches: Batch) -> Run:
     """Each call is the next iteration of one simulation; only the first also evaluates."""
     from pfl import algorithm, hyperparam, metrics
     from pfl.aggregate.simulate import SimulatedBackend
-    from pfl.data.federated_dataset import FederatedDataset
     from pfl.data.dataset import Dataset
+    from pfl.data.federated_dataset import FederatedDataset
     from pfl.model.pytorch import PyTorchModel
 
     central, (count, _, size) = copy.deepcopy(net), batches[1].shape

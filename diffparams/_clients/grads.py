@@ -8,15 +8,18 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from diffparams._clients import memory, passes, sizing, terms
-from diffparams._clients.batches import as_slice, held_tensors, in_order
+from diffparams._clients import factored, memory, passes, sizing, terms
+from diffparams._clients.batches import Clients, Group, as_slice, held_tensors, in_order
 from diffparams._clients.factored import Chunk
 from diffparams._clients.passes import Job, Positions
 from diffparams._clients.results import ClientGrads
+from diffparams._compile import function
 from diffparams._core import private, scope, trees
 from diffparams._core.gradient import Loss, unaliased
 from diffparams._core.model import Model
+from diffparams._core.per_step import PerStep
 
+_SMALL_RESULT = 2**22
 _WRITTEN_ALONE = 2**12
 """From this size, a scattered client's gradient goes straight to its row, not through a copy."""
 
@@ -66,7 +69,14 @@ def client_grads(
             job = _check_out(out, job, likes, in_place)
         elif job.expected is not None:
             _check_fits(job.expected[0], likes)
-        grads, rest = _written(job, likes, out) if in_place else _computed(job, likes)
+        if not in_place:
+            grads, rest = _computed(job, likes)
+        elif out is None and _is_one_small_program(job, likes):
+            task = (job.loss, job.model, job.batches, job.args, job.has_aux)
+            flat, rest = function.call(_as_matrix, *task, name="loss")
+            grads = memory.columns(flat.contiguous(), flat.shape[0], likes)
+        else:
+            grads, rest = _written(job, likes, out)
     names = dict(zip(job.model.params, grads, strict=True))
     buffers = dict(zip(job.model.buffers, rest["buffers"], strict=True))
     return ClientGrads(names, rest["losses"], buffers, rest["aux"])
@@ -86,6 +96,25 @@ def _computed(job: Job, likes: list[Tensor]) -> tuple[list[Tensor], Any]:
     found = list(passes.chunks(job, _dense, lambda _: (likes,)))
     grads = in_order([(positions, grads) for positions, (grads, _) in found], "grads")
     return unaliased(grads), in_order([(positions, r) for positions, (_, r) in found], "result")
+
+
+def _is_one_small_program(job: Job, likes: list[Tensor]) -> bool:
+    """A small result is quicker made inside the compiled call, even if that copies it once."""
+    if not job.compile or job.expected is None or isinstance(job.batches, (Clients, PerStep)):
+        return False
+    count = job.expected[0]
+    small = count * sum(like.nbytes for like in likes) < _SMALL_RESULT
+    if not small or any(like.dtype != likes[0].dtype for like in likes):
+        return False
+    everyone = Group(range(count), job.batches)
+    return count <= (job.chunk_size or passes.chunk_size(job, everyone, count, True))
+
+
+def _as_matrix(loss: Loss, model: Model, *task: Any) -> tuple[Tensor, Any]:
+    chunk = factored.run(loss, model, *task)
+    with private.without_autocast():
+        grads, rest = _dense(chunk, sizing.likes(model))
+        return torch.cat([grad.reshape(len(grad), -1) for grad in grads], 1), rest
 
 
 def _written(job: Job, likes: list[Tensor], out: ClientGrads | None) -> tuple[list[Tensor], Any]:
