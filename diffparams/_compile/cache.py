@@ -36,12 +36,29 @@ class _Entry:
     """Each is the tensor itself, or its index among those that the fingerprint finds."""
 
 
+class _Recent:
+    """A function's last key, in a form that is quicker to test than a new key is to make."""
+
+    def __init__(
+        self, kinds: list[Any], spec: Any, tensors: list[Tensor], variants: list[_Entry]
+    ) -> None:
+        self._rest, self.variants = [spec, private.default_device(), kinds], variants
+        dense = all(tensor.layout == torch.strided for tensor in tensors)
+        self._guard = private.guard(tensors) if dense else None
+
+    def fits(self, kinds: list[Any], skeleton: Skeleton, tensors: list[Tensor]) -> bool:
+        rest = [skeleton.spec, private.default_device(), kinds]
+        return self._guard is not None and rest == self._rest and self._guard(tensors)
+
+
 _entries: dict[Any, list[_Entry]] = {}
+_recent: dict[Any, _Recent] = {}
 
 
 def clear() -> None:
     """Forget every trace."""
     _entries.clear()
+    _recent.clear()
 
 
 def can_run_compiled() -> bool:
@@ -83,16 +100,21 @@ def find(
         else:
             roots.append(leaf.blueprint)
             kinds.append(leaf.is_model)
-    key = (skeleton.spec, *kinds, *map(_FACTS, tensors), _torch_state())
+    recent = _recent.get(kinds[0])
+    if recent is None or not recent.fits(kinds, skeleton, tensors):
+        key = (skeleton.spec, *kinds, *map(_FACTS, tensors), _torch_state())
+        recent = _Recent(kinds, skeleton.spec, tensors, _variants(key))
+        _recent[kinds[0]] = recent
+    variants = recent.variants
 
-    for entry in _entries.get(key, ()):
+    for entry in variants:
         state = entry.reads.fingerprint(roots)
         if state.facts == entry.facts:
             break
     else:
         with backends.lock:
             entry, state = _new_entry(fn, tensors, skeleton, roots, name)
-            _remember(key, entry, name)
+            _remember(variants, entry, name)
     if isinstance(entry.outcome, scope.Setback):
         with scope.Scope() as call:
             call.note(entry.outcome, "uncompiled")
@@ -100,17 +122,24 @@ def find(
     return entry.outcome, [state.tensors[c] if type(c) is int else c for c in entry.constants]  # type: ignore[misc]
 
 
-def _remember(key: Any, entry: _Entry, name: str) -> None:
-    variants = [entry, *_entries.pop(key, ())]
+def _variants(key: Any) -> list[_Entry]:
+    with backends.lock:
+        variants = _entries[key] = _entries.pop(key, [])
+        if len(_entries) > _MAX_KEYS:
+            del _entries[next(iter(_entries))]
+            _recent.clear()
+    return variants
+
+
+def _remember(variants: list[_Entry], entry: _Entry, name: str) -> None:
+    variants.insert(0, entry)
     if len(variants) == _MAX_VARIANTS:
         warnings.warn(
             f"diffparams: {name} was traced {_MAX_VARIANTS} times for the same shapes, because a "
             "Python number or object that it reads keeps changing. Pass that value as a tensor.",
             stacklevel=1,
         )
-    _entries[key] = variants[:_MAX_VARIANTS]
-    if len(_entries) > _MAX_KEYS:
-        del _entries[next(iter(_entries))]
+    del variants[_MAX_VARIANTS:]
 
 
 def _new_entry(

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Iterable, Sequence
+from itertools import chain
 from typing import Any
 
 import torch
@@ -13,6 +14,7 @@ from diffparams._core import private
 
 aten = torch.ops.aten
 
+_BUNDLED = 2**14
 _IDENTITIES = (aten.detach.default, aten.alias.default)
 _RESHAPES = (aten.view.default, aten._unsafe_view.default)
 
@@ -65,7 +67,7 @@ class Partition:
     Attributes:
         inputs: The placeholders of the forward graph.
         saved_inputs: The indices of the inputs that the backward graph takes first.
-        residuals: What it takes next; then come the cotangents.
+            Then come the residuals, then the cotangents.
     """
 
     def __init__(self, joint: fx.GraphModule, *, outputs: int, cotangents: int) -> None:
@@ -78,7 +80,8 @@ class Partition:
         self.outputs, self._gradients = list(results[:outputs]), list(results[outputs:])
         saved = self._choose_saved()
         self.saved_inputs = [index for index, node in enumerate(self.inputs) if node in saved]
-        self.residuals = [n for n in joint.graph.nodes if n in saved and n.op != "placeholder"]
+        residuals = [n for n in joint.graph.nodes if n in saved and n.op != "placeholder"]
+        self._bundles = _bundles(residuals)
 
     def _choose_saved(self) -> set[fx.Node]:
         """Save what autograd would, but redo views and such pointwise ops as need no more."""
@@ -108,7 +111,9 @@ class Partition:
 
     def forward(self) -> fx.GraphModule:
         """`inputs -> (*outputs, *residuals)`."""
-        return self._extract(self.inputs, self.outputs, self.residuals, zeros=set())
+        graph = fx.Graph()
+        new = {node: graph.placeholder(f"input_{i}") for i, node in enumerate(self.inputs)}
+        return self._extract(graph, new, self.outputs, self._bundles, zeros=set())
 
     def backward(self, present: Sequence[bool]) -> tuple[fx.GraphModule, list[bool]]:
         """The backward graph for the cotangents that are `present`, and which gradients it gives.
@@ -125,20 +130,26 @@ class Partition:
             elif zeros.intersection(parents):
                 zeros.add(node)
         gives = [node not in zeros for node in self._gradients]
-        inputs = [*(self.inputs[index] for index in self.saved_inputs), *self.residuals, *given]
+        inputs = [[self.inputs[index]] for index in self.saved_inputs]
+        inputs += self._bundles + [[node] for node in given]
+        graph = fx.Graph()
+        placeholders = [graph.placeholder(f"input_{index}") for index in range(len(inputs))]
+        new: dict[fx.Node, fx.Node] = {}
+        for bundle, placeholder in zip(inputs, placeholders, strict=True):
+            new |= _unpacked(graph, placeholder, bundle)
         gradients = [node for node in self._gradients if node not in zeros]
-        return self._extract(inputs, gradients, [], zeros), gives
+        return self._extract(graph, new, gradients, [], zeros), gives
 
     def _extract(
         self,
-        inputs: Sequence[fx.Node],
+        graph: fx.Graph,
+        new: dict[fx.Node, fx.Node],
         results: Sequence[fx.Node],
-        residuals: Sequence[fx.Node],
+        bundles: list[list[fx.Node]],
         zeros: set[fx.Node],
     ) -> fx.GraphModule:
-        graph = fx.Graph()
-        new = {node: graph.placeholder(f"input_{i}") for i, node in enumerate(inputs)}
-        needed = _ancestors([*results, *residuals], [*inputs, *zeros])
+        """Finish `graph`, which has the joint graph's nodes in `new` already."""
+        needed = _ancestors([*results, *chain(*bundles)], [*new, *zeros])
 
         def translate(node: fx.Node) -> fx.Node:
             if node not in new:
@@ -154,8 +165,38 @@ class Partition:
         # Results are contiguous, and share memory with nothing. Inductor drops needless copies.
         layout: Any = {"memory_format": torch.contiguous_format}
         copies = [graph.call_function(aten.clone.default, (translate(n),), layout) for n in results]
-        graph.output((*copies, *map(translate, residuals)))
+        graph.output((*copies, *(_packed(graph, [*map(translate, b)]) for b in bundles)))
         return reshaping(fx.GraphModule(self._joint, graph))
+
+
+def _bundles(residuals: list[fx.Node]) -> list[list[fx.Node]]:
+    """Group the small residuals, to travel as one vector: a tensor costs more than their data."""
+    groups: dict[Any, list[fx.Node]] = {}
+    for node in residuals:
+        value = private.fake_value(node)
+        small = 0 < value.numel() <= _BUNDLED and value.is_contiguous() and value.is_cpu
+        groups.setdefault(value.dtype if small else node, []).append(node)
+    # The largest first, which keeps them aligned for vector loads.
+    return [sorted(g, key=lambda n: -private.fake_value(n).numel()) for g in groups.values()]
+
+
+def _packed(graph: fx.Graph, nodes: list[fx.Node]) -> fx.Node:
+    if len(nodes) == 1:
+        return nodes[0]
+    vectors = [graph.call_function(aten.reshape.default, (node, [-1])) for node in nodes]
+    return graph.call_function(aten.cat.default, (vectors,))
+
+
+def _unpacked(graph: fx.Graph, vector: fx.Node, bundle: list[fx.Node]) -> dict[fx.Node, fx.Node]:
+    if len(bundle) == 1:
+        return {bundle[0]: vector}
+    nodes, start = {}, 0
+    for node in bundle:
+        value = private.fake_value(node)
+        piece = graph.call_function(aten.slice.Tensor, (vector, 0, start, start + value.numel()))
+        nodes[node] = graph.call_function(aten.reshape.default, (piece, list(value.shape)))
+        start += value.numel()
+    return nodes
 
 
 def _producer(node: fx.Node) -> Any:

@@ -73,7 +73,7 @@ class Program:
         """Run once, as an op of autograd's, and rebuild the function's result."""
         with private.without_autocast():
             if self.differentiable:
-                outputs = _Compiled.apply(self, *tensors, *constants)
+                outputs = _apply(self, *tensors, *constants)
             else:
                 with torch.no_grad():
                     outputs = self.forward(laid_out(tensors + constants))[0]
@@ -111,3 +111,6 @@ class _Compiled(torch.autograd.Function):
             for index, gradient in ctx.program.backward(ctx.saved_tensors, grads):
                 result[1 + index] = gradient
         return tuple(result)
+
+
+_apply = private.direct_apply(_Compiled)

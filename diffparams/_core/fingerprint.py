@@ -99,6 +99,10 @@ class Fingerprint:
 
     def _add_function(self, function: types.FunctionType) -> None:
         self.facts += (function.__code__, id(function.__globals__))
+        if function.__closure__ is None and objects.is_library(
+            function.__globals__.get("__name__")
+        ):
+            return
         for cell in function.__closure__ or ():
             self.add(objects.cell_value(cell))
         if function.__defaults__ or function.__kwdefaults__ or function.__dict__:

@@ -29,6 +29,7 @@ _IMMUTABLE_TYPE = 1 << 8
 _LIBRARIES = sys.stdlib_module_names | {"torch", "numpy", "optree", "sympy", "tqdm", "diffparams"}
 
 
+@functools.lru_cache(maxsize=4096)
 def is_library(module_name: str | None) -> bool:
     """Whether a Python module is one whose globals and classes users do not change."""
     package = (module_name or "").partition(".")[0]

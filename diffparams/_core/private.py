@@ -261,6 +261,23 @@ def without_autocast() -> contextlib.AbstractContextManager[Any]:
     return torch._C._DisableAutocast() if any_autocast() else contextlib.nullcontext()
 
 
+def guard(tensors: Sequence[Tensor]) -> Callable[[Sequence[Tensor]], bool]:
+    """A native test that tensors are like these in all but values, under the same global modes.
+
+    It may say no where it need not, as for one tensor given twice or a change of strides.
+    """
+    guards: Any = torch._C._dynamo.guards
+    sizes, strides = [list(t.shape) for t in tensors], [list(t.stride()) for t in tensors]
+    alike = guards.TensorGuards(*tensors, dynamic_dims_sizes=sizes, dynamic_dims_strides=strides)
+    modes, count = guards.GlobalStateGuard(), len(tensors)
+    return lambda others: len(others) == count and modes.check() and alike.check(*others)
+
+
+def direct_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
+    """`function.apply` without its Python wrapper, for use outside `torch.func` alone."""
+    return super(torch.autograd.Function, function).apply  # type: ignore[misc]
+
+
 def default_device() -> torch.device | None:
     """What `torch.set_default_device` chose, if anything; quicker than torch's own getter."""
     return torch.get_default_device() if torch._C._len_torch_function_stack() else None

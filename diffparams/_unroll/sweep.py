@@ -73,7 +73,7 @@ def run(loop: Loop) -> tuple[Any, Any] | None:
     plan = _Plan(program, carried, scanned, loop.length, loop.progress)
     with private.without_autocast():
         if program.differentiable:
-            outputs = _Sweep.apply(plan, *tensors, *constants)
+            outputs = _apply(plan, *tensors, *constants)
         else:
             with torch.no_grad():
                 outputs = _forward(plan, laid_out(tensors + constants))[0]
@@ -121,6 +121,9 @@ class _Sweep(torch.autograd.Function):
             ctx.tape = None
         with private.without_autocast():
             return None, *_backward(ctx.plan, tape, grads, ctx.size)
+
+
+_apply = private.direct_apply(_Sweep)
 
 
 def _backward(

@@ -137,6 +137,38 @@ def test_global_modes_are_read_and_suspended():
         assert forward_ad.unpack_dual(2 * forward_ad.make_dual(x, x)).tangent is None
 
 
+def test_a_guard_sees_metadata_and_modes_but_not_values():
+    x = torch.ones(2, 2)
+    fits = private.guard([x])
+    assert fits([x + 1])
+    others = [x[:1], x.double(), x.to("meta"), x.clone().requires_grad_(), x.to_sparse()]
+    assert not any(fits([other]) for other in others)
+    for mode in (torch.no_grad, torch.inference_mode, lambda: torch.autocast("cpu")):
+        with mode():
+            assert not fits([x])
+    with torch.autocast("cpu", torch.float16):
+        half = private.guard([x])
+    with torch.autocast("cpu", torch.bfloat16):
+        assert not half([x])
+    for change, new, old in [
+        (torch.set_default_dtype, torch.float64, torch.float32),
+        (torch.set_num_threads, 2, 1),
+    ]:
+        change(new)
+        fitted = fits([x])
+        change(old)
+        assert not fitted
+    with torch.no_grad():
+        quiet = private.guard([x])
+    with torch.inference_mode():
+        assert not quiet([x])
+
+
+def test_a_function_applied_directly_has_its_backward():
+    x = torch.ones((), requires_grad=True)
+    assert torch.autograd.grad(private.direct_apply(Double)(x), x)[0] == 2
+
+
 def test_a_function_mode_sees_the_ops_that_rules_are_keyed_on():
     layer, x = nn.utils.parametrizations.weight_norm(nn.Linear(2, 2)), torch.ones(1, 2)
     with Calls() as calls, torch.no_grad():
