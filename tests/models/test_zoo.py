@@ -15,7 +15,7 @@ from tests.models import FULL
 
 LR, STEPS = 0.1, 2
 EXACT = [name for name in zoo.CASES if name != "dropout"]
-QUICKLY_COMPILED = {"batch_norm_cumulative", "gru", "checkpointed", "python_branch", "hf_bert"}
+QUICKLY_COMPILED = {"batch_norm_cumulative", "checkpointed", "python_branch"}
 
 
 class Setting:
