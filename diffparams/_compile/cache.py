@@ -16,6 +16,7 @@ from diffparams._compile.program import Program
 from diffparams._compile.reads import Reads
 from diffparams._core import private, scope
 from diffparams._core.fingerprint import Fingerprint
+from diffparams._core.rewrites import Rewrites
 from diffparams._core.trees import Constant, Skeleton
 
 _MAX_KEYS = 256
@@ -62,8 +63,10 @@ def clear() -> None:
 
 
 def can_run_compiled() -> bool:
-    """Under a transform or in another trace, a function must show its ops one by one."""
-    return not (private.transforms_active() or private.forward_mode_active() or scope.tracing())
+    """Under a transform, in another trace or in a loss, a function must show its ops one by one."""
+    if private.transforms_active() or private.forward_mode_active() or scope.tracing():
+        return False
+    return not any(isinstance(mode, Rewrites) for mode in private.function_modes())
 
 
 def _torch_state() -> tuple[Any, ...]:
@@ -100,6 +103,8 @@ def find(
         else:
             roots.append(leaf.blueprint)
             kinds.append(leaf.is_model)
+    if any(private.GLOBAL_MODULE_HOOKS):
+        roots.append(private.GLOBAL_MODULE_HOOKS)
     recent = _recent.get(kinds[0])
     if recent is None or not recent.fits(kinds, skeleton, tensors):
         key = (skeleton.spec, *kinds, *map(_FACTS, tensors), _torch_state())
@@ -170,7 +175,8 @@ def _new_entry(
         raise RuntimeError(
             f"{name} does something else each time it runs: it advances a counter, an iterator, a "
             "cache or a random generator that is not torch's own. Compiled code would repeat the "
-            "first run. Pass what changes in as a tensor, or do not compile."
+            "first run. Pass what changes in as a tensor. A cache of tensors now holds the trace's "
+            "stand-ins: clear it, and fill it with one uncompiled call first."
         )
     state = reads.fingerprint(roots)
     places = {id(tensor): index for index, tensor in enumerate(state.tensors)}

@@ -189,11 +189,18 @@ class _NoValueOps(private.DispatchMode):
         self.script: list[str] = []
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if torch.Tag.data_dependent_output in func.tags:
-            _refuse_read([arg for arg in args if isinstance(arg, Tensor)])
+        kwargs = kwargs or {}
         with reads.paused():
-            self.script.append(f"{func} {_described(func, [*args, *(kwargs or {}).values()])}")
-            return func(*args, **(kwargs or {}))
+            operands = [t for t in objects.nested([args, kwargs], set()) if isinstance(t, Tensor)]
+            if torch.Tag.data_dependent_output in func.tags:
+                _refuse_read(operands)
+            self.script.append(f"{func} {_described(func, [*args, *kwargs.values()])}")
+            if func is torch.ops.aten.lift_fresh.default or all(map(private.is_fake, operands)):
+                return func(*args, **kwargs)
+            # Fake mode really runs some ops on captured tensors alone, and remembers the result.
+            if private.is_mutating(func) and not private.is_fake(kwargs.get("out", operands[0])):
+                raise RuntimeError(_WRITES)
+            return private.without_value(func(*args, **kwargs))
 
 
 def _described(op: Any, value: Any) -> Any:

@@ -328,12 +328,15 @@ class _Remembered:
         self._values = list(chain.from_iterable(table.values() for table in self._filled))
         self._views = [table.values() for table in self._filled]
         self._facts = list(map(_FACTS, tensors))
+        self._children = list(root.modules())[1:]
+        self._classes = [part.cls for part in blueprint.parts]
 
-    def is_current(self) -> bool:
+    def is_current(self, root: nn.Module) -> bool:
         return (
             list(chain.from_iterable(self._filled)) == self._keys
             and all(map(operator.is_, chain.from_iterable(self._views), self._values))
             and not any(self._empty)
+            and [type(root), *map(type, self._children)] == self._classes
             and list(map(_FACTS, self.tensors)) == self._facts
         )
 
@@ -345,7 +348,7 @@ _remembered: dict[int, _Remembered] = {}
 def take_apart(module: nn.Module) -> tuple[Blueprint, list[Tensor]]:
     """The blueprint of `module` as it is now, and its tensors in the blueprint's order."""
     known = _remembered.get(id(module))
-    if known is not None and known.is_current():
+    if known is not None and known.is_current(module):
         return known.blueprint, known.tensors
     blueprint, tensors = _take_apart(module)
     _remembered.pop(id(module), None)

@@ -286,6 +286,17 @@ def default_device() -> torch.device | None:
 # Modules, functions and pytrees
 
 
+def function_modes() -> list[Any]:
+    """The active `TorchFunctionMode`s."""
+    return torch.overrides._get_current_function_mode_stack()
+
+
+GLOBAL_MODULE_HOOKS: list[dict[int, Any]] = [
+    getattr(torch.nn.modules.module, f"_global_{kind}_hooks")
+    for kind in ("forward_pre", "forward", "backward_pre", "backward")
+]
+
+
 def has_step_hooks(optimizer: torch.optim.Optimizer) -> bool:
     """Whether hooks of its own run before or after this optimiser's `step`."""
     return bool(optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks)
@@ -334,6 +345,13 @@ def is_fake(tensor: Tensor) -> bool:
 def is_literal(tensor: Tensor) -> bool:
     """Whether a trace knows the value, because it was computed from Python numbers alone."""
     return isinstance(tensor, FakeTensor) and tensor.constant is not None
+
+
+def without_value(result: Any) -> Any:
+    """An op's result, no longer `is_literal`."""
+    if isinstance(result, FakeTensor):
+        result.constant = None
+    return result
 
 
 def stand_ins(tensors: Sequence[Tensor], *, keep_strides: bool = False) -> list[Tensor]:
@@ -389,6 +407,11 @@ def node_of(tensor: Tensor) -> fx.Node:
 def is_view(op: Any) -> bool:
     """Whether an ATen op returns a view of its first argument."""
     return isinstance(op, torch._ops.OpOverload) and op.is_view
+
+
+def is_mutating(op: Any) -> bool:
+    """Whether an ATen op writes to an argument."""
+    return op._schema.is_mutable
 
 
 def inductor_decompositions() -> dict[Any, Callable[..., Any]]:

@@ -126,6 +126,13 @@ def test_train_mode_and_layer_options_are_seen(captured):
     assert_close(compiled(-X), -X / 4)
 
 
+def test_a_global_module_hook_is_seen():
+    compiled = dp.compile(nn.Identity())
+    compiled(X)
+    with nn.modules.module.register_module_forward_hook(lambda module, inputs, out: 2 * out):
+        assert_close(compiled(X), 2 * X)
+
+
 def test_one_tensor_given_twice_is_not_merged():
     other = X
     compiled = dp.compile(lambda a, b: a + 10 * b + 100 * other)

@@ -71,7 +71,7 @@ def test_a_captured_tensor_that_needs_a_gradient_is_refused():
     assert_close(dp.compile(lambda x: x * weight.detach())(torch.ones(2)), torch.ones(2))
 
 
-CAPTURED = torch.tensor([1.0, 2.0])
+CAPTURED, SCALAR = torch.tensor([1.0, 2.0]), torch.tensor(1.0)
 
 
 @pytest.mark.parametrize(
@@ -79,6 +79,8 @@ CAPTURED = torch.tensor([1.0, 2.0])
     [
         lambda x: x if x.sum() > 0 else -x,
         lambda x: x * CAPTURED.sum().item(),
+        lambda x: x * (SCALAR * 2).item(),
+        lambda x: x * float(torch.tensor(2.0) + SCALAR),
         lambda x: x * CAPTURED.tolist()[0],
         lambda x: x * float(CAPTURED.numpy()[0]),
         lambda x: x * torch.tensor([CAPTURED[0], CAPTURED[1]]),
@@ -88,6 +90,7 @@ CAPTURED = torch.tensor([1.0, 2.0])
 def test_reading_values_runs_uncompiled_with_one_warning_at_the_line(fn):
     for x in (torch.tensor([1.0, 2.0]), torch.tensor([-3.0, 1.0])):
         CAPTURED.add_(1)
+        SCALAR.add_(1)
         with pytest.warns(UserWarning, match="uncompiled") as caught:
             assert_close(dp.compile(fn)(x), fn(x))
         assert [(w.filename, w.lineno) for w in caught] == [(__file__, fn.__code__.co_firstlineno)]
@@ -95,15 +98,17 @@ def test_reading_values_runs_uncompiled_with_one_warning_at_the_line(fn):
 
 def test_writes_to_arguments_captured_tensors_and_grad_happen_once_uncompiled():
     x, total, net = torch.zeros(2), torch.zeros(2), nn.Linear(2, 1)
+    count = torch.tensor(0)
     for fn, argument in [
         (lambda x: x[:1].add_(1), x),
         (lambda x: total.add_(x), x),
+        (lambda x: count.add_(1), x),
         (lambda net: net(x).sum().backward(), net),
         (lambda net: dp.accumulate(net, {"bias": torch.ones(1)}), net),
     ]:
         with pytest.warns(UserWarning, match="uncompiled"):
             dp.compile(fn)(argument)
-    assert (x.tolist(), total.tolist(), net.bias.grad) == ([1, 0], [1, 0], 2)
+    assert (x.tolist(), total.tolist(), count, net.bias.grad) == ([1, 0], [1, 0], 1, 2)
 
 
 def test_a_bug_surfaces_as_itself():
@@ -118,6 +123,12 @@ def test_transforms_see_through_compiled_code():
     assert torch.func.jvp(cube, (x,), (x,))[1] == 24
     assert torch.func.vmap(cube)(x.expand(2)).tolist() == [8, 8]
     assert dp.compile(lambda x: cube(x) + 1)(x) == 9
+
+
+def test_a_compiled_loss_can_be_differentiated_twice():
+    net = nn.Linear(1, 1, bias=False)
+    slope = dp.gradient(dp.compile(lambda net, _: net.weight.sum() ** 3), net, None).grads["weight"]
+    assert_close(torch.autograd.grad(slope, net.weight)[0], 6 * net.weight)
 
 
 def test_a_backward_pass_that_compiled_code_lacks_is_refused():

@@ -99,6 +99,7 @@ def test_functional_sees_every_change_since_the_last_call():
         lambda: setattr(net[1], "negative_slope", 0.7),
         lambda: setattr(net[0], "bias", nn.Parameter(torch.ones(2))),
         lambda: net.append(nn.Tanh()),
+        lambda: setattr(net[2], "__class__", nn.Sigmoid),
         lambda: net[0].weight.requires_grad_(False),
         lambda: net[0].register_forward_hook(lambda module, inputs, out: out * 3),
     ]

@@ -172,6 +172,7 @@ def test_a_function_applied_directly_has_its_backward():
 def test_a_function_mode_sees_the_ops_that_rules_are_keyed_on():
     layer, x = nn.utils.parametrizations.weight_norm(nn.Linear(2, 2)), torch.ones(1, 2)
     with Calls() as calls, torch.no_grad():
+        assert private.function_modes() == [calls]
         layer(x)
         vmap(Double.apply)(x)
         private.see_through(F.softsign)(x)
@@ -200,7 +201,8 @@ def test_a_graph_is_recorded_on_distinct_stand_ins():
 
     def fn(a, b):
         assert private.is_literal(torch.tensor(2.0))
-        assert not private.is_literal(a)
+        assert not private.is_literal(private.without_value(torch.tensor(2.0)))
+        assert private.is_mutating(torch.ops.aten.add_.Tensor)
         assert private.digest(x) != private.digest(ONE)
         nodes.append(private.node_of(a.t()))
         return F.silu(a - b)
