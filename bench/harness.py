@@ -109,7 +109,9 @@ def _check(
     """Check two calls: the later ones take another path than the first, and see what it left."""
     row.error = 0.0
     if row.first_call_seconds is None:
-        row.error = relative_error(contender.read(_first_call(row, run, device)), expected)
+        # Held through the second call, which could otherwise reuse its memory without it counting.
+        first = _first_call(row, run, device)
+        row.error = relative_error(contender.read(first), expected)
     if not contender.warm:
         second = relative_error(contender.read(_weighed(row, run, device)), expected)
         row.error = max(row.error, second)

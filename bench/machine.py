@@ -14,6 +14,8 @@ from typing import Any
 
 import torch
 
+_M_ARENA_MAX = -8
+
 
 def confine(threads: int, device: torch.device) -> None:
     """Hold the process to `threads` cores: JAX has no setting that limits all of its threads."""
@@ -29,6 +31,8 @@ def confine(threads: int, device: torch.device) -> None:
     if threads == 1:
         # On one core, handing work to another thread would only cost JAX time.
         os.environ["JAX_CPU_ENABLE_ASYNC_DISPATCH"] = "false"
+        # malloc_trim does not shrink other threads' arenas, which would hide JAX's memory.
+        ctypes.CDLL(None).mallopt(_M_ARENA_MAX, 1)
 
 
 def uses_cpu_time(device: torch.device) -> bool:
