@@ -7,7 +7,6 @@ from diffparams._clients.results import ClientGrads
 from diffparams._clients.stats import ClientStats, client_stats
 from diffparams._compile.function import compile
 from diffparams._core.accumulate import accumulate
-from diffparams._core.gradient import Gradient, gradient
 from diffparams._core.model import Model, functional
 from diffparams._core.per_step import per_step
 from diffparams._core.stacking import detach, ravel, stack, unstack
@@ -17,6 +16,8 @@ from diffparams._recipes.federated import Round, federated_round
 from diffparams._recipes.inner import Adapted
 from diffparams._recipes.maml import Tasks, maml
 from diffparams._recipes.report import Report
+from diffparams._taps.gradient import Gradient, gradient
+from diffparams._taps.taps import Taps, tap
 from diffparams._unroll.step_grads import iter_step_grads, step_grads
 from diffparams._unroll.unroll import unroll
 from diffparams.updaters._base import Updater
@@ -29,6 +30,7 @@ __all__ = [
     "Model",
     "Report",
     "Round",
+    "Taps",
     "Tasks",
     "Updater",
     "accumulate",
@@ -49,6 +51,7 @@ __all__ = [
     "ravel",
     "stack",
     "step_grads",
+    "tap",
     "unroll",
     "unstack",
     "updaters",

@@ -3,70 +3,18 @@
 from __future__ import annotations
 
 import contextlib
+import contextvars
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor, nn
 
-from diffparams._core import binding, checks, custom_functions, graphs, private, scope, trees
+from diffparams._core import binding, custom_functions, graphs, private, scope, trees
 from diffparams._core import model as models
-from diffparams._core.model import Model, functional
-from diffparams._core.pytrees import record
+from diffparams._core.model import Model
 
 Loss = Callable[..., Any]
-
-
-@record
-class Gradient:
-    """The result of `gradient`.
-
-    Attributes:
-        loss: The scalar loss.
-        grads: A dict keyed like `model.params`, with zeros where the loss ignores a parameter.
-        model: The model with the buffers that the forward pass left behind.
-        aux: The loss's second output with `has_aux=True`, else None.
-    """
-
-    loss: Tensor
-    grads: dict[str, Tensor]
-    model: Model
-    aux: Any
-
-
-def gradient(
-    loss: Loss,
-    model: Model | nn.Module,
-    batch: Any,
-    *,
-    args: tuple[Any, ...] = (),
-    has_aux: bool = False,
-) -> Gradient:
-    """Differentiate `loss(net, batch, *args)` by the model's trainable parameters.
-
-    The result is itself differentiable, unless under `torch.no_grad()`. No `.grad` is touched.
-
-    Args:
-        loss: Returns a scalar, or `(scalar, aux)` with `has_aux=True`.
-        model: One Model or module.
-        batch: Any pytree.
-        args: Further inputs of the loss: constant for this gradient, differentiable from outside.
-        has_aux: Whether the loss also returns a pytree to pass on.
-
-    Example:
-        >>> def loss(net, x):
-        ...     return net(x).sum()
-        >>> dp.gradient(loss, nn.Linear(2, 1), torch.tensor([3.0, 4.0])).grads
-        {'weight': tensor([[3., 4.]]), 'bias': tensor([1.])}
-    """
-    model, args = functional(model), checks.check_args(args)
-    checks.check_loss(loss, model)
-    models.check_single(model, "gradient()")
-    checks.check_devices(model=model, batch=batch, args=args)
-    with scope.Scope():
-        found = differentiate(loss, model, batch, args, has_aux=has_aux)
-    grads = dict(zip(model.params, unaliased(found.dense(model)), strict=True))
-    return Gradient(found.loss, grads, models.with_tensors(model, buffers=found.buffers), found.aux)
 
 
 class Probe(Protocol):
@@ -84,6 +32,15 @@ class Probe(Protocol):
     @property
     def covers_params(self) -> bool:
         """Whether a gradient by one of `targets` shows that a parameter was used."""
+
+
+_probes: contextvars.ContextVar[Sequence[Probe] | None]
+_probes = contextvars.ContextVar("probes", default=None)
+
+
+def running_probes() -> Sequence[Probe] | None:
+    """Those of the innermost gradient that is being taken, or None if none is."""
+    return _probes.get()
 
 
 class Differentiated(NamedTuple):
@@ -174,7 +131,7 @@ def differentiate(
 ) -> Differentiated:
     """`gradient` on checked arguments. With `first_order`, the gradient alone is a constant."""
     task = _Task(loss, model, batch, args, has_aux, first_order, torch.is_grad_enabled(), probes)
-    with scope.Scope(differentiable=True):
+    with scope.Scope(differentiable=True), _running(probes):
         if not private.transforms_active():
             return _with_plain_autograd(task)
         try:
@@ -183,6 +140,15 @@ def differentiate(
             if not binding.is_forbidden_write(error):
                 raise
         return _under_transforms(task, copy_batch=True)
+
+
+@contextlib.contextmanager
+def _running(probes: Sequence[Probe]) -> Iterator[None]:
+    token = _probes.set(probes)
+    try:
+        yield
+    finally:
+        _probes.reset(token)
 
 
 class _Task(NamedTuple):

@@ -8,6 +8,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import sys
+import traceback
 import types
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
@@ -203,6 +204,28 @@ def node_number(node: Any) -> int:
     return node._sequence_nr()
 
 
+running_node: Callable[[], Any] = torch._C._current_autograd_node
+"""The node whose backward pass this thread is running, or None."""
+backward_pass_id: Callable[[], int] = torch._C._current_graph_task_id
+
+
+keeps_graph_after_backward: Callable[[], bool] = _autograd._get_current_graph_task_keep_graph
+
+
+def will_run(node: Any) -> bool:
+    """Whether the running backward pass gives a gradient to the leaf that `node` belongs to."""
+    try:
+        return torch._C._will_engine_execute_node(node)
+    except RuntimeError:
+        # It declines to answer just when `torch.autograd.grad` was asked for this leaf.
+        return True
+
+
+def view_base(tensor: Tensor) -> Tensor | None:
+    """The tensor of which autograd takes this one for a view."""
+    return tensor._base
+
+
 def custom_function_of(node: Any) -> Any:
     """The `autograd.Function` subclass behind an autograd node, or None."""
     return getattr(node, "_forward_cls", None)
@@ -317,6 +340,30 @@ def tracing_through_compiled_functions() -> contextlib.AbstractContextManager[An
     from torch._dynamo import config
 
     return config.patch(error_on_nested_fx_trace=False)
+
+
+def call_override(module: torch.nn.Module) -> Any:
+    """What `module(...)` runs in place of `plain_call`, or None. `Module.compile` sets it."""
+    return module._compiled_call_impl
+
+
+def set_call_override(module: torch.nn.Module, call: Any) -> None:
+    if call is None:
+        vars(module).pop("_compiled_call_impl", None)
+    else:
+        vars(module)["_compiled_call_impl"] = call
+
+
+def plain_call(module: torch.nn.Module) -> Callable[..., Any]:
+    """The module's `forward` with its hooks."""
+    return module._call_impl
+
+
+def running_modules() -> Iterator[torch.nn.Module]:
+    """The modules that this thread is in a call of, the innermost first."""
+    for frame, _ in traceback.walk_stack(sys._getframe(1)):
+        if frame.f_code is torch.nn.Module._call_impl.__code__:
+            yield frame.f_locals["self"]
 
 
 @functools.cache

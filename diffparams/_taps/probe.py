@@ -1,0 +1,115 @@
+"""The records of `taps=`, taken in the backward pass that gives the parameters' gradients."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from diffparams._core import private, pytrees, trees
+from diffparams._core.gradient import Differentiated, Loss, differentiate
+from diffparams._core.model import Model
+from diffparams._taps.names import Names
+from diffparams._taps.records import Call, copied, copies, grad_tree
+from diffparams._taps.sites import Site, is_differentiable
+from diffparams._taps.watcher import Arguments, Watcher
+
+Records = dict[str, list[Call]]
+
+
+def differentiate_with_taps(
+    loss: Loss, model: Model, batch: Any, args: tuple[Any, ...], has_aux: bool, names: Sequence[str]
+) -> tuple[Differentiated, Records]:
+    """`differentiate`, and the records for `names`."""
+    if not names:
+        return differentiate(loss, model, batch, args, has_aux=has_aux), {}
+    probe = TapProbe(loss, tuple(names))
+    found = differentiate(probe.loss, model, batch, args, has_aux=has_aux, probes=[probe])
+    return found, found.probed[0]
+
+
+class _Pending(NamedTuple):
+    name: str
+    arguments: Arguments
+    leaves: list[Any]
+    spec: pytrees.TreeSpec
+    sites: list[tuple[Site, list[Any]] | None]
+    """For each leaf that has a gradient, its site and the site's edges."""
+
+
+class TapProbe:
+    """The `Probe` that watches the private copy on which `loss` runs."""
+
+    covers_params = False
+    watcher: _Collector
+
+    def __init__(self, loss: Loss, names: tuple[str, ...]) -> None:
+        self._loss, self._names = loss, names
+
+    def watch(self, params: list[Tensor]) -> contextlib.AbstractContextManager[Any]:
+        self._start = private.next_node_number()
+        # A zero that is a variable on the parameters' level, whichever transform that is.
+        self._zero = params[0].flatten()[:0].sum().real
+        return contextlib.nullcontext()
+
+    def loss(self, net: nn.Module, *rest: Any) -> Any:
+        self.watcher = _Collector(net, self._names, self._zero, self._start)
+        with self.watcher.reading():
+            return trees.isolated(self._loss)(net, *rest)
+
+    def targets(self) -> list[Any]:
+        watcher = self.watcher
+        # A checkpoint may still replay calls, which must not add records.
+        self._pending = list(watcher.pending)
+        for name in self._names:
+            watcher.check(name)
+        return [edge for p in self._pending for site in p.sites if site for edge in site[1]]
+
+    def read(self, grads: Sequence[Tensor | None]) -> Records:
+        records: Records = {name: [] for name in self._names}
+        rest = iter(grads)
+        for name, (inputs, kwargs), leaves, spec, sites in self._pending:
+            own: list[Tensor | None] = []
+            for leaf, found in zip(leaves, sites, strict=True):
+                grad = found and found[0].gradient([next(rest) for _ in found[1]])
+                own.append(found and (torch.zeros_like(leaf) if grad is None else grad.clone()))
+            records[name].append(
+                Call(inputs, spec.unflatten(leaves), grad_tree(spec, leaves, own), kwargs)
+            )
+        return records
+
+
+class _Collector(Watcher):
+    def __init__(self, net: nn.Module, names: tuple[str, ...], zero: Tensor, start: int) -> None:
+        super().__init__(net, Names(net, names))
+        self._zero, self._start = zero, start
+        self._levels = private.transforms()
+        self.pending: list[_Pending] = []
+
+    def is_recording(self) -> bool:
+        if torch.is_grad_enabled() and private.transforms() != self._levels:
+            raise RuntimeError(
+                "A tensor named in taps is computed under a torch.func transform inside the loss, "
+                "and cannot be taken out of it. Tap the transform's result instead."
+            )
+        return torch.is_grad_enabled()
+
+    def copy_arguments(self, arguments: Arguments) -> Arguments:
+        return copied(arguments, torch.clone)
+
+    def _is_inside(self, tensor: Tensor) -> bool:
+        """Whether the tensor has a node that was made by this very loss."""
+        return tensor.grad_fn is not None and private.node_number(tensor.grad_fn) >= self._start
+
+    def variable(self, tensor: Tensor) -> Tensor:
+        return tensor if self._is_inside(tensor) else tensor + self._zero.to(tensor)
+
+    def begin(self, name: str, arguments: Arguments, value: Any) -> Callable[[], None]:
+        leaves, spec = pytrees.flatten(value)
+        sites = [Site(t) if is_differentiable(t) and self._is_inside(t) else None for t in leaves]
+        pairs = [site and (site, site.edges(t)) for site, t in zip(sites, leaves, strict=True)]
+        pending = _Pending(name, arguments, copies(leaves, torch.clone), spec, pairs)  # type: ignore[arg-type]
+        return lambda: self.pending.append(pending)
