@@ -10,6 +10,7 @@ from diffparams._core.accumulate import accumulate
 from diffparams._core.model import Model, functional
 from diffparams._core.per_step import per_step
 from diffparams._core.stacking import detach, ravel, stack, unstack
+from diffparams._curvature.kfac import KFAC
 from diffparams._recipes.adapt import adapt
 from diffparams._recipes.check import check
 from diffparams._recipes.federated import Round, federated_round
@@ -23,6 +24,7 @@ from diffparams._unroll.unroll import unroll
 from diffparams.updaters._base import Updater
 
 __all__ = [
+    "KFAC",
     "Adapted",
     "ClientGrads",
     "ClientStats",

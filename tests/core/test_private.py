@@ -192,6 +192,48 @@ def test_module_and_optimiser_internals():
     assert private.has_step_hooks(optimizer)
 
 
+def test_tangents_can_be_stopped_where_a_mode_sees_no_grad():
+    with Calls() as calls, torch.no_grad():
+        pass
+    assert calls.seen == [private.SET_GRAD_ENABLED] * 2
+    with forward_ad.dual_level():
+        dual = forward_ad.make_dual(ONE, ONE)
+        with private.forward_grad(True):
+            private.set_forward_grad(False)
+            stopped = 2 * dual
+        assert forward_ad.unpack_dual(stopped).tangent is None
+        assert forward_ad.unpack_dual(2 * dual).tangent == 2
+
+
+def test_a_hook_can_ask_about_the_running_backward_pass():
+    x, w = torch.ones(2, 2).unbind()
+    y, seen = x.requires_grad_() * w.requires_grad_(), []
+    node = torch.autograd.graph.get_gradient_edge(w).node
+
+    def look(_):
+        assert private.running_node() is y.grad_fn
+        facts = private.will_run(node), private.keeps_graph_after_backward()
+        seen.append((private.backward_pass_id(), facts))
+
+    y.register_hook(look)
+    torch.autograd.grad(y.sum(), x, retain_graph=True)
+    torch.autograd.grad(y.sum(), w, retain_graph=True)
+    y.sum().backward()
+    assert list(dict(seen).values()) == [(False, True), (True, True), (True, False)]
+    assert private.running_node() is None
+    assert (private.view_base(y[0]) is y, private.view_base(y)) == (True, None)
+
+
+def test_a_modules_call_can_be_overridden_and_found_on_the_stack():
+    net, running = nn.Sequential(nn.Identity()), []
+    net[0].register_forward_hook(lambda *_: running.extend(private.running_modules()))
+    private.set_call_override(net, lambda x: 2 * private.plain_call(net)(x))
+    assert net(ONE) == 2
+    assert running == [net[0], net]
+    private.set_call_override(net, None)
+    assert (net(ONE), private.call_override(net)) == (1, None)
+
+
 def test_a_graph_is_recorded_on_distinct_stand_ins():
     x, nodes = torch.ones(2, 3).T, []
     a, b = private.stand_ins([x, x])

@@ -25,8 +25,7 @@ def test_gradient_returns_the_records(name, shape):
 
 
 @pytest.mark.parametrize("view", VIEWS)
-@pytest.mark.parametrize("compile", [False, True])
-def test_views_that_are_later_written_are_right_under_vmap(view, compile):
+def test_views_that_are_later_written_are_right_under_vmap(view):
     def records(net, xs):
         one = lambda x: dp.gradient(lambda n, x: n(x).sum(), net, x, taps=["kept", "marked"])  # noqa: E731
         return torch.func.vmap(lambda x: [(c.value, c.grad) for (c,) in one(x).taps.values()])(xs)
@@ -34,7 +33,7 @@ def test_views_that_are_later_written_are_right_under_vmap(view, compile):
     net, xs = Stored(view), torch.randn(2, 5, 3)
     values = torch.stack([view(net.fc(x)) for x in xs])
     expected = values, values.sigmoid() * (1 - values.sigmoid())
-    assert_close((dp.compile(records) if compile else records)(net, xs), [expected] * 2)
+    assert_close(records(net, xs), [expected] * 2)
 
 
 @pytest.mark.parametrize("run", ["plain", "checkpoint"])

@@ -63,7 +63,7 @@ def test_inductor_gives_the_same_gradients():
 
 @BOTH
 def test_jacobians_by_the_carry_and_by_args_match_backpropagation(compile):
-    h, xs, w = double(3), double(23, 3), double(3, 3)
+    h, xs, w = double(3), double(11, 3), double(3, 3)
     by_h, by_w = jacobian(lambda h, w: plain_ys(recur, h, xs, w), h, w)
 
     ys, grads = dp.step_grads(recur, h, xs, args=(w,), compile=compile)

@@ -1,0 +1,1 @@
+"""Layer 2: Kronecker-factored curvature."""
