@@ -21,6 +21,7 @@ from diffparams._core import private, scope, trees
 from diffparams._core.gradient import Loss, differentiate
 from diffparams._core.model import Model
 from diffparams._core.vectorise import vectorise
+from diffparams._taps.probe import Tapped, differentiate_any
 from diffparams._taps.uses import Convolution, Linear, Use, Uses
 
 _GRAPH_ACCESS = {
@@ -57,7 +58,7 @@ def run(loss: Loss, model: Model, batches: Any, args: tuple[Any, ...], has_aux: 
 
     def one(model: Model, batch: Any) -> Chunk:
         # In the fallback loop, each client may use other weights.
-        if key not in call.looping and not private.any_autocast():
+        if key not in call.looping and not (private.any_autocast() or isinstance(loss, Tapped)):
             recorder = _Recorder(graphless)
             try:
                 found = differentiate(loss, model, batch, args, has_aux=has_aux, probes=[recorder])
@@ -69,7 +70,7 @@ def run(loss: Loss, model: Model, batches: Any, args: tuple[Any, ...], has_aux: 
                     pairs = zip(found.probed[0], found.grads, strict=True)
                     terms = [own if grad is None else [*own, Dense(grad)] for own, grad in pairs]
                     return Chunk(terms, found.loss, found.buffers, found.aux)
-        found = differentiate(loss, model, batch, args, has_aux=has_aux)
+        found = differentiate_any(loss, model, batch, args, has_aux)
         return Chunk([[Dense(g)] for g in found.dense(model)], found.loss, found.buffers, found.aux)
 
     with scope.Scope() as call:
@@ -81,7 +82,7 @@ def run_alone(
 ) -> Chunk:
     """`run` for one client of a shared model, with plain autograd, which starts up quicker."""
     batch = trees.map_tensors(lambda tensor: tensor[0], batches)
-    found = differentiate(loss, model, batch, args, has_aux=has_aux)
+    found = differentiate_any(loss, model, batch, args, has_aux)
     terms = [[Dense(grad[None])] for grad in found.dense(model)]
     rest = trees.map_tensors(lambda tensor: tensor[None], (found.loss, found.buffers, found.aux))
     return Chunk(terms, *rest)

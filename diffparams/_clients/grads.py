@@ -18,6 +18,8 @@ from diffparams._core import private, scope, trees
 from diffparams._core.gradient import Loss, unaliased
 from diffparams._core.model import Model
 from diffparams._core.per_step import PerStep
+from diffparams._taps.names import check_names
+from diffparams._taps.probe import Tapped
 
 _SMALL_RESULT = 2**22
 _WRITTEN_ALONE = 2**12
@@ -31,6 +33,7 @@ def client_grads(
     *,
     args: tuple[Any, ...] = (),
     has_aux: bool = False,
+    taps: Iterable[str] = (),
     chunk_size: int | None = None,
     create_graph: bool = False,
     out: ClientGrads | None = None,
@@ -44,6 +47,7 @@ def client_grads(
         batches: A pytree with the clients along axis 0, or `clients(...)`.
         args: Further inputs of the loss, which all clients share.
         has_aux: Whether the loss also returns a pytree, to be stacked over the clients.
+        taps: Names, as for `Taps`, whose records to return too, stacked over the clients.
         chunk_size: How many clients to run at a time, which bounds the memory for activations.
             By default it suits the shapes and the device.
         create_graph: Keep the result differentiable. Inside a loop, `compile` or a `torch.func`
@@ -62,6 +66,9 @@ def client_grads(
         tensor([ 5., 10.])
     """
     job = passes.checked_job(loss, model, batches, args, has_aux, chunk_size, compile)
+    if tapped := check_names(taps, "taps"):
+        stand_in: Any = Tapped(loss, has_aux, tapped)
+        job = job._replace(loss=stand_in, has_aux=True)
     with torch.set_grad_enabled(passes.keeps_graph(create_graph)), scope.Scope():
         likes = sizing.likes(job.model)
         in_place = memory.is_eager() and not torch.is_grad_enabled()
@@ -79,7 +86,8 @@ def client_grads(
             grads, rest = _written(job, likes, out)
     names = dict(zip(job.model.params, grads, strict=True))
     buffers = dict(zip(job.model.buffers, rest["buffers"], strict=True))
-    return ClientGrads(names, rest["losses"], buffers, rest["aux"])
+    aux, records = rest["aux"].values() if tapped else (rest["aux"], {})
+    return ClientGrads(names, rest["losses"], buffers, aux, records)
 
 
 def _rest(chunk: Chunk) -> dict[str, Any]:

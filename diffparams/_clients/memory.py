@@ -5,8 +5,6 @@ from __future__ import annotations
 import collections
 import functools
 import math
-import os
-import pathlib
 import weakref
 from collections.abc import Sequence
 
@@ -15,6 +13,7 @@ import torch
 from torch import Tensor
 
 from diffparams._core import private, scope
+from diffparams._core.memory import total
 
 _HUGE = 2**22
 """From this size NumPy asks for huge pages. Torch does not, and faults once per 4 kB."""
@@ -22,20 +21,6 @@ _HUGE = 2**22
 _MOST_SPARE = 2**28
 _spare: collections.deque[np.ndarray] = collections.deque(maxlen=1)
 """The memory of the last result to be freed. Faulting in new pages can cost more than the pass."""
-
-_CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
-
-
-@functools.cache
-def total(device: torch.device) -> float:
-    """The device's memory in bytes; infinite where that cannot be known."""
-    if device.type == "cpu" and hasattr(os, "sysconf"):
-        files = [path for path in map(pathlib.Path, _CONTAINER_LIMITS) if path.exists()]
-        limits = [int(text) for path in files if (text := path.read_text().strip()).isdigit()]
-        return min([os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES"), *limits])
-    if device.type in ("cuda", "xpu"):
-        return torch.get_device_module(device).get_device_properties(device).total_memory
-    return torch.mps.recommended_max_memory() if device.type == "mps" else math.inf
 
 
 def check_fits(count: int, likes: Sequence[Tensor], what: str, way_out: str) -> None:

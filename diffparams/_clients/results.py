@@ -13,6 +13,7 @@ from diffparams._clients import memory, weighting
 from diffparams._clients.weighting import Weights
 from diffparams._core import private
 from diffparams._core.pytrees import record
+from diffparams._taps.probe import Records
 
 
 @record
@@ -24,12 +25,14 @@ class ClientGrads:
         losses: Shape `[clients]`.
         buffers: The buffers that each client's forward pass left behind.
         aux: The loss's second output with `has_aux=True`, else None.
+        taps: For each name in `taps`, the records of its calls.
     """
 
     grads: dict[str, Tensor]
     losses: Tensor
     buffers: dict[str, Tensor]
     aux: Any
+    taps: Records
 
     def _rows(self) -> list[Tensor]:
         return [grad.reshape(len(grad), math.prod(grad.shape[1:])) for grad in self.grads.values()]

@@ -17,7 +17,9 @@ def total(device: torch.device) -> int:
     """The device's bytes, used or not; `sys.maxsize` where they cannot be found out."""
     if device.type in ("cuda", "xpu"):
         return torch.get_device_module(device).get_device_properties(device).total_memory
-    if device.type == "meta" or not hasattr(os, "sysconf"):
+    if device.type == "mps":
+        return torch.mps.recommended_max_memory()
+    if device.type != "cpu" or not hasattr(os, "sysconf"):
         return sys.maxsize
     limits = [Path(path).read_text().strip() for path in _CONTAINER_LIMITS if Path(path).exists()]
     physical = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")

@@ -31,6 +31,31 @@ def differentiate_with_taps(
     return found, found.probed[0]
 
 
+class Tapped(NamedTuple):
+    """Stands in for a loss whose `aux` is `{"aux": the loss's own, "taps": the records}`."""
+
+    loss: Loss
+    has_aux: bool
+    names: tuple[str, ...]
+
+    @property
+    def __code__(self) -> Any:
+        """What tells one loss from another, where their memory is measured."""
+        return getattr(self.loss, "__code__", type(self.loss)), self.names
+
+
+def differentiate_any(
+    loss: Loss | Tapped, model: Model, batch: Any, args: tuple[Any, ...], has_aux: bool
+) -> Differentiated:
+    """`differentiate`, for a loss that may be `Tapped`."""
+    if not isinstance(loss, Tapped):
+        return differentiate(loss, model, batch, args, has_aux=has_aux)
+    found, records = differentiate_with_taps(
+        loss.loss, model, batch, args, loss.has_aux, loss.names
+    )
+    return found._replace(aux={"aux": found.aux, "taps": records})
+
+
 class _Pending(NamedTuple):
     name: str
     arguments: Arguments

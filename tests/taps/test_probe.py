@@ -98,3 +98,51 @@ def test_a_mark_under_a_transform_inside_the_loss_is_refused():
 def test_an_unknown_name_raises_with_its_near_matches(name, match):
     with pytest.raises(ValueError, match=f"Did you mean {match}"):
         dp.gradient(squares, Twice(), torch.ones(3), taps=[name])
+
+
+@pytest.mark.parametrize(
+    "options", [{}, {"chunk_size": 1}, {"chunk_size": 2}, {"compile": True}, {"create_graph": True}]
+)
+def test_client_grads_returns_each_clients_records(options):
+    net, xs = mlp(inplace=True), torch.randn(3, 5, 3)
+    found = dp.client_grads(squares, net, xs, taps=["0", "0.weight"], **options)
+    values, grads = map(torch.stack, zip(*(by_hand(net, x) for x in xs), strict=True))
+    for (call,) in found.taps.values():
+        assert_close((call.inputs[0], call.value, call.grad), (xs, values, grads))
+        assert call.grad.requires_grad == ("create_graph" in options)
+    assert_close(found.grads, oracles.plain_client_grads(squares, net, xs)[1])
+    assert found.aux is None
+
+
+def test_stacked_models_aux_and_listed_clients_share_one_vectorised_pass():
+    runs = []
+
+    def loss(net, x):
+        runs.append(None)
+        return dp.tap(net(x), "out").square().sum(), x.sum()
+
+    nets, xs = [mlp() for _ in range(3)], torch.randn(3, 5, 3)
+    found = dp.client_grads(loss, dp.stack(nets), dp.clients(list(xs)), has_aux=True, taps=["out"])
+    assert_close(
+        found.taps["out"][0].grad,
+        2 * torch.stack([net(x) for net, x in zip(nets, xs, strict=True)]),
+    )
+    assert_close(found.aux, xs.sum((1, 2)))
+    assert len(runs) == 1
+
+
+def test_records_survive_the_fallback_loop():
+    def loss(net, x):
+        return squares(net, x if x.sum() > -1e9 else -x)
+
+    net, xs = mlp(), torch.randn(2, 5, 3)
+    with pytest.warns(UserWarning, match="in a loop"):
+        (call,) = dp.client_grads(loss, net, xs, taps=["0"]).taps["0"]
+    assert_close(call.grad, torch.stack([by_hand(net, x)[1] for x in xs]))
+
+
+def test_records_of_unequal_clients_are_refused_by_name():
+    with pytest.raises(ValueError, match="cannot be stacked.*taps"):
+        dp.client_grads(
+            squares, mlp(), dp.clients([torch.ones(2, 3), torch.ones(4, 3)]), taps=["0"]
+        )
