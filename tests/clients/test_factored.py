@@ -200,3 +200,31 @@ def test_convolutions_and_lookups_are_twice_differentiable(compile):
         return as_matrix(plain_client_grads(loss, net, list(ids))[1]).square().sum()
 
     assert_gradient(found.flat().square().sum(), oracle, net.parameters())
+
+
+@pytest.mark.parametrize(
+    ("last", "options"),
+    [
+        (-100, {}),
+        (1, {"ignore_index": 1}),
+        (1, {"label_smoothing": 0.1}),
+        (1, {"reduction": "sum"}),
+    ],
+)
+def test_cross_entropy_keeps_its_options(last, options):
+    data = [(x, torch.tensor([0, 2, last])) for x, _ in batches(3, 3)]
+    assert_exact(lambda net, b: F.cross_entropy(net(b[0]), b[1], **options), mlp(), data)
+
+
+@pytest.mark.parametrize("wrong", [-1, 3])
+def test_an_index_out_of_range_raises(wrong):
+    ids = torch.tensor([[0, wrong], [0, 1]])
+    with pytest.raises(IndexError):
+        dp.client_grads(loss, nn.Linear(1, 3), (torch.ones(2, 2, 1), ids))
+    for model in (nn.Embedding(3, 2), dp.stack([nn.Embedding(3, 2)] * 2)):
+        with pytest.raises(IndexError):
+            dp.client_grads(lambda net, ids: net(ids).sum(), model, ids)
+
+
+def test_a_narrow_layer_on_many_rows_is_exact():
+    assert_exact(loss, nn.Linear(10, 3, bias=False).double(), batches(400, 400, 400))

@@ -222,3 +222,16 @@ def test_stats_never_make_a_gradient_per_client():
     with torch.profiler.profile(profile_memory=True, acc_events=True) as profile:
         dp.client_stats(loss, net, (x, y), clip=1.0, gram=True)
     assert max(event.cpu_memory_usage for event in profile.events()) < 4 * net[1].weight.nbytes
+
+
+def test_clients_of_many_rare_shapes_keep_their_buffers_and_aux():
+    def with_size(net, batch):
+        return loss(net, batch), batch[1].numel() * torch.ones(())
+
+    net, sizes = mlp(nn.BatchNorm1d(12)), [4, 2, 3, 4, 5, 6, 7, 2, 8, 9, 10, 4]
+    data = batches(*sizes)
+    found = dp.client_grads(with_size, net, dp.clients(data), has_aux=True)
+    assert_close((found.losses, found.grads), plain_client_grads(loss, net, data))
+    after = [plain_gradient(loss, net, batch)[2] for batch in data]
+    assert_close(found.buffers, dp.stack(dict(net.named_buffers()) for net in after))
+    assert found.aux.tolist() == sizes
