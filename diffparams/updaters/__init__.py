@@ -5,8 +5,9 @@ from diffparams.updaters._adaptive import Adadelta, Adagrad, RMSprop, Rprop
 from diffparams.updaters._clip import Clip
 from diffparams.updaters._export import to_torch
 from diffparams.updaters._import import from_torch
-from diffparams.updaters._learned import LSTM, MLP, Coordinatewise, MetaSGD
+from diffparams.updaters._learned import Coordinatewise, MetaSGD
 from diffparams.updaters._matrix import Adafactor, Muon
+from diffparams.updaters._networks import LSTM, MLP
 from diffparams.updaters._sgd import ASGD, SGD
 
 __all__ = [

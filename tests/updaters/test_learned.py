@@ -43,8 +43,8 @@ learned = pytest.mark.parametrize("make", LEARNED.values(), ids=LEARNED)
 
 
 def test_lstm_is_a_stack_of_lstm_cells_on_log_and_sign_inputs():
-    updater, params = LSTM(4), {"w": torch.zeros(5)}
-    grads = torch.tensor([0.0, 1e-6, -1e-5, 0.3, -40.0])
+    updater, params = LSTM(4), {"w": torch.zeros(505)}
+    grads = torch.cat([torch.tensor([0.0, 1e-6, -1e-5, 0.3, -40.0]), torch.randn(500)])
     inputs = torch.tensor(
         [
             (math.log(abs(g)) / 10, math.copysign(1, g))
