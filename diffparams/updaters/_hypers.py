@@ -116,24 +116,26 @@ class PerParameter(nn.Module):
     def __init__(self, entries: Mapping[str, Any]) -> None:
         super().__init__()
         self._is_schedule = any(map(callable, entries.values()))
+        # Tuples, which unlike dicts let a module be taken apart once and remembered.
         self._names = tuple(entries)
-        self._constants = {}
-        for name, value in entries.items():
-            if isinstance(value, (nn.Parameter, nn.Module)):
-                *path, last = _path(name).split(".")
-                owner: nn.Module = self
-                for part in path:
-                    if not hasattr(owner, part):
-                        owner.add_module(part, nn.Module())
-                    owner = getattr(owner, part)
-                setattr(owner, last, value)
-            else:
-                self._constants[name] = value
+        self._paths = tuple(
+            _path(name) if isinstance(value, (nn.Parameter, nn.Module)) else None
+            for name, value in entries.items()
+        )
+        pairs = list(zip(self._paths, entries.values(), strict=True))
+        self._constants = tuple(None if path else value for path, value in pairs)
+        for path, value in pairs:
+            if path:
+                _register(self, path, value)
 
     def __getitem__(self, name: str) -> Any:
-        if name in self._constants or name not in self._names:
-            return self._constants[name]
-        return operator.attrgetter(_path(name))(self)
+        if name not in self._names:
+            raise KeyError(name)
+        return self._at(self._names.index(name))
+
+    def _at(self, index: int) -> Any:
+        path = self._paths[index]
+        return operator.attrgetter(path)(self) if path else self._constants[index]
 
     def __iter__(self) -> Iterator[str]:
         return iter(self._names)
@@ -145,16 +147,25 @@ class PerParameter(nn.Module):
         return self._names
 
     def values(self) -> list[Any]:
-        return [self[name] for name in self._names]
+        return list(map(self._at, range(len(self))))
 
     def items(self) -> list[tuple[str, Any]]:
-        return [(name, self[name]) for name in self._names]
+        return list(zip(self._names, self.values(), strict=True))
 
     def __repr__(self) -> str:
         return f"PerParameter({len(self)} entries)"
 
 
-_TAKEN = frozenset({*dir(PerParameter), "training", "_names", "_constants", "_is_schedule"})
+_TAKEN = frozenset(dir(PerParameter({})))
+
+
+def _register(owner: nn.Module, path: str, value: nn.Parameter | nn.Module) -> None:
+    *parents, last = path.split(".")
+    for part in parents:
+        if not hasattr(owner, part):
+            owner.add_module(part, nn.Module())
+        owner = getattr(owner, part)
+    setattr(owner, last, value)
 
 
 def _path(name: str) -> str:
