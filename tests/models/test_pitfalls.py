@@ -234,6 +234,20 @@ def test_edges_of_a_domain_give_plain_torch_s_values_and_a_second_derivative(kin
     assert_meta_gradient(loss, net, batches, steps=1)
 
 
+def test_rewritten_ops_take_every_spelling_of_their_keywords():
+    def loss(net, x):
+        out = net(x)
+        terms = (
+            F.cosine_similarity(out, x, axis=-1),
+            torch.linalg.norm(out, axis=1, keepdims=True) ** 2,
+            out * F.one_hot(input=x.argmax(1), num_classes=3),
+            torch.det(input=out) + torch.slogdet(input=out)[1] / 10,
+        )
+        return sum(term.mean() for term in terms)
+
+    assert_meta_gradient(loss, nn.Linear(3, 3), torch.randn(2, 3, 3), steps=1)
+
+
 BAD_INPUT = {
     "one_hot": (lambda out, y: out * F.one_hot(y, 4), "Class values must be smaller"),
     "cross_entropy": (F.cross_entropy, "out of bounds"),

@@ -66,9 +66,9 @@ def _bilinear(
 
 
 @rewrites(F.one_hot)
-def _one_hot(mode: Rewrites, tensor: Tensor, num_classes: int = -1) -> Any:
+def _one_hot(mode: Rewrites, input: Tensor, num_classes: int = -1) -> Any:
     """`scatter` refuses a class that is out of range; a comparison would give a row of zeros."""
-    if not (mode.batched or mode.traced) or num_classes < 1 or tensor.dtype != torch.int64:
+    if not (mode.batched or mode.traced) or num_classes < 1 or input.dtype != torch.int64:
         return NotImplemented
-    zeros = torch.zeros(*tensor.shape, num_classes, dtype=tensor.dtype, device=tensor.device)
-    return zeros.scatter(-1, tensor.unsqueeze(-1), 1)
+    zeros = torch.zeros(*input.shape, num_classes, dtype=input.dtype, device=input.device)
+    return zeros.scatter(-1, input.unsqueeze(-1), 1)

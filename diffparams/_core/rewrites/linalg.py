@@ -70,7 +70,8 @@ def _factors(matrix: Tensor) -> tuple[Tensor, Tensor]:
 
 
 @rewrites(linalg.det, torch.det, Tensor.det)
-def _det(mode: Rewrites, A: Tensor, *, out: Any = None) -> Any:
+def _det(mode: Rewrites, A: Any = None, *, input: Any = None, out: Any = None) -> Any:
+    A = input if A is None else A
     if not _applies(mode, A, out):
         return NotImplemented
     sign, diagonal = _factors(A)
@@ -78,7 +79,8 @@ def _det(mode: Rewrites, A: Tensor, *, out: Any = None) -> Any:
 
 
 @rewrites(linalg.slogdet, torch.slogdet, Tensor.slogdet)
-def _slogdet(mode: Rewrites, A: Tensor, *, out: Any = None) -> Any:
+def _slogdet(mode: Rewrites, A: Any = None, *, input: Any = None, out: Any = None) -> Any:
+    A = input if A is None else A
     if not _applies(mode, A, out):
         return NotImplemented
     sign, diagonal = _factors(A)

@@ -25,6 +25,8 @@ _WRITING_OPERATORS = {"__set__", "__setitem__"} | {
     f"__i{op}__" for op in ("add", "sub", "mul", "truediv", "floordiv", "pow", "mod", "and", "or")
 }
 _RELAYS = ("torch._tensor", "torch.overrides", "diffparams._core.rewrites")
+_NUMPY_NAMES = {"axis": "dim", "keepdims": "keepdim", "x": "input"}
+"""Keywords that torch's native functions also accept."""
 _METADATA = {"__set__", "requires_grad_", "detach_", "t_", "transpose_", "squeeze_", "unsqueeze_"}
 
 
@@ -154,8 +156,10 @@ class Rewrites(TorchFunctionMode):
 
     def _call(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         rule = _RULES.get(func)
-        if rule is not None and (result := rule(self, *args, **kwargs)) is not NotImplemented:
-            return result
+        if rule is not None:
+            named = kwargs and {_NUMPY_NAMES.get(name, name): v for name, v in kwargs.items()}
+            if (result := rule(self, *args, **named)) is not NotImplemented:
+                return result
         return func(*args, **kwargs)
 
     def _is_constant(self) -> bool:
