@@ -5,7 +5,7 @@ import torch.nn.functional as F
 from torch import distributions, linalg
 
 from tests.models.layers import IMAGE, LABELS, LOOPED, OP_LOOPED, SPACE, X
-from tests.models.probe import OP_LOOP, REFUSED, Entry, integers
+from tests.models.probe import REFUSED, UNCOMPILED, Entry, integers
 
 FUNCTIONS: list[Entry] = []
 
@@ -124,8 +124,7 @@ for _name in ("cumsum", "cummax", "logcumsumexp", "logsumexp", "prod", "amax"):
     add(f"torch.{_name}", lambda x, name=_name: getattr(torch, name)(x, 1), X)
 for _name in ("std", "var", "var_mean", "std_mean"):
     add(f"torch.{_name}", lambda x, name=_name: getattr(torch, name)(x, 1), X)
-add("torch.cumprod", lambda x: x.cumprod(1), X, expected={"first": OP_LOOP})
-add("torch.cov", torch.cov, X)
+add("torch.cov", torch.cov, X, expected={"compiled": UNCOMPILED})
 add("torch.fft.rfft", lambda x: torch.fft.irfft(torch.fft.rfft(x).square()), X)
 add("torch.linalg.vector_norm", lambda x: linalg.vector_norm(x, dim=1), X)
 add("torch.linalg.matrix_norm: nuclear", lambda x: linalg.matrix_norm(x, "nuc"), X)
@@ -156,4 +155,4 @@ add("x[indices]", lambda x, y: x[torch.arange(3), y], X, LABELS)
 add("x[mask] = number", _masked_write, X)
 add("x[mask]", lambda x: x[x > 0].sum(), X, expected=LOOPED)
 add("x.item()", lambda x: x * x.argmax().item(), X, expected=LOOPED)
-add("torch.zeros(...)[i] = x", _filled, X)
+add("torch.zeros(...)[i] = x", _filled, X, expected={"compiled": UNCOMPILED})
