@@ -17,6 +17,12 @@ from diffparams._core import objects, private
 from diffparams._core.rewrites import Rewrites
 from diffparams._core.rewrites.mode import rule_for
 
+_BY_NUMBER = {
+    getattr(Tensor, name): getattr(torch.ops.aten, name).Scalar
+    for name in ("add", "sub", "mul", "div")
+}
+"""Torch wraps a Python number in a tensor, whose absent tangent then costs far more than the op."""
+
 
 class ForwardRules(Rewrites):
     """The rewrites, and a `torch.no_grad()` that stops tangents, which torch's own does not.
@@ -38,7 +44,10 @@ class ForwardRules(Rewrites):
     def __torch_function__(
         self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
-        if func is private.SET_GRAD_ENABLED:
+        by_number = func in _BY_NUMBER and not kwargs and len(args) == 2 and not self.traced
+        if by_number and type(args[1]) in (int, float) and args[0].is_floating_point():
+            self.needed, func = True, _BY_NUMBER[func]
+        elif func is private.SET_GRAD_ENABLED:
             self.needed = True
             if _called_by_user():
                 private.set_forward_grad(args[0])

@@ -21,9 +21,12 @@ from diffparams._unroll.tangents import Dual, Stepper, Tangents, advance
 
 _EAGER_BLOCK = 256
 """A tensor object takes far more memory than a scalar, so outputs are stacked this often."""
-_COMPILED_BLOCK = 32
-_COMPILED_NODES = 640
+_COMPILED_BLOCK = 64
+_COMPILED_NODES = 1024
 """Steps are joined into graphs of about this size, which bounds the time to compile."""
+_SMALL = 2**16
+_MAX_SIZES = 256
+_sizes: dict[Any, int] = {}
 
 
 class Rollout:
@@ -41,6 +44,7 @@ class Rollout:
         # `step` may itself be a module, whose tensors come first.
         constant: Tangents = [None] * (len(held) - (0 if by_carry else len(units)))
         self._shared = Dual(held, shared, constant if by_carry else constant + units)
+        self._settled = by_carry and basis.count * basis.nbytes <= _SMALL
         self._xs = trees.split(loop.xs)
         self._time = 0
         self._compile = loop.compile
@@ -48,15 +52,16 @@ class Rollout:
 
     def blocks(self, inspect: Callable[[Any], None]) -> Iterator[Dual]:
         """The stacked outputs of the whole loop, in pieces. `inspect` gets the first step's."""
-        size = 1
+        # The first step runs alone if it may be large, or may give the carry more tangents.
+        alone = not self._settled
+        size = self._block_size(self._loop.length - alone) if self._compile else 1
         while self._compile and (left := self._loop.length - self._time):
+            first = not self._time
             # Two graphs serve every length.
-            if (ys := self._compiled(1 if left % size else size)) is None:
+            if (ys := self._compiled(1 if left % size or (first and alone) else size)) is None:
                 break
-            if self._time == 1:
-                inspect(ys.tensors)
-                [(single, *_)] = self._programs.values()
-                size = max(1, min(_COMPILED_BLOCK, _COMPILED_NODES // single.size))
+            if first:
+                inspect([y[0] for y in ys.tensors])
             yield ys
         if self._time < self._loop.length:
             stepper = Stepper(self._repeats(), inspect)
@@ -88,15 +93,40 @@ class Rollout:
         self._time += size
         return ys
 
+    def _block_size(self, length: int) -> int:
+        """How many steps to compile as one: if it can be, a divisor of the first length met."""
+        step = self._loop.step
+        shapes = [tensor.shape for tensor in (*self._carry.tensors, *self._shared.tensors)]
+        key = (getattr(step, "__code__", type(step)), self._settled, *shapes)
+        if key not in _sizes:
+            if (found := self._program(self._slices(1), 1)) is None:
+                return 1
+            most = max(1, min(_COMPILED_BLOCK, _COMPILED_NODES // found[0].size))
+            if 2 * length <= most:
+                return 1
+            if len(_sizes) >= _MAX_SIZES:
+                _sizes.clear()
+            divisors = (size for size in range(most, most // 2, -1) if length % size == 0)
+            _sizes[key] = next(divisors, most // 2 + 1)
+        return _sizes[key]
+
+    def _program(
+        self, xs: list[Tensor], size: int
+    ) -> tuple[Program, list[Tensor], list[Tensor]] | None:
+        """With its shared inputs and its constants; None if the step must run uncompiled."""
+        tensors, _, tangents = self._carry
+        key = (size, *[None if t is None else t.requires_grad for t in (*tensors, *tangents)])
+        if key not in self._programs and not self._find(key, xs, size):
+            self._compile = False
+        return self._programs.get(key)
+
     def _compiled(self, size: int) -> Dual | None:
         """None if the step must run uncompiled."""
         carry, xs = self._carry, self._slices(size)
         state = [*carry.tensors, *(tangent for tangent in carry.tangents if tangent is not None)]
-        key = (size, *[t is None for t in carry.tangents], *[t.requires_grad for t in state])
-        if key not in self._programs and not self._find(key, xs, size):
-            self._compile = False
+        if (found := self._program(xs, size)) is None:
             return None
-        program, shared, constants = self._programs[key]
+        program, shared, constants = found
         results = _run(program, [*state, *[x.contiguous() for x in xs], *shared], constants)
         layout, edge = _layout(program, results), len(carry.tensors)
         parts = [None if index is None else results[index] for index in layout.places]

@@ -213,6 +213,18 @@ def test_a_constant_in_the_carry_does_not_turn_an_infinite_slope_into_nan(compil
     assert grads.tolist() == [0, 1, 4, 12]
 
 
+@pytest.mark.parametrize("size", [1, 2])
+def test_arithmetic_with_python_numbers_matches_backpropagation(size):
+    def step(y, _):
+        y = (0.5 + 3 * y - 1) / 4 + (2 - y) * 0.1 + 1 / (y * y + 2)
+        return y, y
+
+    y = double(size)
+    ys, grads = dp.step_grads(step, y, length=3)
+    assert_close(ys, plain_ys(step, y, range(3)))
+    assert_close(grads, jacobian(lambda y: plain_ys(step, y, range(3)), y)[0])
+
+
 def test_all_directions_see_the_same_random_numbers():
     ys, grads = dp.step_grads(lambda y, _: (y, F.dropout(y, 0.5)), torch.ones(8), length=3)
     assert_close(grads, torch.diag_embed(ys))
@@ -257,6 +269,7 @@ def test_compiled_graphs_serve_every_length():
 
     y = double()
     dp.step_grads(step, y, length=40, compile=True)
+    dp.step_grads(step, y, length=41, compile=True)
     known = set(cache._entries)
     _, grads = dp.step_grads(step, y, length=75, compile=True)
     assert set(cache._entries) == known
