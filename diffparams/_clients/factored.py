@@ -7,6 +7,8 @@ determines the use's term. Every other use reaches the weight itself, through au
 
 from __future__ import annotations
 
+import functools
+import weakref
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -98,7 +100,8 @@ class _Recorder(Uses):
         self.watch([])
 
     def watch(self, params: list[Tensor]) -> _Recorder:
-        super().__init__(params, self._record)
+        # A bound method would be a cycle, and keep each chunk's activations until a collection.
+        super().__init__(params, functools.partial(_Recorder._record, weakref.proxy(self)))
         self._level = private.innermost_level(), private.forward_mode_active()
         self._twins: dict[int, Tensor] = {}
         self._uses: list[Use] = []

@@ -20,6 +20,9 @@ from diffparams._core.gradient import Loss
 from diffparams._core.model import Model
 from diffparams._core.pytrees import record
 
+_MOST_PIECES = 4
+"""Small tensors that outlive their chunks split up the heap, which then grows with the clients."""
+
 
 @record
 class ClientStats:
@@ -89,11 +92,14 @@ def client_stats(
             return None if factors is None else select(factors, positions), *options
 
         totals: list[Any] = [None] * len(likes)
-        small, kept = [], []
+        small: list[tuple[Positions, Any]] = []
+        kept = []
         for positions, found in passes.chunks(job, _reduce, inputs):
             totals = [_add(*pair) for pair in zip(totals, found.sums, strict=True)]
             small.append((positions, (found.losses, found.norms)))
             kept.append((positions, found.kept))
+            if len(small) == _MOST_PIECES:
+                small = [(sorted(p for own, _ in small for p in own), in_order(small, "result"))]
         losses, norms = in_order(small, "result")
         weighting.check_finite(norms.isfinite(), factors, "gradient")
         sums = {

@@ -1,6 +1,7 @@
 """`clients(...)` and `client_stats`."""
 
 import copy
+import gc
 import weakref
 
 import pytest
@@ -235,3 +236,18 @@ def test_clients_of_many_rare_shapes_keep_their_buffers_and_aux():
     after = [plain_gradient(loss, net, batch)[2] for batch in data]
     assert_close(found.buffers, dp.stack(dict(net.named_buffers()) for net in after))
     assert found.aux.tolist() == sizes
+
+
+def test_a_chunks_activations_are_freed_without_the_garbage_collector():
+    net, hidden = mlp(), []
+    net[1].register_forward_hook(lambda layer, inputs, out: seen(out))
+
+    def seen(tensor):
+        hidden.append(weakref.ref(tensor))
+
+    gc.disable()
+    try:
+        dp.client_stats(loss, net, batch(4, 2), chunk_size=2)
+        assert [ref() is None for ref in hidden] == [True, True]
+    finally:
+        gc.enable()
