@@ -14,6 +14,7 @@ import diffparams as dp
 from bench import peers
 from bench.models import Batch
 from bench.workload import Contender, Result, Run
+from diffparams.methods import Checkpoint
 
 MOMENTUM = 0.9
 BETA1, BETA2, EPS = 0.9, 0.999, 1e-8
@@ -72,6 +73,7 @@ def contenders(job: Job) -> dict[str, Contender]:
         "loop": eager(partial(loop, rule=job.rule), job),
         "ours": eager(ours, job),
         "ours-compiled": Contender(partial(ours, job, compile=True)),
+        "ours-checkpoint": Contender(partial(ours, job, compile=True, method=Checkpoint())),
         "higher": higher,
         "torchopt": eager(with_torchopt, job),
         **peers.jax_layouts(job.net, partial(with_jax, job, remat=False)),

@@ -19,12 +19,14 @@ from diffparams._recipes.maml import Tasks, maml
 from diffparams._recipes.report import Report
 from diffparams._taps.gradient import Gradient, gradient
 from diffparams._taps.taps import Taps, tap
+from diffparams._unroll.pes import PES
 from diffparams._unroll.step_grads import iter_step_grads, step_grads
 from diffparams._unroll.unroll import unroll
 from diffparams.updaters._base import Updater
 
 __all__ = [
     "KFAC",
+    "PES",
     "Adapted",
     "ClientGrads",
     "ClientStats",

@@ -106,6 +106,17 @@ def flat_vmap(fn: Callable[..., Sequence[Tensor]], inputs: Sequence[Tensor]) -> 
         return [_functorch._remove_batch_dim(tensor, level, size, 0) for tensor in outputs]
 
 
+def needs_grad(tensor: Tensor) -> bool:
+    """Whether plain autograd, or any level of `torch.func.grad`, is recording for the tensor."""
+    return any(layer.requires_grad for layer in _layers(tensor))
+
+
+def on_plain(fn: Callable[..., Any], *tensors: Tensor) -> Any:
+    """`fn` of the `unwrapped` tensors, out of sight of the transforms and of autograd."""
+    with _outside_transforms(), torch.no_grad():
+        return fn(*map(unwrapped, tensors))
+
+
 def unwrapped(tensor: Tensor) -> Tensor:
     """The plain tensor inside every transform's wrapper, with all the mapped axes."""
     *_, plain = _layers(tensor)

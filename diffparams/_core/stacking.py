@@ -10,19 +10,7 @@ import torch
 from torch import Tensor
 
 from diffparams._core import checks, compare
-from diffparams._core.trees import Opened, Skeleton, split, split_like
-
-
-def _in_group(skeleton: Skeleton, group: str, *, outside: bool) -> list[bool]:
-    """For each tensor, whether it is in that group of a Model; `outside` if it is in no Model."""
-    flags = []
-    for leaf in skeleton.leaves:
-        if leaf is None:
-            flags.append(outside)
-        elif isinstance(leaf, Opened):
-            members = range(leaf.size)[getattr(leaf.blueprint, group)]
-            flags += [index in members for index in range(leaf.size)]
-    return flags
+from diffparams._core.trees import split, split_like
 
 
 def stack(trees: Iterable[Any]) -> Any:
@@ -52,8 +40,8 @@ def stack(trees: Iterable[Any]) -> Any:
             raise ValueError(f"stack() needs tensors like those of trees[0], but {how}.")
         rows.append(tensors)
 
-    frozen = _in_group(skeleton, "frozen", outside=False)
-    attributes = _in_group(skeleton, "attributes", outside=False)
+    frozen = skeleton.in_group("frozen", outside=False)
+    attributes = skeleton.in_group("attributes", outside=False)
 
     def join(column: tuple[Tensor, ...], is_frozen: bool, is_attribute: bool) -> Tensor:
         head = column[0]
@@ -110,7 +98,7 @@ def ravel(tree: Any) -> tuple[Tensor, Callable[[Tensor], Any]]:
         (torch.Size([8]), tensor([6., 7.]))
     """
     tensors, skeleton = split(tree, as_models=True)
-    chosen = [i for i, on in enumerate(_in_group(skeleton, "params", outside=True)) if on]
+    chosen = [i for i, on in enumerate(skeleton.in_group("params", outside=True)) if on]
     if not chosen:
         raise ValueError("ravel() got a tree with no tensor or trainable parameter.")
     checks.check_devices(tree=tree)

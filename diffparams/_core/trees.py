@@ -70,6 +70,17 @@ class Skeleton(NamedTuple):
                 flags += stacked_flags(leaf.blueprint, tensors[len(flags) : len(flags) + leaf.size])
         return flags
 
+    def in_group(self, group: str, *, outside: bool) -> list[bool]:
+        """For each tensor, whether its blueprint has it in `group`; `outside` if it has none."""
+        flags = []
+        for leaf in self.leaves:
+            if leaf is None:
+                flags.append(outside)
+            elif isinstance(leaf, Opened):
+                members = range(leaf.size)[getattr(leaf.blueprint, group)]
+                flags += [index in members for index in range(leaf.size)]
+        return flags
+
     def sizes(self) -> list[int]:
         """How many tensors each child of the root holds."""
         counts = (1 if leaf is None else getattr(leaf, "size", 0) for leaf in self.leaves)

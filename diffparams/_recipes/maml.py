@@ -4,10 +4,11 @@ from __future__ import annotations
 
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from diffparams._compile import function
-from diffparams._core import checks, scope, trees
+from diffparams._core import checks, private, scope, trees
 from diffparams._core.gradient import Loss, evaluate
 from diffparams._core.model import Model, functional
 from diffparams._core.per_step import PerStep
@@ -19,6 +20,7 @@ from diffparams._unroll.loop import Method
 from diffparams._unroll.reverse import Reverse
 from diffparams._unroll.unroll import DEFAULT_METHOD, check_method
 from diffparams.updaters._base import Updater
+from diffparams.updaters._rule import is_on
 
 
 @record
@@ -108,6 +110,7 @@ def _maml(
     stacked = bool(model.batch_shape)
     count = _task_count(model, support, query, state if stacked else None)
     steps = inner.step_count(support, steps, "support", axis=1)
+    _check_uncut(model, learner, method, steps)
     loss, updater, args = learner[:3]
     checks.check_devices(
         model=model, updater=updater, support=support, query=query, args=args, state=state
@@ -143,6 +146,16 @@ def _task_count(model: Model, support: Any, query: Any, state: Any) -> int:
     if state is not None:
         checks.axis_length(*trees.split(state), "state", "tasks", expected=(count, "the model"))
     return count
+
+
+def _check_uncut(model: Model, learner: Learner, method: Method, steps: int) -> None:
+    """The proximal term is a second path from the initial weights, which no method cuts."""
+    cut = steps and method._cuts_start(steps) and not is_on(learner.proximal)
+    if cut and torch.is_grad_enabled() and any(map(private.needs_grad, model.params.values())):
+        raise ValueError(
+            f"With {method} and {steps} steps, the initial weights would get no gradient. Pass "
+            "proximal=, or detach(model) to learn the updater alone."
+        )
 
 
 def _call(fn: Any, compile: bool, *args: Any) -> Any:

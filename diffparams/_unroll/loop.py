@@ -9,10 +9,13 @@ from typing import Any, NamedTuple
 from torch import Tensor
 from tqdm import tqdm
 
-from diffparams._core import compare, trees
+from diffparams._core import compare, private, trees
 from diffparams._core.trees import Constant, Skeleton
 
 Step = Callable[..., tuple[Any, Any]]
+
+_STATISTICS = ("running_mean", "running_var", "num_batches_tracked")
+"""Updating these does not change what a module computes while it is training."""
 
 
 class Loop(NamedTuple):
@@ -38,6 +41,10 @@ def times(length: int, progress: bool, *, backward: bool = False) -> Iterable[in
 class Method(abc.ABC):
     """How a loop is differentiated."""
 
+    def _cuts_start(self, length: int) -> bool:
+        """Whether the last carry of so many steps gives the first carry no gradient."""
+        return False
+
     @abc.abstractmethod
     def _run(self, loop: Loop) -> tuple[Any, Any]:
         """The last carry, and the outputs stacked along axis 0."""
@@ -59,6 +66,31 @@ def take_step(
             "Start from a carry of the final structure, shapes and dtypes."
         )
     return (new_tensors, new), out[1]
+
+
+def pure_step(carry: Any, x: Any, step: Step, args: tuple[Any, ...]) -> tuple[Any, Any]:
+    """One step, all of whose memory must be in the carry's tensors: it is compiled or replayed."""
+    before = trees.split(carry)
+    held, modules = trees.split((step, args))
+    versions = list(map(private.version, held))
+    (tensors, skeleton), y = take_step(step, before, x, args)
+    if how := compare.skeleton_difference(before[1], skeleton, "carry"):
+        raise RuntimeError(f"a Python value changes ({how}); carry it as a tensor.")
+    if modules.has_modules:
+        check_stateless((step, args), held, modules, versions)
+    return skeleton.fill(tensors), y
+
+
+def check_stateless(tree: Any, held: list[Tensor], old: Skeleton, versions: Any) -> None:
+    """Refuse a step that changed the modules in `tree`, whose tensors were `held`."""
+    tensors, new = trees.split(tree)
+    changed = compare.skeleton_difference(old, new, "") or any(
+        (now is not was or private.version(now) != version)
+        and not old.paths("")[index].endswith(_STATISTICS)
+        for index, (now, was, version) in enumerate(zip(tensors, held, versions, strict=True))
+    )
+    if changed:
+        raise RuntimeError("a module in args keeps state between steps; put that in the carry.")
 
 
 def _blank(skeleton: Skeleton) -> Skeleton:

@@ -28,10 +28,11 @@ class Reverse(Method):
                 "Pass compile=True to the loop, which compiles its step once."
             )
         result = sweep.run(loop) if loop.compile else None
-        return result or _plain_loop(loop)
+        return result or plain_loop(loop)
 
 
-def _plain_loop(loop: Loop) -> tuple[Any, Any]:
+def plain_loop(loop: Loop) -> tuple[Any, Any]:
+    """An ordinary Python loop."""
     carry = trees.split(loop.carry)
     xs, x_skeleton = trees.split(loop.xs)
     columns = [x.unbind() for x in xs]

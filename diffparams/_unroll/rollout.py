@@ -15,8 +15,7 @@ from diffparams._core import compare, private, pytrees, scope, trees
 from diffparams._core.trees import Skeleton
 from diffparams._unroll.forward_rules import repeats_its_ops
 from diffparams._unroll.jacobian import Basis
-from diffparams._unroll.loop import Loop
-from diffparams._unroll.sweep import check_stateless
+from diffparams._unroll.loop import Loop, check_stateless
 from diffparams._unroll.tangents import Dual, Stepper, Tangents, advance
 
 _EAGER_BLOCK = 256

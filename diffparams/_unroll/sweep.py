@@ -10,35 +10,14 @@ from torch import Tensor
 
 from diffparams._compile import cache
 from diffparams._compile.program import Program, check_single_backward, laid_out
-from diffparams._core import compare, private, trees
-from diffparams._unroll.loop import Loop, Step, take_step, times
-
-_STATISTICS = ("running_mean", "running_var", "num_batches_tracked")
+from diffparams._core import private, trees
+from diffparams._unroll.loop import Loop, Step, pure_step, times
 
 
 def _body(carry: Any, x: Any, step: Step, args: tuple[Any, ...]) -> tuple[Any, Any]:
     """The step as it is traced: each tensor that it returns is an output of its own."""
-    before = trees.split(carry)
-    held, modules = trees.split((step, args))
-    versions = list(map(private.version, held))
-    (tensors, skeleton), y = take_step(step, before, x, args)
-    if how := compare.skeleton_difference(before[1], skeleton, "carry"):
-        raise RuntimeError(f"a Python value changes ({how}); carry it as a tensor.")
-    if modules.has_modules:
-        check_stateless((step, args), held, modules, versions)
-    outputs, result = trees.split((skeleton.fill(tensors), y), as_models=True)
+    outputs, result = trees.split(pure_step(carry, x, step, args), as_models=True)
     return result.fill([tensor.clone() for tensor in outputs])
-
-
-def check_stateless(tree: Any, held: list[Tensor], old: trees.Skeleton, versions: Any) -> None:
-    """Each compiled step starts from the modules as they were given."""
-    tensors, new = trees.split(tree)
-    changed = compare.skeleton_difference(old, new, "") or any(
-        (now is not was or private.version(now) != version) and not path.endswith(_STATISTICS)
-        for now, was, version, path in zip(tensors, held, versions, old.paths(""), strict=True)
-    )
-    if changed:
-        raise RuntimeError("a module in args keeps state between steps; put that in the carry.")
 
 
 class _Plan(NamedTuple):

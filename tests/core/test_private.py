@@ -73,6 +73,19 @@ def test_storage_and_version_are_seen_through_views_and_wrappers():
     assert private.version(x) == 1
 
 
+def test_recording_and_values_are_seen_beneath_the_wrappers():
+    seen = []
+
+    def look(x):
+        seen.append((private.needs_grad(x), private.on_plain(torch.Tensor.tolist, x)))
+        return x
+
+    vmap(look)(torch.ones(2))
+    vmap(look)(torch.ones(2, requires_grad=True))
+    grad(lambda x: vmap(look)(x).sum())(torch.ones(2))
+    assert seen == [(False, [1, 1]), (True, [1, 1]), (True, [1, 1])]
+
+
 def test_a_grad_level_reports_unused_inputs_and_nests():
     def slope(x):
         with private.grad_level() as level:

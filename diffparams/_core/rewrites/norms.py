@@ -27,6 +27,11 @@ def _kernel_fails(mode: Rewrites, x: Tensor) -> bool:
     return mode.exact or (x.dtype.itemsize == 2 and mode.batched)
 
 
+def _has_graph(running: tuple[Tensor | None, ...]) -> bool:
+    """The kernels refuse statistics that require grad, as all in a replayed carry do."""
+    return any(statistic is not None and private.needs_grad(statistic) for statistic in running)
+
+
 def _standardised(x: Tensor, dims: list[int], eps: float) -> tuple[Tensor, Tensor, Tensor]:
     x = _widened(x)
     mean = x.mean(dims, keepdim=True)
@@ -155,7 +160,9 @@ def _batch_norm(
 ) -> Any:
     dims, running = [0, *range(2, input.ndim)], (running_mean, running_var)
     needed = _kernel_fails(mode, input) or mode.traced or isinstance(momentum, CumulativeMomentum)
-    if not needed or not _is_valid(input, dims, training, *running, weight, bias):
+    if not (needed or _has_graph(running)) or not _is_valid(
+        input, dims, training, *running, weight, bias
+    ):
         return NotImplemented
     return _with_statistics(input, dims, running, (weight, bias), training, momentum, eps)
 
@@ -173,7 +180,8 @@ def _instance_norm(
     eps: float = 1e-5,
 ) -> Any:
     dims, running = list(range(2, input.ndim)), (running_mean, running_var)
-    if mode.ordinary or not _is_valid(input, dims, use_input_stats, *running, weight, bias):
+    needed = not mode.ordinary or _has_graph(running)
+    if not needed or not _is_valid(input, dims, use_input_stats, *running, weight, bias):
         return NotImplemented
     return _with_statistics(input, dims, running, (weight, bias), use_input_stats, momentum, eps)
 

@@ -1,0 +1,145 @@
+"""Persistent evolution strategies (Vicol, Metz and Sohl-Dickstein, 2021)."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from diffparams._core import binding, checks, trees
+from diffparams._core.trees import Opened, Skeleton
+from diffparams._core.vectorise import vectorise
+from diffparams._unroll import unroll
+from diffparams._unroll.loop import Step, pure_step
+
+
+class PES:
+    """Estimate the gradient of a loop's summed loss by `args`, from short stretches, without bias.
+
+    Each particle runs the loop with `args` perturbed anew in each stretch, and remembers the sum
+    of its perturbations. The step need not be differentiable, and chaos does no harm.
+
+    Args:
+        step: `step(carry, x, *args) -> (carry, loss)`, with a scalar loss.
+        carry: The first carry, which all particles start from.
+        args: Their floating-point tensors and trainable parameters are perturbed, and are read
+            anew at each `advance`. Let the step close over what is constant.
+        particles: An even number: they come in pairs with opposite perturbations.
+        sigma: The standard deviation of the perturbations.
+        compile: Compile the step.
+
+    Example:
+        >>> shift = torch.tensor(0.0)
+        >>> def step(x, _, shift):
+        ...     return x + shift, x + shift
+        >>> pes = dp.PES(step, torch.zeros(()), args=(shift,), particles=20000, sigma=0.1)
+        >>> loss, (grad,) = pes.advance(length=2)
+        >>> round(grad.item())
+        3
+    """
+
+    def __init__(
+        self,
+        step: Step,
+        carry: Any,
+        *,
+        args: tuple[Any, ...],
+        particles: int,
+        sigma: float,
+        compile: bool = False,
+    ) -> None:
+        checks.check_callable(step, "step", "(carry, x, *args) -> (carry, loss)")
+        checks.check_count(particles, "particles", least=2)
+        if particles % 2:
+            raise ValueError(f"particles come in pairs, so there cannot be {particles}.")
+        if not 0 < sigma < math.inf:
+            raise ValueError(f"sigma must be positive, not {sigma}.")
+        self._step, self._args = step, checks.check_args(args)
+        self._particles, self._sigma, self._compile = particles, sigma, compile
+        if not _perturbed(*trees.split(self._args)):
+            raise ValueError(
+                "args holds no floating-point tensor or trainable parameter to perturb."
+            )
+        self.reset(carry)
+
+    def reset(self, carry: Any) -> None:
+        """Start the loop again: all particles at `carry`, with no memory of their perturbations."""
+        checks.check_devices(carry=carry, args=self._args)
+        tensors, skeleton = trees.split(carry, as_models=True)
+        copies = [t.detach().clone().expand(self._particles, *t.shape) for t in tensors]
+        self._carry = skeleton.fill(copies)
+        self._history: list[Any] = []
+
+    @torch.no_grad()
+    def advance(self, xs: Any = None, *, length: int | None = None) -> tuple[Tensor, Any]:
+        """Run one stretch, over `xs` or for `length` steps.
+
+        Returns:
+            The stretch's summed loss, as the mean over the particles; and its estimated gradient,
+            which includes the effect of `args` in earlier stretches. That is a tree like `args`,
+            with a dict for each module, as `accumulate` takes, and None for what is not perturbed.
+        """
+        loop = unroll.checked_loop(self._step, self._carry, xs, self._args, length, "advance")
+        if not loop.length:
+            raise ValueError("advance() needs at least one step.")
+        tensors, skeleton = trees.split(self._args)
+        chosen = _perturbed(tensors, skeleton)
+        noise = [self._noise(tensors[index]) for index in chosen]
+        own = [tensors[index] + shift for index, shift in zip(chosen, noise, strict=True)]
+        extra = (self._step, self._args, chosen, own)
+        loop = loop._replace(step=_all_particles, args=extra, compile=self._compile)
+        carry, losses = unroll.run(loop, unroll.DEFAULT_METHOD)
+
+        history = list(map(torch.add, self._history, noise)) if self._history else noise
+        self._carry, self._history = carry, history
+        totals = losses.sum(0)
+        # Within a pair, the common part of the loss cancels exactly.
+        half = self._particles // 2
+        weights = (totals[:half] - totals[half:]) / (self._particles * self._sigma**2)
+        grads: list[Any] = [None] * len(tensors)
+        for index, summed in zip(chosen, history, strict=True):
+            grads[index] = torch.tensordot(weights.to(summed.dtype), summed[:half], dims=1)
+        return totals.mean(), _like_args(skeleton, grads)
+
+    def _noise(self, like: Tensor) -> Tensor:
+        half = torch.randn(self._particles // 2, *like.shape, dtype=like.dtype, device=like.device)
+        return self._sigma * torch.cat([half, -half])
+
+
+def _perturbed(tensors: list[Tensor], skeleton: Skeleton) -> list[int]:
+    flags = skeleton.in_group("params", outside=True)
+    return [i for i, flag in enumerate(flags) if flag and tensors[i].is_floating_point()]
+
+
+def _like_args(skeleton: Skeleton, grads: list[Any]) -> Any:
+    leaves: list[Any] = []
+    rest = iter(grads)
+    for leaf in skeleton.leaves:
+        if isinstance(leaf, Opened):
+            own = [next(rest) for _ in range(leaf.size)]
+            leaves.append(dict(zip(leaf.blueprint.param_names, own, strict=False)))
+        else:
+            leaves.append(next(rest) if leaf is None else None)
+    return skeleton.spec.unflatten(leaves)
+
+
+def _all_particles(
+    carries: Any, x: Any, step: Step, args: Any, chosen: list[int], perturbed: list[Tensor]
+) -> Any:
+    tensors, skeleton = trees.split(args)
+
+    def one(carry: Any, perturbed: list[Tensor]) -> Any:
+        own = list(tensors)
+        for index, tensor in zip(chosen, perturbed, strict=True):
+            own[index] = tensor
+        with binding.rewritten_under_transforms():
+            carry, loss = pure_step(carry, x, step, skeleton.fill(own))
+        if not isinstance(loss, Tensor) or loss.ndim:
+            raise ValueError(
+                "For PES, step must return (carry, loss) with a scalar tensor as loss."
+            )
+        return carry, loss
+
+    return vectorise(one, carries, perturbed, key=id(step))
