@@ -99,6 +99,7 @@ class Blueprint:
 
     def __post_init__(self) -> None:
         self.is_plain = not any(part.others for part in self.parts)
+        self.numbers = [index for part in self.parts for index in part.numbers.values()]
         self.classes = list(dict.fromkeys(part.cls for part in self.parts))
         self.param_names = self.names[self.params]
         layout = [
@@ -348,6 +349,8 @@ _remembered: dict[int, _Remembered] = {}
 def take_apart(module: nn.Module) -> tuple[Blueprint, list[Tensor]]:
     """The blueprint of `module` as it is now, and its tensors in the blueprint's order."""
     known = _remembered.get(id(module))
+    if known is not None and known.blueprint.numbers and scope.tracing():
+        known = None  # A trace must see the same, whether or not the module was met before.
     if known is not None and known.is_current(module):
         return known.blueprint, known.tensors
     blueprint, tensors = _take_apart(module)

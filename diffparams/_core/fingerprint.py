@@ -118,6 +118,9 @@ class Fingerprint:
             blueprint, tensors = parts(value) if isinstance(value, Model) else take_apart(value)
             self.add_blueprint(blueprint)
             self._add_items(tensors)
+            if blueprint.numbers and not isinstance(value, Model):
+                # A trace makes constants of the numbers in a module that is not an argument.
+                self._add_items([tensors[index].item() for index in blueprint.numbers])
         elif isinstance(value, dict | types.MappingProxyType | collections.UserDict):
             self._add_items(tuple(value.items()))
             self._add_attributes(value)

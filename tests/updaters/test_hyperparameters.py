@@ -206,3 +206,16 @@ def test_clip_has_finite_meta_gradients_at_a_zero_gradient():
     updater.update(params, updater.init(params), params)[0]["w"].sum().backward()
     assert params["w"].grad.tolist() == [0.5, 0.5]
     assert updater.max_norm.grad == 0
+
+
+@pytest.mark.parametrize("weight_decay", [0, torch.tensor(0.0)])
+def test_compiled_code_follows_the_rate_of_an_updater_that_it_captured(weight_decay):
+    sgd, net = SGD(weight_decay=weight_decay), module({"w": torch.zeros(())})
+
+    @dp.compile
+    def stepped(net):
+        return dp.adapt(lambda net, _: net.w, net, sgd, ()).model.params["w"]
+
+    for lr in (0.5, 0.25, 0.5):
+        sgd.lr = lr
+        assert stepped(net) == -lr
