@@ -34,14 +34,15 @@ def slope(method: Any) -> float:
     return torch.autograd.grad(state[0], theta)[0].item()
 
 
-def with_pes(steps: int = 1000, stretch: int = 10) -> float:
+def with_pes(steps: int = 300, stretch: int = 10) -> float:
     """Theta after `steps` updates, each from one stretch of a single endless run."""
     torch.manual_seed(0)
     theta = torch.tensor(FIRST_THETA, dtype=torch.float64)
     pes = dp.PES(step, START, args=(theta,), particles=1000, sigma=0.1)
-    for _ in range(steps):
+    for update in range(steps):
         _, (grad,) = pes.advance(length=stretch)
-        theta -= 2e-4 * grad
+        # The variance grows as the run goes on, so the rate falls.
+        theta -= 2e-4 / (1 + update / 100) * grad
     return theta.item()
 
 

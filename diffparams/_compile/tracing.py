@@ -13,7 +13,8 @@ import torch
 from torch import Tensor, fx
 from torch.overrides import TorchFunctionMode
 
-from diffparams._compile import reads
+from diffparams._compile import reads, strides
+from diffparams._compile.partition import reshaping
 from diffparams._core import graphs, objects, private, scope, trees
 from diffparams._core.gradient import uncached_autocast
 from diffparams._core.rewrites import Rewrites
@@ -174,10 +175,10 @@ def _functional(module: fx.GraphModule, like: Sequence[Tensor]) -> fx.GraphModul
     """The same graph without in-place ops."""
     with torch.no_grad(), private.without_autocast():
         result = private.record_graph(torch.func.functionalize(module), private.stand_ins(like))
+        if strides.replace_strided(result):
+            result = private.record_graph(reshaping(result), private.stand_ins(like))
     if result.graph.find_nodes(op="call_function", target=torch.ops.aten.copy_.default):
         raise RuntimeError(_WRITES)
-    if any("as_strided" in str(node.target) for node in result.graph.nodes):
-        raise RuntimeError("it uses as_strided, and compiled code chooses its own memory layouts.")
     return result
 
 

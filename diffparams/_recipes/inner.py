@@ -20,7 +20,7 @@ from diffparams._unroll.loop import Loop, Method
 from diffparams.updaters._base import Updater, check_like_params
 from diffparams.updaters._rule import Rule, is_on
 
-USER_CODE = "loss or updater"
+USER_CODE = "the training step"
 """What messages about a recipe's compiled step call it."""
 
 

@@ -111,6 +111,39 @@ def test_writes_to_arguments_captured_tensors_and_grad_happen_once_uncompiled():
     assert (x.tolist(), total.tolist(), count, net.bias.grad) == ([1, 0], [1, 0], 1, 2)
 
 
+def scale_a_row(x):
+    y = x.T.sin()
+    y[1].mul_(x[:, 0])
+    return y
+
+
+@pytest.mark.parametrize(
+    "fn",
+    [
+        lambda x: F.linear(x.view(2, 2, 3), x, x[:, 0]).relu_(),
+        lambda x: x.exp().as_strided((2, 2), (1, 4), 1),
+        scale_a_row,
+    ],
+)
+def test_writes_to_views_compile(fn):
+    def results(fn):
+        value = fn(x)
+        return value, torch.autograd.grad(value.cos().sum(), x)
+
+    x = torch.randn(4, 3, requires_grad=True)
+    assert_close(results(dp.compile(fn)), results(fn))
+
+
+def test_an_in_place_activation_on_sequences_compiles_in_maml():
+    def meta_gradient(compile):
+        tasks = dp.maml(lambda n, x: n(x).square().mean(), net, sgd, x, -x, compile=compile)
+        return torch.autograd.grad(tasks.losses.sum(), [*net.parameters()])
+
+    net = nn.Sequential(nn.Linear(2, 3), nn.ReLU(inplace=True), nn.Linear(3, 1))
+    sgd, x = dp.updaters.SGD(0.1), torch.randn(2, 3, 4, 2)
+    assert_close(meta_gradient(True), meta_gradient(False))
+
+
 def test_a_bug_surfaces_as_itself():
     with pytest.raises(RuntimeError, match="mat1 and mat2 shapes cannot be multiplied"):
         dp.compile(nn.Linear(3, 1))(torch.ones(1, 2))
