@@ -444,3 +444,19 @@ def test_parameters_keep_the_module_s_order():
 def test_torchscript_is_refused():
     with pytest.raises(TypeError, match="TorchScript"):
         dp.functional(torch.jit.trace(nn.Linear(2, 2), torch.ones(2)))
+
+
+def test_reductions_with_a_wrong_forward_mode_are_rewritten_or_refused():
+    weights = torch.randn(2, 7, dtype=torch.float64) + 20 * torch.arange(7)
+    model, direction = dp.functional(nn.ParameterDict({"w": weights})), torch.randn_like(weights)
+
+    def tangent(fn):
+        def value(w):
+            return model.replace(params={"w": w}).run(lambda net: fn(net["w"]))[0]
+
+        return torch.func.jvp(value, (weights,), (direction,))[1]
+
+    moved = [(weights + step * direction).logcumsumexp(1) for step in (1e-5, -1e-5)]
+    torch.testing.assert_close(tangent(lambda w: w.logcumsumexp(1)), (moved[0] - moved[1]) / 2e-5)
+    with pytest.raises(RuntimeError, match="reverse mode"):
+        tangent(lambda w: w.scatter_reduce(0, torch.zeros(2, 7, dtype=torch.int64), w, "prod"))

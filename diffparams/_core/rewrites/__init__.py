@@ -11,6 +11,7 @@ from diffparams._core.rewrites import (  # noqa: F401  (importing them registers
     losses,
     norms,
     recurrent,
+    reductions,
     sampling,
     writes,
 )
