@@ -220,9 +220,6 @@ running_node: Callable[[], Any] = torch._C._current_autograd_node
 backward_pass_id: Callable[[], int] = torch._C._current_graph_task_id
 
 
-keeps_graph_after_backward: Callable[[], bool] = _autograd._get_current_graph_task_keep_graph
-
-
 def will_run(node: Any) -> bool:
     """Whether the running backward pass gives a gradient to the leaf that `node` belongs to."""
     try:

@@ -138,7 +138,7 @@ class Collector:
         if seen.during.counted.get(layout) is not moments.token:
             seen.during.counted[layout] = moments.token
             moments.terms += seen.during.terms or 1
-        if not private.keeps_graph_after_backward():
+        if not private.graph_is_retained():
             seen.input = seen.sampled = None
 
     def _moments_for(self, layout: Layout, weight: Tensor) -> Moments:

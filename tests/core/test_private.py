@@ -225,7 +225,7 @@ def test_a_hook_can_ask_about_the_running_backward_pass():
 
     def look(_):
         assert private.running_node() is y.grad_fn
-        facts = private.will_run(node), private.keeps_graph_after_backward()
+        facts = private.will_run(node), private.graph_is_retained()
         seen.append((private.backward_pass_id(), facts))
 
     y.register_hook(look)
