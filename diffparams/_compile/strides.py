@@ -6,7 +6,6 @@ Autograd uses it for every in-place op on a view, such as a ReLU after a 3-D lin
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
 
 import torch
 from torch import Tensor, fx
@@ -15,7 +14,7 @@ from diffparams._core import private
 
 aten = torch.ops.aten
 
-Sizes = Sequence[int]
+Sizes = list[int]
 
 
 def replace_strided(module: fx.GraphModule) -> bool:
