@@ -61,7 +61,7 @@ class LearnedUpdater(dp.Updater):
             grad * scale,
             mean * scale,
             square * scale**2,
-            weights,
+            weights.tanh(),  # Bounded, or a large weight would ask for an ever larger step.
             fan_in / 2 - 1.5,  # On a log scale; it tells the layers and the biases apart.
             time.expand_as(grad),
         ]
