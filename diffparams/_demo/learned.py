@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import math
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
@@ -15,7 +16,7 @@ from diffparams._demo.data import CLASSES, Images
 from diffparams._demo.workers import loss
 
 STEPS, BATCH, HIDDEN, QUERY = 20, 32, 16, 256
-TUNING_TASKS, HELD_OUT_TASKS = 16, 64
+TUNING_TASKS, HELD_OUT_TASKS, SNAPSHOT_EVERY = 16, 64, 40
 
 
 class Task(NamedTuple):
@@ -61,37 +62,49 @@ class LearnedUpdater(dp.Updater):
             grad * scale,
             mean * scale,
             square * scale**2,
-            weights.tanh(),  # Bounded, or a large weight would ask for an ever larger step.
+            weights,
             fan_in / 2 - 1.5,  # On a log scale; it tells the layers and the biases apart.
             time.expand_as(grad),
         ]
-        rate, push = self.net(torch.stack(features, dim=1)).unbind(1)
-        step = 0.03 * rate.exp() * (mean + push * grad) * scale
+        # With unbounded outputs, a large weight could ask for ever larger steps.
+        rate, push = self.net(torch.stack(features, dim=1)).tanh().unbind(1)
+        step = 0.03 * (2 * rate).exp() * (mean + push * grad) * scale
         return unravel(weights - step), (mean, square, time + 2 / STEPS)
 
 
-def meta_train(images: Images, meta_steps: int) -> LearnedUpdater:
+def meta_train(images: Images, tuning: Task, meta_steps: int) -> LearnedUpdater:
+    """The snapshot that does best on `tuning`.
+
+    Meta-training can stray to steps so large that the unroll is chaotic and its gradient useless.
+    """
     updater = LearnedUpdater().to(images.x.device)
-    optimizer = torch.optim.Adam(updater.parameters(), lr=0.02)
+    optimizer = torch.optim.Adam(updater.parameters(), lr=0.01)
     schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, meta_steps)
     progress = tqdm(range(meta_steps), "meta-training")
-    for _ in progress:
+    snapshots = []
+    for step in progress:
         task = new_task(images)
         trained = dp.adapt(loss, task.net, updater, dp.per_step(task.batches), compile=True).model
         query_loss, _ = trained.run(loss, task.query)
         optimizer.zero_grad()
         query_loss.backward()  # Through all the steps, to the updater's own weights.
-        nn.utils.clip_grad_norm_(updater.parameters(), 1.0)
+        nn.utils.clip_grad_norm_(updater.parameters(), 0.3)
         optimizer.step()
         schedule.step()
         progress.set_postfix(loss=f"{query_loss.item():.3f}", refresh=False)
-    return updater
+        if (meta_steps - 1 - step) % SNAPSHOT_EVERY == 0:
+            snapshots.append(copy.deepcopy(updater))
+    return min(snapshots, key=lambda snapshot: mean_score(snapshot, tuning))
 
 
 @torch.no_grad()
 def score(updater: dp.Updater, tasks: Task) -> Tensor:
     """The query loss that `updater` reaches on each of a stack of tasks."""
     return dp.maml(loss, tasks.net, updater, dp.per_step(tasks.batches), tasks.query).losses
+
+
+def mean_score(updater: dp.Updater, tasks: Task) -> float:
+    return score(updater, tasks).mean().nan_to_num(math.inf).item()
 
 
 def tune(
@@ -103,7 +116,7 @@ def tune(
         grid = [(lr, momentum) for lr in rates for momentum in (0.0, 0.5, 0.75, 0.9, 0.95)]
         return min(
             tqdm(grid, f"tuning {name}", leave=False),
-            key=lambda point: score(make(*point), tasks).mean().nan_to_num(math.inf).item(),
+            key=lambda point: mean_score(make(*point), tasks),
         )
 
     lr, _ = best([3.0**power for power in range(-5, 2)])
@@ -115,8 +128,8 @@ def show(train: Images, held_out: Images, meta_steps: int) -> None:
     """Print the three updaters' losses on the same tasks, made of images that none has seen."""
     shape = f"{train.x.shape[1]}-{HIDDEN}-{CLASSES}"
     print(f"\n2. An updater network learns to train a new {shape} MLP in {STEPS} steps", flush=True)
-    learned = meta_train(train, meta_steps)
     tasks = dp.stack([new_task(train) for _ in range(TUNING_TASKS)])
+    learned = meta_train(train, tasks, meta_steps)
     updaters = [
         tune("SGD", dp.updaters.SGD, tasks),
         tune("Adam", lambda lr, momentum: dp.updaters.Adam(lr, (momentum, 0.999)), tasks),
