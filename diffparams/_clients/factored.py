@@ -17,7 +17,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.autograd.graph import get_gradient_edge
 
-from diffparams._clients import memory, shortcuts
+from diffparams._clients import shortcuts
 from diffparams._clients.terms import Dense, Outer, Patches, Rows, Term, Terms, channels_last
 from diffparams._core import private, scope, trees
 from diffparams._core.gradient import Loss, differentiate
@@ -56,7 +56,7 @@ class Chunk(NamedTuple):
 
 def run(loss: Loss, model: Model, batches: Any, args: tuple[Any, ...], has_aux: bool) -> Chunk:
     """The gradients of all the clients in `batches`."""
-    key, graphless = id(loss), memory.is_eager() and not torch.is_grad_enabled()
+    key, graphless = id(loss), scope.is_eager() and not torch.is_grad_enabled()
 
     def one(model: Model, batch: Any) -> Chunk:
         # In the fallback loop, each client may use other weights.

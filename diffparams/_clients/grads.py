@@ -71,7 +71,7 @@ def client_grads(
         job = job._replace(loss=stand_in, has_aux=True)
     with torch.set_grad_enabled(passes.keeps_graph(create_graph)), scope.Scope():
         likes = sizing.likes(job.model)
-        in_place = memory.is_eager() and not torch.is_grad_enabled()
+        in_place = scope.is_eager() and not torch.is_grad_enabled()
         if out is not None:
             job = _check_out(out, job, likes, in_place)
         elif job.expected is not None:

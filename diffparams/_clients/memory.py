@@ -80,7 +80,7 @@ def _strides(shape: torch.Size) -> tuple[int, ...]:
 def joined(grads: Sequence[Tensor]) -> Tensor | None:
     """The matrix whose `columns` are `grads`, if there is one and it needs no graph."""
     first = grads[0]
-    if not is_eager() or any(grad.requires_grad for grad in grads):
+    if not scope.is_eager() or any(grad.requires_grad for grad in grads):
         return None
     sizes = [math.prod(grad.shape[1:]) for grad in grads]
     width, at, storage = sum(sizes), first.storage_offset(), private.storage_id(first)
@@ -91,8 +91,3 @@ def joined(grads: Sequence[Tensor]) -> Tensor | None:
             return None
         at += size
     return first.as_strided((len(first), width), (width, 1))
-
-
-def is_eager() -> bool:
-    """Whether tensors are just memory, which no transform or trace follows."""
-    return not (private.transforms_active() or private.forward_mode_active() or scope.tracing())

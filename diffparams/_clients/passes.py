@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from diffparams._clients import factored, memory, packing, sizing, weighting
+from diffparams._clients import factored, packing, sizing, weighting
 from diffparams._clients.batches import (
     Client,
     Clients,
@@ -134,7 +134,7 @@ def _plain_is_cheap(model: Model) -> bool:
     """Whether a client's whole gradient costs less than starting `vmap` does."""
     likes = sizing.likes(model)
     small = likes[0].is_cpu and sum(like.nbytes for like in likes) <= _SMALL_MODEL
-    return small and not (model.batch_shape or torch.is_grad_enabled()) and memory.is_eager()
+    return small and not (model.batch_shape or torch.is_grad_enabled()) and scope.is_eager()
 
 
 def compiles(job: Job, group: Group, groups: Sequence[Group]) -> bool:
@@ -144,7 +144,7 @@ def compiles(job: Job, group: Group, groups: Sequence[Group]) -> bool:
 
 def chunk_size(job: Job, sample: Group, count: int, compile: bool, copies: int = 0) -> int:
     """For `count` clients like the sample's first, each with `copies` of the parameters."""
-    if torch.is_grad_enabled() or not memory.is_eager():
+    if torch.is_grad_enabled() or not scope.is_eager():
         # The graph keeps every chunk's activations anyway.
         return count
     each = sizing.footprint(job.loss, job.model, sample, job.args, job.has_aux, count)
@@ -182,7 +182,7 @@ def chunks(
 def _packs(job: Job) -> bool:
     """Packing needs shared weights, no `aux`, and values to check the promise on."""
     separable = isinstance(job.batches, Clients) and job.batches.separable
-    return separable and not (job.has_aux or job.model.batch_shape) and memory.is_eager()
+    return separable and not (job.has_aux or job.model.batch_shape) and scope.is_eager()
 
 
 def _finished(job: Job, batch: Batch, finish: Any, inputs: Any) -> tuple[Positions, Any]:

@@ -64,7 +64,7 @@ def clear() -> None:
 
 def can_run_compiled() -> bool:
     """Under a transform, in another trace or in a loss, a function must show its ops one by one."""
-    if private.transforms_active() or private.forward_mode_active() or scope.tracing():
+    if not scope.is_eager():
         return False
     return not any(isinstance(mode, Rewrites) for mode in private.function_modes())
 

@@ -154,7 +154,7 @@ def unbatched(tensor: Tensor) -> Tensor:
 
 def assert_all(condition: Tensor, message: str) -> None:
     """Raise unless `condition` holds everywhere, for every client; in a trace, when it is run."""
-    *_, plain = _layers(condition)
+    plain = unwrapped(condition)
     with _outside_transforms():
         torch._assert_async(plain.all(), message)
 
@@ -169,7 +169,7 @@ def watch(tensor: Tensor) -> Tensor:
 
 def storage_id(tensor: Tensor) -> int:
     """A number that a tensor shares with its views and its wrappers under any transform."""
-    *_, plain = _layers(tensor)
+    plain = unwrapped(tensor)
     return plain.untyped_storage()._cdata if plain.layout == torch.strided else id(plain)
 
 

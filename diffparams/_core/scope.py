@@ -10,7 +10,7 @@ import traceback
 import warnings
 from typing import Any
 
-from diffparams._core import objects
+from diffparams._core import objects, private
 
 _current: contextvars.ContextVar[Scope | None] = contextvars.ContextVar("scope", default=None)
 _registry: dict[Any, Any] = {}
@@ -91,6 +91,11 @@ _SLOW_OP_FILTER = ("ignore", _SlowOp(), UserWarning, None, 0)
 def in_differentiable_scope() -> bool:
     scope = _current.get()
     return scope is not None and scope.differentiable
+
+
+def is_eager() -> bool:
+    """Whether tensors are just memory, which no transform or trace follows."""
+    return not (private.transforms_active() or private.forward_mode_active() or tracing())
 
 
 def tracing() -> bool:

@@ -50,6 +50,20 @@ class Skeleton(NamedTuple):
                 at += leaf.size
         return self.spec.unflatten(leaves)
 
+    def like_gradients(self, values: Sequence[Any]) -> Any:
+        """The tree with a value per tensor, a dict per Model, and None for every other leaf."""
+        leaves, at = [], 0
+        for leaf in self.leaves:
+            if leaf is None:
+                leaves.append(values[at])
+                at += 1
+            elif isinstance(leaf, Opened):
+                leaves.append(dict(zip(leaf.blueprint.param_names, values[at:], strict=False)))
+                at += leaf.size
+            else:
+                leaves.append(None)
+        return self.spec.unflatten(leaves)
+
     def paths(self, root: str) -> list[str]:
         """The name of each tensor, for errors, in a tree called `root`."""
         paths = []

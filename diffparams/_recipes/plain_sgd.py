@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from diffparams._clients import factored, memory, terms
+from diffparams._clients import factored, terms
 from diffparams._core import private, scope, trees
 from diffparams._core.model import Model, with_tensors
 from diffparams._core.per_step import PerStep
@@ -20,7 +20,7 @@ from diffparams.updaters._sgd import SGD
 
 def applies(learner: Learner) -> bool:
     sgd: Any = learner.updater
-    if type(sgd) is not SGD or torch.is_grad_enabled() or not memory.is_eager():
+    if type(sgd) is not SGD or torch.is_grad_enabled() or not scope.is_eager():
         return False
     extras = (sgd.momentum, sgd.weight_decay, sgd.maximize, learner.proximal)
     return type(sgd.lr) is float and all(isinstance(v, (int, float)) and not v for v in extras)

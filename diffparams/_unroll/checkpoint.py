@@ -15,7 +15,7 @@ from diffparams._unroll.attach import attach
 from diffparams._unroll.loop import Loop, Method
 from diffparams._unroll.replay import Grads, Replay, Tensors, detached, inputs_of
 from diffparams._unroll.reverse import Reverse
-from diffparams._unroll.stretches import Mark, Unwinding
+from diffparams._unroll.stretches import STRIDE, Mark, Unwinding
 
 
 @dataclasses.dataclass(frozen=True)
@@ -51,7 +51,7 @@ class Checkpoint(Method):
             stops = [*starts[1:], length]
         else:
             starts = [0, *_first_splits(length, self.slots)]
-            stops = sorted({*starts[1:], *range(64, length, 64), length})
+            stops = sorted({*starts[1:], *range(STRIDE, length, STRIDE), length})
         outputs, marks = stretches.record(replay, detached(inputs), stops, set(starts))
         saved, marks = outputs + stretches.flattened(marks), stretches.without_carries(marks)
 

@@ -19,6 +19,7 @@ from diffparams._unroll.attach import attach
 from diffparams._unroll.loop import Loop, Method
 from diffparams._unroll.replay import Grads, Replay, Tensors, detached, inputs_of
 from diffparams._unroll.reverse import Reverse
+from diffparams._unroll.stretches import STRIDE
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -70,7 +71,7 @@ class Implicit(Method):
         if any(tensor.is_complex() for tensor in inputs[: replay.carried]):
             raise TypeError("Implicit takes no complex carry. Use Checkpoint().")
         values, middle = detached(inputs), length // 2
-        stops = sorted({*range(64, length, 64), middle, length} - {0})
+        stops = sorted({*range(STRIDE, length, STRIDE), middle, length} - {0})
         outputs, (halfway,) = stretches.record(replay, values, stops, {middle})
         last, random = outputs[: replay.carried], replay.random_state()
         after = last

@@ -59,7 +59,7 @@ class Basis:
 
     def jacobians(self, ys: Sequence[Tensor], like: Skeleton, tangents: Tangents) -> Any:
         """The tree `like`, with the input tree of `y.shape + input.shape` in place of each `y`."""
-        return _rebuilt(like, list(map(self._jacobian, ys, tangents)))
+        return like.like_gradients(list(map(self._jacobian, ys, tangents)))
 
     def _jacobian(self, y: Tensor, tangent: Tensor | None) -> Any:
         if not (y.is_floating_point() or y.is_complex()):
@@ -76,7 +76,7 @@ class Basis:
                     else tangent
                 )
                 blocks[index] = own.reshape(y.shape + input.shape).contiguous()
-        return _rebuilt(self._skeleton, blocks)
+        return self._skeleton.like_gradients(blocks)
 
 
 def _nbytes(tensor: Tensor) -> int:
@@ -98,18 +98,3 @@ def _varied(skeleton: Skeleton) -> list[int]:
             indices += range(at, at + leaf.blueprint.params.stop)
             at += leaf.size
     return indices
-
-
-def _rebuilt(skeleton: Skeleton, values: Sequence[Any]) -> Any:
-    """The tree with a value per tensor, a dict per Model, and None for every other leaf."""
-    leaves, at = [], 0
-    for leaf in skeleton.leaves:
-        if leaf is None:
-            leaves.append(values[at])
-            at += 1
-        elif isinstance(leaf, Opened):
-            leaves.append(dict(zip(leaf.blueprint.param_names, values[at:], strict=False)))
-            at += leaf.size
-        else:
-            leaves.append(None)
-    return skeleton.spec.unflatten(leaves)

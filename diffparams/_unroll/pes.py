@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from diffparams._core import binding, checks, trees
-from diffparams._core.trees import Opened, Skeleton
+from diffparams._core.trees import Skeleton
 from diffparams._core.vectorise import vectorise
 from diffparams._unroll import unroll
 from diffparams._unroll.loop import Step, pure_step
@@ -101,7 +101,7 @@ class PES:
         grads: list[Any] = [None] * len(tensors)
         for index, summed in zip(chosen, history, strict=True):
             grads[index] = torch.tensordot(weights.to(summed.dtype), summed[:half], dims=1)
-        return totals.mean(), _like_args(skeleton, grads)
+        return totals.mean(), skeleton.like_gradients(grads)
 
     def _noise(self, like: Tensor) -> Tensor:
         half = torch.randn(self._particles // 2, *like.shape, dtype=like.dtype, device=like.device)
@@ -111,18 +111,6 @@ class PES:
 def _perturbed(tensors: list[Tensor], skeleton: Skeleton) -> list[int]:
     flags = skeleton.in_group("params", outside=True)
     return [i for i, flag in enumerate(flags) if flag and tensors[i].is_floating_point()]
-
-
-def _like_args(skeleton: Skeleton, grads: list[Any]) -> Any:
-    leaves: list[Any] = []
-    rest = iter(grads)
-    for leaf in skeleton.leaves:
-        if isinstance(leaf, Opened):
-            own = [next(rest) for _ in range(leaf.size)]
-            leaves.append(dict(zip(leaf.blueprint.param_names, own, strict=False)))
-        else:
-            leaves.append(next(rest) if leaf is None else None)
-    return skeleton.spec.unflatten(leaves)
 
 
 def _all_particles(

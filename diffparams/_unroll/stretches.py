@@ -11,6 +11,9 @@ from torch import Tensor
 from diffparams._core import private
 from diffparams._unroll.replay import Grads, Replay, Tensors, is_continuous
 
+STRIDE = 64
+"""The most steps that run in one go where memory must not grow with the length."""
+
 
 class Mark(NamedTuple):
     """All that is needed to go on from a step."""
@@ -69,11 +72,11 @@ class Unwinding:
         self._totals: Grads = [None] * len(replay.parts(inputs)[2])
         self._differences: Tensors = []
 
-    def skip(self, mark: Mark, stop: int, stride: int = 64) -> Mark:
+    def skip(self, mark: Mark, stop: int) -> Mark:
         """The mark at `stop`, from an earlier one."""
         self._replay.set_random_state(mark.random)
         while mark.time < stop:
-            mark, _ = _advanced(self._replay, self._inputs, mark, min(stop, mark.time + stride))
+            mark, _ = _advanced(self._replay, self._inputs, mark, min(stop, mark.time + STRIDE))
         return mark
 
     def back(self, mark: Mark, stop: int, cotangents: Grads) -> tuple[Grads, Mark]:
