@@ -33,6 +33,7 @@ class ClientGrads:
     buffers: dict[str, Tensor]
     aux: Any
     taps: Records
+    _stacked = ("grads", "losses", "buffers", "aux", "taps")
 
     def _rows(self) -> list[Tensor]:
         return [grad.reshape(len(grad), math.prod(grad.shape[1:])) for grad in self.grads.values()]

@@ -39,6 +39,7 @@ class ClientStats:
     norms: Tensor
     gram: Tensor | None
     sum: dict[str, Tensor]
+    _stacked = ("losses", "norms")
 
 
 def client_stats(

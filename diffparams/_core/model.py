@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 
-from diffparams._core import binding, pytrees
+from diffparams._core import binding, display, pytrees
 from diffparams._core.blueprint import Blueprint, take_apart
 
 T = TypeVar("T")
@@ -128,7 +128,23 @@ class Model:
         counts = (
             f"{len(self.params)} params, {len(self.frozen)} frozen, {len(self.buffers)} buffers"
         )
-        return f"Model({self._blueprint.class_name}, {counts}, batch_shape={self.batch_shape})"
+        # `tree_map` may have put anything in the tensors' places.
+        if all(isinstance(tensor, Tensor) for tensor in self._tensors):
+            counts += f", batch_shape={self.batch_shape}"
+        return f"Model({self._blueprint.class_name}, {counts})"
+
+    _repr_html_ = display.table
+
+    def _sections(self) -> list[display.Section]:
+        blueprint = self._blueprint
+        entries = [
+            display.Entry(name, tensor, getattr(tensor, "ndim", 0) > len(shape))
+            for name, tensor, shape in zip(
+                blueprint.names, self._tensors, blueprint.shapes, strict=False
+            )
+        ]
+        groups = ("params", "frozen", "buffers")
+        return [display.Section(group, entries[getattr(blueprint, group)]) for group in groups]
 
 
 def functional(module: nn.Module | Model) -> Model:

@@ -17,7 +17,7 @@ from typing import Any, TypeVar, dataclass_transform
 import optree
 from torch.nn import Module
 
-from diffparams._core import private
+from diffparams._core import display, private
 
 TreeSpec = optree.PyTreeSpec
 T = TypeVar("T")
@@ -60,8 +60,13 @@ def register(
 
 @dataclass_transform(frozen_default=True, eq_default=False)
 def record(cls: type[T]) -> type[T]:
-    """Turn a class with annotated fields into a frozen dataclass that is a pytree."""
-    made: Any = dataclasses.dataclass(frozen=True, eq=False)(cls)
+    """Turn a class with annotated fields into a frozen dataclass that is a pytree.
+
+    It shows as a short line, or in a notebook as a table, unless it has a `__repr__` of its own.
+    """
+    made: Any = dataclasses.dataclass(frozen=True, eq=False, repr=False)(cls)
+    if "__repr__" not in vars(made):
+        made.__repr__, made._repr_html_ = display.line, display.table
     fields = [field.name for field in dataclasses.fields(made)]
 
     def flatten(value: Any) -> tuple[list[Any], tuple[str, ...]]:

@@ -37,6 +37,7 @@ class Round:
     losses: Tensor
     clients: Model | None
     state: Any
+    _stacked = ("losses", "state")
 
 
 def federated_round(

@@ -36,6 +36,7 @@ class Tasks:
     losses: Tensor
     aux: Any
     adapted: Adapted
+    _stacked = ("losses", "aux", "adapted")
 
 
 def maml(
