@@ -1,6 +1,6 @@
 """Per-client gradients and differentiable updates for unchanged PyTorch models."""
 
-from diffparams import methods, updaters
+from diffparams import methods, plot, updaters
 from diffparams._clients.batches import clients
 from diffparams._clients.grads import client_grads
 from diffparams._clients.results import ClientGrads
@@ -52,6 +52,7 @@ __all__ = [
     "maml",
     "methods",
     "per_step",
+    "plot",
     "ravel",
     "stack",
     "step_grads",

@@ -4,6 +4,7 @@ After adding to the API, renew the file with `python -m tests.test_api > tests/a
 """
 
 import dataclasses
+import importlib.metadata
 import inspect
 import subprocess
 import sys
@@ -43,11 +44,16 @@ def test_public_signatures_match_the_snapshot():
 
 
 def test_importing_loads_no_compiler_and_no_extra():
-    code = "import sys, diffparams; print(*sys.modules)"
+    code = (
+        "import sys, torch, optree, numpy, tqdm; before = set(sys.modules); "
+        "import diffparams; print(*before); print(*sys.modules)"
+    )
     run = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True)
-    loaded = set(run.stdout.split())
-    assert "diffparams" in loaded
-    assert not loaded & {"torch._inductor", "torch._dynamo", "sklearn", "transformers"}
+    before, loaded = (set(line.split()) for line in run.stdout.splitlines())
+    assert not loaded & {"torch._inductor", "torch._dynamo"}
+    assert "diffparams.plot" in loaded
+    installed = importlib.metadata.packages_distributions().keys() - sys.stdlib_module_names
+    assert (loaded - before) & installed <= {"diffparams"}
 
 
 if __name__ == "__main__":

@@ -1,0 +1,72 @@
+"""What the pictures share. matplotlib is imported when the first is drawn."""
+
+from __future__ import annotations
+
+import ast
+import re
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+from torch import Tensor
+
+from diffparams._core import private
+from diffparams._core.trees import Skeleton
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
+_KEY = re.compile(r"\[('(?:[^'\\\n]|\\[\\'nt])*')\]")
+PLAIN: dict[str, Any] = {"parse_math": False, "usetex": False}
+"""The properties that keep a user's name from being typeset."""
+
+
+def axes(ax: Axes | None, width: float, height: float) -> Axes:
+    """`ax`, or the axes of a new figure with this size in inches."""
+    try:
+        from matplotlib.axes import Axes
+    except ModuleNotFoundError as error:
+        raise ModuleNotFoundError(
+            "dp.plot needs matplotlib, which is not installed. Install it, or the extra "
+            "diffparams[plot]."
+        ) from error
+    if ax is None:
+        from matplotlib import pyplot
+
+        return pyplot.subplots(figsize=(width, height), layout="constrained")[1]
+    if not isinstance(ax, Axes):
+        raise TypeError(f"ax must be one matplotlib Axes, not {type(ax).__name__}.")
+    return ax
+
+
+def legend(ax: Axes, handles: Sequence[Any], labels: Sequence[str]) -> None:
+    """A legend beside the axes. The labels are set afterwards, or `_name` would be left out."""
+    box = ax.legend(
+        handles, ["label"] * len(labels), loc="upper left", bbox_to_anchor=(1, 1), frameon=False
+    )
+    for text, label in zip(box.get_texts(), labels, strict=True):
+        text.set(text=label, **PLAIN)
+
+
+def paths(skeleton: Skeleton) -> list[str]:
+    """Each tensor's name in a tree. A dict's keys read better without their quotes."""
+
+    def unquoted(key: re.Match[str]) -> str:
+        return "." + ast.literal_eval(key[1])
+
+    return [_KEY.sub(unquoted, path).removeprefix(".") for path in skeleton.paths("")]
+
+
+def whole_ticks(*axis: Any) -> None:
+    """Clients and steps have no halves."""
+    for one in axis:
+        one.get_major_locator().set_params(integer=True, min_n_ticks=1)
+
+
+def readable(tensor: Tensor, verb: str) -> Tensor:
+    """`tensor` without its graph, if it has values."""
+    if tensor.is_meta or private.is_abstract(tensor) or private.transforms_active():
+        raise ValueError(
+            f"plot.{verb}() needs values, and has none on the meta device, under a torch.func "
+            "transform or in compiled code. Return the result, and plot it outside."
+        )
+    return tensor.detach()

@@ -1,0 +1,173 @@
+"""Pictures of the clients' gradients."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from typing import TYPE_CHECKING
+
+import torch
+from torch import Tensor
+
+from diffparams._clients.results import ClientGrads
+from diffparams._clients.stats import ClientStats
+from diffparams._core.display import counted, row_norms, shortened
+from diffparams._core.model import named_tensors
+from diffparams.plot._axes import PLAIN, axes, legend, readable, whole_ticks
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
+_MARKED, _LABELS, _MOST_DOTS, _MOST_COSINES = 3, 30, 1000, 4096
+
+
+def norms(
+    result: ClientGrads | ClientStats | Mapping[str, Tensor] | Tensor, *, ax: Axes | None = None
+) -> Axes:
+    """Draw the clients' gradient norms, and name the three largest.
+
+    Gradients give a row for each layer, with a dot for each client, on a log scale. Past 1000
+    clients, the dots are 1000 evenly spaced ranks, the extremes among them. `ClientStats` has only
+    the total norms, which are drawn against the client's number.
+
+    Args:
+        result: `ClientGrads` or its `grads`; or `ClientStats` or its `norms`.
+        ax: The axes to draw on; by default those of a new figure.
+
+    Example:
+        >>> found = dp.client_grads(lambda net, x: net(x).sum(), nn.Linear(2, 1), torch.rand(5, 2))
+        >>> ax = dp.plot.norms(found)
+    """
+    given = result.norms if isinstance(result, ClientStats) else result
+    if isinstance(given, Tensor):
+        if given.ndim != 1 or not len(given):
+            raise ValueError(f"norms must have the shape [clients], not {list(given.shape)}.")
+        return _by_client(readable(given, "norms").cpu().double(), ax)
+    grads = given.grads if isinstance(given, ClientGrads) else given
+    return _by_layer(_layer_norms(named_tensors(grads, "plot.norms()'s gradients")), ax)
+
+
+def gram(result: ClientGrads | ClientStats | Tensor, *, ax: Axes | None = None) -> Axes:
+    """Draw the cosines between the clients' gradients as a heat map.
+
+    A client whose gradient is zero has cosines of zero, and one that is not finite is grey.
+
+    Args:
+        result: `ClientGrads`, `ClientStats` from `gram=True`, or a Gram matrix; of at most 4096
+            clients.
+        ax: The axes to draw on; by default those of a new figure.
+
+    Example:
+        >>> found = dp.client_grads(lambda net, x: net(x).sum(), nn.Linear(2, 1), torch.rand(5, 2))
+        >>> ax = dp.plot.gram(found)
+    """
+    products = _products(result).cpu().double()
+    lengths = products.diagonal().sqrt()
+    lengths = torch.where(lengths == 0, 1, lengths)
+    ax = axes(ax, 4.8, 3.8)
+    image = ax.imshow((products / lengths[:, None] / lengths).numpy(), "RdBu_r", vmin=-1, vmax=1)
+    image.set_cmap(image.get_cmap().with_extremes(bad="grey"))
+    ax.figure.colorbar(image, ax=ax, label="cosine between gradients")
+    ax.set(xlabel="client", ylabel="client")
+    whole_ticks(ax.xaxis, ax.yaxis)
+    return ax
+
+
+def _products(result: ClientGrads | ClientStats | Tensor) -> Tensor:
+    if isinstance(result, ClientGrads):
+        _check_count(len(readable(result.losses, "gram")))
+        with torch.no_grad():
+            return result.gram()
+    matrix = result.gram if isinstance(result, ClientStats) else result
+    if matrix is None:
+        raise ValueError("plot.gram() needs the inner products: pass gram=True to client_stats().")
+    if not isinstance(matrix, Tensor):
+        raise TypeError(
+            f"plot.gram() takes ClientGrads, ClientStats or a tensor, not {type(matrix).__name__}."
+        )
+    if matrix.ndim != 2 or not 0 < len(matrix) == matrix.shape[1]:
+        raise ValueError(f"A Gram matrix is [clients, clients], not {list(matrix.shape)}.")
+    _check_count(len(matrix))
+    return readable(matrix, "gram")
+
+
+def _check_count(clients: int) -> None:
+    if clients > _MOST_COSINES:
+        raise ValueError(
+            f"plot.gram() draws at most {_MOST_COSINES} clients, not {clients}. Pass the Gram "
+            "matrix of some: rows = found.flat()[:1000]; plot.gram(rows @ rows.T)."
+        )
+
+
+def _layer_norms(grads: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """The clients' norms over each module's parameters. The root's own each stand alone."""
+    counts = {tuple(grad.shape[:1]) for grad in grads.values()}
+    if len(counts) != 1 or counts & {(), (0,)}:
+        raise ValueError("plot.norms() needs gradients that all have the clients along axis 0.")
+    layers: dict[str, Tensor] = {}
+    for name, grad in grads.items():
+        layer, own = str(name).rpartition(".")[0] or str(name), row_norms(readable(grad, "norms"))
+        layers[layer] = own.hypot(layers[layer]) if layer in layers else own
+    return layers
+
+
+def _by_layer(layers: dict[str, Tensor], ax: Axes | None) -> Axes:
+    table = torch.stack(list(layers.values()))
+    total = row_norms(table.T)
+    table, names = torch.cat([table, total[None]]), [*layers, "all layers"]
+    ax = axes(ax, 6.4, 1.4 + 0.25 * min(len(names), _LABELS))
+    shown = torch.where(table.isfinite() & (table > 0), table, math.nan)
+    dots = [_ranks(row[~row.isnan()]) for row in shown]
+    x = torch.cat(dots)
+    y = torch.cat([torch.full_like(row, number) for number, row in enumerate(dots)])
+    many = len(x) > _MOST_DOTS
+    (others,) = ax.plot(x, y, "o", color="grey", alpha=0.3, mew=0, ms=3 if many else 6)
+    others.set_rasterized(many)
+    largest = _largest(total)
+    lines = [ax.plot(shown[:, i], range(len(names)), "o-", ms=4, lw=1)[0] for i in largest]
+    labels = [*(f"client {i}" for i in largest), counted(len(total), "client")]
+    legend(ax, [*lines, others], labels)
+
+    ticks = [*range(len(names) - 1, -1, -math.ceil(len(names) / _LABELS))]
+    empty = (table == 0).all(1)
+    ax.set_yticks(ticks, [shortened(names[i], 40) + " (zero)" * bool(empty[i]) for i in ticks])
+    for label in ax.get_yticklabels():
+        label.set(**PLAIN)
+    ax.set(ylim=(len(names) - 0.5, -0.5), ylabel="layer", xscale="log" if len(x) else "linear")
+    ax.set_xlabel("gradient norm" + _left_out(total, zeros=True))
+    return ax
+
+
+def _by_client(total: Tensor, ax: Axes | None) -> Axes:
+    ax = axes(ax, 6.4, 2.8)
+    ax.plot(total, "o", color="grey", mew=0, ms=6 if len(total) <= 100 else 2)
+    largest = _largest(total)
+    marks = [ax.plot([i], [total[i]], "o")[0] for i in largest]
+    if marks:
+        legend(ax, marks, [f"client {i}" for i in largest])
+    ax.update_datalim([(0, 0)])
+    ax.autoscale_view()
+    ax.set(xlabel="client" + _left_out(total, zeros=False), ylabel="gradient norm")
+    whole_ticks(ax.xaxis)
+    return ax
+
+
+def _ranks(values: Tensor) -> Tensor:
+    if len(values) <= _MOST_DOTS:
+        return values
+    return values.sort().values[torch.linspace(0, len(values) - 1, _MOST_DOTS).round().long()]
+
+
+def _largest(total: Tensor) -> list[int]:
+    order = total.argsort(descending=True, stable=True)
+    return order[total[order].isfinite()][:_MARKED].tolist()
+
+
+def _left_out(total: Tensor, *, zeros: bool) -> str:
+    """The lines of an axis label that name the clients with no dot."""
+    text = ""
+    for kind, missing in (("not finite", ~total.isfinite()), ("zero", (total == 0) & zeros)):
+        if clients := missing.nonzero()[:, 0].tolist():
+            more = f" and {len(clients) - 5:,} more" * (len(clients) > 5)
+            text += f"\n{kind}: client {', '.join(map(str, clients[:5]))}{more}"
+    return text

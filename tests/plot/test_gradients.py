@@ -1,0 +1,155 @@
+"""The pictures of clients and rollouts hold the right numbers."""
+
+import math
+import sys
+
+import pytest
+import torch
+from matplotlib.figure import Figure
+from torch import nn
+from torch.testing import assert_close
+
+import diffparams as dp
+
+NAME = r"_a$\wrong$<b>&"
+
+
+def loss(net, x):
+    return net(x).square().mean()
+
+
+@pytest.fixture
+def case():
+    """A network, six clients, and each layer's gradients from a plain loop."""
+    net, x = nn.Sequential(nn.Linear(3, 4), nn.Tanh(), nn.Linear(4, 2)), torch.randn(6, 5, 3)
+
+    def flat(layer, batch):
+        grads = torch.autograd.grad(loss(net, batch), list(layer.parameters()))
+        return torch.cat([grad.flatten() for grad in grads])
+
+    return net, x, [torch.stack([flat(layer, batch) for batch in x]) for layer in net[::2]]
+
+
+def numbers(data):
+    return torch.tensor(data.tolist())
+
+
+def legend(ax):
+    return [text.get_text() for text in ax.get_legend().get_texts()]
+
+
+def test_norms_has_a_row_per_layer_and_names_the_largest_clients(case):
+    net, x, layers = case
+    ax = dp.plot.norms(dp.client_grads(loss, net, x, create_graph=True))
+    expected = torch.stack([grads.norm(dim=1) for grads in [*layers, torch.cat(layers, 1)]])
+    labels = {tick.get_position()[1]: tick.get_text() for tick in ax.get_yticklabels()}
+    assert labels == {0: "0", 1: "2", 2: "all layers"}
+    assert_close(numbers(ax.lines[0].get_xydata()[:, 0]), expected.flatten())
+    largest = expected[-1].argmax()
+    assert legend(ax)[0] == f"client {largest}"
+    assert_close(numbers(ax.lines[1].get_xydata()[:, 0]), expected[:, largest])
+
+
+def test_norms_of_client_stats_are_drawn_by_client(case):
+    net, x, layers = case
+    ax = dp.plot.norms(dp.client_stats(loss, net, x))
+    assert_close(numbers(ax.lines[0].get_xydata()[:, 1]), torch.cat(layers, 1).norm(dim=1))
+
+
+def test_norms_of_many_clients_and_layers_stay_small_and_keep_the_extremes():
+    grads = {f"{layer}.weight": torch.rand(10_000, 1) + 1 for layer in range(100)}
+    grads["0.weight"][1234] = 50
+    ax = dp.plot.norms(grads)
+    assert len(ax.get_yticklabels()) <= 30
+    assert legend(ax)[0] == "client 1234"
+    first = ax.lines[0].get_xydata()[:1000, 0]
+    assert (first.min(), first.max()) == (grads["0.weight"].min().item(), 50)
+
+
+def test_norms_names_what_a_log_scale_cannot_show(rendered):
+    grads = {"used": torch.tensor([1, math.nan, 0]), "unused": torch.zeros(3)}
+    assert {"not finite: client 1", "zero: client 2", "unused (zero)"} <= {
+        *rendered(dp.plot.norms(grads))
+    }
+    assert "zero: client 0, 1" in rendered(dp.plot.norms({"w": torch.zeros(2)}))
+    assert "not finite: client 0" in rendered(dp.plot.norms(torch.tensor([math.inf])))
+
+
+def test_gram_draws_cosines_from_any_of_its_inputs(case):
+    net, x, layers = case
+    flat = torch.cat(layers, 1)
+    expected = torch.cosine_similarity(flat[:, None], flat, dim=-1)
+    for given in (dp.client_grads(loss, net, x), dp.client_stats(loss, net, x, gram=True)):
+        assert_close(numbers(dp.plot.gram(given).images[0].get_array()), expected)
+    zero = dp.plot.gram(torch.tensor([[4.0, 0], [0, 0]], dtype=torch.bfloat16))
+    assert zero.images[0].get_array().tolist() == [[1, 0], [0, 0]]
+
+
+def test_rollout_draws_step_grads_on_a_log_scale_up_to_their_overflow():
+    _, grads = dp.step_grads(lambda y, _: (y**2, y**2), torch.ones(1), length=130)
+    ax = dp.plot.rollout(grads)
+    assert ax.get_yscale() == "log"
+    assert ax.lines[0].get_xydata()[:127, 1].tolist() == [2.0**t for t in range(1, 128)]
+    assert legend(ax) == ["not finite, first at step 127"]
+
+
+def test_rollout_draws_the_records_of_a_tap():
+    with dp.Taps(None, ["state"]) as taps:
+        last, _ = dp.unroll(lambda y, _: (3 * dp.tap(y, "state"), None), torch.ones(4), length=3)
+        with pytest.raises(ValueError, match="call backward"):
+            dp.plot.rollout(taps["state"])
+        last.sum().backward()
+    assert dp.plot.rollout(taps["state"]).lines[0].get_xydata()[:, 1].tolist() == [54, 18, 6]
+
+
+def test_rollout_joins_the_smallest_of_many_tensors():
+    ax = dp.plot.rollout({f"w{size}": torch.full((2,), float(size)) for size in range(1, 11)})
+    assert legend(ax) == [*(f"w{size}" for size in range(10, 3, -1)), "3 others"]
+    assert ax.lines[-1].get_xydata()[0, 1] == pytest.approx(math.hypot(1, 2, 3))
+
+
+def test_rollout_of_zeros_alone_says_so(rendered):
+    assert "zero, first at step 0" in rendered(dp.plot.rollout(torch.zeros(5)))
+
+
+def test_names_stay_text(rendered):
+    grads = {NAME: torch.rand(3, 2)}
+    assert NAME in rendered(dp.plot.norms(grads))
+    assert NAME in rendered(dp.plot.rollout(grads))
+    weight = torch.ones(2, requires_grad=True)
+    shown = rendered(dp.plot.graph(weight.sum(), **{NAME: {NAME: weight}}))
+    assert {f"{NAME}: reached", f"✓ {NAME} [2]"} <= set(shown)
+
+
+@pytest.mark.parametrize("name", dp.plot.__all__)
+def test_each_draws_on_the_given_axes_and_returns_them(name, monkeypatch):
+    draw, given = getattr(dp.plot, name), torch.ones(3) if name == "norms" else torch.eye(3)
+    other, ax = both = Figure().subplots(1, 2)
+    assert draw(given, ax=ax) is ax
+    assert (ax.has_data(), other.has_data()) == (True, False)
+    with pytest.raises(TypeError, match="one matplotlib Axes, not ndarray"):
+        draw(given, ax=both)
+    monkeypatch.setitem(sys.modules, "matplotlib.axes", None)
+    with pytest.raises(ModuleNotFoundError, match=r"diffparams\[plot\]"):
+        draw(given)
+
+
+@pytest.mark.parametrize(
+    ("name", "given", "error", "message"),
+    [
+        ("norms", torch.ones(2, 2), ValueError, r"shape \[clients\]"),
+        ("norms", {"a": torch.ones(2), "b": torch.ones(3)}, ValueError, "clients along axis 0"),
+        ("norms", [1.0], TypeError, "must map names to tensors"),
+        ("norms", torch.ones(2, device="meta"), ValueError, "needs values"),
+        ("gram", torch.ones(2, 3), ValueError, r"not \[2, 3\]"),
+        ("gram", torch.ones(()).expand(5000, 5000), ValueError, "at most 4096 clients"),
+        ("gram", dp.ClientStats(torch.ones(1), torch.ones(1), None, {}), ValueError, "gram=True"),
+        ("gram", {}, TypeError, "not dict"),
+        ("rollout", [torch.ones(()), torch.ones(())], ValueError, "dp.stack"),
+        ("rollout", [1.0], TypeError, "no tensor"),
+        ("graph", 1.0, TypeError, "not float"),
+    ],
+)
+def test_bad_input_is_refused(name, given, error, message):
+    with pytest.raises(error, match=message):
+        getattr(dp.plot, name)(given)
