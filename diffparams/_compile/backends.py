@@ -15,7 +15,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from diffparams._compile import matmul
+from diffparams._compile import kernels, matmul, scalars
 from diffparams._compile.partition import reshaping
 from diffparams._core import private
 
@@ -48,7 +48,7 @@ def build(graph: fx.GraphModule, inputs: Sequence[Tensor], results: int, name: s
         if key not in _compiled:
             if len(_compiled) >= _MAX_SHARED:
                 del _compiled[next(iter(_compiled))]
-            _compiled[key] = _Separated(_inductor(graph, inputs, name, on_cpu), results)
+            _compiled[key] = _inductor(graph, inputs, results, name)
         return _compiled[key]
 
 
@@ -92,7 +92,8 @@ def _interpreter(graph: fx.GraphModule) -> Runner:
     return lambda inputs: graph.forward(*inputs)
 
 
-def _inductor(graph: fx.GraphModule, inputs: Sequence[Tensor], name: str, on_cpu: bool) -> Runner:
+def _inductor(graph: fx.GraphModule, inputs: Sequence[Tensor], results: int, name: str) -> Runner:
+    on_cpu = all(tensor.is_cpu for tensor in inputs)
     options = {
         "cpp_wrapper": on_cpu,
         # Our guards have checked the inputs.
@@ -101,7 +102,8 @@ def _inductor(graph: fx.GraphModule, inputs: Sequence[Tensor], name: str, on_cpu
     }
     try:
         with _announced(name), torch.no_grad(), private.without_autocast():
-            return private.inductor_compile(_lowered(graph, inputs, on_cpu), inputs, options)
+            compiled = private.inductor_compile(_lowered(graph, inputs, on_cpu), inputs, options)
+            return kernels.extract(compiled, inputs, results) or _Separated(compiled.call, results)
     except Exception as error:
         reason = str(error).strip().partition("\n")[0]
         warnings.warn(
@@ -125,6 +127,7 @@ def _lowered(graph: fx.GraphModule, inputs: Sequence[Tensor], on_cpu: bool) -> f
     matmul.orient(graph)
     graph = retraced(graph, private.inductor_decompositions() | matmul.DECOMPOSITIONS)
     matmul.fuse_additions(graph)
+    scalars.store_first(graph)
     return graph
 
 

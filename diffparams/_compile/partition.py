@@ -96,7 +96,7 @@ class Partition:
         used = [parent for node in backward for parent in node.all_input_nodes] + self._gradients
         saved = forward.intersection(used)
         for node in reversed(self._joint.graph.nodes):
-            if node in saved and private.is_view(_producer(node).target):
+            if node in saved and (private.is_view(_producer(node).target) or _is_mask(node)):
                 saved.remove(node)
                 saved.update(_producer(node).all_input_nodes)
         available = saved | set(self.inputs)
@@ -201,6 +201,14 @@ def _unpacked(graph: fx.Graph, vector: fx.Node, bundle: list[fx.Node]) -> dict[f
 
 def _producer(node: fx.Node) -> Any:
     return node.args[0] if node.target is operator.getitem else node
+
+
+def _is_mask(node: fx.Node) -> bool:
+    """Whether it tests one CPU tensor. Inductor stores bools one by one, slower than any step."""
+    if torch.Tag.pointwise not in _tags(node) or len(node.all_input_nodes) != 1:
+        return False
+    value = private.fake_value(node)
+    return isinstance(value, Tensor) and value.dtype == torch.bool and value.is_cpu
 
 
 def _takes_only_a_shape(node: fx.Node) -> bool:

@@ -20,31 +20,36 @@ class Program:
     Attributes:
         skeleton, sources, differentiable: As in `Trace`.
         saved_inputs: The indices of the inputs that the backward pass reads.
+        outputs: How many tensors it returns.
         size: How many nodes its graph has.
     """
 
     def __init__(self, trace: Trace, name: str) -> None:
         self.skeleton, self.sources = trace.skeleton, trace.sources
         self.differentiable = trace.differentiable
-        self._outputs, self._reached, self._name = len(trace.outputs), trace.reached, name
-        self._constant = [i for i in range(self._outputs) if i not in self.differentiable]
+        self.outputs, self._reached, self._name = len(trace.outputs), trace.reached, name
+        self._constant = [i for i in range(self.outputs) if i not in self.differentiable]
         self._partition = Partition(
-            trace.graph, outputs=self._outputs, cotangents=len(self.differentiable)
+            trace.graph, outputs=self.outputs, cotangents=len(self.differentiable)
         )
         self.size = len(trace.graph.graph.nodes)
         self.saved_inputs = self._partition.saved_inputs
         self._forward: backends.Runner | None = None
         self._backward: dict[tuple[bool, ...], tuple[list[int], Any]] = {}
 
-    def forward(self, inputs: list[Tensor]) -> tuple[Sequence[Tensor], list[Tensor]]:
-        """The outputs, and what `backward` needs. Takes over the contiguous `inputs`."""
+    def forward_runner(self, inputs: Sequence[Tensor]) -> backends.Runner:
+        """What maps such inputs to the outputs and then the residuals."""
         if self._forward is None:
             graph = self._partition.forward()
-            self._forward = backends.build(graph, inputs, self._outputs, self._name)
+            self._forward = backends.build(graph, inputs, self.outputs, self._name)
+        return self._forward
+
+    def forward(self, inputs: list[Tensor]) -> tuple[Sequence[Tensor], list[Tensor]]:
+        """The outputs, and what `backward` needs. Takes over the contiguous `inputs`."""
         saved = [inputs[index] for index in self.saved_inputs]
-        results = self._forward(inputs)
-        saved += results[self._outputs :]
-        return results[: self._outputs], saved
+        results = self.forward_runner(inputs)(inputs)
+        saved += results[self.outputs :]
+        return results[: self.outputs], saved
 
     def backward(
         self, saved: Sequence[Tensor], grads: Sequence[Tensor | None]
@@ -61,6 +66,11 @@ class Program:
             self._backward[present] = indices, runner
         indices, runner = self._backward[present]
         return zip(indices, runner(inputs), strict=True) if indices else ()
+
+    def known_backward(self, grads: Sequence[Tensor | None]) -> tuple[list[int], Any]:
+        """The indices and the runner that `backward` has used for such gradients, if it has."""
+        present = tuple([grads[index] is not None for index in self.differentiable])
+        return self._backward.get(present, ([], None))
 
     def describe_outputs(self, ctx: Any, outputs: Sequence[Tensor]) -> tuple[Tensor, ...]:
         """Tell autograd which outputs have no gradient, and to leave absent gradients None."""

@@ -6,6 +6,7 @@ The compiler stack is imported inside the functions that need it: it takes secon
 from __future__ import annotations
 
 import contextlib
+import ctypes
 import functools
 import sys
 import traceback
@@ -538,14 +539,47 @@ def lower_to_cpp(op: Any, source: Callable[..., tuple[str, str]]) -> None:
         return ir.TensorBox.create(Inline(layout, inputs, others, op_overload=op))
 
 
+def lower_to_buffer(op: Any) -> None:
+    """Have Inductor take `op` for the identity, on a tensor that it may not inline."""
+    from torch._inductor.lowering import register_lowering
+
+    @register_lowering(op, type_promotion_kind=None)
+    def lower(tensor: Any) -> Any:
+        tensor.realize()
+        return tensor
+
+
+empty_on_cpu: Callable[..., Tensor] = torch._C._dynamo.guards._empty_strided_cpu
+"""`(shape, strides, dtype)`, the first two as tuples, in a third of `torch.empty`'s time."""
+
+
+def load_cpp(source: str) -> ctypes.CDLL:
+    """Compile a shared library with Inductor's compiler and its cache on disk."""
+    from torch._inductor.codecache import CppCodeCache
+
+    return CppCodeCache.load(source, "cpu")  # type: ignore[return-value]
+
+
+class Compiled(NamedTuple):
+    """A graph with none of AOTAutograd's wrappers, which cost more than a small one's kernels.
+
+    Attributes:
+        call: Empties the list that it is given. Its outputs have the strides that eager ops give.
+        source: The generated code.
+    """
+
+    call: Callable[[list[Tensor]], Sequence[Tensor]]
+    source: str
+
+    def library(self) -> ctypes.CDLL:
+        """With a C++ wrapper, what exports the kernels under the names that `source` has."""
+        return ctypes.CDLL(self.call.__globals__["inductor_entry"].__self__.__file__)
+
+
 def inductor_compile(
     graph: fx.GraphModule, inputs: Sequence[Tensor], options: dict[str, Any]
-) -> Callable[[list[Tensor]], Sequence[Tensor]]:
-    """Compile a functional, decomposed graph, through Inductor's cache on disk.
-
-    The result has none of AOTAutograd's wrappers, which cost more than a small graph's kernels.
-    It empties the list that it is given, and its outputs have the strides that eager ops give.
-    """
+) -> Compiled:
+    """Compile a functional, decomposed graph, through Inductor's cache on disk."""
     from torch._guards import TracingContext, tracing
     from torch._inductor import config
     from torch._inductor.compile_fx import compile_fx_inner
@@ -562,4 +596,4 @@ def inductor_compile(
         compiled: Any = compile_fx_inner(
             graph, fakes, cpp_wrapper=config.cpp_wrapper, is_inference=True, layout_opt=False
         )
-    return compiled.current_callable
+    return Compiled(compiled.current_callable, compiled.source_code)

@@ -14,10 +14,12 @@ import torch
 from torch import Tensor
 from tqdm import tqdm
 
-from diffparams._core import graphs, private, scope, trees
+from diffparams._compile.program import check_single_backward
+from diffparams._core import private, scope, trees
 from diffparams._unroll import sweep
 from diffparams._unroll.loop import Loop, pure_step
 from diffparams._unroll.reverse import plain_loop
+from diffparams._unroll.sweep import Sweep
 
 Tensors = list[Tensor]
 Grads = list[Tensor | None]
@@ -62,6 +64,7 @@ class Replay:
         self.carried, self.scanned = self.skeleton.sizes()[:2]
         self.length, self.method = loop.length, method
         self.result: Any = None
+        self._sweep: Sweep | None = None
         self._wanted = [is_continuous(tensor) for tensor in inputs[: self.carried]]
         self._wanted += map(private.needs_grad, inputs[self.carried :])
         self._loop = loop._replace(carry=None, xs=None, args=())
@@ -82,32 +85,44 @@ class Replay:
         _, xs, shared = self.parts(inputs)
         return [*carry, *(x[start:stop] for x in xs), *shared]
 
-    def run(self, inputs: Tensors, steps: int) -> Tensors:
-        """The carry after a stretch, then its stacked outputs."""
-        carry, xs, step, args = self.skeleton.fill(inputs)
-        loop = Loop(step, carry, xs, args, steps, self._loop.compile, name=self._loop.name)
+    @contextlib.contextmanager
+    def _as_first_run(self) -> Iterator[None]:
         with contextlib.ExitStack() as stack:
             stack.enter_context(scope.Scope(differentiable=True))
+            stack.enter_context(torch.enable_grad())
             for kind, dtype, enabled in self._autocast:
                 if enabled or torch.is_autocast_enabled(kind):
                     stack.enter_context(torch.autocast(kind, dtype, enabled, cache_enabled=False))
-            result = sweep.run(loop) if loop.compile else None
-            result = result or plain_loop(loop._replace(step=pure_step, args=(step, args)))
-        outputs, self.result = trees.split(result)
+            yield
+
+    def _run(self, inputs: Tensors, steps: int) -> Tensors:
+        """The carry after a stretch, then its stacked outputs, from the step's own code."""
+        carry, xs, step, args = self.skeleton.fill(inputs)
+        loop = Loop(pure_step, carry, xs, (step, args), steps, compile=False)
+        with self._as_first_run():
+            outputs, self.result = trees.split(plain_loop(loop))
         return outputs
 
+    def _compiled(self, inputs: Tensors) -> Sweep | None:
+        """One program serves every stretch and every replay, so that they round alike."""
+        if private.transforms_active():
+            return None
+        if self._loop.compile:
+            with self._as_first_run():
+                quiet = self._loop._replace(progress=False)
+                self._sweep = sweep.find(self._variables(inputs, _leaf), self.skeleton, quiet)
+            self._loop = self._loop._replace(compile=False)
+        if self._sweep:
+            self.result = self._sweep.program.skeleton
+        return self._sweep
+
     def advance(self, inputs: Tensors, steps: int) -> Tensors:
-        """`run` on detached inputs, with no graph."""
-        with torch.enable_grad():
-            if self._loop.compile and not private.transforms_active():
-                # The very program that a replay runs, so that the two round alike.
-                inputs = self._variables(inputs, _leaf)
-                outputs, own = self.run(inputs, steps), set(map(id, inputs))
-                captured = any(id(leaf) not in own for leaf in graphs.leaves(outputs))
-            else:
-                outputs = self.run(inputs, steps)
-                captured = any(map(private.needs_grad, outputs))
-        if captured:
+        """The carry after a stretch, then its stacked outputs, from detached inputs."""
+        if compiled := self._compiled(inputs):
+            with torch.no_grad(), private.without_autocast():
+                return compiled.forward(inputs, steps, None)
+        outputs = self._run(inputs, steps)
+        if any(map(private.needs_grad, outputs)):
             raise self.capture_error()
         return detached(outputs)
 
@@ -124,6 +139,9 @@ class Replay:
     @contextlib.contextmanager
     def linearised(self, inputs: Tensors, steps: int) -> Iterator[Linearised]:
         """Run a stretch again, on detached inputs, with its graph."""
+        if compiled := self._compiled(inputs):
+            yield _taped(compiled, inputs, steps)
+            return
         with contextlib.ExitStack() as stack:
             make: Any = _leaf
             unwrap: Any = Tensor.detach
@@ -132,7 +150,7 @@ class Replay:
                 make, unwrap = level.variable, level.unwrap
             with torch.enable_grad():
                 variables = self._variables(inputs, make)
-                outputs = self.run(variables, steps)
+                outputs = self._run(variables, steps)
             chosen = [v for v, wanted in zip(variables, self._wanted, strict=True) if wanted]
 
             def pullback(cotangents: Sequence[Tensor | None]) -> Grads:
@@ -166,6 +184,19 @@ class Replay:
     def bar(self, sweep: str) -> Any:
         """A progress bar over the steps, shown on request."""
         return tqdm(total=self.length, desc=sweep, disable=not self._loop.progress)
+
+
+def _taped(compiled: Sweep, inputs: Tensors, steps: int) -> Linearised:
+    tape: sweep.Tape = []
+    with torch.no_grad(), private.without_autocast():
+        outputs = compiled.forward(inputs, steps, tape)
+
+    def pullback(cotangents: Sequence[Tensor | None]) -> Grads:
+        check_single_backward()
+        with private.without_autocast():
+            return compiled.backward(list(tape), cotangents, steps, len(inputs))
+
+    return Linearised(outputs, pullback, list)
 
 
 def _leaf(tensor: Tensor) -> Tensor:

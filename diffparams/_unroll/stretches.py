@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from diffparams._core import private
+from diffparams._core import private, scope
 from diffparams._unroll.replay import Grads, Replay, Tensors, is_continuous
 
 STRIDE = 64
@@ -124,7 +124,14 @@ def _sum(a: Tensor | None, b: Tensor | None) -> Tensor | None:
 def differ(replayed: Sequence[Tensor], first: Sequence[Tensor]) -> Tensors:
     """Where a replay's results are not those of the first run."""
     pairs = zip(replayed, first, strict=False)
-    return [_differs(new, old) for new, old in pairs if old.numel() and not old.is_meta]
+    return [_differs(new, old) for new, old in pairs if not _plainly_equal(new, old)]
+
+
+def _plainly_equal(new: Tensor, old: Tensor) -> bool:
+    """The usual case, wherever it can be seen without waiting for a device."""
+    if not old.numel() or old.is_meta:
+        return True
+    return old.is_cpu and scope.is_eager() and torch.equal(new, old)
 
 
 def check_replayed(method: object, differences: Tensors) -> None:

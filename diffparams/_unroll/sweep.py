@@ -2,16 +2,23 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from itertools import islice
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from diffparams._compile import cache
+from diffparams._compile.kernels import Kernels
 from diffparams._compile.program import Program, check_single_backward, laid_out
 from diffparams._core import private, trees
+from diffparams._unroll import blocks
+from diffparams._unroll.blocks import FEWEST_STEPS, Block
 from diffparams._unroll.loop import Loop, Step, pure_step, times
+
+Tape = list[Block | list[Tensor]]
+"""What the steps saved, one by one or in blocks."""
 
 
 def _body(carry: Any, x: Any, step: Step, args: tuple[Any, ...]) -> tuple[Any, Any]:
@@ -20,21 +27,24 @@ def _body(carry: Any, x: Any, step: Step, args: tuple[Any, ...]) -> tuple[Any, A
     return result.fill([tensor.clone() for tensor in outputs])
 
 
-class _Plan(NamedTuple):
-    """The program's inputs are the carry, one `x`, then what all steps share."""
-
-    program: Program
-    carried: int
-    scanned: int
-    length: int
-    progress: bool
-
-
 def run(loop: Loop) -> tuple[Any, Any] | None:
     """The loop's result, or None if its step must run uncompiled."""
+    tensors, skeleton = trees.split((loop.carry, loop.xs, loop.step, loop.args))
+    if (sweep := find(tensors, skeleton, loop)) is None:
+        return None
+    with private.without_autocast():
+        if sweep.program.differentiable:
+            outputs = _apply(sweep, loop.length, *tensors)
+        else:
+            with torch.no_grad():
+                outputs = sweep.forward(tensors, loop.length, None)
+    return sweep.program.skeleton.fill(outputs)
+
+
+def find(tensors: list[Tensor], skeleton: trees.Skeleton, loop: Loop) -> Sweep | None:
+    """The sweep for a split `(carry, xs, step, args)`; None if the step must run uncompiled."""
     if not cache.can_run_compiled():
         return None
-    tensors, skeleton = trees.split((loop.carry, loop.xs, loop.step, loop.args))
     carried, scanned = skeleton.sizes()[:2]
     like = list(tensors)
     like[carried : carried + scanned] = [x[0] for x in tensors[carried : carried + scanned]]
@@ -43,46 +53,123 @@ def run(loop: Loop) -> tuple[Any, Any] | None:
         program, constants = found
         late = [i for i in program.differentiable if i < carried and not like[i].requires_grad]
         if not late:
-            break
+            return Sweep(program, constants, carried, scanned, loop.progress)
         for index in late:
             like[index] = like[index].detach().requires_grad_()
-    else:
-        return None
-
-    plan = _Plan(program, carried, scanned, loop.length, loop.progress)
-    with private.without_autocast():
-        if program.differentiable:
-            outputs = _apply(plan, *tensors, *constants)
-        else:
-            with torch.no_grad():
-                outputs = _forward(plan, laid_out(tensors + constants))[0]
-    return program.skeleton.fill(outputs)
+    return None
 
 
-def _forward(plan: _Plan, inputs: list[Tensor]) -> tuple[list[Tensor], list[list[Tensor]]]:
-    """The last carry and the stacked outputs; and what each step saved."""
-    program, carried, scanned, length, progress = plan
-    carry: Sequence[Tensor] = inputs[:carried]
-    columns = [x.unbind() for x in inputs[carried : carried + scanned]]
-    shared = inputs[carried + scanned :]
-    ys, tape = [], []
-    for time in times(length, progress):
-        outputs, saved = program.forward([*carry, *[c[time] for c in columns], *shared])
-        carry = outputs[:carried]
-        ys.append(outputs[carried:])
-        if saved:
-            tape.append(saved)
-    return [*carry, *map(torch.stack, zip(*ys, strict=True))], tape
+class Sweep(NamedTuple):
+    """The program's inputs are the carry, one `x`, what all steps share, then its constants.
+
+    Grad mode and autocast must be off while it runs.
+    """
+
+    program: Program
+    constants: list[Tensor]
+    carried: int
+    scanned: int
+    progress: bool
+
+    def forward(self, inputs: Sequence[Tensor], length: int, tape: Tape | None) -> list[Tensor]:
+        """The last carry and the stacked outputs. `tape` gets what the steps save."""
+        inputs, edge = laid_out([*inputs, *self.constants]), self.carried + self.scanned
+        carry, xs, shared = inputs[: self.carried], inputs[self.carried : edge], inputs[edge:]
+        clock = iter(times(length, self.progress))
+        runner = self.program.forward_runner([*carry, *[x[0] for x in xs], *shared])
+        if (
+            isinstance(runner, Kernels)
+            and min(length, blocks.capacity(runner.outputs)) >= FEWEST_STEPS
+        ):
+            return self._forward_in_blocks(runner, (carry, xs, shared), length, clock, tape)
+        columns, ys = [x.unbind() for x in xs], []
+        for time in clock:
+            outputs, saved = self.program.forward([*carry, *[c[time] for c in columns], *shared])
+            carry = list(outputs[: self.carried])
+            ys.append(outputs[self.carried :])
+            if tape is not None and saved:
+                tape.append(saved)
+        return [*carry, *map(torch.stack, zip(*ys, strict=True))]
+
+    def _forward_in_blocks(
+        self, kernels: Kernels, inputs: Any, length: int, clock: Iterator[int], tape: Tape | None
+    ) -> list[Tensor]:
+        (carry, *rest), size = inputs, blocks.capacity(kernels.outputs)
+        outputs = kernels.outputs[self.carried : self.program.outputs]
+        ys = [torch.empty(length, *y.shape, dtype=y.dtype, device="cpu") for y in outputs]
+        saved = None if tape is None else self.program.saved_inputs
+        for time in clock:
+            steps = range(time, min(length, time + size))
+            block = Block(kernels, (carry, *rest), ys, steps, saved)
+            carry = block.take_last()
+            if tape is not None:
+                tape.append(block)
+            _skip(clock, len(steps) - 1)
+        return carry + ys
+
+    def backward(
+        self, tape: Tape, grads: Sequence[Tensor | None], length: int, size: int
+    ) -> list[Tensor | None]:
+        """The gradients of the `size` inputs, from those of the outputs. It uses `tape` up."""
+        program, carried = self.program, self.carried
+        carry = list(grads[:carried])
+        ys = [None if grad is None else grad.contiguous() for grad in grads[carried:]]
+        totals: list[Any] = [None] * size
+        clock = iter(times(length, self.progress, backward=True))
+        for time in clock:
+            last = tape[-1] if tape else []
+            if isinstance(last, Block) and (done := self._back(last, time, carry + ys, totals)):
+                found, count = done
+            else:
+                saved = last.saved(time) if isinstance(last, Block) else last
+                outputs = carry + [None if y is None else y[time] for y in ys]
+                found, count = dict(program.backward(saved, outputs)), 1
+            if tape and not (isinstance(last, Block) and time - count >= last.steps.start):
+                tape.pop()
+            carry = [found.pop(index, None) for index in range(carried)]
+            for index, grad in found.items():
+                if index < carried + self.scanned:
+                    if totals[index] is None:
+                        totals[index] = grad.new_zeros(length, *grad.shape)
+                    totals[index][time] = grad
+                else:
+                    totals[index] = grad if totals[index] is None else totals[index].add_(grad)
+            if count > 1:
+                _skip(clock, count - 1)
+        return carry + totals[carried:]
+
+    def _back(
+        self, block: Block, time: int, grads: list[Tensor | None], totals: list[Any]
+    ) -> tuple[dict[int, Tensor], int] | None:
+        """Many steps at once, and how many, if one backward graph serves from `time` on."""
+        indices, kernels = self.program.known_backward(grads)
+        if not isinstance(kernels, Kernels):
+            return None
+        carried, differentiable = self.carried, self.program.differentiable
+        given = {i: g.contiguous() for i in differentiable if (g := grads[i]) is not None}
+        carry = {index: given.pop(index) for index in list(given) if index < carried}
+        steady = carry.keys() == {i for i in indices if i < carried and i in differentiable}
+        x_grads = [totals[i] for i in indices if carried <= i < carried + self.scanned]
+        count = min(time + 1 - block.steps.start, blocks.capacity(kernels.outputs))
+        if not steady or count < FEWEST_STEPS or any(grad is None for grad in x_grads):
+            return None
+        steps, cotangents = range(time, time - count, -1), (carry, list(given.values()))
+        return block.reverse(kernels, steps, cotangents, indices, x_grads), count
 
 
-class _Sweep(torch.autograd.Function):
+def _skip(clock: Iterator[int], count: int) -> None:
+    next(islice(clock, count, count), None)
+
+
+class _Swept(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, plan: _Plan, *inputs: Tensor) -> tuple[Tensor, ...]:
-        outputs, ctx.tape = _forward(plan, laid_out(inputs))
-        ctx.plan, ctx.size = plan, len(inputs)
+    def forward(ctx: Any, sweep: Sweep, length: int, *inputs: Tensor) -> tuple[Tensor, ...]:
+        ctx.sweep, ctx.length, ctx.size, ctx.tape = sweep, length, len(inputs), []
+        outputs = sweep.forward(inputs, length, ctx.tape)
         # The tape is ours to free, step by step. Autograd still watches these for in-place changes.
-        ctx.save_for_backward(*[inputs[index] for index in plan.program.saved_inputs])
-        return plan.program.describe_outputs(ctx, outputs)
+        watched = [*inputs, *sweep.constants]
+        ctx.save_for_backward(*[watched[index] for index in sweep.program.saved_inputs])
+        return sweep.program.describe_outputs(ctx, outputs)
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
@@ -99,29 +186,7 @@ class _Sweep(torch.autograd.Function):
         else:
             ctx.tape = None
         with private.without_autocast():
-            return None, *_backward(ctx.plan, tape, grads, ctx.size)
+            return None, None, *ctx.sweep.backward(tape, grads, ctx.length, ctx.size)
 
 
-_apply = private.direct_apply(_Sweep)
-
-
-def _backward(
-    plan: _Plan, tape: list[list[Tensor]], grads: Sequence[Tensor | None], size: int
-) -> list[Tensor | None]:
-    program, carried, scanned, length, progress = plan
-    carry = list(grads[:carried])
-    ys = [None if grad is None else grad.contiguous().unbind() for grad in grads[carried:]]
-    totals: list[Any] = [None] * size
-    for time in times(length, progress, backward=True):
-        outputs = carry + [None if y is None else y[time] for y in ys]
-        carry = [None] * carried
-        for index, grad in program.backward(tape.pop() if tape else (), outputs):
-            if index < carried:
-                carry[index] = grad
-            elif index < carried + scanned:
-                if totals[index] is None:
-                    totals[index] = grad.new_zeros(length, *grad.shape)
-                totals[index][time] = grad
-            else:
-                totals[index] = grad if totals[index] is None else totals[index].add_(grad)
-    return carry + totals[carried:]
+_apply = private.direct_apply(_Swept)

@@ -12,6 +12,7 @@ from torch.func import grad, jvp, vmap
 from torch.overrides import TorchFunctionMode
 from torch.utils.checkpoint import checkpoint
 
+from diffparams._compile import scalars, wrapper
 from diffparams._core import private
 
 ONE = torch.ones(())
@@ -329,3 +330,21 @@ def test_an_op_beneath_the_transforms_sees_all_clients_at_once():
 
     slopes = vmap(grad(loss), in_dims=(None, 1))(2 * ONE, x)
     assert (shapes, slopes.tolist()) == ([(3, 2)], [6, 10, 14])
+
+
+def test_a_cpu_tensor_is_made_with_the_given_layout():
+    made = private.empty_on_cpu((2, 3), (1, 2), torch.int16)
+    assert (made.shape, made.stride(), made.dtype) == ((2, 3), (1, 2), torch.int16)
+    assert made.untyped_storage().nbytes() == 12
+
+
+@pytest.mark.inductor
+def test_a_stored_scalar_is_computed_outside_the_loop_that_uses_it():
+    inputs = [torch.ones(256, device="cpu"), torch.tensor(2.0, device="cpu")]
+    graph = private.record_graph(lambda x, t: (x * t.sin(),), private.stand_ins(inputs))
+    scalars.store_first(graph)
+    compiled = private.inductor_compile(graph, inputs, {"cpp_wrapper": True, "size_asserts": False})
+    torch.testing.assert_close(compiled.call(list(inputs))[0], inputs[0] * inputs[1].sin())
+    ((kernel, buffers),) = wrapper.read(compiled.source, inputs).calls
+    assert (len(buffers), bool(compiled.library()[kernel])) == (4, True)
+    assert private.load_cpp('extern "C" int seven() { return 7; }').seven() == 7
