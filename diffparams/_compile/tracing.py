@@ -105,6 +105,8 @@ def _tracing() -> Iterator[None]:
         scope.Scope(differentiable=True, tracing=True),
         uncached_autocast(),
         torch.autograd.set_multithreading_enabled(False),
+        # It would look for NaNs in the stand-ins.
+        torch.autograd.set_detect_anomaly(False),
     ):
         yield
     if random.getstate() != python or pickle.dumps(np.random.get_state()) != pickle.dumps(numpy):

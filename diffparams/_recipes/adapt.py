@@ -29,6 +29,7 @@ def adapt(
     proximal: float | Tensor = 0.0,
     method: Method = DEFAULT_METHOD,
     compile: bool = False,
+    progress: bool = False,
 ) -> Adapted:
     """Train a model for some steps, so that gradients flow back through the training.
 
@@ -47,6 +48,7 @@ def adapt(
         proximal: Adds `proximal / 2 * |w - w0|^2` to the loss.
         method: How the loop is differentiated.
         compile: Compile the step, once for any number of steps.
+        progress: Show a progress bar for each sweep.
 
     Example:
         >>> net = nn.Linear(1, 1, bias=False)
@@ -67,7 +69,6 @@ def adapt(
     checks.check_devices(model=model, updater=updater, batch=batch, args=args, state=state)
     with scope.Scope():
         carry = inner.start(learner, model, state)
-        carry, losses = inner.train(
-            learner, model, carry, batch, steps=steps, method=method, compile=compile
-        )
+        options: Any = {"method": method, "compile": compile, "progress": progress}
+        carry, losses = inner.train(learner, model, carry, batch, steps=steps, **options)
     return Adapted(carry.model(model), carry.state, losses)

@@ -156,6 +156,7 @@ def train(
     method: Method,
     compile: bool,
     tasks: int | None = None,
+    progress: bool = False,
 ) -> tuple[Carry, Tensor]:
     """The carry after `steps` steps, and their losses. With `tasks`, all have that axis first.
 
@@ -166,7 +167,7 @@ def train(
         xs, batch = batch.batches, None
         xs = xs if tasks is None else trees.map_tensors(lambda x: x.transpose(0, 1), xs)
     step = _step if tasks is None else _vectorised_step
-    loop = Loop(step, carry, xs, (batch, model, learner), steps, compile, name=USER_CODE)
+    loop = Loop(step, carry, xs, (batch, model, learner), steps, compile, progress, USER_CODE)
     carry, losses = unroll.run(loop, method)
     if losses is None:
         losses = torch.empty((0,) if tasks is None else (0, tasks)).to(carry.params[0].real)

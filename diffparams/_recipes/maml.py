@@ -56,6 +56,7 @@ def maml(
     proximal: float | Tensor = 0.0,
     method: Method = DEFAULT_METHOD,
     compile: bool = False,
+    progress: bool = False,
 ) -> Tasks:
     """`adapt` a model to each task's support set, all at once, and evaluate it on the query set.
 
@@ -66,7 +67,8 @@ def maml(
         support: A pytree with the tasks along axis 0; in `per_step`, with time along axis 1.
         query: A pytree with the tasks along axis 0.
         args: Further inputs of both losses, which all tasks share.
-        steps: As in `adapt`; so are `first_order`, `proximal`, `method` and `compile`.
+        steps: As in `adapt`; so are `first_order`, `proximal`, `method`, `compile` and
+            `progress`.
         query_loss: The loss on the query set; by default `loss`.
         has_aux: Whether the query loss returns `(scalar, aux)`. An `aux` of `loss` is dropped.
         chunk_size: How many tasks to run at a time. The graph of every chunk is kept.
@@ -88,7 +90,7 @@ def maml(
     if compile and loopless and chunk_size is None:
         # The checks are traced along: a call that finds its trace has passed them before.
         return function.call(_maml, *problem, name=inner.USER_CODE)
-    return _maml(*problem, chunk_size, method, compile)
+    return _maml(*problem, chunk_size, method, compile, progress)
 
 
 def _maml(
@@ -102,6 +104,7 @@ def _maml(
     chunk_size: int | None = None,
     method: Method = DEFAULT_METHOD,
     compile: bool = False,
+    progress: bool = False,
 ) -> Tasks:
     inner.check_learner(learner, model)
     if query_loss is not None:
@@ -128,9 +131,8 @@ def _maml(
         else:
             carry = inner.start(learner, model, shared)
             carry = trees.map_tensors(lambda tensor: tensor.expand(size, *tensor.shape), carry)
-        carry, losses = inner.train(
-            learner, model, carry, support, steps=steps, method=method, compile=compile, tasks=size
-        )
+        options: Any = {"method": method, "compile": compile, "progress": progress, "tasks": size}
+        carry, losses = inner.train(learner, model, carry, support, steps=steps, **options)
         return *_call(_score, compile, judge, carry.model(model), query), carry, losses
 
     with scope.Scope():

@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 from typing import Any
 
 import torch
+from torch import Tensor
+from tqdm import tqdm
 
 from diffparams._core import binding, compare, scope, trees
 from diffparams._unroll import sweep
@@ -37,14 +40,36 @@ def plain_loop(loop: Loop) -> tuple[Any, Any]:
     xs, x_skeleton = trees.split(loop.xs)
     columns = [x.unbind() for x in xs]
     ys: list[tuple[Any, trees.Skeleton]] = []
+    backward = _BackwardBar(loop.length) if loop.progress and scope.is_eager() else None
     with binding.rewritten_under_transforms():
         step, args = trees.isolated((loop.step, loop.args))
         for time in times(loop.length, loop.progress):
             x = x_skeleton.fill([column[time] for column in columns])
             carry, y = take_step(step, carry, x, args)
+            if backward:
+                backward.watch(carry[0], time)
             ys.append(_like_first(y, ys[0], time) if ys else trees.split(y, as_models=True))
     stacked = [torch.stack(column) for column in zip(*(tensors for tensors, _ in ys), strict=True)]
     return carry[1].fill(carry[0]), ys[0][1].fill(stacked)
+
+
+class _BackwardBar:
+    """Follows autograd's own backward pass, by the carries that it reaches."""
+
+    def __init__(self, length: int) -> None:
+        self._length, self._bar = length, None
+
+    def watch(self, carry: list[Tensor], time: int) -> None:
+        for tensor in carry:
+            if tensor.grad_fn is not None:
+                tensor.grad_fn.register_prehook(functools.partial(self._reach, time))
+
+    def _reach(self, time: int, _: Any) -> None:
+        bar: Any = tqdm(total=self._length, desc="backward") if self._bar is None else self._bar
+        self._bar = bar
+        bar.update(max(0, self._length - time - bar.n))
+        if not time:
+            bar.close()
 
 
 def _like_first(y: Any, first: tuple[Any, trees.Skeleton], time: int) -> tuple[Any, trees.Skeleton]:

@@ -4,7 +4,10 @@ from __future__ import annotations
 
 from typing import Any
 
+import torch
+
 from diffparams._core import checks, scope, trees
+from diffparams._unroll import divergence
 from diffparams._unroll.loop import Loop, Method, Step
 from diffparams._unroll.reverse import Reverse
 
@@ -33,7 +36,7 @@ def unroll(
         length: The number of steps, if there is no `xs`. With 0 steps the outputs are None.
         method: How the loop is differentiated.
         compile: Compile the step, once for any length.
-        progress: Show a progress bar.
+        progress: Show a progress bar for each sweep.
 
     Example:
         >>> rate = torch.tensor(2.0, requires_grad=True)
@@ -74,4 +77,6 @@ def run(loop: Loop, method: Method) -> tuple[Any, Any]:
     if loop.length == 0:
         return loop.carry, None
     with scope.Scope(differentiable=True):
+        if torch.is_anomaly_enabled() and not scope.tracing():
+            return divergence.run_watched(loop, method)
         return method._run(loop)

@@ -230,11 +230,16 @@ def test_state_outside_the_carrys_tensors_is_refused():
         dp.unroll(lambda c, _: ((c[0], c[1] + 1), None), start, length=4, method=Checkpoint())
 
 
-def test_progress_shows_both_sweeps(capsys):
-    start = torch.ones((), requires_grad=True)
-    options = {"length": 9, "method": Checkpoint(), "progress": True}
-    dp.unroll(lambda x, _: (x.sin(), None), start, **options)[0].backward()
-    assert capsys.readouterr().err.count("100%") >= 2
+@both
+@pytest.mark.parametrize("method", [Reverse(), Checkpoint(), Truncate(4)], ids=repr)
+def test_progress_shows_both_sweeps(method, compile, capsys):
+    batch, sgd = (torch.ones(4, 3), torch.ones(4)), dp.updaters.SGD(0.1)
+    options = {"steps": 9, "method": method, "compile": compile, "progress": True}
+    adapted = dp.adapt(squared_error, nn.Linear(3, 1), sgd, batch, **options)
+    adapted.model.params["weight"].sum().backward()
+    shown = capsys.readouterr().err
+    assert "forward: 100%" in shown
+    assert "backward: 100%" in shown
 
 
 def squared_error(net, batch):
