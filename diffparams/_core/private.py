@@ -549,7 +549,7 @@ def lower_to_buffer(op: Any) -> None:
         return tensor
 
 
-empty_on_cpu: Callable[..., Tensor] = torch._C._dynamo.guards._empty_strided_cpu
+empty_on_cpu: Callable[..., Tensor] = torch._C._dynamo.guards._empty_strided_cpu  # type: ignore[attr-defined]
 """`(shape, strides, dtype)`, the first two as tuples, in a third of `torch.empty`'s time."""
 
 
@@ -557,7 +557,7 @@ def load_cpp(source: str) -> ctypes.CDLL:
     """Compile a shared library with Inductor's compiler and its cache on disk."""
     from torch._inductor.codecache import CppCodeCache
 
-    return CppCodeCache.load(source, "cpu")  # type: ignore[return-value]
+    return CppCodeCache.load(source, "cpu")
 
 
 class Compiled(NamedTuple):
