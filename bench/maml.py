@@ -45,11 +45,11 @@ def contenders(job: Job, *, has_norms: bool = False) -> dict[str, Contender]:
 
 def ours(job: Job, **options: Any) -> Run:
     loss, net, support, query, steps, lr = job
-    sgd = dp.updaters.SGD(lr)
+    sgd, params = dp.updaters.SGD(lr), dict(net.named_parameters())
 
     def run() -> Result:
-        dp.maml(loss, net, sgd, support, query, steps=steps, **options).losses.mean().backward()
-        return peers.take_grads(net)
+        losses = dp.maml(loss, net, sgd, support, query, steps=steps, **options).losses
+        return dict(zip(params, torch.autograd.grad(losses.mean(), [*params.values()]), strict=True))
 
     return run
 

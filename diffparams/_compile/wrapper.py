@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import re
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -16,6 +17,7 @@ class Layout(NamedTuple):
     dtype: torch.dtype
 
     @property
+    @functools.lru_cache(maxsize=4096)  # noqa: B019
     def nbytes(self) -> int:
         """From the first element to the end of the last."""
         steps = zip(self.shape, self.strides, strict=True)
