@@ -49,7 +49,9 @@ def ours(job: Job, **options: Any) -> Run:
 
     def run() -> Result:
         losses = dp.maml(loss, net, sgd, support, query, steps=steps, **options).losses
-        return dict(zip(params, torch.autograd.grad(losses.mean(), [*params.values()]), strict=True))
+        return dict(
+            zip(params, torch.autograd.grad(losses.mean(), [*params.values()]), strict=True)
+        )
 
     return run
 

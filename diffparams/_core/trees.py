@@ -105,12 +105,18 @@ class Skeleton(NamedTuple):
         return any(isinstance(leaf, Opened) and not leaf.is_model for leaf in self.leaves)
 
 
+_TENSOR, _NOTHING = Skeleton(pytrees.flatten(0)[1], (None,)), Skeleton(pytrees.flatten(None)[1], ())
+"""The commonest trees, which a scalar step would otherwise spend its time on."""
+
+
 def split(tree: Any, *, as_models: bool = False) -> tuple[list[Tensor], Skeleton]:
     """The tensors of `tree`, those in Models and modules included, and the rest.
 
     With `as_models`, the skeleton gives back a Model for each module.
     """
-    return _split(*pytrees.flatten(tree), as_models)
+    if type(tree) is Tensor:
+        return [tree], _TENSOR
+    return ([], _NOTHING) if tree is None else _split(*pytrees.flatten(tree), as_models)
 
 
 def split_like(

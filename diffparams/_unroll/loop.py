@@ -68,6 +68,18 @@ def take_step(
     return (new_tensors, new), out[1]
 
 
+def like_first(y: Any, first: Sequence[Tensor], like: Skeleton, when: str = "") -> list[Tensor]:
+    """The tensors of a step's output, which must match those of the first step."""
+    tensors, skeleton = trees.split_like(y, like.spec, as_models=True)
+    how = compare.skeleton_difference(like, skeleton, "y")
+    if how := how or compare.tensor_difference(first, tensors, skeleton, "y"):
+        raise ValueError(
+            f"The outputs of step cannot be stacked: {when}{how}. "
+            "Return tensors of the same shapes at every step."
+        )
+    return tensors
+
+
 def pure_step(carry: Any, x: Any, step: Step, args: tuple[Any, ...]) -> tuple[Any, Any]:
     """One step, all of whose memory must be in the carry's tensors: it is compiled or replayed."""
     before = trees.split(carry)

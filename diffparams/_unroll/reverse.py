@@ -10,9 +10,9 @@ import torch
 from torch import Tensor
 from tqdm import tqdm
 
-from diffparams._core import binding, compare, scope, trees
+from diffparams._core import binding, scope, trees
 from diffparams._unroll import sweep
-from diffparams._unroll.loop import Loop, Method, take_step, times
+from diffparams._unroll.loop import Loop, Method, like_first, take_step, times
 
 _LONGEST_INLINED = 64
 
@@ -39,7 +39,7 @@ def plain_loop(loop: Loop) -> tuple[Any, Any]:
     carry = trees.split(loop.carry)
     xs, x_skeleton = trees.split(loop.xs)
     columns = [x.unbind() for x in xs]
-    ys: list[tuple[Any, trees.Skeleton]] = []
+    ys: list[list[Tensor]] = []
     backward = _BackwardBar(loop.length) if loop.progress and scope.is_eager() else None
     with binding.rewritten_under_transforms():
         step, args = trees.isolated((loop.step, loop.args))
@@ -48,9 +48,11 @@ def plain_loop(loop: Loop) -> tuple[Any, Any]:
             carry, y = take_step(step, carry, x, args)
             if backward:
                 backward.watch(carry[0], time)
-            ys.append(_like_first(y, ys[0], time) if ys else trees.split(y, as_models=True))
-    stacked = [torch.stack(column) for column in zip(*(tensors for tensors, _ in ys), strict=True)]
-    return carry[1].fill(carry[0]), ys[0][1].fill(stacked)
+            if not time:
+                first, like = trees.split(y, as_models=True)
+            ys.append(like_first(y, first, like, f"at step {time}, ") if time else first)
+    stacked = [torch.stack(column) for column in zip(*ys, strict=True)]
+    return carry[1].fill(carry[0]), like.fill(stacked)
 
 
 class _BackwardBar:
@@ -70,14 +72,3 @@ class _BackwardBar:
         bar.update(max(0, self._length - time - bar.n))
         if not time:
             bar.close()
-
-
-def _like_first(y: Any, first: tuple[Any, trees.Skeleton], time: int) -> tuple[Any, trees.Skeleton]:
-    tensors, skeleton = trees.split_like(y, first[1].spec, as_models=True)
-    how = compare.skeleton_difference(first[1], skeleton, "y")
-    if how := how or compare.tensor_difference(first[0], tensors, skeleton, "y"):
-        raise ValueError(
-            f"The outputs of step cannot be stacked: at step {time}, {how}. "
-            "Return tensors of the same shapes at every step."
-        )
-    return tensors, skeleton

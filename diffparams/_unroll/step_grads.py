@@ -10,9 +10,9 @@ from torch import Tensor
 
 from diffparams._core import memory, private, scope, trees
 from diffparams._unroll.jacobian import Basis, size_of
-from diffparams._unroll.loop import Loop, Step, take_step
+from diffparams._unroll.loop import Loop, Step, like_first, take_step
 from diffparams._unroll.rollout import Rollout
-from diffparams._unroll.tangents import Dual, like_first
+from diffparams._unroll.tangents import Dual
 from diffparams._unroll.unroll import checked_loop
 
 _SURELY_FITS = 2**26

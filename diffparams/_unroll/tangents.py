@@ -10,10 +10,10 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
-from diffparams._core import compare, private, trees
+from diffparams._core import private, trees
 from diffparams._core.trees import Skeleton
 from diffparams._unroll.forward_rules import ForwardRules
-from diffparams._unroll.loop import Step, take_step
+from diffparams._unroll.loop import Step, like_first, take_step
 
 Tangents = list[Tensor | None]
 """One per tensor; None where it does not depend on the inputs. With several directions, each
@@ -50,10 +50,22 @@ class Stepper:
             with rules.applied():
                 out = step(carry, xs[0], *args)
             self._bare, self._repeats = not rules.needed, False
-            carry, ys = self._loop(lambda *_: out, (), carry, [None])
+            if self._bare and _is_step_on(carry, out):
+                carry, ys = out[0], [out[1]]
+            else:
+                carry, ys = self._loop(lambda *_: out, (), carry, [None])
             if self._inspect:
                 self._inspect(ys[0])
                 self._inspect = None
+        if self._bare and isinstance(carry, Tensor):
+            # A check costs a tenth of a scalar step, and each step does what the first one did.
+            first = carry
+            for x in xs[len(ys) :]:
+                carry, y = step(carry, x, *args)
+                ys.append(y)
+            if not _is_step_on(first, (carry, None)):
+                take_step(lambda *_: (carry, None), trees.split(first), None, ())
+            return carry, ys
         with contextlib.nullcontext() if self._bare else ForwardRules().applied():
             carry, rest = self._loop(step, args, carry, xs[len(ys) :])
         return carry, ys + rest
@@ -62,21 +74,18 @@ class Stepper:
         self, step: Step, args: tuple[Any, ...], carry: Any, xs: list[Any]
     ) -> tuple[Any, list[Any]]:
         ys = []
-        if self._bare and isinstance(carry, Tensor):
-            # Taking a pytree apart costs more than a scalar step. Nothing here writes in place.
-            first, shape, dtype = carry, carry.shape, carry.dtype
-            for x in xs:
-                out = step(carry, x, *args)
-                carry = out[0] if isinstance(out, tuple) and len(out) == 2 else None
-                if not isinstance(carry, Tensor) or carry.shape != shape or carry.dtype != dtype:
-                    take_step(lambda *_, out=out: out, trees.split(first), x, args)
-                ys.append(out[1])
-            return carry, ys
         split = trees.split(carry)
         for x in xs:
             split, y = take_step(step, split, x, args)
             ys.append(y if self._bare else _snapshot(y))
         return split[1].fill(split[0]), ys
+
+
+def _is_step_on(carry: Any, out: Any) -> bool:
+    """Whether `take_step` would pass a step from the tensor `carry` to `out`, found sooner."""
+    new = out[0] if type(out) is tuple and len(out) == 2 else None
+    both = isinstance(carry, Tensor) and isinstance(new, Tensor)
+    return both and (new.shape, new.dtype) == (carry.shape, carry.dtype)  # type: ignore[union-attr]
 
 
 def advance(
@@ -124,18 +133,6 @@ def _stacked(ys: list[Any]) -> tuple[list[Tensor], Skeleton]:
             return [torch.stack(ys)], like
     rows = [first, *(like_first(y, first, like) for y in ys[1:])]
     return [torch.stack(column) for column in zip(*rows, strict=True)], like
-
-
-def like_first(y: Any, first: Sequence[Tensor], like: trees.Skeleton) -> list[Tensor]:
-    """The tensors of a step's output, which must match those of the first step."""
-    tensors, skeleton = trees.split_like(y, like.spec, as_models=True)
-    how = compare.skeleton_difference(like, skeleton, "y")
-    if how := how or compare.tensor_difference(first, tensors, skeleton, "y"):
-        raise ValueError(
-            f"The outputs of step cannot be stacked: {how}. "
-            "Return tensors of the same shapes at every step."
-        )
-    return tensors
 
 
 def _push(
