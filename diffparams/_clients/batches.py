@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from diffparams._core import checks, compare, objects, pytrees, trees
+from diffparams._core import checks, compare, objects, pytrees, scope, trees
 from diffparams._core.model import Model
 from diffparams._core.per_step import PerStep
 from diffparams._core.stacking import stack
@@ -188,12 +188,19 @@ def as_slice(positions: Sequence[int]) -> slice | None:
     return slice(run.start, run.stop) if positions == run or positions == list(run) else None
 
 
+def as_index(positions: Sequence[int], device: torch.device) -> Tensor:
+    """The positions on a device. Indexing by a list would wait until the device is idle."""
+    pinned = device.type == "cuda" and not scope.tracing()
+    return torch.tensor(positions, device="cpu", pin_memory=pinned).to(device, non_blocking=True)
+
+
 def select(tree: Any, positions: Sequence[int]) -> Any:
     """Some clients of a stacked pytree."""
     tensors, skeleton = trees.split(tree)
-    index = as_slice(positions) or list(positions)
-    flags = skeleton.mapped(tensors)
-    return skeleton.fill([t[index] if own else t for t, own in zip(tensors, flags, strict=True)])
+    rows, flags = as_slice(positions), skeleton.mapped(tensors)
+    indices = {d: rows or as_index(positions, d) for d in {t.device for t in tensors}}
+    pairs = zip(tensors, flags, strict=True)
+    return skeleton.fill([t[indices[t.device]] if own else t for t, own in pairs])
 
 
 def in_order(parts: Sequence[tuple[Sequence[int], Any]], name: str) -> Any:
@@ -226,7 +233,7 @@ def ordering(order: list[int], device: torch.device) -> Tensor | None:
     places = list(range(len(order)))
     if order == places:
         return None
-    return torch.tensor(sorted(places, key=order.__getitem__), device=device)
+    return as_index(sorted(places, key=order.__getitem__), device)
 
 
 def held_tensors(batches: Any) -> list[Tensor]:

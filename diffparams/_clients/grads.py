@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from diffparams._clients import factored, memory, passes, sizing, terms
-from diffparams._clients.batches import Clients, Group, as_slice, held_tensors, in_order
+from diffparams._clients.batches import Clients, Group, as_index, as_slice, held_tensors, in_order
 from diffparams._clients.factored import Chunk
 from diffparams._clients.passes import Job, Positions
 from diffparams._clients.results import ClientGrads
@@ -166,7 +166,7 @@ def _write(own: terms.Terms, grad: Tensor, like: Tensor, positions: Positions) -
     elif rows := as_slice(positions):
         terms.write(own, grad[rows])
     elif like.numel() < _WRITTEN_ALONE:
-        grad[list(positions)] = terms.dense(own, like, len(positions))
+        grad[as_index(positions, grad.device)] = terms.dense(own, like, len(positions))
     else:
         for index, position in enumerate(positions):
             alone = [terms.some(term, index, index + 1) for term in own]
