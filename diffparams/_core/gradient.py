@@ -131,7 +131,9 @@ def differentiate(
 ) -> Differentiated:
     """`gradient` on checked arguments. With `first_order`, the gradient alone is a constant."""
     task = _Task(loss, model, batch, args, has_aux, first_order, torch.is_grad_enabled(), probes)
-    with scope.Scope(differentiable=True), _running(probes):
+    # An accelerator's backward thread would see none of this one's state, and number nodes anew.
+    here = torch.autograd.set_multithreading_enabled(False)
+    with here, scope.Scope(differentiable=True), _running(probes):
         if not private.transforms_active():
             return _with_plain_autograd(task)
         try:

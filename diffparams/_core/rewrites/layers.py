@@ -18,6 +18,12 @@ def prepare(copies: Iterable[nn.Module]) -> None:
     for module in copies:
         if (adjust := _ADJUSTMENTS.get(type(module).forward)) is not None:
             adjust(module)
+        if isinstance(module, nn.RNNBase):
+            vars(module)["flatten_parameters"] = _leave_the_weights
+
+
+def _leave_the_weights() -> None:
+    """On CUDA, `flatten_parameters` reads their addresses, and moves them in place."""
 
 
 def _batch_norm(module: Any) -> None:

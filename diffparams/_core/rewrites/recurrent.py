@@ -69,10 +69,12 @@ def _sweep(
 def _register(cell: Cell, layer_op: Any, cell_op: Any) -> None:
     @rewrites(layer_op)
     def layers(mode: Rewrites, x: Tensor, *rest: Any) -> Any:
-        if mode.ordinary:
+        packed = not isinstance(rest[2], bool)
+        # cuDNN has no backward pass for a layer in eval mode.
+        if mode.ordinary and (x.is_cpu or rest[5 + packed] or not torch.is_grad_enabled()):
             return NotImplemented
         sizes = None
-        if not isinstance(rest[2], bool):
+        if packed:
             sizes, rest = rest[0].tolist(), (*rest[1:], False)
         initial, weights, _, depth, dropout, training, bidirectional, batch_first = rest
         initial = (initial,) if isinstance(initial, Tensor) else initial
