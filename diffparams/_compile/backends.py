@@ -15,7 +15,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from diffparams._compile import kernels, matmul, scalars
+from diffparams._compile import cuda_graphs, kernels, matmul, scalars
 from diffparams._compile.partition import reshaping
 from diffparams._core import private
 
@@ -35,6 +35,12 @@ def build(graph: fx.GraphModule, inputs: Sequence[Tensor], results: int, name: s
 
     Its first `results` outputs are contiguous and share no memory; the rest are residuals.
     """
+    if cuda_graphs.applies(inputs):
+        return cuda_graphs.build(functools.partial(_build, name=name), graph, inputs, results)
+    return _build(graph, inputs, results, name)
+
+
+def _build(graph: fx.GraphModule, inputs: Sequence[Tensor], results: int, name: str) -> Runner:
     backend = os.environ.get("DIFFPARAMS_BACKEND", "inductor")
     if backend not in ("inductor", "trace"):
         raise ValueError(f"DIFFPARAMS_BACKEND must be 'inductor' or 'trace', not {backend!r}.")
@@ -99,6 +105,8 @@ def _inductor(graph: fx.GraphModule, inputs: Sequence[Tensor], results: int, nam
         # Our guards have checked the inputs.
         "size_asserts": False,
         "comprehensive_padding": False,
+        # Inductor's own `rand` needs a pass that runs only under AOTAutograd.
+        "fallback_random": True,
     }
     try:
         with _announced(name), torch.no_grad(), private.without_autocast():

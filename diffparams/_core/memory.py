@@ -15,10 +15,10 @@ _CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.
 @functools.cache
 def total(device: torch.device) -> int:
     """The device's bytes, used or not; `sys.maxsize` where they cannot be found out."""
-    if device.type in ("cuda", "xpu"):
-        return torch.get_device_module(device).get_device_properties(device).total_memory
     if device.type == "mps":
         return torch.mps.recommended_max_memory()
+    if properties := getattr(getattr(torch, device.type, None), "get_device_properties", None):
+        return properties(device).total_memory
     if device.type != "cpu" or not hasattr(os, "sysconf"):
         return sys.maxsize
     limits = [Path(path).read_text().strip() for path in _CONTAINER_LIMITS if Path(path).exists()]

@@ -315,6 +315,19 @@ def default_device() -> torch.device | None:
     return torch.get_default_device() if torch._C._len_torch_function_stack() else None
 
 
+# CUDA graphs
+
+copy_all: Callable[[list[Tensor], list[Tensor]], Any] = torch._foreach_copy_
+"""`copy_` for each pair, in one launch if all have one dtype and each pair has equal strides."""
+
+
+def stop_allocating_to(pool: Any, device: torch.device) -> None:
+    """What a capture that fails leaves undone, in some releases: others may then use its pool."""
+    if device.type == "cuda":
+        with contextlib.suppress(RuntimeError):
+            torch._C._cuda_endAllocateToPool(device.index, pool)
+
+
 # Modules, functions and pytrees
 
 
