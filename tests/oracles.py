@@ -55,7 +55,7 @@ def plain_maml_losses(loss, module, make_optimizer, supports, queries, steps):
 
 def random_direction(tensors, seed=0):
     rng = torch.Generator().manual_seed(seed)
-    return [torch.randn(t.shape, generator=rng, dtype=t.dtype).to(t.device) for t in tensors]
+    return [torch.randn(t.shape, generator=rng, dtype=t.dtype, device="cpu").to(t) for t in tensors]
 
 
 def finite_difference(fn, tensors, direction, step=1e-6):

@@ -15,7 +15,10 @@ from bench import harness, machine, maml, models, per_client, report, training
 from bench.workload import Contender, Workload, discover
 from bench.workloads import unrolls
 
-pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the benchmark needs Linux")
+pytestmark = [
+    pytest.mark.cpu,
+    pytest.mark.skipif(sys.platform != "linux", reason="the benchmark needs Linux"),
+]
 
 CPU = torch.device("cpu")
 

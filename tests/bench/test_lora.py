@@ -3,6 +3,8 @@ import pytest
 from bench import harness, lora
 from tests.models.test_hugging_face import with_lora
 
+pytestmark = pytest.mark.cpu
+
 
 def test_lines_are_grouped_by_speaker_from_the_most_talkative():
     text = "A:\none\n\nB:\ntwo\nthree\n\nC:\n\n\nB:\nfour\n"

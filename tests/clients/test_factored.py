@@ -120,6 +120,7 @@ def test_each_client_draws_its_own_dropout_mask():
 
 
 @pytest.mark.parametrize("inside", [False, True])
+@pytest.mark.cpu
 def test_autocast_equals_a_plain_loop(inside):
     def lowered(net, batch):
         with torch.autocast("cpu", torch.bfloat16):

@@ -242,6 +242,7 @@ def test_bad_input_is_refused_by_name(change, error, message):
         dp.client_grads(**{"loss": loss, "model": mlp(), "batches": batch(3, 2)} | change)
 
 
+@pytest.mark.cpu
 def test_the_default_chunks_are_small_and_repeat_their_random_numbers():
     calls = []
 
@@ -272,6 +273,7 @@ def test_native_code_equals_a_plain_loop():
     assert_close((found.losses, found.grads), plain_client_grads(loss, net, data))
 
 
+@pytest.mark.cpu
 def test_memory_is_recycled_only_once_no_view_of_it_is_left():
     def run(value):
         return dp.client_grads(lambda net, x: net(x).sum(), net, torch.full((2, 1, 800), value))

@@ -47,7 +47,7 @@ table, array, tensor = {"k": [1.0]}, np.ones(3), torch.ones(3)
 bound, activation, key = functools.partial(torch.mul, 1.0), torch.abs, "own"
 def fn(x):
     x = net(config.scaled(helper(x))) * GLOBAL * settings.factor * table["k"][0] * slotted.value
-    return bound(activation(x)) * torch.from_numpy(array).float() * tensor
+    return bound(activation(x)) * torch.from_numpy(array).to(x) * tensor
 """
 
 

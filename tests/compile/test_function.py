@@ -82,7 +82,7 @@ CAPTURED, SCALAR = torch.tensor([1.0, 2.0]), torch.tensor(1.0)
         lambda x: x * (SCALAR * 2).item(),
         lambda x: x * float(torch.tensor(2.0) + SCALAR),
         lambda x: x * CAPTURED.tolist()[0],
-        lambda x: x * float(CAPTURED.numpy()[0]),
+        lambda x: x * float(CAPTURED.cpu().numpy()[0]),
         lambda x: x * torch.tensor([CAPTURED[0], CAPTURED[1]]),
         lambda x: x[x > 0].mean(),
     ],
@@ -196,6 +196,17 @@ def test_random_numbers_repeat_from_a_seed_and_results_share_no_memory():
 @pytest.mark.inductor
 def test_random_numbers_repeat_and_results_share_no_memory_in_native_code():
     check_random_numbers_and_memory()
+
+
+@pytest.mark.inductor
+def test_native_code_draws_the_numbers_that_the_function_would():
+    def fn(x):
+        return x + torch.randn_like(x) + torch.rand(3) + torch.randint(9, (3,))
+
+    torch.manual_seed(1)
+    expected = fn(torch.ones(3))
+    torch.manual_seed(1)
+    assert_close(dp.compile(fn)(torch.ones(3)), expected)
 
 
 def test_threads_compile_and_call_at_once():

@@ -15,6 +15,8 @@ from diffparams._compile import backends, kernels, wrapper
 from diffparams._compile.kernels import Kernels
 from diffparams._compile.wrapper import Layout, Script, View
 
+pytestmark = pytest.mark.cpu
+
 
 @pytest.fixture
 def runners(monkeypatch):

@@ -9,6 +9,8 @@ from torch.testing import assert_close
 import diffparams as dp
 from diffparams._compile import backends
 
+pytestmark = pytest.mark.cpu
+
 # (batch, m, k, n): short rows, ragged edges, several row blocks, dot products, and no kernel.
 SIZES = [(2, 5, 3, 3), (3, 10, 9, 43), (1, 53, 12, 17), (2, 3, 261, 7), (2, 9, 4, 1), (2, 4, 1, 5)]
 

@@ -15,6 +15,8 @@ from torch import nn
 import diffparams as dp
 from diffparams._core import display
 
+pytestmark = pytest.mark.cpu
+
 
 def parsed(value):
     return ElementTree.fromstring(value._repr_html_().replace("&emsp;", ""))

@@ -138,6 +138,7 @@ def test_a_checkpoint_can_be_made_to_save_its_tensors(how):
     assert (slope, runs, private.checkpointing()) == (1, [True], False)
 
 
+@pytest.mark.cpu
 def test_global_modes_are_read_and_suspended():
     x = torch.ones(2, 2)
     assert (private.any_autocast(), private.default_device()) == (False, None)
@@ -151,6 +152,7 @@ def test_global_modes_are_read_and_suspended():
         assert forward_ad.unpack_dual(2 * forward_ad.make_dual(x, x)).tangent is None
 
 
+@pytest.mark.cpu
 def test_a_guard_sees_metadata_and_modes_but_not_values():
     x = torch.ones(2, 2)
     fits = private.guard([x])
@@ -339,6 +341,7 @@ def test_a_cpu_tensor_is_made_with_the_given_layout():
 
 
 @pytest.mark.inductor
+@pytest.mark.cpu
 def test_a_stored_scalar_is_computed_outside_the_loop_that_uses_it():
     inputs = [torch.ones(256, device="cpu"), torch.tensor(2.0, device="cpu")]
     graph = private.record_graph(lambda x, t: (x * t.sin(),), private.stand_ins(inputs))
@@ -348,3 +351,15 @@ def test_a_stored_scalar_is_computed_outside_the_loop_that_uses_it():
     ((kernel, buffers),) = wrapper.read(compiled.source, inputs).calls
     assert (len(buffers), bool(compiled.library()[kernel])) == (4, True)
     assert private.load_cpp('extern "C" int seven() { return 7; }').seven() == 7
+
+
+def test_tensors_are_copied_in_pairs():
+    targets, sources = [torch.zeros(2), torch.zeros(3, 1)], [torch.ones(2), torch.randn(3, 1)]
+    private.copy_all(targets, sources)
+    assert all(map(torch.equal, targets, sources))
+
+
+@pytest.mark.cuda
+def test_a_pool_that_no_capture_uses_is_left_alone(device):
+    private.stop_allocating_to(torch.cuda.graph_pool_handle(), device)
+    assert torch.ones(3).sum() == 3

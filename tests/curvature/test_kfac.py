@@ -227,6 +227,7 @@ def test_singular_factors_give_a_finite_step_downhill(damping, scale):
     assert moved @ oracles.flat(p.grad for p in net.parameters()) >= 0
 
 
+@pytest.mark.cpu
 def test_autocast_keeps_the_factors_in_float32():
     net = mlp()
     optimizer = dp.KFAC(net, 0.1)
@@ -236,6 +237,7 @@ def test_autocast_keeps_the_factors_in_float32():
 
 
 @pytest.mark.parametrize("fisher", ["empirical", "sampled"])
+@pytest.mark.cpu
 def test_no_batch_outlives_its_backward_pass(fisher):
     net, storage = mlp(), torch.ones(2, 4).numpy().copy()
     optimizer, alive = dp.KFAC(net, 0.1, fisher=fisher), weakref.ref(storage)

@@ -9,6 +9,8 @@ import diffparams as dp
 from diffparams._demo import data, learned
 from diffparams._demo.command import main
 
+pytestmark = pytest.mark.cpu
+
 
 def write_mnist(folder, **changes):
     x, y = np.full((800, 28, 28), 255, np.uint8), np.arange(800) % 10

@@ -29,7 +29,7 @@ BART = {f"{side}_{key}": size for side in ("encoder", "decoder") for key, size i
 
 def tokens(seed, classes=False):
     """What a tokenizer returns, with labels; each example has its own length."""
-    rng = torch.Generator().manual_seed(seed)
+    rng = torch.Generator(torch.get_default_device()).manual_seed(seed)
     mask = torch.arange(5) < torch.randint(2, 6, (3, 1), generator=rng)
     ids = torch.randint(3, 11, (3, 5), generator=rng) * mask
     labels = ids[:, 0] % 2 if classes else ids.masked_fill(~mask, -100)
@@ -41,7 +41,7 @@ def sentences(seed):
 
 
 def images(seed):
-    rng = torch.Generator().manual_seed(seed)
+    rng = torch.Generator(torch.get_default_device()).manual_seed(seed)
     pixels, labels = torch.randn(3, 3, 8, 8, generator=rng), torch.randint(2, (3,), generator=rng)
     return hf.BatchFeature({"pixel_values": pixels, "labels": labels})
 

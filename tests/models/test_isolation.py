@@ -348,6 +348,7 @@ def test_each_inner_step_and_task_has_its_own_dropout_mask():
         ("mlp", True),
     ],
 )
+@pytest.mark.cpu
 def test_bfloat16_autocast_computes_in_bfloat16_and_gives_float32_gradients(name, compile, inside):
     case = zoo.CASES[name]()
     net = case.model.float()

@@ -43,12 +43,12 @@ def test_compiled_derivatives_match_finite_differences(entry, monkeypatch):
     ids=str,
 )
 @pytest.mark.parametrize("autocast", [False, True], ids=["float32", "autocast"])
-def test_lower_precisions_match_plain_torch(entry, autocast):
+def test_lower_precisions_match_plain_torch(entry, autocast, device):
     """float32 takes other kernels than float64, and `vmap` hides some ops from autocast."""
     probe = Probe(entry, torch.float32)
 
     def mixed(net, batch):
-        with torch.autocast("cpu", enabled=autocast):
+        with torch.autocast(device.type, torch.bfloat16, enabled=autocast):
             out = net(batch)
         return loss(lambda _: out, None)
 

@@ -148,7 +148,7 @@ NET, X = nn.Linear(2, 1), torch.ones(4, 3, 2)
         (NET, X[:0], X[:0], {}, ValueError, "no tasks"),
         (dp.stack([NET] * 2), X, X, {}, ValueError, "the model has 2"),
         (NET, X, X.to("meta"), {}, ValueError, "query is on device meta"),
-        (NET, X, X.numpy(), {}, TypeError, "query is a ndarray"),
+        (NET, X, X.cpu().numpy(), {}, TypeError, "query is a ndarray"),
         (NET, X, dp.per_step(X), {}, TypeError, "cannot be per_step"),
         (NET, X, X, {"chunk_size": 0}, ValueError, "chunk_size must be at least 1"),
         (NET, X, X, {"query_loss": lambda net, x: net(x)}, ValueError, "query loss must return a"),

@@ -159,7 +159,9 @@ def test_a_tuple_output_gets_a_tuple_of_gradients():
 
 
 def test_a_packed_sequence_keeps_its_indices():
-    net, packed = nn.GRU(2, 3), nn.utils.rnn.pack_sequence([torch.randn(3, 2), torch.randn(2, 2)])
+    net, sequences = nn.GRU(2, 3), [torch.randn(3, 2), torch.randn(2, 2)]
+    with torch.device("cpu"):  # For the lengths.
+        packed = nn.utils.rnn.pack_sequence(sequences)
     with dp.Taps(net, [""]) as taps:
         net(packed)[0].data.sum().backward()
     assert_close(taps[""][0].grad[0].data, torch.ones(5, 3))
@@ -287,6 +289,7 @@ def test_closing_or_dropping_leaves_no_trace_and_other_taps_working():
     assert state(net) == before
 
 
+@pytest.mark.cpu
 def test_an_interrupt_leaves_no_mode_on():
     def interrupt(*_):
         raise KeyboardInterrupt
@@ -337,11 +340,9 @@ def test_our_verbs_and_the_transforms_neither_break_nor_leave_records():
 
 
 def test_threads_record_side_by_side():
-    net = mlp()
+    net, x = mlp(), torch.ones(3)
     taps = dp.Taps(net, ["0.weight"])
-    threads = [
-        threading.Thread(target=lambda: net(torch.ones(3)).sum().backward()) for _ in range(4)
-    ]
+    threads = [threading.Thread(target=lambda: net(x).sum().backward()) for _ in range(4)]
     for thread in threads:
         thread.start()
     for thread in threads:

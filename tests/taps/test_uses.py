@@ -8,7 +8,8 @@ from diffparams._taps.uses import Convolution, Linear, Lookup, Uses
 
 
 def randn(*shape):
-    return torch.randn(shape, dtype=torch.float64, generator=torch.Generator().manual_seed(1))
+    rng = torch.Generator(torch.get_default_device()).manual_seed(1)
+    return torch.randn(shape, dtype=torch.float64, generator=rng)
 
 
 IDS = torch.tensor([[0, 2], [2, 1]])

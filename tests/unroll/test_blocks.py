@@ -11,9 +11,9 @@ import diffparams as dp
 from diffparams._unroll import blocks
 from diffparams.methods import Checkpoint, Reverse, Truncate
 
-pytestmark = pytest.mark.inductor
+pytestmark = [pytest.mark.cpu, pytest.mark.inductor]
 
-SHIFT = torch.linspace(0, 1, 3, dtype=torch.float64)
+SHIFT = torch.linspace(0, 1, 3, dtype=torch.float64, device="cpu")
 
 
 def step(carry, x, weight):

@@ -141,6 +141,7 @@ def test_native_code_replays_its_dropout():
 
 
 @both
+@pytest.mark.cpu
 def test_a_replay_restores_autocast_and_leaves_the_generator_alone(compile):
     def gradient(method):
         torch.manual_seed(0)

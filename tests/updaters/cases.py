@@ -83,7 +83,7 @@ def theirs(name, params, options):
 def weights(name="", dtype=None):
     """A wide and a tall matrix and, but for Muon, tensors of the other ranks."""
     shapes = {"a.wide": (2, 3), "a.tall": (4, 2), "vector": (3,), "scalar": (), "cube": (2, 3, 2)}
-    rng = torch.Generator().manual_seed(0)
+    rng = torch.Generator(torch.get_default_device()).manual_seed(0)
     return {
         key: torch.randn(shape, generator=rng, dtype=dtype)
         for key, shape in shapes.items()

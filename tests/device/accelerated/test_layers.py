@@ -1,0 +1,132 @@
+"""Layers that take other kernels and other Python paths on an accelerator, against the CPU."""
+
+import copy
+import threading
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.testing import assert_close
+
+import diffparams as dp
+from tests import oracles
+
+pytestmark = pytest.mark.filterwarnings("ignore:RNN module weights are not part of single")
+
+
+@pytest.fixture(autouse=True)
+def _cudnn(monkeypatch):
+    monkeypatch.setattr(torch.backends.cudnn, "enabled", True)
+    before = torch.backends.cudnn.allow_tf32
+    torch.backends.cudnn.allow_tf32 = False
+    yield
+    torch.backends.cudnn.allow_tf32 = before
+
+
+class Recurrent(nn.Module):
+    def __init__(self, kind):
+        super().__init__()
+        self.layer = kind(8, 2)
+
+    def forward(self, x):
+        self.layer.flatten_parameters()
+        return self.layer(x[0])[0]
+
+
+class Attention(nn.Linear):
+    def forward(self, x):
+        x = super().forward(x)[None]
+        return F.scaled_dot_product_attention(x, x, x, is_causal=True)
+
+
+LAYERS = {
+    "lstm": lambda: Recurrent(nn.LSTM),
+    "gru-eval": lambda: Recurrent(nn.GRU).eval(),
+    "conv-norm": lambda: nn.Sequential(nn.Conv1d(2, 2, 3, bias=False), nn.BatchNorm1d(2)),
+    "attention": lambda: Attention(8, 8),
+}
+
+
+def loss(net, x):
+    return net(x).sin().mean()
+
+
+@pytest.mark.parametrize("name", LAYERS)
+def test_gradients_and_meta_gradients_are_the_cpus(name, device):
+    net, batches = LAYERS[name](), torch.randn(2, 3, 2, 8)
+    moved, on_device = copy.deepcopy(net).to(device), batches.to(device)
+    addresses = [param.data_ptr() for param in moved.parameters()]
+    close = {"check_device": False, "rtol": 1e-3, "atol": 1e-4}
+
+    _, expected = oracles.plain_client_grads(loss, net, list(batches))
+    with torch.no_grad():
+        first = dp.gradient(loss, moved, on_device[0]).grads
+    assert_close(first, {name: grad[0] for name, grad in expected.items()}, **close)
+    for compile in (False, True):
+        assert_close(
+            dp.client_grads(loss, moved, on_device, compile=compile).grads, expected, **close
+        )
+
+    def meta_gradient(net, x):
+        tasks = dp.maml(loss, net, dp.updaters.SGD(0.5), x, -x)
+        return torch.autograd.grad(tasks.losses.sum(), list(net.parameters()))
+
+    assert_close(meta_gradient(moved, on_device), meta_gradient(net, batches), **close)
+    assert addresses == [param.data_ptr() for param in moved.parameters()]
+
+
+def test_a_recurrent_layers_weights_are_not_moved(device, monkeypatch):
+    net, asked = Recurrent(nn.LSTM).to(device), []
+    monkeypatch.setattr(nn.RNNBase, "flatten_parameters", lambda layer: asked.append(layer))
+    dp.client_grads(loss, net, torch.randn(2, 3, 2, 8, device=device))
+    assert not asked
+
+
+def test_the_inner_backward_pass_runs_on_the_callers_thread(device):
+    threads = []
+
+    def watched(net, x):
+        out = net(x)
+        out.register_hook(lambda _: threads.append(threading.get_ident()))
+        return out.sum()
+
+    net, x = nn.Linear(2, 1).to(device), torch.ones(2, device=device)
+    dp.gradient(watched, net, x)
+    watched(net, x).backward()
+    assert [thread == threading.get_ident() for thread in threads] == [True, False]
+
+
+def test_a_tapped_tensor_that_the_loss_got_from_autograd_has_its_gradient(device):
+    def penalty(net, x):
+        x = x.requires_grad_()
+        (slope,) = torch.autograd.grad(net(x).sin().sum(), x, create_graph=True)
+        return dp.tap(slope, "slope").square().sum()
+
+    net, x = nn.Linear(2, 1).to(device), torch.ones(2, device=device)
+    (call,) = dp.gradient(penalty, net, x, taps=["slope"]).taps["slope"]
+    assert_close(call.grad, 2 * call.value)
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+@pytest.mark.parametrize("compile", [False, True])
+def test_autocast_gives_what_a_plain_loop_does(dtype, compile, device):
+    net = nn.Sequential(nn.Linear(8, 8), nn.LayerNorm(8), Attention(8, 8)).to(device)
+    batches = torch.randn(2, 3, 2, 8, device=device)
+
+    def mixed(net, x):
+        with torch.autocast("cuda", dtype):
+            return loss(net, x).float()
+
+    expected = oracles.flat(oracles.plain_client_grads(mixed, net, list(batches))[1])
+    found = oracles.flat(dp.client_grads(mixed, net, batches, compile=compile).grads)
+    assert (found - expected).norm() <= 0.1 * expected.norm()
+
+
+@pytest.mark.cuda
+@pytest.mark.inductor
+def test_inductors_kernels_take_inputs_at_any_address(device):
+    compiled, x = dp.compile(lambda x: x.sin() + 1), torch.randn(4100, device=device)
+    for start in (0, 1, 2, 3):
+        assert_close(compiled(x[start : start + 4096]), x[start : start + 4096].sin() + 1)

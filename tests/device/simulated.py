@@ -1,0 +1,366 @@
+"""An accelerator that is not there: the device type "sim", whose kernels are the CPU's.
+
+Unlike fake and meta tensors, its tensors have values, so the library's checks run as they do on a
+GPU. Like CUDA it refuses tensors of the CPU other than scalars and indices, has a generator of its
+own, and has a thread of its own for backward passes. It logs what would make the host wait.
+
+`install` cannot be undone, and must come before the process's first backward pass.
+"""
+
+import contextlib
+import functools
+import math
+import types
+import weakref
+
+import torch
+from torch.utils.backend_registration import _setup_privateuseone_for_python_backend
+
+aten = torch.ops.aten
+
+waits = []
+"""The ops at which the host would have waited for the device."""
+generator = torch.Generator()
+
+_CPU = torch._C.DispatchKeySet(torch._C.DispatchKey.CPU)
+_HOST = torch.device("cpu")
+_COPIES = {aten.copy_.default, aten._to_copy.default}
+_INDEXING = {aten.index.Tensor, aten._index_put_impl_.default, aten._unsafe_index.Tensor}
+_HOST_OPERANDS = {aten._ctc_loss.Tensor, aten._ctc_loss_backward.Tensor}
+_BINARY = {"add", "sub", "rsub", "mul", "div", "floor_divide", "remainder", "fmod", "pow", "xlogy"}
+_BINARY |= {"maximum", "minimum", "clamp_min", "clamp_max", "eq", "ne", "lt", "le", "gt", "ge"}
+_BINARY |= {f"{kind}_{op}" for kind in ("bitwise", "logical") for op in ("and", "or", "xor")}
+_WAITING = {aten._linalg_check_errors.default, aten._linalg_eigh.default, aten._linalg_svd.default}
+# Their generic kernels would ask for a back end's own entry points.
+_GENERIC = [aten.convolution.default, aten.convolution_backward.default, aten.clone.default]
+_GENERIC += [*_COPIES, aten._linalg_check_errors.default]
+_NO_KERNEL = {aten.empty.memory_format, aten.empty_strided.default}
+
+
+def _on_device(value):
+    return isinstance(value, torch.Tensor) and not value.is_cpu
+
+
+def _map(fn, value):
+    return type(value)([fn(item) for item in value]) if type(value) in (list, tuple) else fn(value)
+
+
+def _flat(values):
+    return [item for v in values for item in (v if type(v) in (list, tuple) else (v,))]
+
+
+def _flagged(tensor, like):
+    if like.is_conj() or like.is_neg():
+        torch._C._set_conj(tensor, like.is_conj())
+        torch._C._set_neg(tensor, like.is_neg())
+    return tensor
+
+
+def _layout(tensor):
+    return tensor.storage_offset(), tensor.shape, tensor.stride()
+
+
+def _to_host(value):
+    """The same memory, as a tensor of the CPU."""
+    if not _on_device(value):
+        return _HOST if isinstance(value, torch.device) else value
+    empty = torch.empty(0, dtype=value.dtype, device=_HOST)
+    storage = getattr(value.untyped_storage(), "host", None)
+    return empty if storage is None else _flagged(empty.set_(storage, *_layout(value)), value)
+
+
+def _storage(host):
+    place = host.data_ptr(), torch.device("sim", 0), host.nbytes()
+    storage = torch._C._construct_storage_from_data_pointer(*place)
+    storage.host = host
+    return storage
+
+
+def _to_device(value, tensor=None):
+    """The inverse of `_to_host`, as a new tensor or in `tensor`."""
+    if not isinstance(value, torch.Tensor):
+        return value
+    if value.layout != torch.strided:
+        raise NotImplementedError("The simulated device has no sparse tensors.")
+    storage = _storage(value.untyped_storage())
+    tensor = torch._C._acc.create_empty_tensor((0,), value.dtype) if tensor is None else tensor
+    aten.set_.source_Storage_storage_offset.redispatch(_CPU, tensor, storage, *_layout(value))
+    return _flagged(tensor, value)
+
+
+def _wait(op):
+    if Graph.capturing:
+        Graph.capturing.invalid = True
+        raise RuntimeError(f"{op} is not permitted when the stream is capturing")
+    waits.append(op)
+
+
+def _check(op, args, kwargs):
+    tensors = [t for t in _flat([*args, *kwargs.values()]) if isinstance(t, torch.Tensor)]
+    hosts = [t for t in tensors if not _on_device(t)]
+    if type(kwargs.get("generator")) is torch._C.Generator:
+        raise RuntimeError(f"{op}: expected a generator of the device, but found the CPU's")
+    if op in _COPIES:
+        leaves = kwargs.get("device") is not None and kwargs["device"].type != "sim"
+        background = kwargs.get("non_blocking") or (len(args) > 2 and args[2])
+        if leaves or (hosts and not (background and hosts[0] is tensors[-1])):
+            _wait(op)
+    elif op in _INDEXING:
+        if not _on_device(args[0]):
+            raise RuntimeError(f"{op}: indices should be on the CPU, like the indexed tensor")
+        indices = [index for index in args[1] if index is not None]
+        if any(not _on_device(index) or index.dtype == torch.bool for index in indices):
+            _wait(op)
+    elif op in _HOST_OPERANDS:
+        _wait(op)
+    elif hosts and (any(t.ndim for t in hosts) or not _takes_scalars(op, args, hosts)):
+        raise RuntimeError(f"{op}: expected all tensors on one device, but found sim and cpu")
+    elif _reads_values(op) or (hosts and op is aten.where.self):
+        _wait(op)
+
+
+def _takes_scalars(op, args, hosts):
+    name = op.overloadpacket.__name__.rstrip("_")
+    if name in ("lerp", "addcmul", "masked_fill"):
+        return all(host is args[2] for host in hosts)
+    return name in _BINARY or name in ("fill", "where")
+
+
+@functools.cache
+def _reads_values(op):
+    tags = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
+    return op in _WAITING or not tags.isdisjoint(op.tags)
+
+
+@functools.cache
+def _is_random(op):
+    return torch.Tag.nondeterministic_seeded in op.tags
+
+
+@contextlib.contextmanager
+def _own_generator():
+    state = torch.get_rng_state()
+    torch.set_rng_state(generator.get_state())
+    try:
+        yield
+    finally:
+        generator.set_state(torch.get_rng_state())
+        torch.set_rng_state(state)
+
+
+def _launch(op, args, kwargs):
+    if not _is_random(op) or kwargs.get("generator") is not None:
+        return op(*args, **kwargs)
+    if Graph.holds_generator and not Graph.capturing:
+        raise RuntimeError("Offset increment outside graph capture encountered unexpectedly.")
+    with _own_generator():
+        return op(*args, **kwargs)
+
+
+def _run(op, *args, **kwargs):
+    if op is aten.remainder.Tensor and not isinstance(args[1], torch.Tensor):
+        op = aten.remainder.Scalar
+    if op is aten._efficientzerotensor.default:
+        op = aten.zeros.default
+    _check(op, args, kwargs)
+    originals = {}
+
+    def down(value):
+        host = _to_host(value)
+        originals[id(host)] = value
+        return host
+
+    def up(result):
+        original = originals.get(id(result))
+        if not isinstance(original, torch.Tensor):
+            return _to_device(result)
+        layouts = [(t.shape, t.stride(), t.data_ptr()) for t in (original, result)]
+        return original if layouts[0] == layouts[1] else _to_device(result, original)
+
+    own = [_map(down, arg) for arg in args], {k: _map(down, v) for k, v in kwargs.items()}
+    launch = Graph.capturing.record if Graph.capturing and op not in _NO_KERNEL else _launch
+    result = launch(op, *own)
+    leaves = op is aten._to_copy.default and kwargs.get("device") == _HOST
+    return result if leaves else _map(up, result)
+
+
+def _kernel(op):
+    only_a_layout = op.is_view or op.overloadpacket is aten.set_
+
+    def kernel(*args, **kwargs):
+        with (
+            torch._C.DisableTorchFunction(),
+            torch._C._AutoDispatchBelowADInplaceOrView(),
+            torch._C._DisableAutocast(),
+        ):
+            if only_a_layout:
+                return op.redispatch(_CPU, *args, **kwargs)
+            if Graph.capturing:
+                freeze = functools.partial(_map, _frozen)
+                args, kwargs = [*map(freeze, args)], {k: freeze(v) for k, v in kwargs.items()}
+            return _run(op, *args, **kwargs)
+
+    return kernel
+
+
+def _frozen(value):
+    return value.clone() if isinstance(value, torch.Tensor) and not _on_device(value) else value
+
+
+class Stream:
+    """Kernels run at once, so a stream is only a name."""
+
+    def __init__(self, device=None):
+        pass
+
+    def wait_stream(self, other):
+        pass
+
+
+_streams = [Stream()]
+_graphs = weakref.WeakSet()
+
+
+@contextlib.contextmanager
+def _on_stream(stream):
+    _streams.append(stream)
+    try:
+        yield
+    finally:
+        _streams.pop()
+
+
+class Graph:
+    """Like `torch.cuda.CUDAGraph`, it keeps kernels with their addresses and the host's scalars.
+
+    A capture computes nothing of use. A replay spoils the memory of the other graphs in its pool.
+    A wait invalidates the capture, which then leaves the generator unusable.
+    """
+
+    capturing = None
+    holds_generator = False
+
+    def capture_begin(self, pool=None, capture_error_mode="global"):
+        if _streams[-1] is _streams[0]:
+            raise RuntimeError("CUDA graphs must be captured on a non-default stream.")
+        self._kernels, self._written, self._pool, self.invalid = [], [], pool or object(), False
+        Graph.capturing, Graph.holds_generator = self, True
+
+    def record(self, op, args, kwargs):
+        state = generator.get_state()
+        result = _launch(op, args, kwargs)
+        generator.set_state(state)
+        self._kernels.append((op, args, kwargs, result))
+        self._written += [t for t in _flat([result]) if t is not None and t.is_floating_point()]
+        return result
+
+    def capture_end(self):
+        Graph.capturing = None
+        if self.invalid:
+            raise RuntimeError("operation failed due to a previous error during capture")
+        Graph.holds_generator = False
+        _graphs.add(self)
+        self._spoil()
+
+    def _spoil(self):
+        for tensor in self._written:
+            tensor.fill_(math.nan)
+
+    def replay(self):
+        for other in _graphs:
+            if other._pool is self._pool:
+                other._spoil()
+        with torch._C.DisableTorchFunction():
+            for op, args, kwargs, result in self._kernels:
+                found = _launch(op, args, kwargs)
+                for old, new in zip(_flat([result]), _flat([found]), strict=True):
+                    if old is not new:
+                        old.copy_(new)
+
+
+class _AnyGenerator(type(torch.Generator)):
+    def __instancecheck__(cls, value):
+        return isinstance(value, torch._C.Generator)
+
+    def __call__(cls, device="cpu"):
+        return torch._C.Generator() if torch.device(device).type == "cpu" else _DeviceGenerator()
+
+
+class _DeviceGenerator(torch.Generator):
+    """A back end that is written in Python cannot make generators, so this is one of the CPU's."""
+
+
+class _Generator(torch.Generator, metaclass=_AnyGenerator):
+    """Takes the place of `torch.Generator`."""
+
+
+def _fused_lstm(from_input, from_hidden, memory, input_bias=None, hidden_bias=None):
+    gates = from_input + from_hidden + (0 if input_bias is None else input_bias + hidden_bias)
+    enter, forget, candidate, leave = gates.chunk(4, 1)
+    memory = forget.sigmoid() * memory + enter.sigmoid() * candidate.tanh()
+    return leave.sigmoid() * memory.tanh(), memory, gates
+
+
+def _fused_gru(from_input, from_hidden, hidden, input_bias=None, hidden_bias=None):
+    if input_bias is not None:
+        from_input, from_hidden = from_input + input_bias, from_hidden + hidden_bias
+    x, h = from_input.chunk(3, 1), from_hidden.chunk(3, 1)
+    new = (x[2] + (x[0] + h[0]).sigmoid() * h[2]).tanh()
+    return new + (x[1] + h[1]).sigmoid() * (hidden - new), new
+
+
+def _through_the_host(method):
+    """The device has no allocator, which copying, saving and loading a storage would use."""
+
+    def replaced(storage, *args):
+        if not hasattr(storage, "host"):
+            return method(storage, *args)
+        result = method(storage.host, *args)
+        return None if result is None else _storage(result)
+
+    return replaced
+
+
+def _module():
+    return types.SimpleNamespace(
+        is_available=lambda: True,
+        is_initialized=lambda: True,
+        _is_in_bad_fork=lambda: False,
+        device_count=lambda: 1,
+        current_device=lambda: 0,
+        device=lambda _: contextlib.nullcontext(),
+        get_amp_supported_dtype=lambda: [torch.float16, torch.bfloat16],
+        # The same seed gives other numbers than on the CPU.
+        manual_seed_all=lambda seed: generator.manual_seed(seed + 1),
+        get_rng_state=lambda device=None: generator.get_state(),
+        set_rng_state=lambda state, device=None: generator.set_state(state),
+        get_device_properties=lambda device: types.SimpleNamespace(total_memory=2**34),
+        Stream=Stream,
+        stream=_on_stream,
+        default_stream=lambda device=None: _streams[0],
+        current_stream=lambda device=None: _streams[-1],
+        graph_pool_handle=object,
+        CUDAGraph=Graph,
+    )
+
+
+@functools.cache
+def install():
+    """Register the device. The result keeps its kernels alive."""
+    _setup_privateuseone_for_python_backend("sim", _module())
+    torch.Generator = _Generator
+    for name in ("clone", "_write_file", "_set_from_file"):
+        setattr(torch.UntypedStorage, name, _through_the_host(getattr(torch.UntypedStorage, name)))
+    torch.serialization.register_package(
+        0, lambda _: None, lambda s, place: _storage(s) if place.startswith("sim") else None
+    )
+    library = torch.library.Library("aten", "IMPL")
+    names = torch._C._dispatch_get_registrations_for_dispatch_key("CPU")
+    parts = [name.removeprefix("aten::").partition(".") for name in names if "aten::" in name]
+    ops = {getattr(getattr(aten, name), overload or "default") for name, _, overload in parts}
+    for op in ops.union(_GENERIC):
+        if not op.has_kernel_for_dispatch_key("CompositeImplicitAutograd"):
+            library.impl(op, _kernel(op), "PrivateUse1")
+    library.impl("_thnn_fused_lstm_cell", _fused_lstm, "AutogradPrivateUse1")
+    library.impl("_thnn_fused_gru_cell", _fused_gru, "AutogradPrivateUse1")
+    return library

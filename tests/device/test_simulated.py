@@ -1,0 +1,21 @@
+"""Without a GPU, run the tests that need one on the simulated device, in a process of their own."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+HERE = Path(__file__).parent
+QUICK = "not compiled or stacked or maml or Checkpoint or Forward or scheduled or PES"
+
+
+def test_the_accelerators_tests_pass_on_the_simulated_device(device):
+    if device.type != "cpu":
+        pytest.skip("they run in this process")
+    chosen = [] if os.environ["DIFFPARAMS_BACKEND"] == "inductor" else ["-k", QUICK]
+    options = ["-q", "--tb=short", "-p", "no:cacheprovider", "--device", "sim", *chosen]
+    command = [sys.executable, "-m", "pytest", *options, HERE / "accelerated"]
+    done = subprocess.run(command, cwd=HERE.parent.parent, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
