@@ -185,6 +185,7 @@ def test_a_function_applied_directly_has_its_backward():
     assert torch.autograd.grad(private.direct_apply(Double)(x), x)[0] == 2
 
 
+@pytest.mark.cpu
 def test_a_function_mode_sees_the_ops_that_rules_are_keyed_on():
     layer, x = nn.utils.parametrizations.weight_norm(nn.Linear(2, 2)), torch.ones(1, 2)
     with Calls() as calls, torch.no_grad():

@@ -21,6 +21,7 @@ aten = torch.ops.aten
 waits = []
 """The ops at which the host would have waited for the device."""
 generator = torch.Generator()
+_generators = {}
 
 _CPU = torch._C.DispatchKeySet(torch._C.DispatchKey.CPU)
 _HOST = torch.device("cpu")
@@ -98,7 +99,7 @@ def _wait(op):
 def _check(op, args, kwargs):
     tensors = [t for t in _flat([*args, *kwargs.values()]) if isinstance(t, torch.Tensor)]
     hosts = [t for t in tensors if not _on_device(t)]
-    if type(kwargs.get("generator")) is torch._C.Generator:
+    if kwargs.get("generator") is not None and kwargs["generator"]._cdata not in _generators:
         raise RuntimeError(f"{op}: expected a generator of the device, but found the CPU's")
     if op in _COPIES:
         leaves = kwargs.get("device") is not None and kwargs["device"].type != "sim"
@@ -283,15 +284,14 @@ class _AnyGenerator(type(torch.Generator)):
         return isinstance(value, torch._C.Generator)
 
     def __call__(cls, device="cpu"):
-        return torch._C.Generator() if torch.device(device).type == "cpu" else _DeviceGenerator()
-
-
-class _DeviceGenerator(torch.Generator):
-    """A back end that is written in Python cannot make generators, so this is one of the CPU's."""
+        made = torch._C.Generator()
+        if torch.device(device).type == "sim":
+            _generators[made._cdata] = made
+        return made
 
 
 class _Generator(torch.Generator, metaclass=_AnyGenerator):
-    """Takes the place of `torch.Generator`."""
+    """A back end that is written in Python cannot make generators, so it gets some of the CPU's."""
 
 
 def _fused_lstm(from_input, from_hidden, memory, input_bias=None, hidden_bias=None):
