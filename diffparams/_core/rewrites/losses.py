@@ -25,6 +25,43 @@ def _reduced(losses: Tensor, reduction: str) -> Tensor:
     return losses if reduction == "none" else getattr(losses, reduction)()
 
 
+@rewrites(F.mse_loss)
+def _mse(
+    mode: Rewrites,
+    input: Tensor,
+    target: Tensor,
+    size_average: Any = None,
+    reduce: Any = None,
+    reduction: str = "mean",
+    weight: Tensor | None = None,
+) -> Any:
+    """The `jvp` of its backward kernel writes to the zero tangent of a constant target."""
+    fits = input.shape == target.shape and input.is_floating_point()
+    plain = _applies(mode, reduction, size_average, reduce, weight)
+    if not (private.forward_mode_active() and plain and fits):
+        return NotImplemented
+    return _reduced((input - target).square(), reduction)
+
+
+@rewrites(F.huber_loss)
+def _huber(
+    mode: Rewrites,
+    input: Tensor,
+    target: Tensor,
+    reduction: str = "mean",
+    delta: float = 1.0,
+    weight: Tensor | None = None,
+) -> Any:
+    """Its backward kernel has no `jvp`."""
+    if input.shape != target.shape or not (private.forward_mode_active() and delta > 0):
+        return NotImplemented
+    if not _applies(mode, reduction) or (weight is not None and weight.shape != input.shape):
+        return NotImplemented
+    error = input - target
+    losses = torch.where(error.abs() < delta, error.square() / 2, delta * (error.abs() - delta / 2))
+    return _reduced(losses if weight is None else losses * weight, reduction)
+
+
 @rewrites(F.soft_margin_loss)
 def _soft_margin(
     mode: Rewrites,
