@@ -3,7 +3,7 @@ VENV ?= .venv
 TORCH ?= torch==2.13.0
 BIN := $(VENV)/bin
 
-.PHONY: demo test test-full lint bench
+.PHONY: demo test test-full lint bench gpu-report
 
 demo: $(VENV)/.demo
 	$(BIN)/python -m diffparams $(ARGS)
@@ -22,6 +22,16 @@ lint: $(VENV)/.dev
 
 bench: $(VENV)/.bench
 	$(BIN)/python -m bench $(ARGS)
+
+# A Python whose torch sees a GPU is used as it is. Nothing is installed on a machine without one.
+gpu-report:
+	@if $(PYTHON) -c 'import torch; exit(not torch.cuda.is_available())' 2>/dev/null; then \
+		$(PYTHON) -m bench.gpu_report $(ARGS); \
+	elif nvidia-smi --list-gpus >/dev/null 2>&1; then \
+		$(MAKE) $(VENV)/.dev $(VENV)/.bench && $(BIN)/python -m bench.gpu_report $(ARGS); \
+	else \
+		echo "gpu-report: neither $(PYTHON) nor nvidia-smi finds a GPU." >&2; exit 2; \
+	fi
 
 # One stamp per extra of pyproject.toml.
 $(VENV)/.demo $(VENV)/.dev $(VENV)/.bench: $(VENV)/.%: pyproject.toml

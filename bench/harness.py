@@ -18,6 +18,7 @@ from bench.workload import Contender, Result, Run, Workload
 
 _SAMPLE_SECONDS = 0.03
 _MAX_ROUNDS = 50
+_CALLS_BEFORE_REPLAY = 3
 
 
 @dataclasses.dataclass
@@ -113,6 +114,10 @@ def _check(
         first = _first_call(row, run, device)
         row.error = relative_error(contender.read(first), expected)
     if not contender.warm:
+        if device.type != "cpu":
+            # Only then does compiled code give the results of its CUDA graphs.
+            for _ in range(_CALLS_BEFORE_REPLAY):
+                run()
         second = relative_error(contender.read(_weighed(row, run, device)), expected)
         row.error = max(row.error, second)
 
@@ -139,7 +144,10 @@ def _sample(run: Run, device: torch.device) -> float:
 
 
 def _mean_seconds(run: Run, calls: int, device: torch.device) -> float:
-    start = machine.clock(device)
+    start, queues = machine.clock(device), device.type != "cpu"
     for _ in range(calls):
         run()
+        if queues:
+            # JAX's contenders wait for each result, so all do.
+            torch.accelerator.synchronize(device)
     return (machine.clock(device) - start) / calls

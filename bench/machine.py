@@ -28,6 +28,10 @@ def confine(threads: int, device: torch.device) -> None:
     torch.set_num_threads(threads)
     os.environ["JAX_PLATFORMS"] = device.type
     os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
+    # On a GPU, JAX's products and cuDNN's convolutions would otherwise round to TF32.
+    if device.type != "cpu":
+        os.environ["JAX_DEFAULT_MATMUL_PRECISION"] = "highest"
+        torch.backends.cudnn.allow_tf32 = False
     if threads == 1:
         # On one core, handing work to another thread would only cost JAX time.
         os.environ["JAX_CPU_ENABLE_ASYNC_DISPATCH"] = "false"
