@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Sequence
 
 import torch
@@ -18,14 +19,20 @@ class Average:
 
     Args:
         initial: One model, or one per client.
-        shares: Weights that add up to one; None for equal ones.
+        shares: Weights, which for `model` add up to one; None for equal ones.
+        origin: For a stack, the model that changes are counted from; by default its first.
     """
 
-    def __init__(self, initial: Model, shares: Tensor | None) -> None:
+    def __init__(self, initial: Model, shares: Tensor | None, origin: Model | None = None) -> None:
         self._blueprint, self._initial = parts(initial)
         self._stacked = stacked_flags(self._blueprint, self._initial)
-        pairs = zip(self._initial, self._stacked, strict=True)
-        self._origins = [tensor[0] if stacked else tensor for tensor, stacked in pairs]
+        self._origins = list(self._initial)
+        for slot in itertools.compress(itertools.count(), self._stacked):
+            self._origins[slot] = (
+                self._initial[slot][0] if origin is None else parts(origin)[1][slot]
+            )
+        slots = range(len(self._initial))
+        self._trained = [*slots[self._blueprint.params], *slots[self._blueprint.buffers]]
         self._shares, self._has_zeros = shares, weighting.has_zeros(shares)
         self._totals: dict[int, Tensor] = {}
         self._finite: list[tuple[Sequence[int], Tensor]] = []
@@ -34,10 +41,8 @@ class Average:
         self, positions: Sequence[int], params: Sequence[Tensor], buffers: Sequence[Tensor]
     ) -> None:
         """Count these clients in, given their stacked parameters and buffers."""
-        slots = range(len(self._initial))
-        own = dict(zip(slots[self._blueprint.params], params, strict=True))
-        own.update(zip(slots[self._blueprint.buffers], buffers, strict=True))
-        for slot in slots:
+        own = dict(zip(self._trained, [*params, *buffers], strict=True))
+        for slot in range(len(self._initial)):
             if self._stacked[slot] and slot not in own:
                 own[slot] = select(self._initial[slot], positions)
         changes = {slot: self._change(slot, tensor) for slot, tensor in own.items()}
@@ -66,12 +71,34 @@ class Average:
 
     def model(self) -> Model:
         """The mean. Counters and other whole numbers are rounded."""
+        count = self.checked_count()
+        totals = self._totals.items()
+        changes = {slot: t / count if self._shares is None else t for slot, t in totals}
+        return changed(Model(self._blueprint, self._origins), changes)
+
+    def checked_count(self) -> int:
+        """How many clients were added, all of whom are finite or have no weight."""
         finite = in_order(self._finite, "result")
         weighting.check_finite(finite, self._shares, "trained model")
-        tensors = list(self._origins)
-        for slot, total in self._totals.items():
-            origin, change = tensors[slot], total / len(finite) if self._shares is None else total
-            if not (origin.is_floating_point() or origin.is_complex()):
-                change = change.round().long()
-            tensors[slot] = (origin + change).to(origin.dtype)
-        return Model(self._blueprint, tensors)
+        return len(finite)
+
+    def totals(self) -> dict[int, Tensor]:
+        """The weighted sum of the changes, by the index of each tensor that can have any."""
+        found = {}
+        for slot in sorted({*self._trained, *(i for i, own in enumerate(self._stacked) if own)}):
+            origin = self._origins[slot]
+            zeros = weighting.at_least_single(origin.new_zeros(())).expand(origin.shape)
+            found[slot] = self._totals.get(slot, zeros).to(zeros.dtype)
+        return found
+
+
+def changed(origin: Model, changes: dict[int, Tensor]) -> Model:
+    """`origin`, with a change added to its tensors of these indices."""
+    blueprint, tensors = parts(origin)
+    tensors = list(tensors)
+    for slot, change in changes.items():
+        old = tensors[slot]
+        if not (old.is_floating_point() or old.is_complex()):
+            change = change.round().long()
+        tensors[slot] = (old + change).to(old.dtype)
+    return Model(blueprint, tensors)

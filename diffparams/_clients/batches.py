@@ -42,27 +42,35 @@ class Clients:
     def __init__(self, batches: Iterable[Any], separable: bool) -> None:
         self.separable = separable
         self._source, self._spent = batches, False
-        self._known = list(_parsed(batches)) if isinstance(batches, (list, tuple)) else None
+        self._known = None
+        if isinstance(batches, (list, tuple)):
+            # In a group, a rank may have no clients; in one process, the verb refuses that.
+            self._known = list(_parsed(batches)) if batches else []
         self.count = None if self._known is None else len(self._known)
         """None until a lazy source has been read, which is every time."""
 
     def __repr__(self) -> str:
-        return f"clients({self.count or 'read lazily'}, separable={self.separable})"
+        count = "read lazily" if self.count is None else self.count
+        return f"clients({count}, separable={self.separable})"
 
-    def windows(self, size: int | None) -> Iterator[list[Client]]:
-        """The clients in order: all at once, or if they are read lazily, `size` at a time."""
-        if self._known is not None:
-            yield self._known
-            return
+    def read(self) -> Iterable[Any]:
+        """A lazy source, for one pass over it."""
         if self._spent:
             raise RuntimeError(
                 "These clients came from a generator, which is spent. Call clients() on a new "
                 "generator, or on a list."
             )
         self._spent = isinstance(self._source, Iterator)
+        return self._source
+
+    def windows(self, size: int | None) -> Iterator[list[Client]]:
+        """The clients in order: all at once, or if they are read lazily, `size` at a time."""
+        if self._known is not None:
+            yield self._known
+            return
         window: list[Client] = []
         held = 0
-        for client in _parsed(self._source):
+        for client in _parsed(self.read()):
             # A source may refill the same tensors, as `load_state_dict` does.
             client = client._replace(tensors=[tensor.clone() for tensor in client.tensors])
             window.append(client)
@@ -248,6 +256,8 @@ def client_count(model: Model, batches: Any, tensors: list[Tensor]) -> int | Non
         count = checks.client_count(model, batches, "batches", "clients")
         _check_examples(0, tensors, 1, isinstance(batches, PerStep))
         return count
+    if batches.count == 0:
+        raise ValueError("batches has no clients.")
     if len(model.batch_shape) > 1:
         raise ValueError(
             f"model has the batch shape {model.batch_shape}, but only one axis can hold clients."

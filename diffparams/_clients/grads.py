@@ -8,15 +8,17 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from diffparams._clients import factored, memory, passes, sizing, terms
+from diffparams._clients import factored, memory, passes, shares, sizing, terms
 from diffparams._clients.batches import Clients, Group, as_index, as_slice, held_tensors, in_order
 from diffparams._clients.factored import Chunk
 from diffparams._clients.passes import Job, Positions
-from diffparams._clients.results import ClientGrads
+from diffparams._clients.results import ClientGrads, RankGrads
 from diffparams._compile import function
-from diffparams._core import private, scope, trees
+from diffparams._core import checks, private, scope, trees
+from diffparams._core.collectives import ProcessGroup
 from diffparams._core.gradient import Loss, unaliased
-from diffparams._core.model import Model
+from diffparams._core.joint import Joint
+from diffparams._core.model import Model, functional
 from diffparams._core.per_step import PerStep
 from diffparams._taps.names import check_names
 from diffparams._taps.probe import Tapped
@@ -38,6 +40,7 @@ def client_grads(
     create_graph: bool = False,
     out: ClientGrads | None = None,
     compile: bool = False,
+    group: ProcessGroup | None = None,
 ) -> ClientGrads:
     """The gradient of `loss(net, batch, *args)` for each client's batch.
 
@@ -54,6 +57,8 @@ def client_grads(
             transform it always is.
         out: An earlier result of the same shapes, whose `grads` are overwritten and reused.
         compile: Compile the pass.
+        group: A `torch.distributed` process group, each rank of which passes its own clients.
+            The result holds those alone, but its `sum` and `mean` are over all ranks.
 
     Raises:
         MemoryError: The result is larger than the device's memory; see `client_stats`.
@@ -65,9 +70,32 @@ def client_grads(
         >>> dp.client_grads(loss, nn.Linear(2, 1, bias=False), batches).norms()
         tensor([ 5., 10.])
     """
-    job = passes.checked_job(loss, model, batches, args, has_aux, chunk_size, compile)
-    if tapped := check_names(taps, "taps"):
-        stand_in: Any = Tapped(loss, has_aux, tapped)
+    if group is None:
+        job = passes.checked_job(loss, model, batches, args, has_aux, chunk_size, compile)
+        return _client_grads(job, check_names(taps, "taps"), create_graph, out)
+    graph = passes.keeps_graph(create_graph)
+    with torch.set_grad_enabled(graph), Joint(group, "client_grads()", model) as joint:
+        tapped = check_names(taps, "taps")
+        loss, model, args = joint.replicated(
+            loss=loss, model=functional(model), args=checks.check_args(args)
+        )
+        job = shares.checked_job(joint, loss, model, batches, args, has_aux, chunk_size, compile)
+        own = _no_grads(model) if job.batches is None else _client_grads(job, tapped, graph, out)
+        own = joint.finish(len(own.losses), local=own, tied=[own.losses, *own.grads.values()]).local
+    return RankGrads(own.grads, own.losses, own.buffers, own.aux, own.taps, group)
+
+
+def _no_grads(model: Model) -> ClientGrads:
+    grads = shares.of_nobody(model, "params")
+    losses = next(iter(grads.values())).real.new_zeros(0)
+    return ClientGrads(grads, losses, shares.of_nobody(model, "buffers"), None, {})
+
+
+def _client_grads(
+    job: Job, tapped: Any, create_graph: bool, out: ClientGrads | None
+) -> ClientGrads:
+    if tapped:
+        stand_in: Any = Tapped(job.loss, job.has_aux, tapped)
         job = job._replace(loss=stand_in, has_aux=True)
     with torch.set_grad_enabled(passes.keeps_graph(create_graph)), scope.Scope():
         likes = sizing.likes(job.model)

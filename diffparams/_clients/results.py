@@ -11,7 +11,9 @@ from torch import Tensor
 
 from diffparams._clients import memory, weighting
 from diffparams._clients.weighting import Weights
-from diffparams._core import private
+from diffparams._core import display, private, pytrees
+from diffparams._core.collectives import ProcessGroup
+from diffparams._core.joint import Joint
 from diffparams._core.pytrees import record
 from diffparams._taps.probe import Records
 
@@ -19,6 +21,9 @@ from diffparams._taps.probe import Records
 @record
 class ClientGrads:
     """The result of `client_grads`. Every tensor has the clients along axis 0.
+
+    With `group=`, those are this rank's clients. Only `sum` and `mean` cover all ranks: every rank
+    must call them, with its own clients' `weights`.
 
     Attributes:
         grads: A dict keyed like `model.params`, with zeros where a loss ignores a parameter.
@@ -102,3 +107,66 @@ class ClientGrads:
                 name: (weights.to(grad.dtype) @ rows).view(grad.shape[1:])
                 for (name, grad), rows in zip(self.grads.items(), self._rows(), strict=True)
             }
+
+
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class RankGrads(ClientGrads):
+    """One rank's `ClientGrads`, whose sums go on over the group."""
+
+    _group: ProcessGroup
+
+    def __repr__(self) -> str:
+        return repr(self._local())
+
+    def _repr_html_(self) -> str:
+        return display.table(self._local())
+
+    def _local(self) -> ClientGrads:
+        return ClientGrads(self.grads, self.losses, self.buffers, self.aux, self.taps)
+
+    def sum(
+        self, *, weights: Weights = None, clip: float | Tensor | None = None
+    ) -> dict[str, Tensor]:
+        return self._over_ranks("sum", weights, clip)
+
+    def mean(
+        self, *, weights: Weights = None, clip: float | Tensor | None = None
+    ) -> dict[str, Tensor]:
+        return self._over_ranks("mean", weights, clip)
+
+    def _over_ranks(
+        self, kind: str, weights: Weights, clip: float | Tensor | None
+    ) -> dict[str, Tensor]:
+        with Joint(self._group, f"ClientGrads.{kind}()", self.losses) as joint:
+            joint.agree(grads=list(self.grads))
+            (clip,) = joint.replicated(clip=clip)
+            joint.own((self.grads, weights))
+            factors = self._weights(weights)
+            magnitude = factors.detach().abs().sum()
+            # Weights such as example counts would overflow a sum in half precision.
+            scale = torch.where(magnitude > 0, magnitude, 1) if kind == "mean" else 1
+            own = self._local()._combine(factors / scale, clip).values()
+            parts = [weighting.at_least_single(part) * scale for part in own]
+            found = joint.finish(
+                len(factors), sums=[factors.sum(), magnitude, *parts], weighted=weights is not None
+            )
+        total, magnitude, *sums = found.sums
+        if kind == "mean":
+            weighting.check_total(total, magnitude, found.clients)
+            sums = [part / total for part in sums]
+        pairs = zip(self.grads.items(), sums, strict=True)
+        return {name: part.to(grad.dtype) for (name, grad), part in pairs}
+
+
+def _flatten(own: RankGrads) -> tuple[list[Any], Any]:
+    """As for a record, but the group is no leaf."""
+    fields = {name: value for name, value in vars(own._local()).items() if value is not None}
+    return list(fields.values()), (tuple(fields), own._group)
+
+
+def _unflatten(meta: Any, children: Any) -> RankGrads:
+    fields: Any = {"aux": None} | dict(zip(meta[0], children, strict=True))
+    return RankGrads(**fields, _group=meta[1])
+
+
+pytrees.register(RankGrads, _flatten, _unflatten)

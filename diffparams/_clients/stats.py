@@ -9,15 +9,17 @@ import torch
 from torch import Tensor, nn
 
 from diffparams._clients import gram as grams
-from diffparams._clients import passes, sizing, terms, weighting
+from diffparams._clients import passes, shares, sizing, terms, weighting
 from diffparams._clients.batches import in_order, ordering, select
 from diffparams._clients.factored import Chunk
-from diffparams._clients.passes import Positions
+from diffparams._clients.passes import Job, Positions
 from diffparams._clients.terms import Dense, Term, Terms
 from diffparams._clients.weighting import Weights
-from diffparams._core import private, scope
+from diffparams._core import checks, private, scope
+from diffparams._core.collectives import ProcessGroup
 from diffparams._core.gradient import Loss
-from diffparams._core.model import Model
+from diffparams._core.joint import Joint
+from diffparams._core.model import Model, functional
 from diffparams._core.pytrees import record
 
 _MOST_PIECES = 4
@@ -53,6 +55,7 @@ def client_stats(
     gram: bool = False,
     chunk_size: int | None = None,
     compile: bool = False,
+    group: ProcessGroup | None = None,
 ) -> ClientStats:
     """Each client's gradient norm, and the sum of the gradients, in the memory of one chunk.
 
@@ -69,6 +72,8 @@ def client_stats(
             whichever are smaller, for all clients.
         chunk_size: How many clients to run at a time. By default it suits shapes and device.
         compile: Compile the pass.
+        group: A `torch.distributed` process group, each rank of which passes its own clients.
+            The whole result is global: it covers all clients, in the order of the ranks.
 
     Raises:
         ValueError: The gradient of a client whose weight is not zero is not finite.
@@ -81,9 +86,40 @@ def client_stats(
         >>> stats.norms, stats.sum
         (tensor([ 5., 10.]), {'weight': tensor([[6., 8.]])})
     """
-    job = passes.checked_job(loss, model, batches, args, False, chunk_size, compile)
+    with torch.set_grad_enabled(passes.keeps_graph(False)):
+        if group is not None:
+            with Joint(group, "client_stats()", model) as joint:
+                joint.agree(gram=gram)
+                loss, model, args, clip = joint.replicated(
+                    loss=loss, model=functional(model), args=checks.check_args(args), clip=clip
+                )
+                job = shares.checked_job(
+                    joint, loss, model, batches, args, False, chunk_size, compile
+                )
+                totals = _of_all_ranks(joint, job, weights, clip, gram)
+        else:
+            job = passes.checked_job(loss, model, batches, args, False, chunk_size, compile)
+            totals = _of_own_clients(job, weights, clip, gram)
+        losses, norms, sums, kept = totals
+        likes = sizing.likes(job.model)
+        named = {
+            name: torch.zeros_like(like) if total is None else total.to(like.dtype)
+            for name, total, like in zip(job.model.params, sums, likes, strict=True)
+        }
+        return ClientStats(losses, norms, _gram(kept, likes, norms) if gram else None, named)
+
+
+class _Totals(NamedTuple):
+    losses: Tensor
+    norms: Tensor
+    sums: Sequence[Tensor | None]
+    kept: list[tuple[Positions, Any]]
+    """For the Gram matrix, each chunk's terms."""
+
+
+def _of_own_clients(job: Job, weights: Weights, clip: Any, gram: bool) -> _Totals:
     weighting.check_clip(clip)
-    with torch.set_grad_enabled(passes.keeps_graph(False)), scope.Scope():
+    with scope.Scope():
         likes = sizing.likes(job.model)
         job, factors = passes.with_weights(job, weights, likes)
         bound = None if clip is None else weighting.as_tensor(clip, likes)
@@ -103,11 +139,28 @@ def client_stats(
                 small = [(sorted(p for own, _ in small for p in own), in_order(small, "result"))]
         losses, norms = in_order(small, "result")
         weighting.check_finite(norms.isfinite(), factors, "gradient")
-        sums = {
-            name: torch.zeros_like(like) if total is None else total.to(like.dtype)
-            for name, total, like in zip(job.model.params, totals, likes, strict=True)
-        }
-        return ClientStats(losses, norms, _gram(kept, likes, norms) if gram else None, sums)
+        return _Totals(losses, norms, totals, kept)
+
+
+def _of_all_ranks(joint: Joint, job: Job, weights: Weights, clip: Any, gram: bool) -> _Totals:
+    likes = sizing.likes(job.model)
+    weights = shares.own_weights(joint, job, weights, likes)
+    sums: Sequence[Tensor | None] = [None] * len(likes)
+    rows: list[Tensor] = []
+    plan: list[Any] = []
+    count = 0
+    if job.batches is not None:
+        losses, norms, sums, kept = _of_own_clients(job, weights, clip, gram)
+        factors, plan = shares.packed(kept) if gram else ([], [])
+        count, rows = len(losses), [losses, norms, *factors]
+    wide = [weighting.at_least_single(like.new_zeros(())).expand(like.shape) for like in likes]
+    own = [zero if part is None else part.to(zero) for part, zero in zip(sums, wide, strict=True)]
+    found = joint.finish(count, sums=own, gathered=rows, note=plan, weighted=weights is not None)
+    kept, start = [], 0
+    for tensors, plan in zip(found.gathered, found.notes, strict=True):
+        kept += shares.unpacked(tensors[2:], plan, start)
+        start += len(tensors[0]) if tensors else 0
+    return _Totals(found.rows(0), found.rows(1), found.sums, kept)
 
 
 class _Reduced(NamedTuple):

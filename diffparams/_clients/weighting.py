@@ -43,8 +43,9 @@ def client_weights(weights: Any, count: int | None, likes: Iterable[Tensor]) -> 
     weights = as_tensor(weights, likes)
     if weights.ndim != 1 or count not in (None, len(weights)):
         short = weights.ndim == 1 and count is not None and len(weights) < count
+        expected = "clients" if count is None else count
         raise ValueError(
-            f"weights must have one entry per client, shape ({count or 'clients'},), but has shape "
+            f"weights must have one entry per client, shape ({expected},), but has shape "
             f"{tuple(weights.shape)}{f': client {len(weights)} has none' if short else ''}."
         )
     if _readable(weights) and not weights.isfinite().all():
@@ -54,11 +55,20 @@ def client_weights(weights: Any, count: int | None, likes: Iterable[Tensor]) -> 
 
 def normalised(weights: Tensor) -> Tensor:
     total = weights.sum()
-    if _readable(total) and total.abs() <= torch.finfo(total.dtype).eps * weights.abs().sum():
-        raise ValueError(
-            f"weights add up to zero over the {len(weights)} clients, so there is no weighted mean."
-        )
+    check_total(total, weights.abs().sum(), len(weights))
     return weights / total
+
+
+def check_total(total: Tensor, magnitude: Tensor, count: int) -> None:
+    """`total` is the sum of `count` weights, and `magnitude` that of their absolute values."""
+    if _readable(total) and total.abs() <= torch.finfo(total.dtype).eps * magnitude:
+        raise ValueError(
+            f"weights add up to zero over the {count} clients, so there is no weighted mean."
+        )
+
+
+def at_least_single(tensor: Tensor) -> Tensor:
+    return tensor.to(torch.promote_types(tensor.dtype, torch.float32))
 
 
 def check_clip(clip: Any) -> None:

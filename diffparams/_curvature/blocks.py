@@ -39,6 +39,14 @@ class Layout(NamedTuple):
         inputs, outputs = (rows, columns) if self.transposed else (columns, rows)
         return inputs + (self.bias is not None), outputs
 
+    def shapes(self, shape: torch.Size, largest: int) -> list[tuple[int, ...]]:
+        """Those of `A` and `G`, where a factor of an order above `largest` is kept diagonal."""
+        inputs, outputs = self.sizes(shape)
+        return [
+            (self.groups, *[size] * (1 if is_diagonal or size > largest else 2))
+            for size, is_diagonal in ((inputs, self.lookup), (outputs, False))
+        ]
+
     def matrix(self, weight: Tensor, bias: Tensor | None) -> Tensor:
         """Shape `[groups, outputs, inputs]`."""
         matrix = weight[self.start : self.stop].reshape(self.groups, -1, weight.shape[1:].numel())

@@ -21,6 +21,9 @@ from diffparams._taps.sites import Site
 from diffparams._taps.taps import is_plain_training
 from diffparams._taps.uses import Use
 
+_APART = 0x9E3779B1
+"""Its multiples lie far apart in the 32 bits of a seed that the CPU's generator reads."""
+
 
 @dataclasses.dataclass(eq=False)
 class _Pass:
@@ -51,6 +54,7 @@ class Collector:
         layouts: The blocks so far. They never overlap: the first use to get a gradient decides.
         moments: For each block, what has come in since the last `clear`.
         seed: Where the sampled targets' random numbers go on.
+        stream: Sets this rank's random numbers apart from the other ranks'.
     """
 
     def __init__(
@@ -59,7 +63,7 @@ class Collector:
         self.parameters: dict[str, Tensor] = {}
         self.layouts: dict[str, list[Layout]] = {}
         self.moments: dict[Layout, Moments] = {}
-        self.seed = 0
+        self.seed = self.stream = 0
         self._root, self._likelihood, self._largest = root, likelihood, largest
         self._arrivals: dict[Layout, int] = {}
         self._thread = threading.local()
@@ -71,6 +75,10 @@ class Collector:
 
     def clear(self) -> None:
         self.moments = {}
+
+    def last_terms(self) -> int:
+        """How many terms the loss of the latest call has; 1 if none was seen."""
+        return 1 if self._last is None else self._last.terms
 
     def adopt(self, layouts: Iterable[Layout]) -> None:
         """Go on with these blocks."""
@@ -114,7 +122,7 @@ class Collector:
         """One more backward pass, from sampled targets to the uses' outputs alone."""
         assert self._likelihood is not None
         self.seed += 1
-        loss = likelihoods.sampled_loss(self._likelihood, output, self.seed)
+        loss = likelihoods.sampled_loss(self._likelihood, output, self.seed + self.stream * _APART)
         edges = [edge for _, _, own in found for edge in own]
         with sites.unheard(loss), private.without_autocast():
             grads = iter(torch.autograd.grad(loss, edges, retain_graph=True, allow_unused=True))

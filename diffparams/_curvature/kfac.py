@@ -13,9 +13,12 @@ import torch
 from torch import Tensor, nn
 
 from diffparams._core import checks, private
-from diffparams._curvature import blocks, likelihoods, stored
+from diffparams._core.collectives import ProcessGroup, Ranks
+from diffparams._core.joint import Joint, joint_if_any
+from diffparams._curvature import blocks, likelihoods, pooling, stored
 from diffparams._curvature.blocks import Block, Layout
 from diffparams._curvature.collector import Collector
+from diffparams._curvature.pooling import Factors
 from diffparams._taps import calls
 
 _Groups = dict[Tensor, dict[str, Any]]
@@ -43,6 +46,8 @@ class KFAC(torch.optim.Optimizer):
         params: Parameters or groups, as for any optimiser; by default all of the module's. A group
             may set the options from `lr` to `max_kl`.
         max_factor_size: A factor of a higher order is kept diagonal.
+        group: A `torch.distributed` process group, each rank of which runs its own batch. `step`
+            then takes the step of all batches in one, so the module needs no wrapper.
 
     Example:
         >>> net = nn.Sequential(nn.Linear(4, 8), nn.Tanh(), nn.Linear(8, 3))
@@ -55,6 +60,8 @@ class KFAC(torch.optim.Optimizer):
         >>> F.cross_entropy(net(x), y) < 0.1
         tensor(True)
     """
+
+    _group: ProcessGroup | None = None
 
     def __init__(
         self,
@@ -71,21 +78,28 @@ class KFAC(torch.optim.Optimizer):
         likelihood: likelihoods.Likelihood = "categorical",
         params: Iterable[Any] | None = None,
         max_factor_size: int = 4096,
+        group: ProcessGroup | None = None,
     ) -> None:
-        _check_setting(module, fisher, likelihood)
-        checks.check_count(max_factor_size, "max_factor_size", least=0)
+        self._group = group
         self._setting = module, fisher, likelihood, max_factor_size
         self._blocks: dict[Layout, Block] = {}
         self._named: dict[str, Tensor] = {}
         options = {"lr": lr, "damping": damping, "decay": decay, "momentum": momentum}
         more = {"update_every": update_every, "weight_decay": weight_decay, "max_kl": max_kl}
-        super().__init__(module.parameters() if params is None else params, options | more)
+        with joint_if_any(group, "KFAC()", module) as meeting:
+            _check_setting(module, fisher, likelihood, group)
+            checks.check_count(max_factor_size, "max_factor_size", least=0)
+            super().__init__(module.parameters() if params is None else params, options | more)
+            if meeting is not None:
+                meeting.meet()
         self._watch(int(torch.randint(2**62, (), device="cpu")) if fisher == "sampled" else 0)
 
     def _watch(self, seed: int) -> None:
         module, fisher, likelihood, largest = self._setting
         self._collector = Collector(module, likelihood if fisher == "sampled" else None, largest)
         self._collector.parameters, self._collector.seed = self._named, seed
+        if self._group is not None:
+            self._collector.stream = Ranks(self._group, "KFAC()", None).index
         self._collector.adopt(self._blocks)
         self._close = weakref.finalize(self, calls.undo_all, self._collector.undo)
         self._warned = False
@@ -108,20 +122,49 @@ class KFAC(torch.optim.Optimizer):
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Take one step; or raise, and change nothing, if anything in it is not finite."""
         loss = None
-        if closure is not None:
-            with torch.enable_grad():
-                loss = closure()
-        groups = {p: g for g in self.param_groups for p in g["params"] if p.grad is not None}
-        try:
-            with torch.no_grad(), private.without_autocast():
-                self._step(groups)
-        finally:
-            self._collector.clear()
+        with joint_if_any(self._group, "KFAC.step()", self._setting[0]) as meeting:
+            if closure is not None:
+                with torch.enable_grad():
+                    loss = closure()
+            try:
+                with torch.no_grad(), private.without_autocast():
+                    self._step(*(self._own_batch() if meeting is None else self._pooled(meeting)))
+            finally:
+                self._collector.clear()
+                if meeting is not None:
+                    # A block that another rank has found first is then this rank's too.
+                    self._collector.adopt(self._blocks)
         return loss
 
-    def _step(self, groups: _Groups) -> None:
-        grads = {p: _gradient(p, group["weight_decay"]) for p, group in groups.items()}
-        current = self._current_blocks(groups)
+    def _own_batch(self) -> tuple[dict[Tensor, Tensor], Factors]:
+        params = (p for group in self.param_groups for p in group["params"])
+        sampled = self._setting[1] == "sampled"
+        factors = {key: own.factors(sampled) for key, own in self._collector.moments.items()}
+        return {p: p.grad.to_dense() for p in params if p.grad is not None}, factors
+
+    def _pooled(self, meeting: Joint) -> tuple[dict[Tensor, Tensor], Factors]:
+        _, fisher, likelihood, largest = self._setting
+        params = [p for group in self.param_groups for p in group["params"]]
+        names = {p: name for name, p in self._named.items()}
+        meeting.agree(
+            fisher=fisher,
+            likelihood=likelihood,
+            max_factor_size=largest,
+            param_groups=[group | {"params": len(group["params"])} for group in self.param_groups],
+            weights={names.get(p, index): p for index, p in enumerate(params)},
+            state=[self.state.get(p) or None for p in params],
+            blocks=[(*map(blocks.diagonal, b.factors), b.age) for b in self._blocks.values()],
+        )
+        setting = list(self._blocks), fisher == "sampled", largest
+        grads, factors, seed = pooling.pooled(meeting, self._collector, params, *setting)
+        # Every rank then has the same state, and can resume from any rank's.
+        self._collector.seed = seed
+        return grads, factors
+
+    def _step(self, given: dict[Tensor, Tensor], factors: Factors) -> None:
+        groups = {p: g for g in self.param_groups for p in g["params"] if p in given}
+        grads = {p: _decayed(given[p], p, group["weight_decay"]) for p, group in groups.items()}
+        current = self._current_blocks(groups, factors)
         directions = self._directions(current, grads, groups)
         buffers, values = {}, {}
         for param, group in groups.items():
@@ -133,7 +176,7 @@ class KFAC(torch.optim.Optimizer):
                 )
                 buffers[param] = direction
             values[param] = param - group["lr"] * direction
-        self._check_finite(values, current)
+        self._check_finite(values, current, given)
         self._warn_if_blind(groups, current)
         for param, value in values.items():
             param.copy_(value)
@@ -141,13 +184,12 @@ class KFAC(torch.optim.Optimizer):
             self.state[param]["momentum_buffer"] = buffer
         self._blocks |= current
 
-    def _current_blocks(self, groups: _Groups) -> dict[Layout, Block]:
+    def _current_blocks(self, groups: _Groups, factors: Factors) -> dict[Layout, Block]:
         """The blocks whose weights have a gradient, with this step's batch taken in."""
-        current, moments = {}, self._collector.moments
-        for layout in self._blocks | moments:
+        current = {}
+        for layout in self._blocks | factors:
             if (group := groups.get(self._named[layout.weight])) is not None:
-                sampled = self._setting[1] == "sampled"
-                batch = moments[layout].factors(sampled) if layout in moments else None
+                batch = factors.get(layout)
                 options = group["decay"], group["damping"], group["update_every"]
                 current[layout] = blocks.advanced(self._blocks.get(layout), batch, *options)
         return current
@@ -177,7 +219,12 @@ class KFAC(torch.optim.Optimizer):
             layout.write(matrix, directions[weight], directions.get(bias))
         return grads | directions
 
-    def _check_finite(self, values: dict[Tensor, Tensor], current: dict[Layout, Block]) -> None:
+    def _check_finite(
+        self,
+        values: dict[Tensor, Tensor],
+        current: dict[Layout, Block],
+        grads: dict[Tensor, Tensor],
+    ) -> None:
         """One wait for the device. No entry of a factor is larger than its diagonal."""
         suspects = list(values.items())
         for layout, block in current.items():
@@ -189,7 +236,7 @@ class KFAC(torch.optim.Optimizer):
             culprits = [
                 param for (param, _), flag in zip(suspects, bad.tolist(), strict=True) if flag
             ]
-            first = next((p for p in culprits if not p.grad.to_dense().isfinite().all()), None)  # type: ignore[union-attr]
+            first = next((p for p in culprits if not grads[p].isfinite().all()), None)
             culprit = culprits[0] if first is None else first
             name = next((repr(n) for n, p in self._named.items() if p is culprit), "a parameter")
             raise RuntimeError(
@@ -223,7 +270,7 @@ class KFAC(torch.optim.Optimizer):
 
     def __getstate__(self) -> dict[str, Any]:
         own = {"_setting": self._setting, "_blocks": self._blocks, "_named": self._named}
-        return super().__getstate__() | own | {"_seed": self._collector.seed}
+        return super().__getstate__() | own | {"_group": self._group, "_seed": self._collector.seed}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         # `load_state_dict` comes here too, with torch's entries alone.
@@ -232,21 +279,23 @@ class KFAC(torch.optim.Optimizer):
             self._watch(state["_seed"])
 
 
-def _gradient(param: Tensor, weight_decay: float) -> Tensor:
-    grad = param.grad.to_dense()  # type: ignore[union-attr]
+def _decayed(grad: Tensor, param: Tensor, weight_decay: float) -> Tensor:
     return grad.add(param, alpha=weight_decay) if weight_decay else grad
 
 
-def _check_setting(module: Any, fisher: Any, likelihood: Any) -> None:
+def _check_setting(module: Any, fisher: Any, likelihood: Any, group: Any) -> None:
     if not isinstance(module, nn.Module):
         raise TypeError(
             f"KFAC watches a module, but got a {type(module).__name__}. "
             "Write KFAC(module, lr), and choose parameters or groups with params=."
         )
-    if any(isinstance(part, nn.parallel.DistributedDataParallel) for part in module.modules()):
+    wrapped = any(
+        isinstance(part, nn.parallel.DistributedDataParallel) for part in module.modules()
+    )
+    if wrapped and group is None:
         raise TypeError(
-            "KFAC does not average its factors over processes, so the replicas of a "
-            "DistributedDataParallel would drift apart. Train in one process."
+            "Without group=, KFAC does not average its factors over processes, so the replicas of "
+            "a DistributedDataParallel would drift apart. Pass group=; it needs no wrapper."
         )
     calls.check_watchable(module)
     if fisher not in ("empirical", "sampled"):

@@ -25,8 +25,8 @@ class Moments:
 
     def __init__(self, shape: torch.Size, joined: bool, largest: int) -> None:
         self._shape, self._joined, self._largest = shape, joined, largest
-        self._sums: list[Tensor] = []
-        self._rows = 0
+        self.sums: list[Tensor] = []
+        self.rows = 0
         self.token = object()
         """Stands for these moments without keeping them alive."""
         self.terms = 0
@@ -47,8 +47,8 @@ class Moments:
 
     def factors(self, sampled: bool) -> tuple[Tensor, Tensor]:
         """`(A, G)`. The gradients of a mean are those of its terms, divided by their number."""
-        a, g = self._sums
-        return a / self._rows, g / self.terms if sampled else g * self.terms
+        a, g = self.sums
+        return a / self.rows, g / self.terms if sampled else g * self.terms
 
     def _add_lookup(self, ids: Tensor, grad: Tensor, op: Lookup) -> None:
         """A lookup is a linear map of one-hot inputs, so its `A` is exactly diagonal."""
@@ -79,8 +79,8 @@ class Moments:
         return rows.square().sum(1) if rows.shape[2] > self._largest else rows.mT @ rows
 
     def _accumulate(self, a: Tensor, g: Tensor, rows: int) -> None:
-        self._sums = [a.add_(self._sums[0]), g.add_(self._sums[1])] if self._sums else [a, g]
-        self._rows += rows
+        self.sums = [a.add_(self.sums[0]), g.add_(self.sums[1])] if self.sums else [a, g]
+        self.rows += rows
 
 
 def _patches(images: Tensor, op: Convolution, kernel: torch.Size, places: torch.Size) -> Tensor:

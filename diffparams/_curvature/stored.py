@@ -46,11 +46,7 @@ def load(
 
 
 def _check_shapes(layout: Layout, block: Block, weight: Tensor, largest: int) -> None:
-    inputs, outputs = layout.sizes(weight.shape)
-    needed = [
-        (layout.groups, *[size] * (1 if is_diagonal or size > largest else 2))
-        for size, is_diagonal in ((inputs, layout.lookup), (outputs, False))
-    ]
+    needed = layout.shapes(weight.shape, largest)
     found = [tuple(tensor.shape) for tensor in (*block.factors, *block.inverses)]
     if found != 2 * needed or layout.stop > len(weight):
         raise ValueError(

@@ -7,16 +7,20 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from diffparams._clients import memory, passes, sizing, weighting
-from diffparams._clients.average import Average
+from diffparams._clients import memory, passes, shares, sizing, weighting
+from diffparams._clients.average import Average, changed
 from diffparams._clients.batches import in_order
+from diffparams._clients.passes import Job
 from diffparams._clients.weighting import Weights
 from diffparams._core import checks, scope, trees
+from diffparams._core.collectives import ProcessGroup
 from diffparams._core.gradient import Loss
-from diffparams._core.model import Model
+from diffparams._core.joint import Joint, joint_if_any
+from diffparams._core.model import Model, functional, parts, stacked_flags
 from diffparams._core.pytrees import record
-from diffparams._recipes import inner, local
+from diffparams._recipes import inner, local, ranks
 from diffparams._recipes.inner import Learner
+from diffparams._recipes.local import Plan
 from diffparams._unroll.loop import Method
 from diffparams._unroll.unroll import DEFAULT_METHOD, check_method
 from diffparams.updaters._base import Updater
@@ -57,6 +61,7 @@ def federated_round(
     proximal: float | Tensor = 0.0,
     method: Method = DEFAULT_METHOD,
     compile: bool = False,
+    group: ProcessGroup | None = None,
 ) -> Round:
     """`adapt` a model to each client's data, all at once, and average the results.
 
@@ -74,6 +79,8 @@ def federated_round(
             data. Inside a loop, `compile` or a `torch.func` transform they always do.
         chunk_size: How many clients to run at a time. By default it suits shapes and device.
         state: The updater's initial state: one for all, or stacked as in `Round.state`.
+        group: A `torch.distributed` process group, each rank of which passes its own clients.
+            `model` and `losses` of the result cover all ranks; `clients` and `state` this one.
 
     Raises:
         RuntimeError: The gradient of a trainable updater, `weights` or `args` would be dropped.
@@ -88,28 +95,83 @@ def federated_round(
         >>> dp.federated_round(loss, net, sgd, targets, weights=[3, 1]).model.params
         {'weight': tensor([[1.5000]])}
     """
-    job = passes.checked_job(loss, model, batches, args, False, chunk_size, compile)
-    learner = Learner(loss, updater, job.args, first_order, proximal)
-    inner.check_learner(learner, job.model)
-    check_method(method)
-    checks.check_devices(model=job.model, updater=updater, state=state)
     graph = passes.keeps_graph(create_graph)
-    if not graph and torch.is_grad_enabled():
-        _check_nothing_dropped(updater=updater, weights=weights, args=job.args, proximal=proximal)
+    with joint_if_any(group, "federated_round()", model) as joint:
+        if joint is None:
+            job = passes.checked_job(loss, model, batches, args, False, chunk_size, compile)
+        else:
+            args = checks.check_args(args)
+            job = shares.checked_job(joint, loss, model, batches, args, False, chunk_size, compile)
+        learner = Learner(loss, updater, job.args, first_order, proximal)
+        inner.check_learner(learner, job.model)
+        check_method(method)
+        checks.check_devices(model=job.model, updater=updater, state=state)
+        if not graph and torch.is_grad_enabled():
+            _check_nothing_dropped(updater=updater, weights=weights, args=args, proximal=proximal)
 
-    with torch.set_grad_enabled(graph), scope.Scope():
+        with torch.set_grad_enabled(graph), scope.Scope():
+            job, factors = passes.with_weights(job, weights, sizing.likes(job.model))
+            job, plan = local.checked_plan(job, learner, steps, state, method)
+            if joint is not None:
+                joint.own((weights, ranks.stacked_tensors(functional(model))))
+                return _over_ranks(joint, job, plan, factors, keep_clients)
+            average = Average(job.model, None if factors is None else weighting.normalised(factors))
+            losses, clients, state = _train(job, plan, average, keep_clients)
+            return Round(average.model(), losses, clients, state)
+
+
+def _train(job: Job, plan: Plan, average: Average, keep: bool) -> tuple[Tensor, Any, Any]:
+    """Add every client to `average`. Their losses; and with `keep`, their models and states."""
+    if keep and job.expected is not None:
         likes = sizing.likes(job.model)
-        job, shares = passes.with_weights(job, weights, likes)
-        average = Average(job.model, None if shares is None else weighting.normalised(shares))
-        job, plan = local.checked_plan(job, learner, steps, state, method)
-        if keep_clients and job.expected is not None:
-            memory.check_fits(job.expected[0], likes, "models", "Leave keep_clients out.")
-        found = []
-        for positions, carry, losses in local.trained(job, plan):
-            average.add(positions, carry.params, carry.buffers)
-            found.append((positions, (losses, carry if keep_clients else None)))
-        losses, kept = in_order(found, "result")
-        return Round(average.model(), losses, kept and kept.model(job.model), kept and kept.state)
+        memory.check_fits(job.expected[0], likes, "models", "Leave keep_clients out.")
+    found = []
+    for positions, carry, losses in local.trained(job, plan):
+        average.add(positions, carry.params, carry.buffers)
+        found.append((positions, (losses, carry if keep else None)))
+    losses, kept = in_order(found, "result")
+    return losses, kept and kept.model(job.model), kept and kept.state
+
+
+def _over_ranks(joint: Joint, job: Job, plan: Plan, weights: Tensor | None, keep: bool) -> Round:
+    """The ranks add up their clients' weighted changes, and each divides by the total weight."""
+    origin, idle = job.model, job.batches is None
+    joint.agree(steps=plan.steps, keep_clients=keep, method=ranks.settings(plan.method))
+    joint.own(plan.own_state)
+    learner, model, state = ranks.replicated(joint, plan.learner, origin, state=plan.shared_state)
+    job = job._replace(loss=learner.loss, model=model, args=learner.args)
+    plan = plan._replace(learner=learner, shared_state=state)
+    if model.batch_shape:
+        origin = _first_model(joint, origin, idle)
+    average = Average(model, weights, origin)
+    if idle:
+        count, rows = 0, []
+        kept = ranks.of_nobody(learner, model, state) if keep else (None, None)
+    else:
+        losses, clients, states = _train(job, plan, average, keep)
+        count, rows, kept = average.checked_count(), [losses], (clients, states)
+    factors = weighting.as_tensor([1] * count if weights is None else weights, sizing.likes(model))
+    totals = average.totals()
+    sums = [factors.sum(), factors.detach().abs().sum(), *totals.values()]
+    found = joint.finish(count, sums=sums, gathered=rows, local=kept, weighted=weights is not None)
+
+    total, magnitude, *sums = found.sums
+    weighting.check_total(total, magnitude, found.clients)
+    # BatchNorm's kernel refuses statistics with a graph.
+    means = [part / (total if part.requires_grad else total.detach()) for part in sums]
+    mean = changed(origin, dict(zip(totals, means, strict=True)))
+    return Round(mean, found.rows(0), *found.local)
+
+
+def _first_model(joint: Joint, stack: Model, idle: bool) -> Model:
+    """The first client's model on every rank. The mean does not depend on it, so it is constant."""
+    before = joint.meet(idle, again=True)[: joint.ranks.index]
+    sends = not idle and all(before)
+    blueprint, tensors = parts(stack)
+    flags = stacked_flags(blueprint, tensors)
+    own = [t[0] for t, flag in zip(tensors, flags, strict=True) if flag]
+    common = iter(joint.ranks.add_up(own if sends else list(map(torch.zeros_like, own))))
+    return Model(blueprint, [next(common) if f else t for t, f in zip(tensors, flags, strict=True)])
 
 
 def _check_nothing_dropped(**named: Any) -> None:

@@ -7,14 +7,18 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from diffparams._clients import shares
+from diffparams._clients.batches import Clients
 from diffparams._compile import function
 from diffparams._core import checks, private, scope, trees
+from diffparams._core.collectives import ProcessGroup
 from diffparams._core.gradient import Loss, evaluate
-from diffparams._core.model import Model, functional
+from diffparams._core.joint import Joint
+from diffparams._core.model import Model, functional, parts
 from diffparams._core.per_step import PerStep
 from diffparams._core.pytrees import record
 from diffparams._core.vectorise import in_chunks, vectorise
-from diffparams._recipes import inner
+from diffparams._recipes import inner, ranks
 from diffparams._recipes.inner import Adapted, Learner
 from diffparams._unroll.loop import Method
 from diffparams._unroll.reverse import Reverse
@@ -57,6 +61,7 @@ def maml(
     method: Method = DEFAULT_METHOD,
     compile: bool = False,
     progress: bool = False,
+    group: ProcessGroup | None = None,
 ) -> Tasks:
     """`adapt` a model to each task's support set, all at once, and evaluate it on the query set.
 
@@ -73,6 +78,9 @@ def maml(
         has_aux: Whether the query loss returns `(scalar, aux)`. An `aux` of `loss` is dropped.
         chunk_size: How many tasks to run at a time. The graph of every chunk is kept.
         state: The updater's initial state. It has a task axis if the model has.
+        group: A `torch.distributed` process group, each rank of which passes its own tasks.
+            `losses` then covers all ranks' tasks, and its backward pass gives every rank the whole
+            meta-gradient. `aux` and `adapted` cover this rank's.
 
     Example:
         >>> def loss(net, batch):
@@ -85,7 +93,61 @@ def maml(
         (torch.Size([25]), torch.Size([1, 1]))
     """
     learner = Learner(loss, updater, args, first_order, proximal, None if has_aux else False)
-    problem = (learner, query_loss, functional(model), support, query, state, steps)
+    options = (steps, chunk_size, method, compile, progress)
+    if group is None:
+        return _tasks(learner, query_loss, functional(model), support, query, state, *options)
+    with Joint(group, "maml()", model) as joint:
+        model = functional(model)
+        inner.check_learner(learner, model)
+        check_method(method)
+        joint.agree(steps=steps, has_aux=has_aux, method=ranks.settings(method))
+        shared, own = (None, state) if model.batch_shape else (state, None)
+        joint.own(own)
+        learner, model, query_loss, shared = ranks.replicated(
+            joint, learner, model, query_loss=query_loss, state=shared
+        )
+        if _has_tasks(joint, support, query):
+            state = own if model.batch_shape else shared
+            tasks = _tasks(learner, query_loss, model, support, query, state, *options)
+            rows, local = [tasks.losses], (tasks.aux, tasks.adapted)
+        else:
+            rows, local = [], (None, _adapted_by_nobody(learner, model, support, shared, steps))
+        found = joint.finish(sum(map(len, rows)), gathered=rows, local=local)
+    return Tasks(found.rows(0), *found.local)
+
+
+def _has_tasks(joint: Joint, support: Any, query: Any) -> bool:
+    if isinstance(support, Clients) or isinstance(query, Clients):
+        raise TypeError("maml() takes tasks stacked along axis 0, not clients(). Use stack().")
+    supported = shares.own_batches(joint, support, "support", "tasks")[1]
+    if shares.own_batches(joint, query, "query", "tasks")[1] != supported:
+        raise ValueError("Of support and query, one has tasks and the other has none.")
+    return supported
+
+
+def _adapted_by_nobody(
+    learner: Learner, model: Model, support: Any, state: Any, steps: int | None
+) -> Adapted:
+    model = shares.idle_model(learner.loss, model)
+    length = inner.step_count(support, steps, "support", axis=1)
+    losses = parts(model)[1][0].real.new_zeros(0, length)
+    return Adapted(*ranks.of_nobody(learner, model, state), losses)
+
+
+def _tasks(
+    learner: Learner,
+    query_loss: Loss | None,
+    model: Model,
+    support: Any,
+    query: Any,
+    state: Any,
+    steps: int | None,
+    chunk_size: int | None,
+    method: Method,
+    compile: bool,
+    progress: bool,
+) -> Tasks:
+    problem = (learner, query_loss, model, support, query, state, steps)
     loopless = steps in (None, 1) and not isinstance(support, PerStep) and type(method) is Reverse
     if compile and loopless and chunk_size is None:
         # The checks are traced along: a call that finds its trace has passed them before.

@@ -9,6 +9,8 @@ import torch
 from torch import Tensor
 
 from diffparams._core import binding, checks, trees
+from diffparams._core.collectives import ProcessGroup
+from diffparams._core.joint import Joint, joint_if_any
 from diffparams._core.trees import Skeleton
 from diffparams._core.vectorise import vectorise
 from diffparams._unroll import unroll
@@ -29,6 +31,8 @@ class PES:
         particles: An even number: they come in pairs with opposite perturbations.
         sigma: The standard deviation of the perturbations.
         compile: Compile the step.
+        group: A `torch.distributed` process group, whose ranks share out the `particles`. Every
+            rank makes the same calls with the same arguments, and gets the whole result.
 
     Example:
         >>> shift = torch.tensor(0.0)
@@ -49,26 +53,39 @@ class PES:
         particles: int,
         sigma: float,
         compile: bool = False,
+        group: ProcessGroup | None = None,
     ) -> None:
-        checks.check_callable(step, "step", "(carry, x, *args) -> (carry, loss)")
-        checks.check_count(particles, "particles", least=2)
-        if particles % 2:
-            raise ValueError(f"particles come in pairs, so there cannot be {particles}.")
-        if not 0 < sigma < math.inf:
-            raise ValueError(f"sigma must be positive, not {sigma}.")
-        self._step, self._args = step, checks.check_args(args)
-        self._particles, self._sigma, self._compile = particles, sigma, compile
-        if not _perturbed(*trees.split(self._args)):
-            raise ValueError(
-                "args holds no floating-point tensor or trainable parameter to perturb."
-            )
-        self.reset(carry)
+        self._step, self._compile, self._group = step, compile, group
+        self._particles, self._sigma = particles, sigma
+        with joint_if_any(group, "PES()", (carry, args)) as joint:
+            checks.check_callable(step, "step", "(carry, x, *args) -> (carry, loss)")
+            checks.check_count(particles, "particles", least=2)
+            if particles % 2:
+                raise ValueError(f"particles come in pairs, so there cannot be {particles}.")
+            if not 0 < sigma < math.inf:
+                raise ValueError(f"sigma must be positive, not {sigma}.")
+            self._args = checks.check_args(args)
+            if not _perturbed(*trees.split(self._args)):
+                raise ValueError(
+                    "args holds no floating-point tensor or trainable parameter to perturb."
+                )
+            index, size = (0, 1) if joint is None else (joint.ranks.index, len(joint.ranks.names))
+            self._pairs = range(index, particles // 2, size)
+            self._start(carry, joint)
 
     def reset(self, carry: Any) -> None:
         """Start the loop again: all particles at `carry`, with no memory of their perturbations."""
+        with joint_if_any(self._group, "PES.reset()", self._args) as joint:
+            self._start(carry, joint)
+
+    @torch.no_grad()
+    def _start(self, carry: Any, joint: Joint | None) -> None:
         checks.check_devices(carry=carry, args=self._args)
         tensors, skeleton = trees.split(carry, as_models=True)
-        copies = [t.detach().clone().expand(self._particles, *t.shape) for t in tensors]
+        copies = [t.detach().clone().expand(2 * len(self._pairs), *t.shape) for t in tensors]
+        if joint is not None:
+            joint.agree(particles=self._particles, sigma=self._sigma, carry=carry)
+            joint.meet()
         self._carry = skeleton.fill(copies)
         self._history: list[Any] = []
 
@@ -81,30 +98,38 @@ class PES:
             which includes the effect of `args` in earlier stretches. That is a tree like `args`,
             with a dict for each module, as `accumulate` takes, and None for what is not perturbed.
         """
-        loop = unroll.checked_loop(self._step, self._carry, xs, self._args, length, "advance")
-        if not loop.length:
-            raise ValueError("advance() needs at least one step.")
-        tensors, skeleton = trees.split(self._args)
-        chosen = _perturbed(tensors, skeleton)
-        noise = [self._noise(tensors[index]) for index in chosen]
-        own = [tensors[index] + shift for index, shift in zip(chosen, noise, strict=True)]
-        extra = (self._step, self._args, chosen, own)
-        loop = loop._replace(step=_all_particles, args=extra, compile=self._compile)
-        carry, losses = unroll.run(loop, unroll.DEFAULT_METHOD)
+        with joint_if_any(self._group, "PES.advance()", self._args) as joint:
+            loop = unroll.checked_loop(self._step, self._carry, xs, self._args, length, "advance")
+            if not loop.length:
+                raise ValueError("advance() needs at least one step.")
+            tensors, skeleton = trees.split(self._args)
+            chosen = _perturbed(tensors, skeleton)
+            noise = [self._noise(tensors[index]) for index in chosen]
+            history = list(map(torch.add, self._history, noise)) if self._history else noise
+            carry, totals = self._carry, noise[0].new_zeros(0)
+            if self._pairs:
+                own = [tensors[index] + shift for index, shift in zip(chosen, noise, strict=True)]
+                extra = (self._step, self._args, chosen, own)
+                loop = loop._replace(step=_all_particles, args=extra, compile=self._compile)
+                carry, losses = unroll.run(loop, unroll.DEFAULT_METHOD)
+                totals = losses.sum(0)
+            # Within a pair, the common part of the loss cancels exactly.
+            half = len(self._pairs)
+            weights = (totals[:half] - totals[half:]) / (self._particles * self._sigma**2)
+            sums = [torch.tensordot(weights.to(h.dtype), h[:half], dims=1) for h in history]
+            if joint is not None:
+                joint.agree(args=self._args, xs=xs, length=loop.length)
+                found = joint.finish(half, sums=sums, gathered=[totals] if half else [])
+                sums, totals = found.sums, found.rows(0)
 
-        history = list(map(torch.add, self._history, noise)) if self._history else noise
         self._carry, self._history = carry, history
-        totals = losses.sum(0)
-        # Within a pair, the common part of the loss cancels exactly.
-        half = self._particles // 2
-        weights = (totals[:half] - totals[half:]) / (self._particles * self._sigma**2)
-        grads: list[Any] = [None] * len(tensors)
-        for index, summed in zip(chosen, history, strict=True):
-            grads[index] = torch.tensordot(weights.to(summed.dtype), summed[:half], dims=1)
-        return totals.mean(), skeleton.like_gradients(grads)
+        grads = dict(zip(chosen, sums, strict=True))
+        return totals.mean(), skeleton.like_gradients(list(map(grads.get, range(len(tensors)))))
 
     def _noise(self, like: Tensor) -> Tensor:
+        """Every rank draws for all pairs, or ranks with one seed would run the same particles."""
         half = torch.randn(self._particles // 2, *like.shape, dtype=like.dtype, device=like.device)
+        half = half[self._pairs.start :: self._pairs.step]
         return self._sigma * torch.cat([half, -half])
 
 

@@ -7,9 +7,9 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
-from torch import Tensor, distributed, nn
+from torch import Tensor, nn
 
-from diffparams._core import private, scope
+from diffparams._core import collectives, private, scope
 from diffparams._core.rewrites.norms import CumulativeMomentum
 
 
@@ -33,7 +33,7 @@ def _batch_norm(module: Any) -> None:
 
 def _sync_batch_norm(module: Any) -> None:
     """With no other process it is BatchNorm."""
-    if not (distributed.is_available() and distributed.is_initialized()):
+    if not collectives.is_set_up():
         vars(module).setdefault("forward", types.MethodType(private.BatchNorm.forward, module))
         _batch_norm(module)
 
