@@ -77,11 +77,14 @@ def _unused(name: str) -> ValueError:
 
 
 def _applied(loss: Loss, batch: Any, args: tuple[Any, ...], copy_batch: bool) -> Loss:
+    # The first attempt's copy is made here, where no function mode slows it down.
+    copies = [trees.map_tensors(torch.clone, batch)] if copy_batch else []
+
     def apply(net: nn.Module) -> Any:
         own_loss, own_args = trees.isolated((loss, args))
-        return own_loss(
-            net, trees.map_tensors(torch.clone, batch) if copy_batch else batch, *own_args
-        )
+        if copy_batch and not copies:
+            copies.append(trees.map_tensors(torch.clone, batch))
+        return own_loss(net, copies.pop() if copy_batch else batch, *own_args)
 
     return apply
 
@@ -245,14 +248,15 @@ def _with_plain_autograd(task: _Task) -> Differentiated:
 
 
 def _leaf(param: Tensor) -> Tensor:
-    with torch.no_grad():
-        # `detach` would drop a dual tensor's tangent.
-        return (param.clone() if private.forward_mode_active() else param.detach()).requires_grad_()
+    return _without_graph(param).requires_grad_()
 
 
 def _without_graph(tensor: Tensor) -> Tensor:
+    if not private.forward_mode_active():
+        return tensor.detach()
+    # `detach` would drop a dual tensor's tangent.
     with torch.no_grad():
-        return tensor.clone() if private.forward_mode_active() else tensor.detach()
+        return tensor.clone()
 
 
 @contextlib.contextmanager

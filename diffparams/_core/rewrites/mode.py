@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import sys
 import traceback
 from collections.abc import Callable, Sequence
@@ -135,7 +136,7 @@ class Rewrites(TorchFunctionMode):
     ) -> Any:
         kwargs = kwargs or {}
         if not self.used:
-            operands = objects.nested([args, kwargs], set())
+            operands = itertools.chain(args, objects.nested([args, kwargs], set()))
             self.used = not set(map(id, self.trainable)).isdisjoint(map(id, operands))
         if private.checkpointing():
             # A recomputation would run outside this mode and these transforms.
