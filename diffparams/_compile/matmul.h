@@ -32,6 +32,10 @@ struct Sink {
   T scale;
 
   Sink operator+(Index offset) const { return {c + offset, ADD ? d + offset : d, scale}; }
+  void prefetch(Index at) const {
+    __builtin_prefetch(c + at, 1);
+    if constexpr (ADD) __builtin_prefetch(d + at);
+  }
   void put(Index at, T product) const { c[at] = ADD ? d[at] + scale * product : product; }
   void put(Index at, Vec product, Index count) const {
     if constexpr (ADD) product = at::vec::fmadd(Vec(scale), product, Vec::loadu(d + at, count));
@@ -70,6 +74,7 @@ struct Product {
   // the matrix it overlaps the one before, which needs no mask.
   template <Index R, Index W, Index LAST>
   static C10_ALWAYS_INLINE void tile(const T* __restrict a, const T* __restrict b, const Out c) {
+    if constexpr (N >= 16 * V) c10::ForcedUnroll<R>{}([&](auto r) { c.prefetch(r * N + 8 * V); });
     Vec sums[R * W];
     c10::ForcedUnroll<R * W>{}([&](auto i) { sums[i] = Vec(0); });
 #pragma GCC unroll 1

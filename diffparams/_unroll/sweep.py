@@ -20,6 +20,9 @@ from diffparams._unroll.loop import Loop, Step, pure_step, times
 Tape = list[Block | list[Tensor]]
 """What the steps saved, one by one or in blocks."""
 
+_LARGE_X = 2**17
+"""From so many bytes a step, copying all of a strided `xs` costs more than blocks save."""
+
 
 def _body(carry: Any, x: Any, step: Step, args: tuple[Any, ...]) -> tuple[Any, Any]:
     """The step as it is traced: each tensor that it returns is an output of its own."""
@@ -73,18 +76,24 @@ class Sweep(NamedTuple):
 
     def forward(self, inputs: Sequence[Tensor], length: int, tape: Tape | None) -> list[Tensor]:
         """The last carry and the stacked outputs. `tape` gets what the steps save."""
-        inputs, edge = laid_out([*inputs, *self.constants]), self.carried + self.scanned
-        carry, xs, shared = inputs[: self.carried], inputs[self.carried : edge], inputs[edge:]
+        edge = self.carried + self.scanned
+        carry, xs = laid_out(inputs[: self.carried]), inputs[self.carried : edge]
+        shared = laid_out([*inputs[edge:], *self.constants])
         clock = iter(times(length, self.progress))
-        runner = self.program.forward_runner([*carry, *[x[0] for x in xs], *shared])
+        runner = self.program.forward_runner([*carry, *laid_out([x[0] for x in xs]), *shared])
         if (
             isinstance(runner, Kernels)
             and min(length, blocks.capacity(runner.outputs)) >= FEWEST_STEPS
+            and all(x.is_contiguous() or x.nbytes < _LARGE_X * length for x in xs)
         ):
-            return self._forward_in_blocks(runner, (carry, xs, shared), length, clock, tape)
+            return self._forward_in_blocks(
+                runner, (carry, laid_out(xs), shared), length, clock, tape
+            )
         columns, ys = [x.unbind() for x in xs], []
         for time in clock:
-            outputs, saved = self.program.forward([*carry, *[c[time] for c in columns], *shared])
+            # A copy of one `x` at a time stays in the cache.
+            x = [column[time].contiguous() for column in columns]
+            outputs, saved = self.program.forward([*carry, *x, *shared])
             carry = list(outputs[: self.carried])
             ys.append(outputs[self.carried :])
             if tape is not None and saved:
