@@ -4,12 +4,15 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Sequence
+from functools import partial
 
 import torch
 from torch import Tensor
 
-from diffparams._clients import weighting
+from diffparams._clients import terms, weighting
 from diffparams._clients.batches import in_order, select
+from diffparams._clients.drift import Drift
+from diffparams._clients.terms import Dense, Outer
 from diffparams._core import private
 from diffparams._core.model import Model, parts, stacked_flags
 
@@ -38,7 +41,7 @@ class Average:
         self._finite: list[tuple[Sequence[int], Tensor]] = []
 
     def add(
-        self, positions: Sequence[int], params: Sequence[Tensor], buffers: Sequence[Tensor]
+        self, positions: Sequence[int], params: Sequence[Tensor | Drift], buffers: Sequence[Tensor]
     ) -> None:
         """Count these clients in, given their stacked parameters and buffers."""
         own = dict(zip(self._trained, [*params, *buffers], strict=True))
@@ -46,28 +49,31 @@ class Average:
             if self._stacked[slot] and slot not in own:
                 own[slot] = select(self._initial[slot], positions)
         changes = {slot: self._change(slot, tensor) for slot, tensor in own.items()}
-        finite = weighting.finite_rows(changes.values())
+        finite = weighting.finite_rows(map(_witness, changes.values()))
         self._finite.append((positions, finite))
         shares = (
             torch.ones_like(finite) if self._shares is None else select(self._shares, positions)
         )
         for slot, change in changes.items():
             if self._has_zeros:
-                change = weighting.zeroed(change, weighting.ignored(shares, finite))
+                ignored = weighting.ignored(shares, finite)
+                change = terms.apply(partial(weighting.zeroed, chosen=ignored), change)
             # BatchNorm's statistics are constants, and its kernel refuses ones with a graph.
-            constant = slot >= self._blueprint.buffers.start and not change.requires_grad
+            constant = slot >= self._blueprint.buffers.start and not change[0].requires_grad
             with private.without_autocast():
-                factors = (shares.detach() if constant else shares).to(change)
-                part = torch.tensordot(factors, change, dims=1)
+                factors = (shares.detach() if constant else shares).to(change[0])
+                part = terms.weighted_sum(change, factors)
             self._totals[slot] = self._totals[slot] + part if slot in self._totals else part
 
-    def _change(self, slot: int, stacked: Tensor) -> Tensor:
+    def _change(self, slot: int, stacked: Tensor | Drift) -> Dense | Outer:
+        if isinstance(stacked, Drift):
+            return stacked.change
         dtype = torch.promote_types(stacked.dtype, torch.float32)
         new, old = stacked.to(dtype), self._origins[slot].to(dtype)
         if slot < self._blueprint.params.stop:
-            return new - old
+            return Dense(new - old)
         # A mask may hold infinities.
-        return (new - old).masked_fill((new == old) & old.isinf(), 0)
+        return Dense((new - old).masked_fill((new == old) & old.isinf(), 0))
 
     def model(self) -> Model:
         """The mean. Counters and other whole numbers are rounded."""
@@ -102,3 +108,11 @@ def changed(origin: Model, changes: dict[int, Tensor]) -> Model:
             change = change.round().long()
         tensors[slot] = (old + change).to(old.dtype)
     return Model(blueprint, tensors)
+
+
+def _witness(change: Dense | Outer) -> Tensor:
+    """A stacked tensor that is finite for the clients whose change is."""
+    if isinstance(change, Dense):
+        return change.grad
+    left, right = (torch.linalg.vector_norm(factor, dim=2) for factor in change)
+    return left * right

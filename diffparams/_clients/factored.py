@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import functools
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -18,10 +18,11 @@ from torch import Tensor
 from torch.autograd.graph import get_gradient_edge
 
 from diffparams._clients import shortcuts
+from diffparams._clients.drift import Drift, Guard
 from diffparams._clients.terms import Dense, Outer, Patches, Rows, Term, Terms, channels_last
 from diffparams._core import private, scope, trees
 from diffparams._core.gradient import Loss, differentiate
-from diffparams._core.model import Model
+from diffparams._core.model import Model, parts, with_tensors
 from diffparams._core.vectorise import vectorise
 from diffparams._taps.probe import Tapped, differentiate_any
 from diffparams._taps.uses import Convolution, Linear, Use, Uses
@@ -52,31 +53,70 @@ class Chunk(NamedTuple):
     losses: Tensor
     buffers: Sequence[Tensor]
     aux: Any
+    sizes: Sequence[int] = ()
+    """If given, the terms have an entry per example, and the clients have so many of those."""
 
 
-def run(loss: Loss, model: Model, batches: Any, args: tuple[Any, ...], has_aux: bool) -> Chunk:
-    """The gradients of all the clients in `batches`."""
+def run(
+    loss: Loss,
+    model: Model,
+    batches: Any,
+    args: tuple[Any, ...],
+    has_aux: bool,
+    changes: dict[int, Outer] | None = None,
+) -> Chunk:
+    """The gradients of all the clients in `batches`.
+
+    `changes` are added to the shared parameters of these indices, if possible without forming them.
+    """
     key, graphless = id(loss), scope.is_eager() and not torch.is_grad_enabled()
 
-    def one(model: Model, batch: Any) -> Chunk:
+    def one(model: Model, batch: Any, changes: dict[int, Outer] | None) -> Chunk:
+        drifts = {i: Drift(parts(model)[1][i], change) for i, change in (changes or {}).items()}
         # In the fallback loop, each client may use other weights.
-        if key not in call.looping and not (private.any_autocast() or isinstance(loss, Tapped)):
-            recorder = _Recorder(graphless)
-            try:
-                found = differentiate(loss, model, batch, args, has_aux=has_aux, probes=[recorder])
-            except RuntimeError:
-                if not recorder.may_have_interfered:
-                    raise
-            else:
-                if recorder.is_exact:
-                    pairs = zip(found.probed[0], found.grads, strict=True)
-                    terms = [own if grad is None else [*own, Dense(grad)] for own, grad in pairs]
-                    return Chunk(terms, found.loss, found.buffers, found.aux)
+        plain = key in call.looping or private.any_autocast() or isinstance(loss, Tapped)
+        if not plain and (chunk := _factored(loss, model, batch, args, has_aux, graphless, drifts)):
+            return chunk
+        with private.without_autocast():
+            model = _holding(model, drifts, Drift.of_one)
         found = differentiate_any(loss, model, batch, args, has_aux)
         return Chunk([[Dense(g)] for g in found.dense(model)], found.loss, found.buffers, found.aux)
 
     with scope.Scope() as call:
-        return vectorise(one, model, batches, key=key)
+        return vectorise(one, model, batches, changes, key=key)
+
+
+def _factored(
+    loss: Loss,
+    model: Model,
+    batch: Any,
+    args: tuple[Any, ...],
+    has_aux: bool,
+    graphless: bool,
+    drifts: dict[int, Drift],
+) -> Chunk | None:
+    """One client's chunk, or None if it would not be exact."""
+    recorder, guard = _Recorder(graphless, drifts), Guard(list(drifts))
+    model = _holding(model, drifts, Drift.stand_in)
+    probes: list[Any] = [guard, recorder] if drifts else [recorder]
+    try:
+        found = differentiate(loss, model, batch, args, has_aux=has_aux, probes=probes)
+    except RuntimeError:
+        if recorder.may_have_interfered or guard.tripped:
+            return None
+        raise
+    if not recorder.is_exact or guard.tripped or any(found.grads[i] is not None for i in drifts):
+        return None
+    pairs = zip(found.probed[-1], found.grads, strict=True)
+    terms = [own if grad is None else [*own, Dense(grad)] for own, grad in pairs]
+    return Chunk(terms, found.loss, found.buffers, found.aux)
+
+
+def _holding(model: Model, drifts: dict[int, Drift], make: Callable[[Drift], Tensor]) -> Model:
+    if not drifts:
+        return model
+    params = enumerate(model.params.values())
+    return with_tensors(model, params=[make(drifts[i]) if i in drifts else p for i, p in params])
 
 
 def run_alone(
@@ -86,8 +126,8 @@ def run_alone(
     batch = trees.map_tensors(lambda tensor: tensor[0], batches)
     found = differentiate_any(loss, model, batch, args, has_aux)
     terms = [[Dense(grad[None])] for grad in found.dense(model)]
-    rest = trees.map_tensors(lambda tensor: tensor[None], (found.loss, found.buffers, found.aux))
-    return Chunk(terms, *rest)
+    aux = trees.map_tensors(lambda tensor: tensor[None], found.aux) if has_aux else None
+    return Chunk(terms, found.loss[None], [buffer[None] for buffer in found.buffers], aux)
 
 
 class _Recorder(Uses):
@@ -95,8 +135,8 @@ class _Recorder(Uses):
 
     covers_params = True
 
-    def __init__(self, graphless: bool) -> None:
-        self._graphless = graphless
+    def __init__(self, graphless: bool, drifts: dict[int, Drift]) -> None:
+        self._graphless, self._drifts = graphless, drifts
         self.watch([])
 
     def watch(self, params: list[Tensor]) -> _Recorder:
@@ -195,16 +235,21 @@ class _Recorder(Uses):
         return out.view(*input.shape[: input.ndim - isinstance(op, Linear)], out.shape[1])
 
     def _linear(self, use: Use, rows: Tensor, transposed: bool) -> Tensor:
-        weight, bias = use.weight, use.bias
-        if bias is not None and bias.dtype != weight.dtype:
+        bias, drift = use.bias, self._drifts.get(use.slot)
+        if bias is not None and bias.dtype != use.weight.dtype:
             return use.op(rows, self._twin(use), bias)
+        weight = (
+            private.GradLevel(self._level[0]).variable(drift.base) if drift else self._twin(use)
+        )
         if self._graphless and not rows.requires_grad and shortcuts.is_narrow(weight, transposed):
             out = shortcuts.narrow_product(rows, weight, transposed)
             if bias is None or self.slot_of(bias) is None:
                 # Nothing before it needs a gradient, so the graph starts here.
                 out = private.GradLevel(self._level[0]).variable(out).clone()
         else:
-            out = torch.mm(rows, self._twin(use) if transposed else self._twin(use).t())
+            out = torch.mm(rows, weight if transposed else weight.t())
+        if drift:
+            out = out + drift.correction(rows, transposed)
         # Under `vmap`, `addmm` takes three more passes over the output.
         return out if bias is None else out + bias
 

@@ -18,7 +18,7 @@ from diffparams._core.gradient import Loss
 from diffparams._core.joint import Joint, joint_if_any
 from diffparams._core.model import Model, functional, parts, stacked_flags
 from diffparams._core.pytrees import record
-from diffparams._recipes import inner, local, ranks
+from diffparams._recipes import inner, local, plain_sgd, ranks
 from diffparams._recipes.inner import Learner
 from diffparams._recipes.local import Plan
 from diffparams._unroll.loop import Method
@@ -128,7 +128,7 @@ def _train(job: Job, plan: Plan, average: Average, keep: bool) -> tuple[Tensor, 
     found = []
     for positions, carry, losses in local.trained(job, plan):
         average.add(positions, carry.params, carry.buffers)
-        found.append((positions, (losses, carry if keep else None)))
+        found.append((positions, (losses, plain_sgd.formed(carry) if keep else None)))
     losses, kept = in_order(found, "result")
     return losses, kept and kept.model(job.model), kept and kept.state
 

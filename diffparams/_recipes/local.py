@@ -20,11 +20,14 @@ from diffparams._recipes.inner import Carry, Learner
 from diffparams._unroll.loop import Method
 from diffparams._unroll.reverse import Reverse
 
-_COPIES = 2
-"""A step holds a client's old parameters and its new ones."""
+_LARGE_MODEL = 2**18
+"""From so many bytes, `plain_sgd` is quicker than a compiled step, which copies the weights."""
 
 Trained = tuple[Positions, Carry, Tensor]
-"""Some clients, their carries after their last step, and their mean losses."""
+"""Some clients, their carries after their last step, and their mean losses.
+
+A parameter may be a `Drift`, until the carry is `plain_sgd.formed`.
+"""
 
 
 class Plan(NamedTuple):
@@ -90,7 +93,15 @@ def _of_group(
 ) -> Iterator[Trained]:
     """`lengths` are the clients' step counts, the largest first."""
     count = len(lengths)
-    size = job.chunk_size or passes.chunk_size(job, _first_step(group), count, compile, _COPIES)
+    plain, likes = plain_sgd.applies(plan.learner), sizing.likes(job.model)
+    if plain and likes[0].is_cpu and sum(like.nbytes for like in likes) >= _LARGE_MODEL:
+        compile = False
+    # A step holds a client's old parameters and its new ones, unless it works in place.
+    copies = 1 if plain and not compile else 2
+    if compile and likes[0].is_cpu:
+        # A compiled step starts quickly, so chunks can be small enough to stay near the core.
+        copies *= 8
+    size = job.chunk_size or passes.chunk_size(job, _first_step(group), count, compile, copies)
     for start in range(0, count, size):
         own = slice(start, start + size)
         positions = group.positions[own]
@@ -156,6 +167,7 @@ def _in_stages(
         carry = select(carry, range(going))
         model = select(model, range(going)) if model.batch_shape else model
         carry, total = _steps(plan, model, carry, batch, stop - done, False)
+        carry = plain_sgd.formed(carry)
         totals = total if totals is None else totals[:going] + total
         yield positions[left:], select(carry, range(left, going)), totals[left:] / stop
         done = stop

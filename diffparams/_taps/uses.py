@@ -98,7 +98,7 @@ class Uses(TorchFunctionMode):
             if result is not NotImplemented:
                 return result
         result = func(*args, **kwargs)
-        if func in _TRANSPOSES and args and (slot := self.slot_of(args[0])) is not None:
+        if func in TRANSPOSES and args and (slot := self.slot_of(args[0])) is not None:
             axes = {axis % 2 for axis in (*args[1:], *kwargs.values()) if isinstance(axis, int)}
             if args[0].ndim == 2 and len(axes) != 1 and torch.is_grad_enabled():
                 self._transposes[id(result)] = slot, result, private.version(result)
@@ -261,5 +261,5 @@ for _rank in (1, 2, 3):
     _READERS[getattr(F, f"conv{_rank}d")] = _convolution(_rank, False)
     _READERS[getattr(F, f"conv_transpose{_rank}d")] = _convolution(_rank, True)
 
-_TRANSPOSES = {torch.t, Tensor.t, torch.transpose, Tensor.transpose}
-_TRANSPOSES |= {getattr(Tensor, name).__get__ for name in ("T", "mT")}
+TRANSPOSES = {torch.t, Tensor.t, torch.transpose, Tensor.transpose}
+TRANSPOSES |= {getattr(Tensor, name).__get__ for name in ("T", "mT")}
