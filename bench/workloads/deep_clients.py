@@ -18,9 +18,9 @@ def random_batch(*shape: int, example: tuple[int, ...], device: torch.device) ->
     return torch.randn(*shape, *example, device=device), torch.randint(10, shape, device=device)
 
 
-def reusing(net: nn.Module, batches: Any) -> Run:
+def reusing(net: nn.Module, batches: Any, **options: Any) -> Run:
     out = dp.client_grads(cross_entropy, net, batches)
-    return lambda: dp.client_grads(cross_entropy, net, batches, out=out).grads
+    return lambda: dp.client_grads(cross_entropy, net, batches, out=out, **options).grads
 
 
 def dense(device: torch.device) -> Workload:
@@ -28,6 +28,7 @@ def dense(device: torch.device) -> Workload:
     batches = random_batch(100, 16, example=(784,), device=device)
     contenders = per_client.contenders(net, batches)
     contenders["ours-out"] = Contender(partial(reusing, net, batches))
+    contenders["ours-compiled-out"] = Contender(partial(reusing, net, batches, compile=True))
     return Workload("ReLU MLP 784-200-200-10, 100 clients x 16 examples", contenders)
 
 
@@ -50,10 +51,10 @@ def unequal(device: torch.device) -> Workload:
         rows = [torch.autograd.grad(cross_entropy(net, batch), params) for batch in batches]
         return dict(zip(names, map(torch.stack, zip(*rows, strict=True)), strict=True))
 
-    def ours(separable: bool, reuse: bool) -> Run:
+    def ours(separable: bool, reuse: bool, compile: bool = False) -> Run:
         def run(out: dp.ClientGrads | None) -> dp.ClientGrads:
             clients = dp.clients(batches, separable=separable)
-            return dp.client_grads(cross_entropy, net, clients, out=out)
+            return dp.client_grads(cross_entropy, net, clients, out=out, compile=compile)
 
         out = run(None) if reuse else None
         return lambda: run(out).grads
@@ -69,8 +70,10 @@ def unequal(device: torch.device) -> Workload:
     contenders = {
         "loop": Contender(lambda: loop),
         "ours": Contender(partial(ours, False, False)),
+        "ours-compiled": Contender(partial(ours, False, False, True)),
         "ours-separable": Contender(partial(ours, True, False)),
         "ours-separable-out": Contender(partial(ours, True, True)),
+        "ours-compiled-separable-out": Contender(partial(ours, True, True, True)),
         "one-backward": Contender(one_backward, expect=pooled, note="for scale: only their mean"),
     }
     description = f"ReLU MLP 784-200-200-10, 200 clients of {min(sizes)} to {max(sizes)} examples"

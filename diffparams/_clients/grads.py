@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from diffparams._clients import factored, memory, passes, shares, sizing, terms
-from diffparams._clients.batches import Clients, Group, as_index, as_slice, held_tensors, in_order
+from diffparams._clients import factored, memory, passes, shares, sizing, terms, writing
+from diffparams._clients.batches import Clients, Group, held_tensors, in_order
 from diffparams._clients.factored import Chunk
 from diffparams._clients.passes import Job, Positions
 from diffparams._clients.results import ClientGrads, RankGrads
@@ -24,8 +24,6 @@ from diffparams._taps.names import check_names
 from diffparams._taps.probe import Tapped
 
 _SMALL_RESULT = 2**22
-_WRITTEN_ALONE = 2**12
-"""From this size, a scattered client's gradient goes straight to its row, not through a copy."""
 
 
 def client_grads(
@@ -155,7 +153,8 @@ def _as_matrix(loss: Loss, model: Model, *task: Any) -> tuple[Tensor, Any]:
 
 def _written(job: Job, likes: list[Tensor], out: ClientGrads | None) -> tuple[list[Tensor], Any]:
     """Each term goes straight to its place in the result."""
-    chunks: Iterable[tuple[Positions, Chunk]] = passes.chunks(job, _as_it_is, lambda _: ())
+    chunks: Iterable[tuple[Positions, Chunk]]
+    chunks = passes.chunks(job, _as_it_is, lambda _: (), unsummed=job.expected is not None)
     if job.expected is None:
         chunks, count = _read_to_end(chunks, likes)
     else:
@@ -164,8 +163,7 @@ def _written(job: Job, likes: list[Tensor], out: ClientGrads | None) -> tuple[li
     rest = []
     for positions, chunk in chunks:
         with private.without_autocast():
-            for own, grad, like in zip(chunk.terms, grads, likes, strict=True):
-                _write(own, grad, like, positions)
+            writing.write(chunk, grads, positions, job.compile)
         rest.append((positions, _rest(chunk)))
     return grads, in_order(rest, "result")
 
@@ -186,19 +184,6 @@ def _read_to_end(
             small = [terms.compact(own, like, len(positions)) for own, like in pairs]
         kept.append((positions, chunk._replace(terms=small)))
     return kept, count
-
-
-def _write(own: terms.Terms, grad: Tensor, like: Tensor, positions: Positions) -> None:
-    if len(positions) == len(grad):
-        terms.write(own, grad)
-    elif rows := as_slice(positions):
-        terms.write(own, grad[rows])
-    elif like.numel() < _WRITTEN_ALONE:
-        grad[as_index(positions, grad.device)] = terms.dense(own, like, len(positions))
-    else:
-        for index, position in enumerate(positions):
-            alone = [terms.some(term, index, index + 1) for term in own]
-            terms.write(alone, grad[position : position + 1])
 
 
 def _check_fits(count: int, likes: list[Tensor]) -> None:

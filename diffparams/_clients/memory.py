@@ -23,6 +23,16 @@ _spare: collections.deque[np.ndarray] = collections.deque(maxlen=1)
 """The memory of the last result to be freed. Faulting in new pages can cost more than the pass."""
 
 
+@functools.cache
+def keep_freed_pages() -> None:
+    """Let each chunk reuse the last one's pages, where it would fault in new ones.
+
+    glibc keeps free memory of up to twice the largest block that it has unmapped, which counts
+    up to 32 MB. This block is never touched.
+    """
+    torch.empty(2**25 - 2**16, dtype=torch.uint8, device="cpu")
+
+
 def check_fits(count: int, likes: Sequence[Tensor], what: str, way_out: str) -> None:
     """Refuse `count` copies of `likes`, if the device could never hold them."""
     needed, device = count * sum(like.nbytes for like in likes), likes[0].device

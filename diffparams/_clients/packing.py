@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from diffparams._clients import factored, sizing, terms
 from diffparams._clients.batches import Client, Group, grouped
@@ -15,6 +15,9 @@ from diffparams._clients.factored import Chunk
 from diffparams._core import checks, private
 from diffparams._core.gradient import Loss
 from diffparams._core.model import Model
+
+_FEW = 6
+"""Up to so many clients per size, a call for each client costs less than those for each size."""
 
 
 class Packer:
@@ -42,7 +45,7 @@ class Packer:
             count = sum(map(_size, members))
             sample = Group([example.position], members=[example])
             each = sizing.footprint(self._loss, self._model, sample, self._args, False, count)
-            most = held = sizing.budget(self._model, cached=True) // each
+            most = held = sizing.budget(self._model) // each
             for client in members:
                 if _size(client) > most / 2:
                     alone.append(client)
@@ -54,25 +57,34 @@ class Packer:
                 held += _size(client)
         return packs, alone
 
-    def run(self, pack: Sequence[Client]) -> Iterator[tuple[list[int], Chunk]]:
-        """A chunk for each size in the pack."""
-        examples = self._examples(self._model, pack)
-        shares = torch.cat([examples.losses.new_full((n,), 1 / n) for n in map(_size, pack)])
-        scaled = [[terms.scaled(term, shares) for term in own] for own in examples.terms]
+    def run(self, pack: Sequence[Client], unsummed: bool) -> Iterator[tuple[list[int], Chunk]]:
+        """A chunk for each size in the pack; with `unsummed`, just one if sizes are mostly rare."""
+        examples, sizes = self._examples(self._model, pack), list(map(_size, pack))
+        if unsummed and examples.losses.is_cpu and len(pack) <= _FEW * len(set(sizes)):
+            losses = torch.stack([part.sum() for part in examples.losses.split(sizes)])
+            chunk = Chunk(examples.terms, losses, self._buffers(len(pack)), None, sizes)
+            yield [client.position for client in pack], chunk
+            return
         start = 0
         for each, members in itertools.groupby(pack, _size):
             positions = [client.position for client in members]
             count = len(positions)
-            own = [[terms.merged(term, start, count, each) for term in ts] for ts in scaled]
-            losses = examples.losses[start : start + count * each].view(count, each).mean(1)
-            buffers = [b.expand(count, *b.shape) for b in self._model.buffers.values()]
-            yield positions, Chunk(own, losses, buffers, None)
+            own = [[terms.merged(term, start, count, each) for term in ts] for ts in examples.terms]
+            losses = examples.losses[start : start + count * each].view(count, each).sum(1)
+            yield positions, Chunk(own, losses, self._buffers(count), None)
             start += count * each
 
+    def _buffers(self, count: int) -> list[Tensor]:
+        return [buffer.expand(count, *buffer.shape) for buffer in self._model.buffers.values()]
+
     def _examples(self, model: Model, pack: Sequence[Client]) -> Chunk:
+        """Each example's share of its client's loss and gradient."""
         columns = zip(*(client.tensors for client in pack), strict=True)
         batches = pack[0].skeleton.fill([torch.cat(column)[:, None] for column in columns])
-        return factored.run(self._loss, model, batches, self._args, False)
+        counts = torch.cat(
+            [self._likes[0].new_full((n,), n, dtype=torch.int64) for n in map(_size, pack)]
+        )
+        return factored.run(_share, model, (batches, counts), (self._loss, *self._args), False)
 
     def _spot_check(self, window: Sequence[Client]) -> None:
         """Compare both ways on the median client among those with two examples or more."""
@@ -102,14 +114,21 @@ class Packer:
             self._check(client, model.replace(training=False), may_be_random=False)
 
     def _summary(self, chunk: Chunk) -> tuple[Tensor, Tensor]:
-        """The mean loss and the mean gradient."""
-        shares = torch.full_like(chunk.losses, 1 / len(chunk.losses))
+        """The total loss and the total gradient."""
+        shares = torch.ones_like(chunk.losses)
         with private.without_autocast():
             sums = [
                 sum((terms.weighted_sum(term, shares) for term in own), torch.zeros_like(like))
                 for own, like in zip(chunk.terms, self._likes, strict=True)
             ]
-        return chunk.losses.mean(), torch.cat([total.reshape(-1) for total in sums])
+        return chunk.losses.sum(), torch.cat([total.reshape(-1) for total in sums])
+
+
+def _share(net: nn.Module, batch: tuple[Any, Tensor], loss: Loss, *args: Any) -> Any:
+    """Scaling the loss spares a pass over every term."""
+    example, count = batch
+    value = loss(net, example, *args)
+    return value / count if isinstance(value, Tensor) and value.is_floating_point() else value
 
 
 def _size(client: Client) -> int:

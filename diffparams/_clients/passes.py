@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from diffparams._clients import factored, packing, sizing, weighting
+from diffparams._clients import factored, memory, packing, sizing, terms, weighting
 from diffparams._clients.batches import (
     Client,
     Clients,
@@ -73,6 +73,8 @@ def checked_job(
     count, device = client_count(model, batches, tensors), own[0].device
     if args or any(tensor.device != device for tensor in (*own, *tensors)):
         checks.check_devices(model=model, batches=batches, args=args)
+    if device.type == "cpu":
+        memory.keep_freed_pages()
     expected = None if count is None else (count, "the model")
     return Job(loss, model, batches, args, has_aux, chunk_size, compile, expected)
 
@@ -152,14 +154,24 @@ def chunk_size(job: Job, sample: Group, count: int, compile: bool, copies: int =
         each += copies * sum(like.nbytes for like in sizing.likes(job.model))
     if count * each <= sizing.CACHE:
         return count
-    chunks = int(-(-count * each // sizing.budget(job.model, cached=not compile)))
+    chunks = int(-(-count * each // sizing.budget(job.model)))
+    if compile:
+        # A last chunk of another size would be compiled too.
+        chunks = next((n for n in range(chunks, 2 * chunks) if count % n == 0), chunks)
     return -(-count // chunks)
 
 
 def chunks(
-    job: Job, finish: Callable[..., Any], inputs: Callable[[Positions], tuple[Any, ...]]
+    job: Job,
+    finish: Callable[..., Any],
+    inputs: Callable[[Positions], tuple[Any, ...]],
+    *,
+    unsummed: bool = False,
 ) -> Iterator[tuple[Positions, Any]]:
-    """`finish(chunk, *inputs(positions))` for each chunk; compiled along with it, if it is."""
+    """`finish(chunk, *inputs(positions))` for each chunk; compiled along with it, if it is.
+
+    With `unsummed`, `finish` takes chunks that have `sizes` too.
+    """
     if isinstance(job.batches, PerStep):
         raise TypeError(
             "A gradient takes one batch per client: per_step() is for federated_round()."
@@ -171,7 +183,7 @@ def chunks(
     for window in windows(job):
         packs, rest = packer.plan(window)
         for pack in packs:
-            for positions, chunk in packer.run(pack):
+            for positions, chunk in packer.run(pack, unsummed):
                 with private.without_autocast():
                     result = finish(chunk, *inputs(positions))
                 yield positions, result
@@ -200,5 +212,20 @@ def _finished(job: Job, batch: Batch, finish: Any, inputs: Any) -> tuple[Positio
 
 def _pass(run: Any, finish: Callable[..., Any], inputs: tuple[Any, ...], *task: Any) -> Any:
     chunk: Chunk = run(*task)
+    if scope.tracing():
+        chunk = _sharing(chunk, trees.split(task[2])[0])
     with private.without_autocast():
         return finish(chunk, *inputs)
+
+
+def _sharing(chunk: Chunk, data: list[Tensor]) -> Chunk:
+    """With the data themselves for their aliases, which compiled code would return as copies."""
+
+    def place(t: Tensor) -> tuple[Any, ...]:
+        return private.storage_id(t), t.shape, t.stride(), t.storage_offset(), t.dtype
+
+    if torch.is_grad_enabled() or private.transforms_active():
+        return chunk
+    known = {place(tensor): tensor for tensor in data}
+    shared = [[terms.apply(lambda t: known.get(place(t), t), x) for x in xs] for xs in chunk.terms]
+    return chunk._replace(terms=shared)

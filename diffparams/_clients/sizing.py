@@ -32,12 +32,12 @@ def likes(model: Model) -> list[Tensor]:
     return [param[0] for param in params] if model.batch_shape else list(params)
 
 
-def budget(model: Model, cached: bool) -> float:
-    """The bytes for one chunk. With `cached`, a CPU's are those of its cache."""
+def budget(model: Model) -> float:
+    """The bytes for one chunk; a CPU's are those of its cache."""
     blueprint, tensors = parts(model)
     device = tensors[0].device
     most = min(memory.total(device), 2**38) / _SHARE
-    if not (cached and device.type == "cpu"):
+    if device.type != "cpu":
         return most
     # Each chunk reads all the weights, and must do enough work to pay for that.
     pairs = zip(tensors[: blueprint.frozen.stop], blueprint.shapes, strict=False)

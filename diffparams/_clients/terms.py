@@ -13,7 +13,11 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 from torch import Tensor
 
+from diffparams._core import scope
 from diffparams._taps.uses import Convolution
+
+_WORTH_A_CALL = 2**21
+"""From so many multiplications, a client's own call costs less than regrouping its activations."""
 
 
 class Dense(NamedTuple):
@@ -60,12 +64,21 @@ class Patches(NamedTuple):
 
     def dense(self) -> Tensor:
         count = len(self.input)
+        work = math.prod(self.grad.shape[1:]) * math.prod(self.shape[1:])
+        if self.input.is_cpu and scope.is_eager() and (count == 1 or work >= _WORTH_A_CALL):
+            pairs = zip(self.input, self.grad, strict=True)
+            return torch.stack([self._of_groups(input, grad, 1) for input, grad in pairs])
         # Each client becomes a group of channels.
-        input, grad = (_as_groups(t) for t in (self.input, self.grad))
-        like = grad.new_empty(count * self.shape[0], *self.shape[1:])
-        op, wanted = self.op._replace(groups=count * self.op.groups), (False, True, False)
-        found = torch.ops.aten.convolution_backward(grad, input, like, None, *op, wanted)[1]
+        found = self._of_groups(_as_groups(self.input), _as_groups(self.grad), count)
         return found.unflatten(0, (count, -1))
+
+    def _of_groups(self, input: Tensor, grad: Tensor, count: int) -> Tensor:
+        like = grad.new_empty(count * self.shape[0], *self.shape[1:])
+        if input.is_cpu and input.ndim == 4:
+            # The weight's layout decides that of the others.
+            like = like.view(len(like), *like.shape[2:], like.shape[1]).movedim(-1, 1)
+        op, wanted = self.op._replace(groups=count * self.op.groups), (False, True, False)
+        return torch.ops.aten.convolution_backward(grad, input, like, None, *op, wanted)[1]
 
 
 def _as_groups(tensor: Tensor) -> Tensor:

@@ -41,11 +41,8 @@ def build(graph: fx.GraphModule, inputs: Sequence[Tensor], results: int, name: s
 
 
 def _build(graph: fx.GraphModule, inputs: Sequence[Tensor], results: int, name: str) -> Runner:
-    backend = os.environ.get("DIFFPARAMS_BACKEND", "inductor")
-    if backend not in ("inductor", "trace"):
-        raise ValueError(f"DIFFPARAMS_BACKEND must be 'inductor' or 'trace', not {backend!r}.")
     on_cpu = all(tensor.is_cpu for tensor in inputs)
-    if backend == "trace" or any(t.is_meta for t in inputs) or (on_cpu and not _can_compile()):
+    if not is_native(on_cpu) or any(t.is_meta for t in inputs):
         return _interpreter(graph)
     # A new trace often gives an old graph, as when a number changed that the function ignores.
     layout = tuple((t.shape, t.stride(), t.dtype, t.device) for t in inputs)
@@ -56,6 +53,14 @@ def _build(graph: fx.GraphModule, inputs: Sequence[Tensor], results: int, name: 
                 del _compiled[next(iter(_compiled))]
             _compiled[key] = _inductor(graph, inputs, results, name)
         return _compiled[key]
+
+
+def is_native(on_cpu: bool) -> bool:
+    """Whether compiled code runs as native code, and not as traced ops."""
+    backend = os.environ.get("DIFFPARAMS_BACKEND", "inductor")
+    if backend not in ("inductor", "trace"):
+        raise ValueError(f"DIFFPARAMS_BACKEND must be 'inductor' or 'trace', not {backend!r}.")
+    return backend == "inductor" and (not on_cpu or _can_compile())
 
 
 class _Separated:

@@ -17,12 +17,16 @@ from diffparams._core import private
 
 aten = torch.ops.aten
 
-_C_TYPES = {torch.float32: "float", torch.float64: "double"}
+C_TYPES = {torch.float32: "float", torch.float64: "double"}
 _SKINNY = 96
 """With every side longer than this, BLAS is at its best."""
 _CACHED_BYTES = 2**18
 """Our kernel does not block its right operand, which must stay in the second-level cache."""
 _WORK_PER_THREAD = 2**19
+
+
+def threads_for(multiplications: int) -> int:
+    return min(torch.get_num_threads(), multiplications // _WORK_PER_THREAD + 1)
 
 
 @functools.cache
@@ -35,7 +39,7 @@ def _source(
 ) -> tuple[str, str]:
     a, b, *added = operands
     (batch, m, k), n = a.shape, b.shape[2]
-    kind = _C_TYPES[a.dtype]
+    kind = C_TYPES[a.dtype]
     numbers = ", ".join(map(str, (threads, batch, m, n, k, *a.strides, *b.strides)))
     pointers = [f"in{index} + {operand.offset}" for index, operand in enumerate(operands)]
     sink = f"diffparams::Sink<{kind}, false>{{out}}"
@@ -78,7 +82,7 @@ def _native() -> Any:
 
 def _bmm(a: Tensor, b: Tensor) -> Any:
     (batch, m, k), n = a.shape, b.shape[2]
-    if a.dtype not in _C_TYPES or not a.is_cpu or 0 in (batch, m, k, n) or sys.platform == "win32":
+    if a.dtype not in C_TYPES or not a.is_cpu or 0 in (batch, m, k, n) or sys.platform == "win32":
         return NotImplemented
     # These need no kernel of their own, and fuse with their neighbours.
     if k == 1:
@@ -90,7 +94,7 @@ def _bmm(a: Tensor, b: Tensor) -> Any:
         return flipped if flipped is NotImplemented else flipped.mT
     if min(m, n, k) > _SKINNY or k * n * a.itemsize > _CACHED_BYTES:
         return NotImplemented
-    threads = min(torch.get_num_threads(), batch * m * n * k // _WORK_PER_THREAD + 1)
+    threads = threads_for(batch * m * n * k)
     return _native()(a, b, None, None, threads, zlib.crc32(_header().encode()), 1.0)
 
 

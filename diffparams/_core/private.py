@@ -485,6 +485,8 @@ def is_mutating(op: Any) -> bool:
 
 def inductor_decompositions() -> dict[Any, Callable[..., Any]]:
     """The ops that Inductor expects to find written in terms of simpler ones."""
+    # That of max pooling reads this module, which it does not import.
+    import torch._inductor.lowering  # noqa: F401
     from torch._inductor.decomposition import select_decomp_table
 
     return dict(select_decomp_table())
@@ -566,11 +568,11 @@ empty_on_cpu: Callable[..., Tensor] = torch._C._dynamo.guards._empty_strided_cpu
 """`(shape, strides, dtype)`, the first two as tuples, in a third of `torch.empty`'s time."""
 
 
-def load_cpp(source: str) -> ctypes.CDLL:
+def load_cpp(source: str, *flags: str) -> ctypes.CDLL:
     """Compile a shared library with Inductor's compiler and its cache on disk."""
     from torch._inductor.codecache import CppCodeCache
 
-    return CppCodeCache.load(source, "cpu")
+    return CppCodeCache.load(source, "cpu", extra_flags=flags)
 
 
 class Compiled(NamedTuple):
