@@ -9,7 +9,7 @@ from pathlib import Path
 
 import torch
 
-from diffparams._demo import data, learned, workers
+from diffparams._demo import data, learned, ranks, workers
 
 
 def main(argv: Sequence[str] | None = None) -> None:
@@ -29,11 +29,15 @@ def main(argv: Sequence[str] | None = None) -> None:
         parser.error(str(error))
 
     start = time.perf_counter()
-    device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
-    train, held_out = train.to(device), held_out.to(device)
-    name = "scikit-learn's digits" if options.data is None else "MNIST"
-    print(f"{name}: {len(train.x)} training and {len(held_out.x)} held-out images, on {device}.")
-    torch.manual_seed(0)
-    workers.show(train)
-    learned.show(train, held_out, options.meta_steps)
-    print(f"\nFinished in {time.perf_counter() - start:.0f} s.")
+    with ranks.joined() as device:
+        if ranks.count() > learned.TUNING_TASKS:
+            parser.error(f"the demo has work for at most {learned.TUNING_TASKS} ranks.")
+        train, held_out = train.to(device), held_out.to(device)
+        name = "scikit-learn's digits" if options.data is None else "MNIST"
+        where = device.type if ranks.count() == 1 else f"{ranks.count()} {device.type} ranks"
+        print(f"{name}: {len(train.x)} training and {len(held_out.x)} held-out images, on {where}.")
+        # Every rank makes the same problems from this seed, and takes its share of them.
+        torch.manual_seed(0)
+        workers.show(train)
+        learned.show(train, held_out, options.meta_steps)
+        print(f"\nFinished in {time.perf_counter() - start:.0f} s.")

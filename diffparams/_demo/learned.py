@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from tqdm import tqdm
 
 import diffparams as dp
+from diffparams._demo import ranks
 from diffparams._demo.data import CLASSES, Images
 from diffparams._demo.workers import loss
 
@@ -72,6 +73,26 @@ class LearnedUpdater(dp.Updater):
         return unravel(weights - step), (mean, square, time + 2 / STEPS)
 
 
+def new_tasks(images: Images, count: int) -> Task:
+    """This rank's share of `count` tasks, as one stack."""
+    return dp.stack(ranks.own([new_task(images) for _ in range(count)]))
+
+
+def meta_loss(updater: dp.Updater, images: Images) -> Tensor:
+    """The query loss after training on a new task; on several ranks, the mean over one each."""
+    if ranks.count() > 1:
+        return query_losses(updater, new_tasks(images, ranks.count()), compile=True).mean()
+    task = new_task(images)
+    trained = dp.adapt(loss, task.net, updater, dp.per_step(task.batches), compile=True).model
+    return trained.run(loss, task.query)[0]
+
+
+def query_losses(updater: dp.Updater, tasks: Task, *, compile: bool = False) -> Tensor:
+    """The query loss that `updater` reaches on each task of every rank."""
+    job = (loss, tasks.net, updater, dp.per_step(tasks.batches), tasks.query)
+    return dp.maml(*job, compile=compile, group=ranks.group()).losses
+
+
 def meta_train(images: Images, tuning: Task, meta_steps: int) -> LearnedUpdater:
     """The snapshot that does best on `tuning`.
 
@@ -80,12 +101,10 @@ def meta_train(images: Images, tuning: Task, meta_steps: int) -> LearnedUpdater:
     updater = LearnedUpdater().to(images.x.device)
     optimizer = torch.optim.Adam(updater.parameters(), lr=0.01)
     schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, meta_steps)
-    progress = tqdm(range(meta_steps), "meta-training")
+    progress = tqdm(range(meta_steps), "meta-training", disable=ranks.index() > 0)
     snapshots = []
     for step in progress:
-        task = new_task(images)
-        trained = dp.adapt(loss, task.net, updater, dp.per_step(task.batches), compile=True).model
-        query_loss, _ = trained.run(loss, task.query)
+        query_loss = meta_loss(updater, images)
         optimizer.zero_grad()
         query_loss.backward()  # Through all the steps, to the updater's own weights.
         nn.utils.clip_grad_norm_(updater.parameters(), 0.3)
@@ -99,8 +118,7 @@ def meta_train(images: Images, tuning: Task, meta_steps: int) -> LearnedUpdater:
 
 @torch.no_grad()
 def score(updater: dp.Updater, tasks: Task) -> Tensor:
-    """The query loss that `updater` reaches on each of a stack of tasks."""
-    return dp.maml(loss, tasks.net, updater, dp.per_step(tasks.batches), tasks.query).losses
+    return query_losses(updater, tasks)
 
 
 def mean_score(updater: dp.Updater, tasks: Task) -> float:
@@ -115,7 +133,7 @@ def tune(
     def best(rates: list[float]) -> tuple[float, float]:
         grid = [(lr, momentum) for lr in rates for momentum in (0.0, 0.5, 0.75, 0.9, 0.95)]
         return min(
-            tqdm(grid, f"tuning {name}", leave=False),
+            tqdm(grid, f"tuning {name}", leave=False, disable=ranks.index() > 0),
             key=lambda point: mean_score(make(*point), tasks),
         )
 
@@ -128,14 +146,14 @@ def show(train: Images, held_out: Images, meta_steps: int) -> None:
     """Print the three updaters' losses on the same tasks, made of images that none has seen."""
     shape = f"{train.x.shape[1]}-{HIDDEN}-{CLASSES}"
     print(f"\n2. An updater network learns to train a new {shape} MLP in {STEPS} steps", flush=True)
-    tasks = dp.stack([new_task(train) for _ in range(TUNING_TASKS)])
+    tasks = new_tasks(train, TUNING_TASKS)
     learned = meta_train(train, tasks, meta_steps)
     updaters = [
         tune("SGD", dp.updaters.SGD, tasks),
         tune("Adam", lambda lr, momentum: dp.updaters.Adam(lr, (momentum, 0.999)), tasks),
         ("Learned updater", learned),
     ]
-    tasks = dp.stack([new_task(held_out) for _ in range(HELD_OUT_TASKS)])
+    tasks = new_tasks(held_out, HELD_OUT_TASKS)
     print(f"Held-out loss, with its standard error over {HELD_OUT_TASKS} tasks:")
     for name, updater in updaters:
         losses = score(updater, tasks)

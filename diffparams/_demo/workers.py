@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 import diffparams as dp
+from diffparams._demo import ranks
 from diffparams._demo.data import CLASSES, Images
 
 WORKERS, BATCH = 25, 32
@@ -25,7 +26,7 @@ def show(images: Images) -> None:
     print(f"\n1. {WORKERS} workers, each with its own Linear({pixels}, 10) and {BATCH} images")
     nets = [nn.Linear(pixels, CLASSES, device=images.x.device) for _ in range(WORKERS)]
     shares = torch.randperm(len(images.x))[: WORKERS * BATCH].split(BATCH)
-    batches = [images.pick(share) for share in shares]
+    nets, batches = ranks.own(nets), ranks.own([images.pick(share) for share in shares])
     all_nets, all_batches = dp.stack(nets), dp.stack(batches)
 
     def one_pass() -> Tensor:
@@ -39,9 +40,14 @@ def show(images: Images) -> None:
         return torch.stack(rows)
 
     vectors = one_pass()  # [workers, parameters]; the first call compiles.
+    norms = vectors.norm(dim=1)
+    if ranks.group() is not None:
+        norms = dp.client_stats(loss, all_nets, all_batches, group=ranks.group()).norms
     print("Gradient norms:")
-    for norms in vectors.norm(dim=1).split(5):
-        print("".join(f"{norm:8.4f}" for norm in norms))
+    for row in norms.split(5):
+        print("".join(f"{norm:8.4f}" for norm in row))
+    if ranks.count() > 1:
+        print(f"For the {len(nets)} workers of rank 0:")
     print(f"Largest difference from a plain loop: {(vectors - plain_loop()).abs().max():.1e}")
     ours, plain = _seconds(one_pass), _seconds(plain_loop)
     print(f"One pass: {ours * 1e3:.2f} ms. The loop: {plain * 1e3:.2f} ms ({plain / ours:.1f}x).")
