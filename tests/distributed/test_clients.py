@@ -44,6 +44,7 @@ def test_rows_are_local_and_sums_are_those_of_a_plain_loop(group, split):
     same(found.sum(weights=weights[own].tolist(), clip=1.5), alone.sum(weights=weights, clip=1.5))
     assert isinstance(found, dp.ClientGrads)
     assert repr(found).startswith("ClientGrads(")
+    assert "last.weight" in found._repr_html_()
 
 
 def test_a_mapped_or_detached_result_still_sums_over_the_group(group):
@@ -211,3 +212,10 @@ def test_a_group_that_is_none_of_torch_s_is_refused():
 def test_one_process_still_refuses_no_clients():
     with pytest.raises(ValueError, match="no clients"):
         dp.client_grads(loss, Net(), dp.clients([]))
+
+
+def test_separable_clients_are_packed_on_each_rank(group):
+    net, items = nn.Linear(3, 2), [data(size) for size in (3, 2, 4, 5, 1)]
+    mine = dp.clients(iter(items[share(group, "first idle")]), separable=True)
+    found = dp.client_stats(loss, net, mine, gram=True, group=group)
+    same(found, dp.client_stats(loss, net, dp.clients(items), gram=True))

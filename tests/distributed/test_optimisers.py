@@ -122,6 +122,8 @@ def test_ranks_draw_their_own_targets_and_resume_from_one_state(group):
     same(factors["head.weight"][0], expected["head.weight"][0])
     assert not torch.allclose(factors["head.weight"][1], expected["head.weight"][1])
 
+    with pytest.raises(TypeError, match="pickle.*ProcessGroup"):
+        copy.deepcopy(kfac)
     file = io.BytesIO()
     torch.save((net.state_dict(), kfac.state_dict()), file)
     expected = train(net, kfac, batches[1:])

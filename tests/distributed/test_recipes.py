@@ -29,6 +29,7 @@ def test_a_round_is_the_weighted_mean_of_plain_training(group, split):
     same((found.model, found.losses), (alone.model, alone.losses))
     same((found.clients, found.state), cut((alone.clients, alone.state), own))
     assert torch.equal(found.model.params["unused"], net.unused)
+    assert "last.weight" in found._repr_html_()
 
     def trained(batch):
         return oracles.plain_training(
@@ -260,3 +261,18 @@ def test_a_round_s_model_can_be_scored_on_each_rank_s_own_data(group):
 
     found = run(share(group, "first idle"), share(group, "last idle"), group)
     same(found, run(EVERYONE, EVERYONE, None))
+
+
+@pytest.mark.parametrize("stacked", [False, True])
+def test_plain_sgd_on_wide_layers_keeps_its_short_cuts_exact(group, stacked):
+    nets = [
+        nn.Sequential(nn.Linear(3, 300), nn.Linear(300, 300), nn.Linear(300, 2)) for _ in range(5)
+    ]
+    batches, weights, own = data(CLIENTS, 2), torch.rand(CLIENTS), share(group)
+
+    def run(own, group):
+        model = dp.stack(nets[own]) if stacked else nets[0]
+        options = {"steps": 2, "weights": weights[own], "group": group}
+        return dp.federated_round(loss, model, dp.updaters.SGD(0.01), cut(batches, own), **options)
+
+    same(run(own, group), run(EVERYONE, None))
