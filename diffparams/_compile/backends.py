@@ -112,6 +112,8 @@ def _inductor(graph: fx.GraphModule, inputs: Sequence[Tensor], results: int, nam
         "comprehensive_padding": False,
         # Inductor's own `rand` needs a pass that runs only under AOTAutograd.
         "fallback_random": True,
+        # On a GPU it warns of every softmax over a few classes.
+        "online_softmax": False,
     }
     try:
         with _announced(name), torch.no_grad(), private.without_autocast():

@@ -123,8 +123,8 @@ def contraction(carry, _, rate):
     return carry, carry.sum()
 
 
-def unroll(method, to, size, compile, *, host_rate=False):
-    start, rate = to(torch.rand(2).double()), scalar((lambda t: t) if host_rate else to, 0.01)
+def unroll(method, to, size, compile):
+    start, rate = to(torch.rand(2).double()), scalar(to, 0.01)
     options = {"args": (rate,), "length": 4 * size**2, "method": method, "compile": compile}
 
     def run():

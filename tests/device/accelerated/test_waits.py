@@ -1,8 +1,11 @@
 """No step, client or chunk makes the host wait, or a tensor on the wrong device."""
 
+import re
+
 import pytest
 import torch
 
+import diffparams as dp
 from diffparams._core import trees
 from tests.device.scenarios import NEVER_COMPILED, RANDOM, SCENARIOS
 
@@ -45,6 +48,22 @@ def test_results_are_the_cpus_and_waits_do_not_grow_with_the_work(
     assert all(tensor.is_cpu for tensor in expected)
     if name not in RANDOM:
         torch.testing.assert_close([tensor.cpu() for tensor in found], expected)
+
+
+@pytest.mark.parametrize(
+    ("name", "compile"),
+    [c for c in CASES if re.match("unroll|step_grads|PES|adapt-learned-rate", c.id)],
+)
+def test_a_scalar_may_stay_on_the_cpu(name, compile, device):
+    def run(device):
+        def moved(value):
+            is_scalar = isinstance(value, dp.Updater) or getattr(value, "ndim", None) == 0
+            return value if is_scalar else value.to(device)
+
+        torch.manual_seed(0)
+        return tensors(SCENARIOS[name](moved, 1, compile)())
+
+    torch.testing.assert_close(run(device), run("cpu"), check_device=False)
 
 
 @pytest.mark.parametrize(
