@@ -48,6 +48,11 @@ class Forward(Method):
             outputs = replay.advance(values, loop.length)
             return replay.result.fill(outputs)
 
+        # A scalar may be on the CPU, but not the vector of its tangents.
+        device = next((value.device for value in values if not value.is_cpu), values[0].device)
+        for index in (*range(replay.carried), *wanted):
+            if values[index].is_floating_point():
+                values[index] = values[index].to(device)
         seeds, _, shared_seeds = replay.parts(_seeds(values, wanted, replay.carried))
         like, own_xs, step, args = replay.skeleton.fill(values)
         extra = (step, args, shared_seeds)
@@ -63,7 +68,7 @@ class Forward(Method):
             grads: Grads = [None] * len(inputs)
             if parts:
                 for index, grad in zip(wanted, sum(parts[1:], parts[0]).split(sizes), strict=True):
-                    grads[index] = grad.reshape(inputs[index].shape).to(inputs[index].dtype)
+                    grads[index] = grad.reshape(inputs[index].shape).to(inputs[index])
             return grads
 
         return attach(replay, inputs, outputs, [tangents[index] for index in moving], backward)

@@ -104,7 +104,12 @@ class PES:
                 raise ValueError("advance() needs at least one step.")
             tensors, skeleton = trees.split(self._args)
             chosen = _perturbed(tensors, skeleton)
-            noise = [self._noise(tensors[index]) for index in chosen]
+            # A scalar may be on the CPU, but not the vector of its particles.
+            devices = (
+                t.device for t in trees.split((self._carry, xs))[0] + tensors if not t.is_cpu
+            )
+            device = next(devices, tensors[0].device)
+            noise = [self._noise(tensors[index], device) for index in chosen]
             history = list(map(torch.add, self._history, noise)) if self._history else noise
             carry, totals = self._carry, noise[0].new_zeros(0)
             if self._pairs:
@@ -123,12 +128,12 @@ class PES:
                 sums, totals = found.sums, found.rows(0)
 
         self._carry, self._history = carry, history
-        grads = dict(zip(chosen, sums, strict=True))
+        grads = {i: total.to(tensors[i].device) for i, total in zip(chosen, sums, strict=True)}
         return totals.mean(), skeleton.like_gradients(list(map(grads.get, range(len(tensors)))))
 
-    def _noise(self, like: Tensor) -> Tensor:
+    def _noise(self, like: Tensor, device: torch.device) -> Tensor:
         """Every rank draws for all pairs, or ranks with one seed would run the same particles."""
-        half = torch.randn(self._particles // 2, *like.shape, dtype=like.dtype, device=like.device)
+        half = torch.randn(self._particles // 2, *like.shape, dtype=like.dtype, device=device)
         half = half[self._pairs.start :: self._pairs.step]
         return self._sigma * torch.cat([half, -half])
 

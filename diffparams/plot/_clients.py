@@ -155,7 +155,8 @@ def _by_client(total: Tensor, ax: Axes | None) -> Axes:
 def _ranks(values: Tensor) -> Tensor:
     if len(values) <= _MOST_DOTS:
         return values
-    return values.sort().values[torch.linspace(0, len(values) - 1, _MOST_DOTS).round().long()]
+    ranks = torch.linspace(0, len(values) - 1, _MOST_DOTS, device=values.device)
+    return values.sort().values[ranks.round().long()]
 
 
 def _largest(total: Tensor) -> list[int]:

@@ -80,7 +80,7 @@ def _tap_norms(calls: list[Call]) -> Tensor:
     grads = [trees.split(call.grad)[0] for call in calls]
     if not any(grads):
         raise ValueError("These records have no gradient yet: call backward() first.")
-    norms = torch.zeros(len(calls), dtype=torch.float64)
+    norms = torch.zeros(len(calls), dtype=torch.float64, device="cpu")
     for step, tensors in enumerate(grads):
         for tensor in tensors:
             norms[step] = norms[step].hypot(row_norms(readable(tensor, "rollout")[None])[0])

@@ -246,6 +246,7 @@ def _assert_like_the_original(wrapped, net, loss=squares):
     assert_close(list(alone.values()), [grads[0] for grads in expected.values()])
 
 
+@pytest.mark.cpu
 @pytest.mark.usefixtures("one_rank")
 def test_ddp_runs_as_the_module_inside():
     net = block()

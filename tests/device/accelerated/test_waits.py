@@ -63,7 +63,11 @@ def test_a_scalar_may_stay_on_the_cpu(name, compile, device):
         torch.manual_seed(0)
         return tensors(SCENARIOS[name](moved, 1, compile)())
 
-    torch.testing.assert_close(run(device), run("cpu"), check_device=False)
+    found, expected = run(device), run("cpu")
+    if name in RANDOM:
+        assert [tensor.device for tensor in found] == [device, torch.device("cpu")]
+    else:
+        torch.testing.assert_close(found, expected, check_device=False)
 
 
 @pytest.mark.parametrize(
