@@ -24,7 +24,8 @@ template <Index R>
 void strip(const T* a, const T* b, T* c, Index M, Index N, Index K, const T* next) {
   const char* ahead = reinterpret_cast<const char*>(next);
   for (Index start = 0; start < N; start += 2 * V, ahead += R * 2 * BYTES) {
-    for (Index byte = 0; byte < R * 2 * BYTES; byte += LINE) __builtin_prefetch(ahead + byte, 1);
+    // Into the second-level cache: `b` fills the first.
+    for (Index byte = 0; byte < R * 2 * BYTES; byte += LINE) __builtin_prefetch(ahead + byte, 0, 2);
     // The last tile overlaps the one before, which needs no mask.
     const Index n = std::min(start, N - 2 * V);
     Vec low[R] = {}, high[R] = {};
