@@ -119,13 +119,10 @@ def _holding(model: Model, drifts: dict[int, Drift], make: Callable[[Drift], Ten
     return with_tensors(model, params=[make(drifts[i]) if i in drifts else p for i, p in params])
 
 
-def run_alone(
-    loss: Loss, model: Model, batches: Any, args: tuple[Any, ...], has_aux: bool
-) -> Chunk:
-    """`run` for one client of a shared model, with plain autograd, which starts up quicker."""
-    batch = trees.map_tensors(lambda tensor: tensor[0], batches)
+def run_alone(loss: Loss, model: Model, batch: Any, args: tuple[Any, ...], has_aux: bool) -> Chunk:
+    """`run` for one batch of a shared model, with plain autograd, which starts up quicker."""
     found = differentiate_any(loss, model, batch, args, has_aux)
-    terms = [[Dense(grad[None])] for grad in found.dense(model)]
+    terms = [[Dense(grad.unsqueeze(0))] for grad in found.dense(model)]
     aux = trees.map_tensors(lambda tensor: tensor[None], found.aux) if has_aux else None
     return Chunk(terms, found.loss[None], [buffer[None] for buffer in found.buffers], aux)
 

@@ -30,7 +30,7 @@ def keep_freed_pages() -> None:
     glibc keeps free memory of up to twice the largest block that it has unmapped, which counts
     up to 32 MB. This block is never touched.
     """
-    torch.empty(2**25 - 2**16, dtype=torch.uint8, device="cpu")
+    np.empty(2**25 - 2**16, np.uint8)
 
 
 def check_fits(count: int, likes: Sequence[Tensor], what: str, way_out: str) -> None:

@@ -55,6 +55,7 @@ class Batch(NamedTuple):
     batches: Any
     compile: bool
     alone: bool
+    """Whether `batches` is one client's batch, with no client axis."""
 
 
 def checked_job(
@@ -123,13 +124,16 @@ def _of_groups(job: Job, groups: list[Group]) -> Iterator[Batch]:
     rare = len(groups) > _MANY_SHAPES and _plain_is_cheap(job.model)
     for group in groups:
         count, compile = len(group.positions), compiles(job, group, groups)
-        alone = rare and count <= _FEW
-        size = 1 if alone else job.chunk_size or chunk_size(job, group, count, compile)
+        if rare and count <= _FEW:
+            for position, tensors, skeleton in group.members:
+                yield Batch([position], job.model, skeleton.fill(tensors), False, True)
+            continue
+        size = job.chunk_size or chunk_size(job, group, count, compile)
         for start in range(0, count, size):
             positions, own = group.part(start, start + size)
             whole = not stack or stack[0] == len(positions)
             model = job.model if whole else select(job.model, positions)
-            yield Batch(positions, model, own, compile, alone)
+            yield Batch(positions, model, own, compile, False)
 
 
 def _plain_is_cheap(model: Model) -> bool:

@@ -22,6 +22,9 @@ def write(chunk: Chunk, grads: Sequence[Tensor], positions: Sequence[int], nativ
     """Overwrite the rows `positions` of each of `grads`. With `native`, a compiler may be used."""
     rows, count = as_slice(positions), len(positions)
     for own, grad in zip(chunk.terms, grads, strict=True):
+        if rows and not chunk.sizes and len(own) == 1 and isinstance(own[0], Dense):
+            grad[rows] = own[0].grad
+            continue
         kernel = native and len(own) == 1 and isinstance(own[0], Outer) and outer.suits(grad)
         if chunk.sizes or kernel or not (rows or _is_small(grad)):
             _write_each(own, grad, positions, chunk.sizes or [1] * count, kernel)
