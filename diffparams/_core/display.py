@@ -165,7 +165,7 @@ def _facts(tensor: Tensor, stacked: bool, *, read: bool = True) -> list[str]:
 
 def _numbers(tensor: Tensor, stacked: bool) -> tuple[str, str]:
     """The norm, or the range of the clients' norms; and the range of the values."""
-    if tensor.numel() <= 1:
+    if not (tensor.ndim and tensor.numel()):
         return "", _number(tensor.item()) if tensor.numel() else ""
     part = ""
     if tensor.numel() > _MOST_READ:

@@ -38,11 +38,12 @@ def axes(ax: Axes | None, width: float, height: float) -> Axes:
     return ax
 
 
-def legend(ax: Axes, handles: Sequence[Any], labels: Sequence[str]) -> None:
+def legend(ax: Axes, handles: Sequence[Any], labels: Sequence[str], title: str = "") -> None:
     """A legend beside the axes. The labels are set afterwards, or `_name` would be left out."""
     box = ax.legend(
         handles, ["label"] * len(labels), loc="upper left", bbox_to_anchor=(1, 1), frameon=False
     )
+    box.set_title(title)
     for text, label in zip(box.get_texts(), labels, strict=True):
         text.set(text=label, **PLAIN)
 
@@ -60,6 +61,17 @@ def whole_ticks(*axis: Any) -> None:
     """Clients and steps have no halves."""
     for one in axis:
         one.get_major_locator().set_params(integer=True, min_n_ticks=1)
+
+
+def log_ticks(axis: Any) -> None:
+    """On a short log axis, plain numbers: matplotlib's own labels would run into each other."""
+    from matplotlib import ticker
+
+    low, high = axis.get_view_interval()
+    if high < 300 * low:
+        rounded = ticker.LogLocator(subs=(1, 2, 5)) if high > 5 * low else ticker.MaxNLocator(4)
+        axis.set(major_locator=rounded, minor_formatter=ticker.NullFormatter())
+        axis.set_major_formatter("{x:g}")
 
 
 def readable(tensor: Tensor, verb: str) -> Tensor:

@@ -11,9 +11,9 @@ from torch import Tensor
 
 from diffparams._clients.results import ClientGrads
 from diffparams._clients.stats import ClientStats
-from diffparams._core.display import counted, row_norms, shortened
+from diffparams._core.display import row_norms, shortened
 from diffparams._core.model import named_tensors
-from diffparams.plot._axes import PLAIN, axes, legend, readable, whole_ticks
+from diffparams.plot._axes import PLAIN, axes, legend, log_ticks, readable, whole_ticks
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -125,15 +125,18 @@ def _by_layer(layers: dict[str, Tensor], ax: Axes | None) -> Axes:
     others.set_rasterized(many)
     largest = _largest(total)
     lines = [ax.plot(shown[:, i], range(len(names)), "o-", ms=4, lw=1)[0] for i in largest]
-    labels = [*(f"client {i}" for i in largest), counted(len(total), "client")]
-    legend(ax, [*lines, others], labels)
+    labels = [*(f"client {i}" for i in largest), f"all {len(total):,}"]
+    legend(ax, [*lines, others], labels, "largest first")
 
     ticks = [*range(len(names) - 1, -1, -math.ceil(len(names) / _LABELS))]
     empty = (table == 0).all(1)
     ax.set_yticks(ticks, [shortened(names[i], 40) + " (zero)" * bool(empty[i]) for i in ticks])
     for label in ax.get_yticklabels():
         label.set(**PLAIN)
-    ax.set(ylim=(len(names) - 0.5, -0.5), ylabel="layer", xscale="log" if len(x) else "linear")
+    ax.set(ylim=(len(names) - 0.5, -0.5), ylabel="layer")
+    if len(x):
+        ax.set_xscale("log")
+        log_ticks(ax.xaxis)
     ax.set_xlabel("gradient norm" + _left_out(total, zeros=True))
     return ax
 
@@ -144,7 +147,7 @@ def _by_client(total: Tensor, ax: Axes | None) -> Axes:
     largest = _largest(total)
     marks = [ax.plot([i], [total[i]], "o")[0] for i in largest]
     if marks:
-        legend(ax, marks, [f"client {i}" for i in largest])
+        legend(ax, marks, [f"client {i}" for i in largest], "largest first")
     ax.update_datalim([(0, 0)])
     ax.autoscale_view()
     ax.set(xlabel="client" + _left_out(total, zeros=False), ylabel="gradient norm")

@@ -11,7 +11,7 @@ from torch import Tensor
 from diffparams._core import trees
 from diffparams._core.display import counted, row_norms, shortened
 from diffparams._taps.records import Call
-from diffparams.plot._axes import axes, legend, paths, readable, whole_ticks
+from diffparams.plot._axes import axes, legend, log_ticks, paths, readable, whole_ticks
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -58,6 +58,7 @@ def rollout(grads: Any, *, ax: Axes | None = None) -> Axes:
         ax.set_ylim(0.1, 10)
     ax.set(xlabel="step", ylabel="gradient norm", yscale="log")
     whole_ticks(ax.xaxis)
+    log_ticks(ax.yaxis)
     return ax
 
 

@@ -1,5 +1,6 @@
 """The pictures of clients and rollouts hold the right numbers."""
 
+import itertools
 import math
 import sys
 
@@ -73,6 +74,17 @@ def test_norms_names_what_a_log_scale_cannot_show(rendered):
     }
     assert "zero: client 0, 1" in rendered(dp.plot.norms({"w": torch.zeros(2)}))
     assert "not finite: client 0" in rendered(dp.plot.norms(torch.tensor([math.inf])))
+
+
+@pytest.mark.parametrize("ratio", [1, 1.5, 30, 200])
+def test_the_labels_of_a_short_log_axis_do_not_overlap(ratio):
+    ax = dp.plot.norms({"w": torch.tensor([0.15, 0.15 * ratio])})
+    ax.figure.draw_without_rendering()
+    low, high = ax.get_xlim()
+    labels = [t for t in ax.get_xticklabels(which="both") if low <= t.get_position()[0] <= high]
+    boxes = [label.get_window_extent() for label in labels if label.get_text()]
+    assert len(boxes) >= 2
+    assert not any(a.overlaps(b) for a, b in itertools.combinations(boxes, 2))
 
 
 def test_gram_draws_cosines_from_any_of_its_inputs(case):
