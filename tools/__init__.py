@@ -1,0 +1,1 @@
+"""Scripts that keep the notebooks, the reference and the packages in order."""
