@@ -3,7 +3,7 @@ VENV ?= .venv
 TORCH ?= torch==2.13.0
 BIN := $(VENV)/bin
 
-.PHONY: demo test test-full lint bench gpu-report
+.PHONY: demo test test-full lint bench gpu-report notebooks packages reference
 
 demo: $(VENV)/.demo
 	$(BIN)/python -m diffparams $(ARGS)
@@ -32,6 +32,15 @@ gpu-report:
 	else \
 		echo "gpu-report: neither $(PYTHON) nor nvidia-smi finds a GPU." >&2; exit 2; \
 	fi
+
+notebooks: $(VENV)/.dev
+	$(BIN)/python -m tools.notebooks $(ARGS)
+
+packages: $(VENV)/.dev
+	$(BIN)/python -m tools.packages $(ARGS)
+
+reference: $(VENV)/.dev
+	$(BIN)/python -m tools.reference
 
 # One stamp per extra of pyproject.toml.
 $(VENV)/.demo $(VENV)/.dev $(VENV)/.bench: $(VENV)/.%: pyproject.toml
