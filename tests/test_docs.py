@@ -30,7 +30,8 @@ def test_examples_run(page, tmp_path, monkeypatch):
 
 def test_links_resolve_and_the_readme_lists_every_page():
     def links(page):
-        targets = re.findall(r"\]\((?!https?:)([^)#]+)", page.read_text())
+        prose = re.sub(r"```.*?```", "", page.read_text(), flags=re.DOTALL)
+        targets = re.findall(r"\]\((?!https?:)([^)#]+)", prose)
         return {(page.parent / target).resolve() for target in targets}
 
     assert [

@@ -53,7 +53,7 @@ def rollout(grads: Any, *, ax: Axes | None = None) -> Axes:
             (marks,) = ax.plot(steps, [height] * len(steps), style, ms=4, transform=edge)
             entries.append((marks, f"{name}, first at step {steps[0]}"))
     if entries:
-        legend(ax, *zip(*entries, strict=True))
+        legend(ax, [handle for handle, _ in entries], [name for _, name in entries])
     if not shown.any():
         ax.set_ylim(0.1, 10)
     ax.set(xlabel="step", ylabel="gradient norm", yscale="log")
