@@ -149,7 +149,7 @@ def main() -> None:
         usual, wider = partial(digits, x.flatten(1), y), partial(digits, x.flatten(1), y, 40)
         # With each 2 x 2 pixels summed, steps have the same effect on a quarter of the weights.
         coarse = F.avg_pool2d(x, 2, divisor_override=1).flatten(1)
-        stages = [(partial(digits, coarse, y), 300, 0.01), (usual, 40, 0.002)]
+        stages = [(partial(digits, coarse, y), 1000, 0.005), (usual, 40, 0.0005)]
     if options.weights and options.weights.exists():
         lstm.load_state_dict(torch.load(options.weights, weights_only=True))
     else:
