@@ -15,6 +15,7 @@ from diffparams._clients.drift import Drift
 from diffparams._clients.terms import Dense, Outer
 from diffparams._core import private
 from diffparams._core.model import Model, parts, stacked_flags
+from diffparams._core.numerics import is_differentiable
 
 
 class Average:
@@ -104,7 +105,7 @@ def changed(origin: Model, changes: dict[int, Tensor]) -> Model:
     tensors = list(tensors)
     for slot, change in changes.items():
         old = tensors[slot]
-        if not (old.is_floating_point() or old.is_complex()):
+        if not is_differentiable(old):
             change = change.round().long()
         tensors[slot] = (old + change).to(old.dtype)
     return Model(blueprint, tensors)

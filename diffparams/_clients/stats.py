@@ -20,6 +20,7 @@ from diffparams._core.collectives import ProcessGroup
 from diffparams._core.gradient import Loss
 from diffparams._core.joint import Joint
 from diffparams._core.model import Model, functional
+from diffparams._core.numerics import added, safe_sqrt
 from diffparams._core.pytrees import record
 
 _MOST_PIECES = 4
@@ -132,7 +133,7 @@ def _of_own_clients(job: Job, weights: Weights, clip: Any, gram: bool) -> _Total
         small: list[tuple[Positions, Any]] = []
         kept = []
         for positions, found in passes.chunks(job, _reduce, inputs):
-            totals = [_add(*pair) for pair in zip(totals, found.sums, strict=True)]
+            totals = [added(*pair) for pair in zip(totals, found.sums, strict=True)]
             small.append((positions, (found.losses, found.norms)))
             kept.append((positions, found.kept))
             if len(small) == _MOST_PIECES:
@@ -170,10 +171,6 @@ class _Reduced(NamedTuple):
     kept: list[Terms] | None
 
 
-def _add(total: Tensor | None, part: Tensor | None) -> Tensor | None:
-    return part if total is None else total if part is None else total + part
-
-
 def _reduce(
     chunk: Chunk,
     weights: Tensor | None,
@@ -187,8 +184,7 @@ def _reduce(
     wide = [terms.widened(own[0]) if own else None for own in kept]
     first, *rest = (terms.squared_norms(term) for term in wide if term is not None)
     squares = sum(rest, first)
-    zero = squares == 0
-    norms = squares.masked_fill(zero, 1).sqrt().masked_fill(zero, 0)
+    norms = safe_sqrt(squares)
     factors = torch.ones_like(norms) if weights is None else weights
     if clip is not None:
         factors = factors * weighting.clip_factors(norms, clip)

@@ -23,6 +23,7 @@ from torch import Tensor, fx
 
 from diffparams._compile import host_part
 from diffparams._core import memory, private
+from diffparams._core.numerics import differs
 
 Runner = Callable[[list[Tensor]], Sequence[Tensor]]
 
@@ -170,11 +171,7 @@ def _agree(found: Sequence[Tensor], expected: Sequence[Tensor]) -> bool:
     for new, old in zip(found, expected, strict=True):
         if (new.shape, new.dtype, new.device) != (old.shape, old.dtype, old.device):
             return False
-        same = new == old
-        if old.numel() and (old.is_floating_point() or old.is_complex()):
-            scale = old.abs().nan_to_num(0, 0, 0).max() * torch.finfo(old.dtype).eps ** 0.6
-            same |= ((new - old).abs() <= scale) | (new.isnan() & old.isnan())
-        flags.append(same.all())
+        flags.append(~differs(new, old).any())
     return not flags or bool(torch.stack(flags).all())
 
 

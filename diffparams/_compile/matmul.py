@@ -6,13 +6,14 @@ import functools
 import math
 import sys
 import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from importlib import resources
 from typing import Any
 
 import torch
 from torch import Tensor, fx
 
+from diffparams._compile.partition import behind_views
 from diffparams._core import private
 
 aten = torch.ops.aten
@@ -176,13 +177,6 @@ def fuse_additions(module: fx.GraphModule) -> None:
     module.recompile()
 
 
-def _behind_views(node: fx.Node) -> Iterator[fx.Node]:
-    yield node
-    while private.is_view(node.target):
-        node = node.all_input_nodes[0]
-        yield node
-
-
 def _is_like(node: Any, result: fx.Node) -> bool:
     if not isinstance(node, fx.Node):
         return False
@@ -194,7 +188,7 @@ def _is_stored_like(node: Any, result: fx.Node) -> bool:
     """Whether `node` is in memory anyway, with the shape of `result` and a layout that is fixed."""
     if not _is_like(node, result):
         return False
-    *_, base = _behind_views(node)
+    *_, base = behind_views(node)
     return base.op == "placeholder" or base.target is _native()
 
 
@@ -206,7 +200,7 @@ def _scaled_product(term: Any) -> tuple[fx.Node | None, Any]:
     for node, scale in candidates:
         if not _is_like(node, term):
             continue
-        chain = list(_behind_views(node))
+        chain = list(behind_views(node))
         whole = private.fake_value(chain[-1])
         alone = all(len(link.users) == 1 for link in chain)
         if alone and chain[-1].target is _native() and chain[-1].args[2] is None:

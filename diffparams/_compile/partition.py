@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain
 from typing import Any
 
@@ -224,3 +224,11 @@ def _other_addend(node: fx.Node, zeros: set[fx.Node]) -> Any:
                 a, b = private.fake_value(other), private.fake_value(node)
                 return other if (a.shape, a.dtype) == (b.shape, b.dtype) else None
     return None
+
+
+def behind_views(node: fx.Node) -> Iterator[fx.Node]:
+    """The node, and what it is a view of in turn."""
+    yield node
+    while private.is_view(_producer(node).target):
+        node = _producer(node).all_input_nodes[0]
+        yield node

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import functools
-import operator
 from typing import Any
 
 import torch
 from torch import Tensor, fx
 
+from diffparams._compile.partition import behind_views
 from diffparams._core import private
 
 _SPREAD = 64
@@ -19,7 +19,7 @@ def store_first(module: fx.GraphModule) -> None:
     """Have each scalar written to memory. Adam's bias corrections would else cost half a step."""
     graph = module.graph
     scalars = {
-        _behind_views(operand): None
+        [*behind_views(operand)][-1]: None
         for node in filter(_is_pointwise, graph.nodes)
         for operand in node.all_input_nodes
         if _SPREAD * private.fake_value(operand).numel() <= private.fake_value(node).numel()
@@ -46,9 +46,3 @@ def _stored() -> Any:
 def _is_pointwise(node: fx.Node) -> bool:
     tags = getattr(node.target, "tags", ())
     return torch.Tag.pointwise in tags and isinstance(private.fake_value(node), Tensor)
-
-
-def _behind_views(node: fx.Node) -> fx.Node:
-    while private.is_view(node.target) or node.target is operator.getitem:
-        node = node.all_input_nodes[0]
-    return node

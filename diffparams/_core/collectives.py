@@ -11,6 +11,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from diffparams._core.numerics import as_real
+
 ProcessGroup = Any
 """A `torch.distributed.ProcessGroup`, which some builds of torch lack."""
 
@@ -73,7 +75,7 @@ class Ranks:
 
         The ranks must have agreed on the shapes and dtypes, through `exchange`.
         """
-        reals = [_as_real(tensor.detach()) for tensor in tensors]
+        reals = [as_real(tensor.detach()) for tensor in tensors]
         dtypes = (t.dtype if t.is_floating_point() else torch.float64 for t in reals)
         dtype = functools.reduce(torch.promote_types, dtypes, torch.float32)
         sizes = [real.numel() for real in reals]
@@ -100,7 +102,3 @@ class Ranks:
                 f"{self.verb} lost contact with {who}, which has died, or did not make this call "
                 f"within the group's timeout. Restart all ranks. The back end says: {error}"
             ) from error
-
-
-def _as_real(tensor: Tensor) -> Tensor:
-    return torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor

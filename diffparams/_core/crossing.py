@@ -22,6 +22,7 @@ from torch import Tensor
 from diffparams._core import private
 from diffparams._core.collectives import Ranks
 from diffparams._core.meeting import Meeting
+from diffparams._core.numerics import as_real
 
 _GOLDEN_ANGLE = math.pi * (3 - math.sqrt(5))
 
@@ -164,7 +165,7 @@ def _sketch(grads: Sequence[Tensor | None]) -> list[float]:
     for index, grad in enumerate(grads):
         if grad is not None:
             eps = max(eps, torch.finfo(grad.dtype).eps)
-            real = torch.view_as_real(grad.resolve_conj()) if grad.is_complex() else grad
+            real = as_real(grad)
             flat, start = real.to_dense().flatten().double(), index * 1009
             places = torch.arange(start, start + len(flat), dtype=flat.dtype, device=flat.device)
             angles = places * _GOLDEN_ANGLE

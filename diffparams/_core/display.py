@@ -19,6 +19,7 @@ from torch import Tensor
 from torch.nn.parameter import is_lazy
 
 from diffparams._core import private
+from diffparams._core.numerics import is_differentiable
 
 _HEAD, _TAIL, _DEPTH, _WIDTH = 6, 2, 8, 60
 _MOST_READ = 2**26
@@ -174,7 +175,7 @@ def _numbers(tensor: Tensor, stacked: bool) -> tuple[str, str]:
             return "too large", ""
         tensor, part = tensor[:rows], f" (first {rows:,})"
     values = "" if tensor.is_complex() else _range(tensor) + part
-    if not (tensor.is_floating_point() or tensor.is_complex()) or (stacked and tensor.ndim == 1):
+    if not is_differentiable(tensor) or (stacked and tensor.ndim == 1):
         return "", values
     norms = row_norms(tensor if stacked else tensor[None])
     return "each " * stacked + _range(norms) + part, values

@@ -14,6 +14,7 @@ from diffparams._core import crossing, leaks, private, pytrees, replicas, scope,
 from diffparams._core.collectives import ProcessGroup, Ranks
 from diffparams._core.meeting import Meeting
 from diffparams._core.model import Model
+from diffparams._core.numerics import is_differentiable
 
 _calls = itertools.count(1)
 _ALONE = contextlib.nullcontext()
@@ -71,7 +72,7 @@ class Joint(Meeting):
         split = [trees.split(tree) for tree in named.values()]
         places = []
         for at, (tensors, skeleton) in enumerate(split):
-            for index, stacked in enumerate(replicas.stacked(tensors, skeleton)):
+            for index, stacked in enumerate(skeleton.mapped(tensors, outside=False)):
                 if stacked:
                     self.own(tensors[index])
                 elif tensors[index].requires_grad:
@@ -137,7 +138,7 @@ class Joint(Meeting):
         if recording and any(report.has_graph for report in reports):
             flags = crossing.on_any((report.live for report in reports), len(sums))
             flags += [flag for report in reports for _, _, flag in report.gathered]
-            forced = {id(t) for t in (tied if count else tensors) if _is_continuous(t)}
+            forced = {id(t) for t in (tied if count else tensors) if is_differentiable(t)}
             chosen = [i for i, t in enumerate(tensors) if t.requires_grad or id(t) in forced]
             own = crossing.Parts(shared, [tensors[i] for i in chosen], self._tokens, self._own)
             totals, passed = crossing.combine(self._link, own, flags)
@@ -191,10 +192,6 @@ class _Report(NamedTuple):
     live: str
     gathered: list[tuple[Sequence[int], str, bool]]
     note: Any
-
-
-def _is_continuous(tensor: Tensor) -> bool:
-    return tensor.is_floating_point() or tensor.is_complex()
 
 
 def _device(like: Any) -> torch.device | None:

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from diffparams._core import binding, display, pytrees
 from diffparams._core.blueprint import Blueprint, take_apart
+from diffparams._core.numerics import is_differentiable
 
 T = TypeVar("T")
 
@@ -114,7 +115,7 @@ class Model:
         """Move or cast the tensors as `nn.Module.to` does, keeping the graph."""
 
         def convert(tensor: Tensor) -> Tensor:
-            if tensor.is_floating_point() or tensor.is_complex():
+            if is_differentiable(tensor):
                 return tensor.to(*args, **kwargs)
             return tensor.to(tensor.new_empty(0, dtype=torch.float32).to(*args, **kwargs).device)
 

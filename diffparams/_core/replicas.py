@@ -12,8 +12,7 @@ from torch import Tensor, nn
 
 from diffparams._core import pytrees, trees
 from diffparams._core.blueprint import Blueprint
-from diffparams._core.model import stacked_flags
-from diffparams._core.trees import Constant, Opened, Skeleton
+from diffparams._core.trees import Constant, Opened
 
 Facts = dict[str, str]
 """By the name of a thing, such as `model.fc.weight`, what it is."""
@@ -34,7 +33,7 @@ def describe(**named: Any) -> Facts:
     sums: dict[str, Tensor] = {}
     for name, tree in named.items():
         tensors, skeleton = trees.split(tree)
-        flags = stacked(tensors, skeleton)
+        flags = skeleton.mapped(tensors, outside=False)
         for path, tensor, is_stacked in zip(skeleton.paths(name), tensors, flags, strict=True):
             if is_stacked:
                 facts[path] = f"a stack of {tensor.dtype} of shape {tuple(tensor.shape[1:])}"
@@ -52,17 +51,6 @@ def describe(**named: Any) -> Facts:
         for path, total in zip(own, torch.stack(list(own.values())).tolist(), strict=True):
             facts[path] += f" with the checksum {total % 2**64:x}"
     return facts
-
-
-def stacked(tensors: Sequence[Tensor], skeleton: Skeleton) -> list[bool]:
-    """For each tensor, whether it belongs to a model and has a client axis."""
-    flags: list[bool] = []
-    for leaf in skeleton.leaves:
-        if leaf is None:
-            flags.append(False)
-        elif isinstance(leaf, Opened):
-            flags += stacked_flags(leaf.blueprint, tensors[len(flags) : len(flags) + leaf.size])
-    return flags
 
 
 def _checksum(tensor: Tensor) -> Tensor:

@@ -74,12 +74,12 @@ class Skeleton(NamedTuple):
                 paths += [f"{root}{path}.{name}" for name in leaf.blueprint.names[: leaf.size]]
         return paths
 
-    def mapped(self, tensors: Sequence[Tensor]) -> list[bool]:
-        """Which tensors have the client axis: all, but for those that models share."""
+    def mapped(self, tensors: Sequence[Tensor], *, outside: bool = True) -> list[bool]:
+        """Which tensors have the client axis: those that models stack, and `outside` models."""
         flags: list[bool] = []
         for leaf in self.leaves:
             if leaf is None:
-                flags.append(True)
+                flags.append(outside)
             elif isinstance(leaf, Opened):
                 flags += stacked_flags(leaf.blueprint, tensors[len(flags) : len(flags) + leaf.size])
         return flags

@@ -12,9 +12,10 @@ from torch import Tensor, nn
 from diffparams._core import private, pytrees, trees
 from diffparams._core.gradient import Differentiated, Loss, differentiate
 from diffparams._core.model import Model
+from diffparams._core.numerics import is_differentiable
 from diffparams._taps.names import Names
 from diffparams._taps.records import Call, copied, copies, grad_tree
-from diffparams._taps.sites import Site, is_differentiable
+from diffparams._taps.sites import Site
 from diffparams._taps.watcher import Arguments, Watcher
 
 Records = dict[str, list[Call]]

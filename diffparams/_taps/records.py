@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from diffparams._core import objects, pytrees
+from diffparams._core.numerics import is_differentiable
 from diffparams._core.pytrees import record
-from diffparams._taps.sites import is_differentiable
 
 
 @record

@@ -119,8 +119,3 @@ def _offsets(shape: torch.Size, strides: Sequence[int], start: int, device: torc
     for size, stride in zip(shape, strides, strict=True):
         offsets = offsets[..., None] + stride * torch.arange(size, device=device)
     return offsets
-
-
-def is_differentiable(value: Any) -> bool:
-    """Whether `value` is a tensor that can have a gradient."""
-    return isinstance(value, Tensor) and (value.is_floating_point() or value.is_complex())

@@ -14,11 +14,12 @@ from torch import Tensor, nn
 
 from diffparams._core import gradient, private, pytrees, scope
 from diffparams._core.model import did_you_mean
+from diffparams._core.numerics import is_differentiable
 from diffparams._taps import calls
 from diffparams._taps.names import Names, check_names
 from diffparams._taps.probe import TapProbe
 from diffparams._taps.records import Call, copied, copies, grad_tree
-from diffparams._taps.sites import Site, is_differentiable
+from diffparams._taps.sites import Site
 from diffparams._taps.watcher import Arguments, Watcher
 
 T = TypeVar("T")

@@ -12,10 +12,10 @@ from typing import Any
 from torch import Tensor, nn
 
 from diffparams._core import pytrees
+from diffparams._core.numerics import is_differentiable
 from diffparams._taps import calls
 from diffparams._taps.modes import Assignments, Reads
 from diffparams._taps.names import Names
-from diffparams._taps.sites import is_differentiable
 
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 _MAX_OTHER_MARKS = 1000

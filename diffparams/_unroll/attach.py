@@ -10,7 +10,8 @@ import torch
 from torch import Tensor
 
 from diffparams._core import private, scope
-from diffparams._unroll.replay import Grads, Replay, Tensors, detached, is_continuous
+from diffparams._core.numerics import is_differentiable
+from diffparams._unroll.replay import Grads, Replay, Tensors, detached
 
 Backward = Callable[[Tensors, Tensors, Grads], Grads]
 """`(inputs, saved, cotangents) -> gradients`. Every tensor that it reads must come in this way."""
@@ -65,7 +66,7 @@ class _Attached(torch.autograd.Function):
             plan.replay.set_random_state(state)
         if torch.is_grad_enabled():
             # `torch.func.grad` always asks for a graph, so only its use can be refused.
-            sources = [t for t in inputs + given if is_continuous(t)]
+            sources = [t for t in inputs + given if is_differentiable(t)]
             name = type(plan.replay.method).__name__
             grads = [g if g is None else _Final.apply(name, g, *sources) for g in grads]
         return None, *grads, *[None] * (plan.outputs + len(saved))

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from diffparams._core import trees
+from diffparams._core.numerics import is_differentiable
 from diffparams._core.trees import Opened, Skeleton
 from diffparams._unroll.tangents import Tangents
 
@@ -62,7 +63,7 @@ class Basis:
         return like.like_gradients(list(map(self._jacobian, ys, tangents)))
 
     def _jacobian(self, y: Tensor, tangent: Tensor | None) -> Any:
-        if not (y.is_floating_point() or y.is_complex()):
+        if not is_differentiable(y):
             return None
         blocks: list[Tensor | None] = [None] * len(self._tensors)
         for index, start in self._places.items():
@@ -85,7 +86,7 @@ def _nbytes(tensor: Tensor) -> int:
 
 def size_of(tree: Any) -> int:
     """The bytes that the tree's floating-point tensors take."""
-    return sum(_nbytes(t) for t in trees.split(tree)[0] if t.is_floating_point() or t.is_complex())
+    return sum(_nbytes(t) for t in trees.split(tree)[0] if is_differentiable(t))
 
 
 def _varied(skeleton: Skeleton) -> list[int]:

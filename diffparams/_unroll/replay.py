@@ -16,6 +16,7 @@ from tqdm import tqdm
 
 from diffparams._compile.program import check_single_backward
 from diffparams._core import private, scope, trees
+from diffparams._core.numerics import is_differentiable
 from diffparams._unroll import sweep
 from diffparams._unroll.loop import Loop, pure_step
 from diffparams._unroll.reverse import plain_loop
@@ -23,10 +24,6 @@ from diffparams._unroll.sweep import Sweep
 
 Tensors = list[Tensor]
 Grads = list[Tensor | None]
-
-
-def is_continuous(tensor: Tensor) -> bool:
-    return tensor.is_floating_point() or tensor.is_complex()
 
 
 def inputs_of(loop: Loop) -> Tensors:
@@ -65,7 +62,7 @@ class Replay:
         self.length, self.method = loop.length, method
         self.result: Any = None
         self._sweep: Sweep | None = None
-        self._wanted = [is_continuous(tensor) for tensor in inputs[: self.carried]]
+        self._wanted = [is_differentiable(tensor) for tensor in inputs[: self.carried]]
         self._wanted += map(private.needs_grad, inputs[self.carried :])
         self._loop = loop._replace(carry=None, xs=None, args=())
         devices = {tensor.device for tensor in inputs if not tensor.is_meta}

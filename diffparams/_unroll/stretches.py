@@ -9,7 +9,8 @@ import torch
 from torch import Tensor
 
 from diffparams._core import private, scope
-from diffparams._unroll.replay import Grads, Replay, Tensors, is_continuous
+from diffparams._core.numerics import added, differs
+from diffparams._unroll.replay import Grads, Replay, Tensors
 
 STRIDE = 64
 """The most steps that run in one go where memory must not grow with the length."""
@@ -90,7 +91,7 @@ class Unwinding:
             carry, xs, shared = replay.parts(stretch.release(stretch.pullback(cotangents + ys)))
             outputs = stretch.release(stretch.outputs)
         self._x_grads[mark.time, stop] = xs
-        self._totals = list(map(_sum, self._totals, shared))
+        self._totals = list(map(added, self._totals, shared))
         found = differ(outputs[replay.carried :], [y[steps] for y in self._ys])
         found += differ(outputs[: replay.carried], self._known.get(stop, ()))
         if found:
@@ -117,14 +118,10 @@ def _filled(pieces: list[tuple[int, int, Tensor]], x: Tensor) -> Iterator[Tensor
     yield torch.zeros_like(x[done:])
 
 
-def _sum(a: Tensor | None, b: Tensor | None) -> Tensor | None:
-    return b if a is None else a if b is None else a + b
-
-
 def differ(replayed: Sequence[Tensor], first: Sequence[Tensor]) -> Tensors:
     """Where a replay's results are not those of the first run."""
     pairs = zip(replayed, first, strict=False)
-    return [_differs(new, old) for new, old in pairs if not _plainly_equal(new, old)]
+    return [differs(new, old) for new, old in pairs if not _plainly_equal(new, old)]
 
 
 def _plainly_equal(new: Tensor, old: Tensor) -> bool:
@@ -147,11 +144,3 @@ def check_replayed(method: object, differences: Tensors) -> None:
 
 def _any(*flags: Tensor) -> Tensor:
     return torch.stack([flag.any() for flag in flags]).any()
-
-
-def _differs(new: Tensor, old: Tensor) -> Tensor:
-    """Beyond what kernels that add in another order could explain."""
-    if not is_continuous(old):
-        return new != old
-    scale = old.abs().nan_to_num(0, 0, 0).max() * torch.finfo(old.dtype).eps ** 0.6
-    return ((new - old).abs() > scale) | (new.isnan() != old.isnan())

@@ -7,10 +7,10 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
+from diffparams._core.numerics import safe_sqrt
 from diffparams.updaters._formulas import (
     average,
     decayed,
-    safe_sqrt,
 )
 from diffparams.updaters._hypers import (
     DECAY,

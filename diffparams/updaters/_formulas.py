@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from diffparams._core.numerics import as_real
 from diffparams.updaters._hypers import Scalar, is_on
 
 
@@ -35,15 +36,9 @@ def average(old: Tensor, new: Tensor, decay: Scalar) -> Tensor:
     return old.lerp(new, 1 - decay)
 
 
-def safe_sqrt(x: Tensor) -> Tensor:
-    """`sqrt`, with a derivative of zero at zero, where a dead unit would otherwise give NaN."""
-    zero = x <= 0
-    return x.masked_fill(zero, 1).sqrt().masked_fill(zero, 0)
-
-
 def squares(x: Tensor) -> Tensor:
     """The squared norm, summed in at least single precision."""
-    x = torch.view_as_real(x.resolve_conj()) if x.is_complex() else x
+    x = as_real(x)
     return cast(x, at_least_single(x.dtype)).square().sum()
 
 

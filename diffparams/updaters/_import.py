@@ -10,10 +10,11 @@ from torch import Tensor, nn
 
 from diffparams._core import private
 from diffparams._core.model import functional
+from diffparams._core.numerics import as_real
 from diffparams.updaters._base import Updater
 from diffparams.updaters._export import RULES, Deployed, check_module
 from diffparams.updaters._hypers import is_mapping
-from diffparams.updaters._rule import SWITCHES, Rule, as_real
+from diffparams.updaters._rule import SWITCHES, Rule
 
 _BOOKKEEPING = frozenset(
     {"params", "param_names", "name", "initial_lr", "max_lr", "min_lr", "swa_lr"}

@@ -7,6 +7,7 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
+from diffparams._core.numerics import safe_sqrt
 from diffparams.updaters._formulas import (
     at_least,
     at_least_single,
@@ -14,7 +15,6 @@ from diffparams.updaters._formulas import (
     average,
     cast,
     decayed,
-    safe_sqrt,
     squares,
 )
 from diffparams.updaters._hypers import (

@@ -14,10 +14,10 @@ from torch import Tensor, nn
 
 from diffparams._core import checks, scope
 from diffparams._core.model import named_tensors
+from diffparams._core.numerics import as_real
 from diffparams.updaters._base import Tensors, Updater, check_like_params, check_slots, check_state
 from diffparams.updaters._formulas import at_least_single, average, cast
 from diffparams.updaters._learned import Coordinatewise, moved, precision
-from diffparams.updaters._rule import as_real
 
 _BLOCK = 240
 

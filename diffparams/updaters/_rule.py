@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from diffparams._core.model import named_tensors
+from diffparams._core.numerics import as_real
 from diffparams.updaters._base import (
     Tensors,
     Updater,
@@ -30,7 +31,7 @@ from diffparams.updaters._hypers import (
     is_schedule,
 )
 
-__all__ = ["CLOCK", "SWITCHES", "Rule", "Shapes", "Slots", "Stepped", "as_real", "is_on"]
+__all__ = ["CLOCK", "SWITCHES", "Rule", "Shapes", "Slots", "Stepped", "is_on"]
 
 Slots = dict[str, Tensor]
 Shapes = dict[str, tuple[int, ...]]
@@ -199,11 +200,6 @@ class Rule(Updater):
             for name, value in self._options().items()
             if not isinstance(value, torch.nn.Module)
         )
-
-
-def as_real(tensor: Tensor) -> Tensor:
-    """A complex tensor with a last axis of two, which is how `torch.optim` treats it."""
-    return torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
 
 
 def _slot_dtype(slot: str, shape: tuple[int, ...], param: Tensor) -> torch.dtype:

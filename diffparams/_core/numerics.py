@@ -1,0 +1,37 @@
+"""Small pieces of arithmetic that several layers need."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+
+def is_differentiable(value: Any) -> bool:
+    """Whether `value` is a tensor that can have a gradient."""
+    return isinstance(value, Tensor) and (value.is_floating_point() or value.is_complex())
+
+
+def as_real(tensor: Tensor) -> Tensor:
+    """A complex tensor with a last axis of two, which is how `torch.optim` treats it."""
+    return torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
+
+
+def added(a: Tensor | None, b: Tensor | None) -> Tensor | None:
+    """The sum of two gradients, of which an absent one is zero."""
+    return b if a is None else a if b is None else a + b
+
+
+def safe_sqrt(x: Tensor) -> Tensor:
+    """`sqrt`, with a derivative of zero at zero, where a dead unit would otherwise give NaN."""
+    zero = x <= 0
+    return x.masked_fill(zero, 1).sqrt().masked_fill(zero, 0)
+
+
+def differs(new: Tensor, old: Tensor) -> Tensor:
+    """Where two runs disagree, beyond what kernels that add in another order could explain."""
+    if not (is_differentiable(old) and old.numel()):
+        return new != old
+    scale = old.abs().nan_to_num(0, 0, 0).max() * torch.finfo(old.dtype).eps ** 0.6
+    return ((new - old).abs() > scale) | (new.isnan() != old.isnan())
