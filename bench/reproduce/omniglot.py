@@ -105,7 +105,7 @@ def evaluate(net: nn.Module, classes: Tensor, tasks: int, steps: int) -> str:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--data", type=Path, required=True, help="the folder of omniglot.npz")
-    parser.add_argument("--iterations", type=int, default=10_000, help="of the cosine schedule")
+    parser.add_argument("--iterations", type=int, default=60_000, help="of the cosine schedule")
     parser.add_argument("--stop", type=int, help="an earlier iteration at which to stop")
     parser.add_argument("--checkpoint", type=Path, help="a file to save to and resume from")
     options = parser.parse_args()
