@@ -133,6 +133,7 @@ def _check_like(first: Skeleton, client: Client) -> None:
         raise ValueError(
             f"client {client.position} is not like client 0: {client.name} "
             f"{' and '.join(how) or 'has other containers'}. All clients need the same names."
+            f"{checks.list_hint(first.spec)}"
         )
     if any(first.leaves) or any(client.skeleton.leaves):
         blank = Constant(...)
@@ -149,7 +150,7 @@ def _check_leaves(client: Client) -> None:
         if isinstance(leaf, Constant) and not (objects.is_atom(leaf.value) or callable(leaf.value)):
             raise TypeError(
                 f"{client.name}{pytrees.leaf_paths(client.skeleton.spec)[index]} is a "
-                f"{type(leaf.value).__name__}. Convert it to a tensor, or pass it in args."
+                f"{type(leaf.value).__name__}. {checks.how_to_pass(leaf.value)}"
             )
 
 
@@ -248,6 +249,13 @@ def held_tensors(batches: Any) -> list[Tensor]:
     """The tensors inside a `clients(...)` that is not read lazily."""
     known = batches._known if isinstance(batches, Clients) else None
     return [tensor for client in known or () for tensor in client.tensors]
+
+
+def is_empty(batches: Any, tensors: list[Tensor]) -> bool:
+    """Whether this is a stacked pytree of no clients; `tensors` are `batches`'."""
+    if not tensors or tensors[0].shape[:1] != (0,) or isinstance(batches, PerStep):
+        return False
+    return not checks.axis_length(*trees.split(batches), "batches", "clients")
 
 
 def client_count(model: Model, batches: Any, tensors: list[Tensor]) -> int | None:

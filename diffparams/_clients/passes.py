@@ -16,6 +16,7 @@ from diffparams._clients.batches import (
     check_count,
     client_count,
     grouped,
+    is_empty,
     select,
 )
 from diffparams._clients.factored import Chunk
@@ -66,12 +67,15 @@ def checked_job(
     has_aux: bool,
     chunk_size: int | None,
     compile: bool,
+    *,
+    may_be_empty: bool = False,
 ) -> Job:
     model, args = functional(model), checks.check_args(args)
     checks.check_loss(loss, model)
     checks.check_count(chunk_size, "chunk_size", least=1)
     tensors, own = trees.split(batches)[0], parts(model)[1]
-    count, device = client_count(model, batches, tensors), own[0].device
+    empty = may_be_empty and is_empty(batches, tensors) and not model.batch_shape
+    count, device = 0 if empty else client_count(model, batches, tensors), own[0].device
     if args or any(tensor.device != device for tensor in (*own, *tensors)):
         checks.check_devices(model=model, batches=batches, args=args)
     if device.type == "cpu":

@@ -65,7 +65,8 @@ def client_stats(
     Args:
         loss: `loss(net, batch, *args) -> scalar`, on one client's batch.
         model: The weights that all clients share, or a `stack` with one model per client.
-        batches: A pytree with the clients along axis 0, or `clients(...)`.
+        batches: A pytree with the clients along axis 0, or `clients(...)`. In one process that axis
+            may be empty, as in a Poisson sample; the sum is then zero.
         args: Further inputs of the loss, which all clients share.
         weights: One factor per client, applied after clipping; by default ones.
         clip: Scale each client's gradient down to at most this norm.
@@ -99,7 +100,9 @@ def client_stats(
                 )
                 totals = _of_all_ranks(joint, job, weights, clip, gram)
         else:
-            job = passes.checked_job(loss, model, batches, args, False, chunk_size, compile)
+            job = passes.checked_job(
+                loss, model, batches, args, False, chunk_size, compile, may_be_empty=True
+            )
             totals = _of_own_clients(job, weights, clip, gram)
         losses, norms, sums, kept = totals
         likes = sizing.likes(job.model)
@@ -123,6 +126,9 @@ def _of_own_clients(job: Job, weights: Weights, clip: Any, gram: bool) -> _Total
     with scope.Scope():
         likes = sizing.likes(job.model)
         job, factors = passes.with_weights(job, weights, likes)
+        if job.expected is not None and not job.expected[0]:
+            losses = likes[0].real.new_zeros(0)
+            return _Totals(losses, weighting.as_tensor([], likes), [None] * len(likes), [])
         bound = None if clip is None else weighting.as_tensor(clip, likes)
         options = (likes, bound, weighting.has_zeros(factors), gram)
 

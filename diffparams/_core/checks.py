@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 import numbers
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils.data import DataLoader, Dataset
 
 from diffparams._core import objects, pytrees, trees
 from diffparams._core.model import Model, parts
+from diffparams._core.per_step import PerStep
 from diffparams._core.trees import Constant, Skeleton
 
 
@@ -38,6 +40,12 @@ def check_args(args: Any) -> tuple[Any, ...]:
 def check_loss(loss: Any, model: Model) -> None:
     """`loss` can be called, and `model` has something to differentiate by."""
     check_callable(loss, "loss", "(net, batch) -> scalar")
+    is_functional = vars(torch.nn.functional).get(getattr(loss, "__name__", "")) is loss
+    if is_functional or type(loss).__module__ == "torch.nn.modules.loss":
+        raise TypeError(
+            "loss is called as loss(net, batch), not on outputs and targets. Wrap the criterion: "
+            "lambda net, batch: criterion(net(batch[0]), batch[1])."
+        )
     blueprint, _ = parts(model)
     if not blueprint.param_names:
         raise ValueError(
@@ -48,6 +56,22 @@ def check_loss(loss: Any, model: Model) -> None:
         raise RuntimeError(
             "No gradient can be taken under torch.inference_mode(). Use torch.no_grad() instead."
         )
+
+
+def how_to_pass(value: Any) -> str:
+    """The way out for an object that stands in a batch where a tensor should."""
+    if isinstance(value, (DataLoader, Dataset, Iterator)):
+        return "Read it into tensors first: per_step(stack(loader)) takes one step per batch."
+    return "Convert it to a tensor, or pass it in args."
+
+
+def list_hint(spec: pytrees.TreeSpec) -> str:
+    """What to add to an error about a tree that looks like a list of batches."""
+    if spec.type is PerStep:
+        spec = spec.child(0)
+    if spec.type is not list or any(child.is_leaf() for child in spec.children()):
+        return ""
+    return " A list counts as one batch: join a list of batches with stack()."
 
 
 def axis_length(
@@ -68,7 +92,7 @@ def axis_length(
             raise TypeError(
                 f"{name}{pytrees.leaf_paths(skeleton.spec)[index]} is a "
                 f"{type(leaf.value).__name__}, which cannot be split into {unit}. "
-                "Convert it to a tensor, or pass it in args."
+                f"{how_to_pass(leaf.value)}"
             )
     length, source = expected or (None, None)
     for index, (tensor, mapped) in enumerate(zip(tensors, skeleton.mapped(tensors), strict=True)):
@@ -85,7 +109,7 @@ def axis_length(
             paths = skeleton.paths(name)
             raise ValueError(
                 f"{paths[index]} has {tensor.shape[axis]} {unit} along axis {axis} "
-                f"but {source or paths[first]} has {length}."
+                f"but {source or paths[first]} has {length}.{list_hint(skeleton.spec)}"
             )
     if length is None:
         raise ValueError(f"{name} holds no tensor, so it has no {unit}.")

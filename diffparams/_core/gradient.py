@@ -107,7 +107,7 @@ def _scalar_loss(out: Any, has_aux: bool | None, name: str) -> tuple[Tensor, Any
     if has_aux is None:
         return _scalar_loss(out, isinstance(out, tuple), name)[0], None
     if has_aux and not (isinstance(out, tuple) and len(out) == 2):
-        raise TypeError(f"With has_aux=True, {name} must return a pair (loss, aux).")
+        raise TypeError(f"{name} must return a pair (loss, aux), since has_aux=True.")
     value, aux = out if has_aux else (out, None)
     if not isinstance(value, Tensor):
         hint = " To return (loss, aux), pass has_aux=True." * isinstance(value, tuple)

@@ -7,9 +7,10 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from diffparams._core import checks, compare
+from diffparams._core.model import Model
 from diffparams._core.trees import split, split_like
 
 
@@ -25,7 +26,7 @@ def stack(trees: Iterable[Any]) -> Any:
     """
     items = list(trees)
     if not items:
-        raise ValueError("stack() got no trees: there must be at least one client.")
+        raise ValueError("stack() got no trees, and needs at least one.")
     first, skeleton = split(items[0], as_models=True)
     rows = [first]
     for index, item in enumerate(items[1:], 1):
@@ -37,7 +38,9 @@ def stack(trees: Iterable[Any]) -> Any:
                 "Hold what varies in a tensor or a buffer."
             )
         if how := compare.tensor_difference(first, tensors, skeleton, name):
-            raise ValueError(f"stack() needs tensors like those of trees[0], but {how}.")
+            hint = " Pad or drop a short batch; for unequal clients, use clients()."
+            hint *= not isinstance(item, (Model, nn.Module))
+            raise ValueError(f"stack() needs tensors like those of trees[0], but {how}.{hint}")
         rows.append(tensors)
 
     frozen = skeleton.in_group("frozen", outside=False)

@@ -75,6 +75,7 @@ def _join(
             how = compare.tensor_difference(rows[0], row, shape, "result")
         if how:
             raise ValueError(
-                f"The clients' results cannot be stacked: {how}. Give aux one shape for all."
+                f"The clients' results cannot be stacked: {how}. "
+                "Give aux one shape for all, and return tensors, not item()."
             )
     return shapes[0].fill([join(column) for column in zip(*rows, strict=True)])

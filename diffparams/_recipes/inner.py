@@ -64,8 +64,7 @@ def check_learner(learner: Learner, model: Model) -> None:
     checks.check_args(learner.args)
     if not isinstance(learner.updater, Updater):
         raise TypeError(
-            f"updater must be an Updater, such as updaters.SGD(0.1), not "
-            f"{type(learner.updater).__name__}. Put a network in a subclass that defines update()."
+            f"updater must be an Updater, such as updaters.SGD(0.1), not {_other(learner.updater)}"
         )
     weight = learner.proximal
     if (
@@ -74,6 +73,22 @@ def check_learner(learner: Learner, model: Model) -> None:
         else not (isinstance(weight, (float, numbers.Real)) and weight >= 0)
     ):
         raise ValueError(f"proximal must be a number >= 0 or a 0-d tensor, not {weight!r}.")
+
+
+def _other(given: Any) -> str:
+    """What was passed as the updater, and how to get one from it."""
+    name = type(given).__name__
+    if isinstance(given, torch.optim.Optimizer):
+        return (
+            f"a torch.optim optimiser ({name}). "
+            "Convert it: updater, state = updaters.from_torch(optimizer, module)."
+        )
+    if isinstance(given, tuple):
+        return "a tuple. from_torch() returns (updater, state): pass the second as state=."
+    if isinstance(given, type):
+        return f"the class {given.__name__}."
+    hint = " Put a network in a subclass that defines update()." * callable(given)
+    return f"{name}.{hint}"
 
 
 def step_count(batch: Any, steps: int | None, name: str, *, axis: int) -> int:

@@ -116,9 +116,16 @@ def maml(
     return Tasks(found.rows(0), *found.local)
 
 
-def _has_tasks(joint: Joint, support: Any, query: Any) -> bool:
+def _check_stacked(support: Any, query: Any) -> None:
     if isinstance(support, Clients) or isinstance(query, Clients):
-        raise TypeError("maml() takes tasks stacked along axis 0, not clients(). Use stack().")
+        raise TypeError(
+            "maml() takes tasks stacked along axis 0, not clients(). Use stack(); for tasks of "
+            "unequal sizes, call maml() once per size."
+        )
+
+
+def _has_tasks(joint: Joint, support: Any, query: Any) -> bool:
+    _check_stacked(support, query)
     supported = shares.own_batches(joint, support, "support", "tasks")[1]
     if shares.own_batches(joint, query, "query", "tasks")[1] != supported:
         raise ValueError("Of support and query, one has tasks and the other has none.")
@@ -204,6 +211,7 @@ def _maml(
 
 
 def _task_count(model: Model, support: Any, query: Any, state: Any) -> int:
+    _check_stacked(support, query)
     count = checks.client_count(model, support, "support", "tasks")
     if isinstance(query, PerStep):
         raise TypeError("query is scored once, after the last step, so it cannot be per_step().")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 import math
 import numbers
 import operator
@@ -68,9 +69,10 @@ def _checked_entry(value: Any, name: str, domain: Domain, *, shaped: bool) -> An
         elif callable(value) and not domain.schedulable:
             raise TypeError(f"{name} only sets the first state, so it cannot follow the step.")
         elif is_mapping(value) or not (callable(value) or (value is None and domain.optional)):
+            hint = " An updater takes no parameters()." * inspect.isgenerator(value)
             raise TypeError(
                 f"{name} must be a number, a tensor, a mapping from parameter names or a function "
-                f"of the step, not {type(value).__name__}."
+                f"of the step, not {type(value).__name__}.{hint}"
             )
         return value
     if not domain.contains(value):
