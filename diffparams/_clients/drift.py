@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from diffparams._clients.terms import Outer
-from diffparams._core import objects, private
+from diffparams._core import objects, private, trees
 from diffparams._taps.uses import TRANSPOSES
 
 _FACTS = {Tensor.size, Tensor.dim, Tensor.numel, Tensor.__len__, Tensor.is_floating_point} | {
@@ -22,6 +22,7 @@ _FACTS = {Tensor.size, Tensor.dim, Tensor.numel, Tensor.__len__, Tensor.is_float
 }
 _BLIND = _FACTS | TRANSPOSES | {Tensor.untyped_storage}
 """The ops that read no value."""
+UNREADABLE = "This op needs the clients' own weights."
 
 
 class Drift(NamedTuple):
@@ -43,8 +44,19 @@ class Drift(NamedTuple):
         return torch.mm(torch.mm(rows, inputs.t()), outputs)
 
     def stand_in(self) -> Tensor:
-        """What the model holds instead. A read that `Guard` cannot see would give NaN."""
-        return self.base.new_full((), torch.nan).expand_as(self.base)
+        """What the model holds instead."""
+        return self.base.new_full((), torch.nan).expand_as(self.base).as_subclass(_Unreadable)
+
+
+class _Unreadable(Tensor):
+    """Stops the reads that pass no function mode, and so no `Guard`, such as TorchScript's."""
+
+    @classmethod
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if not private.is_view(func):
+            raise RuntimeError(UNREADABLE)
+        views = super().__torch_dispatch__(func, types, args, kwargs or {})
+        return trees.map_tensors(lambda view: view.as_subclass(cls), views)
 
 
 class Guard(TorchFunctionMode):
@@ -70,5 +82,5 @@ class Guard(TorchFunctionMode):
             for value in objects.nested([args, kwargs], set()):
                 if isinstance(value, Tensor) and private.storage_id(value) in self._storages:
                     self.tripped = True
-                    raise RuntimeError("This op needs the clients' own weights.")
+                    raise RuntimeError(UNREADABLE)
         return func(*args, **kwargs or {})

@@ -18,7 +18,7 @@ from torch import Tensor
 from torch.autograd.graph import get_gradient_edge
 
 from diffparams._clients import shortcuts
-from diffparams._clients.drift import Drift, Guard
+from diffparams._clients.drift import UNREADABLE, Drift, Guard
 from diffparams._clients.terms import Dense, Outer, Patches, Rows, Term, Terms, channels_last
 from diffparams._core import private, scope, trees
 from diffparams._core.gradient import Loss, differentiate
@@ -101,8 +101,8 @@ def _factored(
     probes: list[Any] = [guard, recorder] if drifts else [recorder]
     try:
         found = differentiate(loss, model, batch, args, has_aux=has_aux, probes=probes)
-    except RuntimeError:
-        if recorder.may_have_interfered or guard.tripped:
+    except RuntimeError as error:
+        if recorder.may_have_interfered or guard.tripped or UNREADABLE in str(error):
             return None
         raise
     if not recorder.is_exact or guard.tripped or any(found.grads[i] is not None for i in drifts):

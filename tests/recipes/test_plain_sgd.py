@@ -10,6 +10,7 @@ from torch import nn
 
 import diffparams as dp
 from diffparams._clients import factored
+from diffparams._clients.drift import Drift
 from diffparams._recipes import plain_sgd
 from tests.clients.cases import batch, loss
 from tests.clients.test_factored import USES
@@ -94,6 +95,13 @@ def _caught(w, x):
     return x @ w * scale
 
 
+def _unseen(w, x):
+    """TorchScript and C++ extensions pass no function mode."""
+    with torch._C.DisableTorchFunction():
+        mask = w[0] > 0
+    return x @ w * mask
+
+
 READS = {name: use for name, (use, _) in USES.items()} | {
     "detached": lambda w, x: x @ w / w.detach().norm(),
     "compared": lambda w, x: x @ w * (w[0] > 0),
@@ -101,6 +109,7 @@ READS = {name: use for name, (use, _) in USES.items()} | {
     "in a list": lambda w, x: x @ w + torch.cat(tensors=[w, w]).argmax(0) / 9,
     "in a backward pass": lambda w, x: Scaled.apply(x @ w, w),
     "caught": _caught,
+    "unseen": _unseen,
     "twice": lambda w, x: F.linear(F.linear(x, w).tanh(), w.t()),
 }
 
@@ -142,3 +151,9 @@ def test_a_nan_in_the_factors_names_its_client_unless_its_weight_is_zero(step):
     torch.testing.assert_close(
         found.model.params["weight"], plain_round(loss, net, SGD, own, [1, 2])[0].weight
     )
+
+
+def test_linear_maps_never_form_a_weight_that_has_factors(held, monkeypatch):
+    monkeypatch.delattr(Drift, "of_one")
+    dp.federated_round(loss, wide(), sgd, batch(3, 3, example=(40,)), steps=3)
+    assert held == [0, 2, 2]
