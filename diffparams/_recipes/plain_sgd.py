@@ -87,8 +87,7 @@ class _Weight:
         if not addends or (isinstance(only, Outer) and self._append(only, factor)):
             return
         if not self.is_ours:
-            old = self.result()
-            new = old.dense() if self.change else old.clone(memory_format=torch.contiguous_format)
+            new = self.result().dense() if self.change else self.result()
             self.value, self.change, self._room, self.is_ours = new, None, (), True
         for term in addends:
             terms.add(term, self.value, factor)
@@ -113,4 +112,9 @@ class _Weight:
         return True
 
     def result(self) -> Any:
-        return Drift(self.value, self.change) if self.change else self.value.expand(self._shape)
+        """A `Drift`, or a stacked tensor that shares no memory with the caller's."""
+        if self.change:
+            return Drift(self.value, self.change)
+        if self.is_ours:
+            return self.value
+        return self.value.expand(self._shape).clone(memory_format=torch.contiguous_format)

@@ -157,3 +157,14 @@ def test_linear_maps_never_form_a_weight_that_has_factors(held, monkeypatch):
     monkeypatch.delattr(Drift, "of_one")
     dp.federated_round(loss, wide(), sgd, batch(3, 3, example=(40,)), steps=3)
     assert held == [0, 2, 2]
+
+
+@pytest.mark.parametrize("stacked", [False, True])
+def test_kept_clients_own_the_parameters_that_no_loss_used(stacked):
+    net = wide()
+    net.register_parameter("spare", nn.Parameter(torch.ones(2).double()))
+    model = dp.stack([net] * 3) if stacked else dp.functional(net)
+    found = dp.federated_round(loss, model, sgd, batch(3, 3, example=(40,)), keep_clients=True)
+    found.clients.params["spare"][0].zero_()
+    assert found.clients.params["spare"].tolist() == [[0, 0], [1, 1], [1, 1]]
+    assert model.params["spare"].eq(1).all()
