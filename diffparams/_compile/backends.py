@@ -42,7 +42,8 @@ def build(graph: fx.GraphModule, inputs: Sequence[Tensor], results: int, name: s
 
 def _build(graph: fx.GraphModule, inputs: Sequence[Tensor], results: int, name: str) -> Runner:
     on_cpu = all(tensor.is_cpu for tensor in inputs)
-    if not is_native(on_cpu) or any(t.is_meta for t in inputs):
+    has_results = bool(graph.graph.output_node().all_input_nodes)
+    if not (is_native(on_cpu) and has_results) or any(t.is_meta for t in inputs):
         return _interpreter(graph)
     # A new trace often gives an old graph, as when a number changed that the function ignores.
     layout = tuple((t.shape, t.stride(), t.dtype, t.device) for t in inputs)

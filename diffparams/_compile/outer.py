@@ -16,6 +16,7 @@ from torch import Tensor
 
 from diffparams._compile import backends
 from diffparams._compile.matmul import C_TYPES, threads_for
+from diffparams._compile.program import laid_out
 from diffparams._core import private
 
 _MOST_ROWS, _CACHED_BYTES = 96, 3 * 2**17
@@ -49,7 +50,7 @@ def write(left: Tensor, right: Tensor, out: Tensor, spans: Sequence[Span]) -> Se
     short = [span for span in spans if span[2] - span[1] <= most]
     if not short or (kernel := _kernel(C_TYPES[out.dtype])) is None:
         return spans
-    tensors, table = (left.contiguous(), right.contiguous(), out), np.array(short, np.int64)
+    tensors, table = (*laid_out([left, right]), out), np.array(short, np.int64)
     sizes = (len(short), m, n, out.stride(0), threads_for(length * m * n))
     kernel(*(tensor.data_ptr() for tensor in tensors), table.ctypes.data, *sizes)
     torch.autograd.graph.increment_version(out)

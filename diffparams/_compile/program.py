@@ -54,7 +54,7 @@ class Program:
     def backward(
         self, saved: Sequence[Tensor], grads: Sequence[Tensor | None]
     ) -> Iterable[tuple[int, Tensor]]:
-        """The inputs' gradients, with their indices, from those of the outputs."""
+        """The inputs' gradients, with their indices, from those of the outputs, `written_out`."""
         cotangents = [grads[index] for index in self.differentiable]
         present = tuple([cotangent is not None for cotangent in cotangents])
         inputs = [*saved, *[c.contiguous() for c in cotangents if c is not None]]
@@ -93,7 +93,11 @@ class Program:
 
 def laid_out(tensors: Sequence[Tensor]) -> list[Tensor]:
     """The tensors as a program takes them."""
-    return list(map(Tensor.contiguous, tensors))
+    return list(map(Tensor.contiguous, map(private.written_out, tensors)))
+
+
+def laid_out_grads(grads: Sequence[Tensor | None]) -> list[Tensor | None]:
+    return [None if grad is None else private.written_out(grad).contiguous() for grad in grads]
 
 
 def check_single_backward() -> None:
@@ -118,7 +122,7 @@ class _Compiled(torch.autograd.Function):
         check_single_backward()
         result: list[Tensor | None] = [None] * (1 + ctx.size)
         with private.without_autocast():
-            for index, gradient in ctx.program.backward(ctx.saved_tensors, grads):
+            for index, gradient in ctx.program.backward(ctx.saved_tensors, laid_out_grads(grads)):
                 result[1 + index] = gradient
         return tuple(result)
 

@@ -174,6 +174,13 @@ def storage_id(tensor: Tensor) -> int:
     return plain.untyped_storage()._cdata if plain.layout == torch.strided else id(plain)
 
 
+def written_out(tensor: Tensor) -> Tensor:
+    """The tensor with its values in memory: autograd's lazy zeros have none, and some views only
+    note a change of sign."""
+    lazy = tensor._is_zerotensor() or tensor.is_neg() or tensor.is_conj()
+    return tensor.clone() if lazy else tensor
+
+
 def version(tensor: Tensor) -> int:
     """How often the tensor has been written in place."""
     return tensor._version

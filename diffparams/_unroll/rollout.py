@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from diffparams._compile import cache
-from diffparams._compile.program import Program
+from diffparams._compile.program import Program, laid_out
 from diffparams._core import compare, private, pytrees, scope, trees
 from diffparams._core.trees import Skeleton
 from diffparams._unroll.forward_rules import repeats_its_ops
@@ -126,7 +126,7 @@ class Rollout:
         if (found := self._program(xs, size)) is None:
             return None
         program, shared, constants = found
-        results = _run(program, [*state, *[x.contiguous() for x in xs], *shared], constants)
+        results = _run(program, [*state, *laid_out(xs), *shared], constants)
         layout, edge = _layout(program, results), len(carry.tensors)
         parts = [None if index is None else results[index] for index in layout.places]
         self._carry = Dual(parts[:edge], carry.skeleton, parts[edge : 2 * edge])  # type: ignore[arg-type]
@@ -144,8 +144,8 @@ class Rollout:
         tensors, skeleton = trees.split((*state, *rest))
         if found := cache.find(_traced, tensors, skeleton, self._loop.name):
             count = len(shared.tensors) + sum(tangent is not None for tangent in shared.tangents)
-            held = [tensor.contiguous() for tensor in tensors[len(tensors) - count :]]
-            self._programs[key] = found[0], held, [tensor.contiguous() for tensor in found[1]]
+            held = laid_out(tensors[len(tensors) - count :])
+            self._programs[key] = found[0], held, laid_out(found[1])
         return bool(found)
 
 

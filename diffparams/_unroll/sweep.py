@@ -11,7 +11,7 @@ from torch import Tensor
 
 from diffparams._compile import cache
 from diffparams._compile.kernels import Kernels
-from diffparams._compile.program import Program, check_single_backward, laid_out
+from diffparams._compile.program import Program, check_single_backward, laid_out, laid_out_grads
 from diffparams._core import private, trees
 from diffparams._unroll import blocks
 from diffparams._unroll.blocks import FEWEST_STEPS, Block
@@ -77,7 +77,8 @@ class Sweep(NamedTuple):
     def forward(self, inputs: Sequence[Tensor], length: int, tape: Tape | None) -> list[Tensor]:
         """The last carry and the stacked outputs. `tape` gets what the steps save."""
         edge = self.carried + self.scanned
-        carry, xs = laid_out(inputs[: self.carried]), inputs[self.carried : edge]
+        carry = laid_out(inputs[: self.carried])
+        xs = list(map(private.written_out, inputs[self.carried : edge]))
         shared = laid_out([*inputs[edge:], *self.constants])
         clock = iter(times(length, self.progress))
         runner = self.program.forward_runner([*carry, *laid_out([x[0] for x in xs]), *shared])
@@ -121,8 +122,7 @@ class Sweep(NamedTuple):
     ) -> list[Tensor | None]:
         """The gradients of the `size` inputs, from those of the outputs. It uses `tape` up."""
         program, carried = self.program, self.carried
-        carry = list(grads[:carried])
-        ys = [None if grad is None else grad.contiguous() for grad in grads[carried:]]
+        carry, ys = laid_out_grads(grads[:carried]), laid_out_grads(grads[carried:])
         totals: list[Any] = [None] * size
         clock = iter(times(length, self.progress, backward=True))
         for time in clock:

@@ -92,3 +92,12 @@ def test_buffers_that_are_in_use_together_share_no_scratch(sizes, uses):
     for a, b in itertools.combinations(places, 2):
         if times[a][0] <= times[b][-1] and times[b][0] <= times[a][-1]:
             assert not spans[a] & spans[b]
+
+
+@pytest.mark.inductor
+def test_kernels_get_the_values_of_lazy_tensors():
+    double, x = dp.compile(lambda x: 2 * x), torch.ones((), requires_grad=True)
+    negated = torch.tensor(1 + 3j).conj().imag
+    assert torch.autograd.grad(double(x), x, negated)[0].item() == -6
+    assert torch.autograd.grad(double(x).sgn(), x)[0].item() == 0
+    assert double(negated.requires_grad_()).item() == -6

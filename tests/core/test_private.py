@@ -364,3 +364,13 @@ def test_tensors_are_copied_in_pairs():
 def test_a_pool_that_no_capture_uses_is_left_alone(device):
     private.stop_allocating_to(torch.cuda.graph_pool_handle(), device)
     assert torch.ones(3).sum() == 3
+
+
+def test_lazy_values_are_written_out():
+    x, z = torch.ones(1, requires_grad=True), torch.tensor([1 + 2j])
+    (zeros,) = torch.autograd.grad(x.sgn().sum(), x)
+    for lazy, value in [(zeros, 0), (z.conj().imag, -2), (z.conj(), 1 - 2j)]:
+        plain = private.written_out(lazy)
+        assert plain is not lazy
+        assert lazy.new_empty(0).set_(plain.untyped_storage()).item() == value
+    assert private.written_out(z) is z

@@ -97,3 +97,19 @@ def test_both_progress_bars_reach_the_end(capsys):
     shown = capsys.readouterr().err
     assert "forward: 100%" in shown
     assert "backward: 100%" in shown
+
+
+def test_cotangents_that_are_lazy_zeros():
+    """The backward pass of `sgn`, and so the second one of `abs`, gives zeros with no memory."""
+    leaves, carry, xs, args = problem(20)
+    results = dp.unroll(step, carry, xs, args=args, compile=True), plain(step, carry, xs, args, 20)
+    found, wanted = (
+        torch.autograd.grad(state.sum() + squares.sgn().sum(), leaves, retain_graph=True)
+        + torch.autograd.grad(state.sgn().sum() + squares.sum(), leaves)
+        for (state, *_), (squares, _) in results
+    )
+    assert_close(found, wanted)
+
+
+def test_a_step_with_no_results_needs_no_compiler():
+    assert dp.unroll(lambda carry, _: (carry, None), (), length=5, compile=True) == ((), None)
