@@ -52,7 +52,7 @@ class _Unreadable(Tensor):
     """Stops the reads that pass no function mode, and so no `Guard`, such as TorchScript's."""
 
     @classmethod
-    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         if not private.is_view(func):
             raise RuntimeError(UNREADABLE)
         views = super().__torch_dispatch__(func, types, args, kwargs or {})
