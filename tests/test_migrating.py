@@ -2,6 +2,8 @@
 
 import copy
 import functools
+import re
+from pathlib import Path
 
 import pytest
 import torch
@@ -12,7 +14,6 @@ from torch.utils.data import DataLoader, TensorDataset
 
 import diffparams as dp
 from tests.oracles import flat, plain_gradient, plain_training
-from tests.test_docs import ROOT, examples
 
 pytestmark = pytest.mark.cpu
 SGD = dp.updaters.SGD(0.1)
@@ -21,8 +22,8 @@ momentum_sgd = functools.partial(torch.optim.SGD, lr=0.1, momentum=0.9)
 
 @pytest.fixture
 def page():
-    names = {}
-    for code in examples(ROOT / "docs/migrating.md"):
+    names, text = {}, (Path(__file__).parent.parent / "docs/migrating.md").read_text()
+    for code in re.findall(r"^```python\n(.*?)^```", text, re.MULTILINE | re.DOTALL):
         exec(code, names)
     return names
 
