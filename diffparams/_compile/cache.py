@@ -69,6 +69,10 @@ def can_run_compiled() -> bool:
     return not any(isinstance(mode, Rewrites) for mode in private.function_modes())
 
 
+def _facts(tensor: Tensor) -> tuple[Any, ...]:
+    return _FACTS(tensor), private.has_own_ops(tensor)
+
+
 def _torch_state() -> tuple[Any, ...]:
     autocast = private.any_autocast() and tuple(
         torch.is_autocast_enabled(kind) and torch.get_autocast_dtype(kind)
@@ -107,7 +111,7 @@ def find(
         roots.append(private.GLOBAL_MODULE_HOOKS)
     recent = _recent.get(kinds[0])
     if recent is None or not recent.fits(kinds, skeleton, tensors):
-        key = (skeleton.spec, *kinds, *map(_FACTS, tensors), _torch_state())
+        key = (skeleton.spec, *kinds, *map(_facts, tensors), _torch_state())
         recent = _Recent(kinds, skeleton.spec, tensors, _variants(key))
         _recent[kinds[0]] = recent
     variants = recent.variants

@@ -54,6 +54,7 @@ def trace(
     """
     if any(tensor.layout != torch.strided for tensor in tensors):
         raise RuntimeError("it takes a sparse tensor.")
+    _check_plain(tensors)
     recording = torch.is_grad_enabled()
     found: dict[str, Any] = {}
 
@@ -77,6 +78,7 @@ def trace(
         graph = private.record_graph(joint, _stand_ins(tensors))
     markers = found.pop("markers")
     constants = _lift_inputs(graph, markers)
+    _check_plain(constants)
     like = [*tensors, *constants, *(found["outputs"][i] for i in found["differentiable"])]
     return Trace(_functional(graph, like), constants, **found)
 
@@ -86,6 +88,11 @@ def rehearse(fn: Callable[..., Any], tensors: Sequence[Tensor], skeleton: Skelet
     inputs = _stand_ins(tensors)
     with _tracing(), private.fake_mode_of(inputs):
         return _run(fn, inputs, skeleton)[1]
+
+
+def _check_plain(tensors: Sequence[Tensor]) -> None:
+    for tensor in filter(private.has_own_ops, tensors):
+        raise RuntimeError(f"it reads a {type(tensor).__name__}, a tensor with ops of its own.")
 
 
 def _stand_ins(tensors: Sequence[Tensor]) -> list[Tensor]:

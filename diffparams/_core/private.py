@@ -174,6 +174,11 @@ def storage_id(tensor: Tensor) -> int:
     return plain.untyped_storage()._cdata if plain.layout == torch.strided else id(plain)
 
 
+def has_own_ops(tensor: Tensor) -> bool:
+    """Whether its class computes each op itself, as a quantised one does. It may have no memory."""
+    return type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__
+
+
 def written_out(tensor: Tensor) -> Tensor:
     """The tensor with its values in memory: autograd's lazy zeros have none, and some views only
     note a change of sign."""

@@ -275,3 +275,26 @@ def test_a_second_process_finds_the_code_on_disk():
     )
     run_python(code)
     assert run_python(code).stdout == "1\n"
+
+
+class Quantised(torch.Tensor):
+    """Has no memory that a kernel could read."""
+
+    def __new__(cls, codes):
+        made = cls._make_wrapper_subclass(
+            cls, codes.shape, dtype=torch.float32, device=codes.device
+        )
+        made.codes = codes
+        return made
+
+    @classmethod
+    def __torch_dispatch__(cls, func, types, args=(), kwargs=None):
+        return func(*[a.codes / 2 if isinstance(a, cls) else a for a in args], **kwargs or {})
+
+
+def test_a_tensor_with_ops_of_its_own_runs_uncompiled():
+    x, weight = torch.ones(2), Quantised(torch.tensor([1, 3]))
+    scale = dp.compile(lambda x, weight: x * weight)
+    assert scale(x, x).tolist() == [1, 1]
+    with pytest.warns(match="uncompiled.*Quantised"):
+        assert scale(x, weight).tolist() == [0.5, 1.5]
