@@ -115,6 +115,8 @@ def _inductor(graph: fx.GraphModule, inputs: Sequence[Tensor], results: int, nam
         "fallback_random": True,
         # On a GPU it warns of every softmax over a few classes.
         "online_softmax": False,
+        # As in eager ops. With the default, tiny loops wait for threads that a busy machine lacks.
+        "cpp.min_chunk_size": 2**15,
     }
     try:
         with _announced(name), torch.no_grad(), private.without_autocast():
