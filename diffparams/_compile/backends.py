@@ -15,7 +15,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from diffparams._compile import cuda_graphs, kernels, matmul, scalars
+from diffparams._compile import cuda_graphs, inlining, kernels, matmul
 from diffparams._compile.partition import reshaping
 from diffparams._core import private
 
@@ -140,12 +140,15 @@ def _lowered(graph: fx.GraphModule, inputs: Sequence[Tensor], on_cpu: bool) -> f
         return reshaping(private.record_graph(graph, fakes, decompositions))
 
     if not on_cpu:
-        return retraced(graph, private.inductor_decompositions())
+        graph = retraced(graph, private.inductor_decompositions())
+        inlining.cut_chains(graph)
+        return graph
     graph = retraced(graph, None)
     matmul.orient(graph)
     graph = retraced(graph, private.inductor_decompositions() | matmul.DECOMPOSITIONS)
     matmul.fuse_additions(graph)
-    scalars.store_first(graph)
+    inlining.store_scalars(graph)
+    inlining.cut_chains(graph)
     return graph
 
 

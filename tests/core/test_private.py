@@ -12,7 +12,7 @@ from torch.func import grad, jvp, vmap
 from torch.overrides import TorchFunctionMode
 from torch.utils.checkpoint import checkpoint
 
-from diffparams._compile import scalars, wrapper
+from diffparams._compile import inlining, wrapper
 from diffparams._core import private
 
 ONE = torch.ones(())
@@ -346,7 +346,7 @@ def test_a_cpu_tensor_is_made_with_the_given_layout():
 def test_a_stored_scalar_is_computed_outside_the_loop_that_uses_it():
     inputs = [torch.ones(256, device="cpu"), torch.tensor(2.0, device="cpu")]
     graph = private.record_graph(lambda x, t: (x * t.sin(),), private.stand_ins(inputs))
-    scalars.store_first(graph)
+    inlining.store_scalars(graph)
     compiled = private.inductor_compile(graph, inputs, {"cpp_wrapper": True, "size_asserts": False})
     torch.testing.assert_close(compiled.call(list(inputs))[0], inputs[0] * inputs[1].sin())
     ((kernel, buffers),) = wrapper.read(compiled.source, inputs).calls

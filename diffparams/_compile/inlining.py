@@ -1,8 +1,9 @@
-"""Keep Inductor from computing a scalar anew for every element of the tensor that it scales."""
+"""Keep Inductor from inlining a value where that has it computed, or compiled, again and again."""
 
 from __future__ import annotations
 
 import functools
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -13,9 +14,10 @@ from diffparams._core import private
 
 _SPREAD = 64
 """A value counts as a scalar if an op uses it for this many elements."""
+_LARGEST_EXPRESSION = 100
 
 
-def store_first(module: fx.GraphModule) -> None:
+def store_scalars(module: fx.GraphModule) -> None:
     """Have each scalar written to memory. Adam's bias corrections would else cost half a step."""
     graph = module.graph
     scalars = {
@@ -24,11 +26,29 @@ def store_first(module: fx.GraphModule) -> None:
         for operand in node.all_input_nodes
         if _SPREAD * private.fake_value(operand).numel() <= private.fake_value(node).numel()
     }
-    for scalar in filter(_is_pointwise, scalars):
-        with graph.inserting_after(scalar):
-            stored = graph.call_function(_stored(), (scalar,))
-        scalar.replace_all_uses_with(stored)
-        stored.args = (scalar,)
+    _store(module, filter(_is_pointwise, scalars))
+
+
+def cut_chains(module: fx.GraphModule) -> None:
+    """Bound each inlined expression. Where steps use a value twice, it doubles with every step."""
+    sizes: dict[fx.Node, int] = {}
+    cuts = []
+    for node in filter(_is_pointwise, module.graph.nodes):
+        operands = ([*behind_views(a)][-1] for a in node.args if isinstance(a, fx.Node))
+        sizes[node] = 1 + sum(sizes.get(operand, 1) for operand in operands)
+        if sizes[node] > _LARGEST_EXPRESSION:
+            sizes[node] = 1
+            cuts.append(node)
+    _store(module, cuts)
+
+
+def _store(module: fx.GraphModule, nodes: Iterable[fx.Node]) -> None:
+    for node in nodes:
+        with module.graph.inserting_after(node):
+            stored = module.graph.call_function(_stored(), (node,))
+        node.replace_all_uses_with(stored)
+        stored.args = (node,)
+        stored.meta.update(node.meta)
     module.recompile()
 
 
