@@ -54,10 +54,10 @@ class Program:
     def backward(
         self, saved: Sequence[Tensor], grads: Sequence[Tensor | None]
     ) -> Iterable[tuple[int, Tensor]]:
-        """The inputs' gradients, with their indices, from those of the outputs, `written_out`."""
+        """The inputs' gradients, with their indices, from those of the outputs, `laid_out`."""
         cotangents = [grads[index] for index in self.differentiable]
         present = tuple([cotangent is not None for cotangent in cotangents])
-        inputs = [*saved, *[c.contiguous() for c in cotangents if c is not None]]
+        inputs = [*saved, *[c for c in cotangents if c is not None]]
         if present not in self._backward:
             graph, gives = self._partition.backward(present)
             indices = [index for index, given in zip(self._reached, gives, strict=True) if given]

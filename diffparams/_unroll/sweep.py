@@ -143,8 +143,7 @@ class Sweep(NamedTuple):
                     totals[index][time] = grad
                 else:
                     totals[index] = grad if totals[index] is None else totals[index].add_(grad)
-            if count > 1:
-                _skip(clock, count - 1)
+            _skip(clock, count - 1)
         return carry + totals[carried:]
 
     def _back(
@@ -155,7 +154,7 @@ class Sweep(NamedTuple):
         if not isinstance(kernels, Kernels):
             return None
         carried, differentiable = self.carried, self.program.differentiable
-        given = {i: g.contiguous() for i in differentiable if (g := grads[i]) is not None}
+        given = {i: g for i in differentiable if (g := grads[i]) is not None}
         carry = {index: given.pop(index) for index in list(given) if index < carried}
         steady = carry.keys() == {i for i in indices if i < carried and i in differentiable}
         x_grads = [totals[i] for i in indices if carried <= i < carried + self.scanned]
