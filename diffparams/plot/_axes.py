@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from torch import Tensor
 
+from diffparams._display.tables import shortened
 from diffparams._model.trees import Skeleton
 from diffparams._torch import functorch
 
@@ -55,6 +56,23 @@ def paths(skeleton: Skeleton) -> list[str]:
         return "." + ast.literal_eval(key[1])
 
     return [_KEY.sub(unquoted, path).removeprefix(".") for path in skeleton.paths("")]
+
+
+def captions(names: Sequence[str], width: int) -> list[str]:
+    """Dotted names in about `width` characters, and still unlike each other.
+
+    Long names first lose the parts that all of them have, such as `base_model.model` in LoRA.
+    """
+    if all(len(name) <= width for name in names):
+        return [shortened(name, width) for name in names]
+    split = [name.split(".") for name in names]
+    shared = set.intersection(*(set(name.split(".")) for name in names if len(name) > width))
+    own = [".".join(p for p in path if p not in shared or p.isdigit()) for path in split]
+    for choice in (own, names):
+        for most in (width, 2 * width):
+            if len(set(found := [shortened(name, most) for name in choice]) - {""}) == len(names):
+                return found
+    return [f"{shortened(name, width)} ({index})" for index, name in enumerate(names)]
 
 
 def whole_ticks(*axis: Any) -> None:

@@ -9,17 +9,18 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor
 
-from diffparams._display.tables import row_norms, shortened
+from diffparams._display.tables import row_norms
 from diffparams._execute.results import ClientGrads
 from diffparams._model.model import named_tensors
 from diffparams._verbs.client_stats import ClientStats
 from diffparams._verbs.federated_round import Round
-from diffparams.plot._axes import PLAIN, axes, legend, log_ticks, readable, whole_ticks
+from diffparams.plot._axes import PLAIN, axes, captions, legend, log_ticks, readable, whole_ticks
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
-_MARKED, _LABELS, _MOST_DOTS, _MOST_COSINES = 3, 30, 1000, 4096
+_MARKED, _MOST_ROWS, _MOST_DOTS, _MOST_COSINES = 3, 80, 1000, 4096
+_ROW_INCHES, _RUNS = 0.17, 30
 
 
 def norms(
@@ -29,9 +30,10 @@ def norms(
 ) -> Axes:
     """Draw the clients' gradient norms, and name the three largest.
 
-    Gradients give a row for each layer, with a dot for each client, on a log scale. Past 1000
-    clients, the dots are 1000 evenly spaced ranks, the extremes among them. `ClientStats` has only
-    the total norms, which are drawn against the client's number; so has a `Round`, of its updates.
+    Gradients give a row for each layer, with a dot for each client, on a log scale. Without room
+    for every layer's name, runs of layers are named by their ends. Past 1000 clients, the
+    dots are 1000 evenly spaced ranks, the extremes among them. `ClientStats` has only the total
+    norms, which are drawn against the client's number; so has a `Round`, of its updates.
 
     Args:
         result: `ClientGrads` or its `grads`; or `ClientStats`, a `Round` or their `norms`.
@@ -67,7 +69,8 @@ def gram(result: ClientGrads | ClientStats | Round | Tensor, *, ax: Axes | None 
     products = _products(result).cpu().double()
     lengths = products.diagonal().sqrt()
     lengths = torch.where(lengths == 0, 1, lengths)
-    ax = axes(ax, 4.8, 3.8)
+    side = 3.8 + min(len(products), 1000) / 250  # One odd client among many must stay visible.
+    ax = axes(ax, side + 1, side)
     image = ax.imshow((products / lengths[:, None] / lengths).numpy(), "RdBu_r", vmin=-1, vmax=1)
     image.set_cmap(image.get_cmap().with_extremes(bad="grey"))
     ax.figure.colorbar(image, ax=ax, label=f"cosine between {_noun(result)}s")
@@ -125,11 +128,27 @@ def _layer_norms(grads: Mapping[str, Tensor]) -> dict[str, Tensor]:
     return layers
 
 
+def _label_rows(ax: Axes, names: list[str], empty: list[bool], room: int) -> None:
+    """Name every row. Without room for that, name the first and last of each run of layers."""
+    own = [name + " (zero)" * zero for name, zero in zip(names, empty, strict=True)]
+    last = len(names) - 1
+    size = 1 if len(names) <= room else math.ceil(last / max(min(room // 2, _RUNS) - 1, 1))
+    runs = [range(at, min(at + size, last)) for at in range(0, last, size)]
+    texts = [f"{own[run[0]]}\nto {own[run[-1]]}" if len(run) > 1 else own[run[0]] for run in runs]
+    ticks = [*((run[0] + run[-1]) / 2 for run in runs), last]
+    ax.set_yticks(ticks, [*texts, own[-1]], fontsize="small", **PLAIN)
+    if size > 1:
+        ax.set_yticks([run.stop - 0.5 for run in runs], minor=True)
+        ax.grid(axis="y", which="minor", linewidth=0.4)
+
+
 def _by_layer(layers: dict[str, Tensor], ax: Axes | None) -> Axes:
+    rows = min(len(layers) + 1, _MOST_ROWS)
+    is_given, ax = ax is not None, axes(ax, 7.2, 1.6 + _ROW_INCHES * rows)
+    room = int(ax.bbox.height / ax.figure.dpi / _ROW_INCHES) if is_given else rows
     table = torch.stack(list(layers.values()))
     total = row_norms(table.T)
-    table, names = torch.cat([table, total[None]]), [*layers, "all layers"]
-    ax = axes(ax, 6.4, 1.4 + 0.25 * min(len(names), _LABELS))
+    table, names = torch.cat([table, total[None]]), [*captions(list(layers), 32), "all layers"]
     shown = torch.where(table.isfinite() & (table > 0), table, math.nan)
     dots = [_ranks(row[~row.isnan()]) for row in shown]
     x = torch.cat(dots)
@@ -142,11 +161,7 @@ def _by_layer(layers: dict[str, Tensor], ax: Axes | None) -> Axes:
     labels = [*(f"client {i}" for i in largest), f"all {len(total):,}"]
     legend(ax, [*lines, others], labels, "largest first")
 
-    ticks = [*range(len(names) - 1, -1, -math.ceil(len(names) / _LABELS))]
-    empty = (table == 0).all(1)
-    ax.set_yticks(ticks, [shortened(names[i], 40) + " (zero)" * bool(empty[i]) for i in ticks])
-    for label in ax.get_yticklabels():
-        label.set(**PLAIN)
+    _label_rows(ax, names, (table == 0).all(1).tolist(), room)
     ax.set(ylim=(len(names) - 0.5, -0.5), ylabel="layer")
     if len(x):
         ax.set_xscale("log")

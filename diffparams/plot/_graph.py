@@ -9,6 +9,7 @@ from torch import Tensor
 
 from diffparams._display.tables import counted, shortened
 from diffparams.plot import _diagram
+from diffparams.plot._axes import captions
 from diffparams.plot._diagram import Box
 from diffparams.plot._reach import OPAQUE, Item, Status, examine, trainable
 
@@ -71,13 +72,14 @@ def _card(name: str, items: list[Item]) -> Box:
     else:
         verdict, colours = (statuses.pop() if len(statuses) == 1 else Status.CUT).value, _RED
     # What is not reached comes first, since a long list is cut short.
-    rows = [_row(item) for item in sorted(items, key=lambda item: item.status is Status.REACHED)]
+    items = sorted(items, key=lambda item: item.status is Status.REACHED)
+    rows = list(map(_row, items, captions([item.path for item in items], 30)))
     return Box([f"{shortened(name, 24)}: {verdict}", *_clipped(rows)], *colours)
 
 
-def _row(item: Item) -> str:
+def _row(item: Item, caption: str) -> str:
     shape = str(list(item.tensor.shape)) if item.tensor.ndim else "scalar"
-    words = [_MARKS[item.status], shortened(item.path, 30), shape]
+    words = [_MARKS[item.status], caption, shape]
     return " ".join(filter(None, words)) + ", not a leaf" * (not item.tensor.is_leaf)
 
 

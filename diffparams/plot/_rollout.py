@@ -8,10 +8,10 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
-from diffparams._display.tables import counted, row_norms, shortened
+from diffparams._display.tables import counted, row_norms
 from diffparams._model import trees
 from diffparams._taps.records import Call
-from diffparams.plot._axes import axes, legend, log_ticks, paths, readable, whole_ticks
+from diffparams.plot._axes import axes, captions, legend, log_ticks, paths, readable, whole_ticks
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -72,9 +72,8 @@ def _tree_norms(grads: Any) -> list[tuple[str, Tensor]]:
             "plot.rollout() needs tensors that all have the steps along axis 0. "
             "Join a list of steps with dp.stack()."
         )
-    names = paths(skeleton)
     norms = [row_norms(readable(tensor, "rollout")) for tensor in tensors]
-    return [(shortened(name, 40), row) for name, row in zip(names, norms, strict=True)]
+    return list(zip(captions(paths(skeleton), 40), norms, strict=True))
 
 
 def _tap_norms(calls: list[Call]) -> Tensor:

@@ -165,3 +165,38 @@ def test_each_draws_on_the_given_axes_and_returns_them(name, monkeypatch):
 def test_bad_input_is_refused(name, given, error, message):
     with pytest.raises(error, match=message):
         getattr(dp.plot, name)(given)
+
+
+def row_labels(ax):
+    return [tick.get_text() for tick in ax.get_yticklabels()]
+
+
+def test_norms_names_every_layer_of_a_resnet_without_overlap():
+    names = [f"layer{block}.{kind}" for block in range(21) for kind in ("conv", "norm")]
+    ax = dp.plot.norms({f"{name}.weight": torch.rand(4, 2) + 1 for name in names})
+    assert row_labels(ax) == [*names, "all layers"]
+    ax.figure.canvas.draw()
+    boxes = [label.get_window_extent() for label in ax.get_yticklabels()]
+    assert not any(a.overlaps(b) for a, b in itertools.pairwise(boxes))
+
+
+def test_small_axes_name_runs_of_layers_by_both_ends():
+    grads = {f"{layer}.weight": torch.rand(4, 2) + 1 for layer in range(40)}
+    *runs, last = row_labels(dp.plot.norms(grads, ax=Figure((4, 3)).subplots()))
+    ends = [[int(name) for name in run.split("\nto ")] for run in runs]
+    assert [layer for run in ends for layer in range(run[0], run[-1] + 1)] == list(range(40))
+    assert last == "all layers"
+
+
+@pytest.mark.parametrize(
+    "pattern",
+    [
+        "base_model.model.transformer.h.{}.attn.c_attn.lora_{}.default.weight",
+        "a" * 50 + "{}" + "b" * 50 + "{}" + "c" * 50 + ".weight",
+    ],
+)
+def test_long_names_that_differ_in_the_middle_get_different_labels(pattern):
+    grads = {pattern.format(i, side): torch.rand(4, 2) + 1 for i in range(3) for side in "AB"}
+    for found in (row_labels(dp.plot.norms(grads))[:-1], legend(dp.plot.rollout(grads))):
+        assert len(set(found)) == 6
+        assert max(map(len, found)) < 50
