@@ -16,6 +16,9 @@ from diffparams._model.model import Model, parts
 from diffparams._model.trees import Constant, Skeleton
 from diffparams._tree import objects, pytrees
 
+TRAINING_STEP = "the training step"
+"""What messages call a verb's step, which holds the user's loss and updater."""
+
 
 def check_callable(fn: Any, name: str, signature: str) -> None:
     if isinstance(fn, Model) or not callable(fn):
@@ -104,6 +107,8 @@ def axis_length(
                 f"{name}{pytrees.leaf_paths(skeleton.spec)[index]} is a "
                 f"{type(leaf.value).__name__}, which cannot be split into {unit}. "
                 f"{how_to_pass(leaf.value)}"
+                + f" For a list with an item for each of the {unit}, pass clients({name})."
+                * (skeleton.spec.type is list and unit != "steps")
             )
     length, source = expected or (None, None)
     for index, (tensor, mapped) in enumerate(zip(tensors, skeleton.mapped(tensors), strict=True)):
@@ -118,9 +123,13 @@ def axis_length(
             length, first = tensor.shape[axis], index
         elif tensor.shape[axis] != length:
             paths = skeleton.paths(name)
+            hint = list_hint(skeleton.spec)
+            alike = hint or len({(t.ndim, t.dtype) for t in tensors}) == 1
+            if alike and skeleton.spec.type is list and unit != "steps":
+                hint = f" If each item of the list is one of the {unit}, pass clients({name})."
             raise ValueError(
                 f"{paths[index]} has {tensor.shape[axis]} {unit} along axis {axis} "
-                f"but {source or paths[first]} has {length}.{list_hint(skeleton.spec)}"
+                f"but {source or paths[first]} has {length}.{hint}"
             )
     if length is None:
         raise ValueError(f"{name} holds no tensor, so it has no {unit}.")
@@ -144,3 +153,19 @@ def check_devices(**named: Any) -> None:
             f"{other_path} is on device {other_device} but {path} is on {device}. "
             "Move them to one device with to()."
         )
+
+
+def capture_error(name: str, loser: str) -> RuntimeError:
+    """The code called `name` has closed over a tensor, whose gradient `loser` cannot give."""
+    advice = "Pass the tensor or its module in, as in args=(lr,), or detach it."
+    if name == TRAINING_STEP:
+        advice = (
+            "If the loss reads it, pass the tensor or its module in args=, or detach it. If a "
+            "schedule reads it, as in lr=lambda t: table[t], args cannot reach that: make the "
+            "schedule an nn.Module that holds the tensor, and whose forward(t) returns "
+            "self.table[t]."
+        )
+    return RuntimeError(
+        f"{name} uses a tensor that requires grad but is not among its arguments, so {loser} would "
+        f"lose its gradient. {advice}"
+    )

@@ -13,21 +13,34 @@ from torch.utils.data import DataLoader
 
 from diffparams._model import trees
 
+_AS_ONE = "which counts as one batch"
+
 
 @contextlib.contextmanager
 def explaining_lists(batch: Any, name: str) -> Iterator[None]:
     """Encloses the code that gets `batch`, which the verb calls `name`."""
     try:
         yield
-    except (TypeError, AttributeError, ValueError, IndexError) as error:
-        misread = not isinstance(error, ValueError) or "values to unpack" in str(error)
-        if not (misread and _is_several(batch)):
-            raise
-        raise TypeError(
-            f"{name} is a {type(batch).__name__}, which counts as one batch, and that raised "
-            f"{type(error).__name__}: {error}\nTo take a step on each of its batches, pass "
-            f"steps({name})."
-        ) from error
+    except Exception as error:
+        advice = f"To take a step on each of its batches, pass steps({name})."
+        if better := of_several(error, batch, name, advice):
+            raise better from error
+        raise
+
+
+def of_several(error: BaseException, batch: Any, name: str, advice: str) -> TypeError | None:
+    """An error with `advice`, if `error` may have come from taking several batches for one."""
+    if _AS_ONE in str(error) and error.__cause__:
+        error = error.__cause__
+    unpacks = isinstance(error, ValueError) and "values to unpack" in str(error)
+    if not (unpacks or isinstance(error, (TypeError, AttributeError, IndexError))):
+        return None
+    if not _is_several(batch):
+        return None
+    return TypeError(
+        f"{name} is a {type(batch).__name__}, {_AS_ONE}, and that raised "
+        f"{type(error).__name__}: {error}\n{advice}"
+    )
 
 
 def _is_several(batch: Any) -> bool:

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from diffparams._batches import checks
 from diffparams._compile import backends, tracing, trial
 from diffparams._compile.program import Program
 from diffparams._compile.reads import Reads
@@ -184,11 +185,7 @@ def _new_entry(
             call.unchecked = unchecked = set[Any]()
             trace = tracing.trace(fn, tensors, skeleton, reads)
     except tracing.CapturedGradient:
-        raise RuntimeError(
-            f"{name} uses a tensor that requires grad but is not among its arguments, so compiled "
-            "code would lose its gradient. Pass the tensor or its module in, as in args=(lr,), "
-            "or detach it."
-        ) from None
+        raise checks.capture_error(name, "compiled code") from None
     except Exception as error:
         # If the fault is the user's, the uncompiled run raises it again.
         scope.raise_interruption(error)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import contextvars
 import functools
 from collections.abc import Callable, Generator, Iterator
@@ -16,6 +15,7 @@ from diffparams._batches.clients import Client, Clients, check_count
 from diffparams._batches.cohorts import Cohort, cohorts
 from diffparams._batches.rows import Part, Positions
 from diffparams._compile import function
+from diffparams._execute.diagnosis import explained
 from diffparams._model.model import Model, parts
 from diffparams._model.worker import Worker
 from diffparams._plan import planner
@@ -123,7 +123,7 @@ def _parts(job: Job, work: Work, attempt: Attempt) -> Iterator[Part]:
             window = yield from _packed(job, work, window, attempt)
         found = _cohorts(job, window)
         for cohort in found:
-            with _naming(job, cohort.positions[:1]):
+            with explained(job, cohort, cohort.positions[:1]):
                 plan = planner.plan(job, cohort, len(found))
             if not plan.vectorised:
                 yield from _looped(job, work, cohort, Route(False, worker=worker), plan.compiled)
@@ -135,7 +135,7 @@ def _parts(job: Job, work: Work, attempt: Attempt) -> Iterator[Part]:
                     fn, route = (
                         _compiled(job, work, route) if plan.compiled else (work.together, route)
                     )
-                    with _naming(job, part.positions), attempt:
+                    with explained(job, cohort, part.positions), attempt:
                         chunk = _chunk(job, work, part.positions, part.together())
                         yield part.positions, fn(route, chunk, *work.shared)
                         continue
@@ -155,7 +155,7 @@ def _looped(job: Job, work: Work, cohort: Cohort, route: Route, compiled: bool) 
         for position, batch, chunk in zip(
             part.positions, part.apart(), rows.each(some), strict=False
         ):
-            with _naming(job, [position]):
+            with explained(job, cohort, [position]):
                 found.append(([position], fn(route, chunk._replace(batch=batch), *work.shared)))
         found = [work.finish(rows.stacked(found, "result"), some.own, *work.shared)]
         # Nothing here holds these clients' result while the next ones run.
@@ -215,14 +215,3 @@ def _cohorts(job: Job, window: list[Client] | None) -> list[Cohort]:
     if job.only is not None:
         window = [window[position] for position in job.only]
     return cohorts(window, unequal="steps" if job.demand.in_stages else None)
-
-
-@contextlib.contextmanager
-def _naming(job: Job, positions: Positions) -> Iterator[None]:
-    try:
-        yield
-    except Exception as error:
-        if isinstance(job.batches, Clients):
-            others = f" and {len(positions) - 1} more of its shapes" * (len(positions) > 1)
-            error.add_note(f"This happened for client {positions[0]}{others}.")
-        raise

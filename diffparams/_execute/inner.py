@@ -37,9 +37,6 @@ from diffparams.updaters._base import Updater, check_like_params, remark_if_coar
 from diffparams.updaters._clip import is_ours
 from diffparams.updaters._rule import is_on
 
-USER_CODE = "the training step"
-"""What messages about a verb's compiled step call it."""
-
 
 @record
 class Adapted:
@@ -317,7 +314,7 @@ def _train(
         steps,
         compile,
         schedule.progress,
-        USER_CODE,
+        checks.TRAINING_STEP,
         is_ours=True,
         hands_over=True,
     )

@@ -8,7 +8,7 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor
 
-from diffparams._batches import rows
+from diffparams._batches import checks, rows
 from diffparams._batches.stages import Stages
 from diffparams._execute import inner
 from diffparams._execute.executor import Chunk, Route, Work
@@ -46,7 +46,7 @@ def work(learner: Learner, schedule: Schedule, shared: Any, own: Any) -> Work:
     Their updater starts from a `shared` state or their `own`. A parameter may be `Unformed`, until
     the carry is `formed`.
     """
-    return Work(_in_stages, _alone, (learner, schedule, shared), own, inner.USER_CODE)
+    return Work(_in_stages, _alone, (learner, schedule, shared), own, checks.TRAINING_STEP)
 
 
 def _in_stages(

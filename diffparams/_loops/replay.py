@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 from tqdm import tqdm
 
+from diffparams._batches import checks
 from diffparams._compile.program import single_backward
 from diffparams._loops import digests, sweep, timeline
 from diffparams._loops.loop import Loop, pure_step
@@ -186,11 +187,7 @@ class Replay:
             return digests.differ(replayed, first)
 
     def capture_error(self) -> RuntimeError:
-        return RuntimeError(
-            f"{self._loop.name} uses a tensor that requires grad but is not among its arguments, "
-            f"so {type(self.method).__name__} would lose its gradient. Pass the tensor or its "
-            "module in, as in args=(lr,), or detach it."
-        )
+        return checks.capture_error(self._loop.name, type(self.method).__name__)
 
     def pull_back(
         self, inputs: Tensors, carry: Tensors, steps: range, cotangents: Grads, *, onward: bool

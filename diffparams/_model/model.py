@@ -25,6 +25,7 @@ _INSTEAD = {
     "eval": "It never changes: write model = model.replace(training=False).",
     "train": "It never changes: write model = model.replace(training=True).",
     "load_state_dict": "It never changes: write model = model.replace(params=..., buffers=...).",
+    **dict.fromkeys(("cuda", "cpu", "float", "double", "half"), "Write model = model.to(...)."),
     "zero_grad": "The gradients go to the module that it came from; call zero_grad() on that.",
 }
 """For the methods of a module that a newcomer tries first."""
@@ -125,12 +126,12 @@ class Model:
     def __getattr__(self, name: str) -> NoReturn:
         """Only what a Model lacks comes here."""
         hint = _INSTEAD.get(name)
-        if (
-            hint is None
-            and not name.startswith("_")
-            and any(hasattr(c, name) for c in self._blueprint.classes[:1])
-        ):
-            hint = f"To use the module's own, write model.run(lambda net: net.{name}(...))[0]."
+        if hint is None and not name.startswith("_"):
+            root = self._blueprint.parts[0]
+            is_method = callable(getattr(root.cls, name, None))
+            if is_method or any(name in table for table in root[2:7]):
+                read = f"net.{name}{'(...)' * is_method}"
+                hint = f"To use the module's own, write model.run(lambda net: {read})[0]."
         raise AttributeError(f"A Model has no attribute {name!r}. {hint or ''}".rstrip())
 
     def named_parameters(self) -> Iterator[tuple[str, Tensor]]:

@@ -71,6 +71,18 @@ def graph_is_retained() -> bool:
     return torch._C._autograd._get_current_graph_task_keep_graph()
 
 
+def is_freed(node: Any) -> bool:
+    """Whether a backward pass has freed what a node of torch's own had saved."""
+    for name in dir(node):
+        try:
+            # To read a saved tensor that is still there could recompute a checkpointed block.
+            if name.startswith("_raw_saved_") and getattr(getattr(node, name), "data", 0) is None:
+                getattr(node, name.removeprefix("_raw"))
+        except RuntimeError:
+            return True
+    return False
+
+
 def checkpointing() -> bool:
     """Whether `torch.utils.checkpoint` is discarding the tensors that ops save."""
     hooks = torch._C._autograd._top_saved_tensors_default_hooks(True)

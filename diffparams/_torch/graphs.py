@@ -12,7 +12,11 @@ from diffparams._torch import engine
 
 def nodes(tensors: Iterable[Tensor], *, since: int = 0) -> Iterator[Any]:
     """The autograd nodes behind `tensors`, down to those numbered `since`."""
-    pending = [t.grad_fn for t in tensors if t.grad_fn is not None]
+    return behind([t.grad_fn for t in tensors if t.grad_fn is not None], since=since)
+
+
+def behind(pending: list[Any], *, since: int = 0) -> Iterator[Any]:
+    """These nodes, and those behind them. It empties the list."""
     seen = set(pending)
     while pending:
         node = pending.pop()

@@ -127,7 +127,7 @@ def maml(
     if (
         compile is True
         and steps in (None, 1)
-        and (done := whole.call(maml, locals(), inner.USER_CODE))
+        and (done := whole.call(maml, locals(), checks.TRAINING_STEP))
     ):
         return done
     objective = Objective(loss, args, None if has_aux else False, taps)  # type: ignore[arg-type]
@@ -212,7 +212,7 @@ def _run(job: Job, lesson: _Lesson, own: Any, steps: int | None, meta: Backward 
     graphs = (steps or 1) + 1 if meta else None
     demand = Demand(True, True, "maml needs the gradients", by_step, graphs=graphs)
     together = _adapt_and_score if by_step else _together
-    work = Work(together, _adapt_and_score, (lesson,), own, inner.USER_CODE)
+    work = Work(together, _adapt_and_score, (lesson,), own, checks.TRAINING_STEP)
     with scope.Scope(trains=True):
         parts = executor.run(job._replace(demand=demand), work)
         return rows.in_order(list(meta.through(job, parts) if meta else parts), "result")
@@ -237,7 +237,7 @@ def _adapt_and_score(route: Route, chunk: Chunk, lesson: _Lesson) -> _Scored:
     adapted = Chunk(carry.model(chunk.model), query, chunk.client_args, None)
     score: Any = (vmapped, _score) if route.vectorised else (_score,)
     if route.compile_steps:
-        score = (functools.partial(function.call, name=inner.USER_CODE), *score)
+        score = (functools.partial(function.call, name=checks.TRAINING_STEP), *score)
     taps = inner.last_step(found.taps, int(route.vectorised))
     losses, aux = score[0](*score[1:], adapted, judge)
     kept = route.vectorised or any(map(operator.is_, carry.params, chunk.model.params.values()))

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from diffparams._model import binding
+from diffparams.updaters import _spent
 
 Scalar = float | Tensor
 Hyper = Scalar | Mapping[str, Any] | Callable[[Tensor], Any]
@@ -66,6 +67,7 @@ def _checked_entry(value: Any, name: str, domain: Domain, *, shaped: bool) -> An
     elif domain.continuous:
         if isinstance(value, Tensor):
             _check_tensor(value, name, shaped)
+            _spent.watch(value, name)
         elif callable(value) and not domain.schedulable:
             raise TypeError(f"{name} only sets the first state, so it cannot follow the step.")
         elif is_mapping(value) or not (callable(value) or (value is None and domain.optional)):

@@ -38,7 +38,8 @@ def from_torch(
 
     Raises:
         TypeError: For any other optimiser, subclasses included.
-        ValueError: For an unknown flag or state, or a step hook.
+        ValueError: For an unknown flag or state, a step hook, or a rate of zero that `lr=` does
+            not replace.
 
     Example:
         >>> net = nn.Linear(2, 1)
@@ -61,6 +62,13 @@ def from_torch(
     if internals.has_step_hooks(optimizer):
         raise ValueError("optimizer has step hooks, which an updater would not run. Remove them.")
     groups = _groups_by_name(optimizer, module)
+    if "lr" not in overrides and not any(group["lr"] for group in optimizer.param_groups):
+        raise ValueError(
+            "optimizer has a rate of 0, as at the start of a warm-up. An updater would keep that "
+            "rate, so nothing would train and every meta-gradient would be zero. Pass the whole "
+            "schedule, as in lr=lambda step: 1e-3 * ((step + 1) / 100).clamp(max=1), or call "
+            "from_torch() after the scheduler's first step."
+        )
     if rule is None:
         if overrides:
             raise TypeError("An optimiser that runs an updater takes no overrides.")

@@ -353,3 +353,13 @@ def test_the_older_vmap_can_be_unwrapped_and_left():
     (y := x.clone()).register_hook(hook)
     assert torch.equal(torch.autograd.grad(y, x, seeds, is_grads_batched=True)[0], 2 * seeds)
     assert seen == [((3, 2), [0], False, (1,))]
+
+
+def test_a_node_tells_whether_its_saved_tensors_are_freed():
+    x = torch.ones(2, requires_grad=True)
+    saving, bare = x.exp(), x + 1
+    (saving + bare).sum().backward(retain_graph=True)
+    assert not engine.is_freed(saving.grad_fn)
+    (saving + bare).sum().backward()
+    assert engine.is_freed(saving.grad_fn)
+    assert not engine.is_freed(bare.grad_fn)
