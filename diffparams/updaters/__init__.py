@@ -2,6 +2,7 @@
 
 from diffparams.updaters._adam import Adam, Adamax, AdamW, NAdam, RAdam
 from diffparams.updaters._adaptive import Adadelta, Adagrad, RMSprop, Rprop
+from diffparams.updaters._celo import Celo
 from diffparams.updaters._clip import Clip
 from diffparams.updaters._export import to_torch
 from diffparams.updaters._import import from_torch
@@ -21,6 +22,7 @@ __all__ = [
     "Adam",
     "AdamW",
     "Adamax",
+    "Celo",
     "Clip",
     "Coordinatewise",
     "MetaSGD",

@@ -105,7 +105,10 @@ class Adam(_Moments):
 
 
 class AdamW(Adam):
-    """`torch.optim.AdamW`: Adam whose weight decay acts on the weights, not on the gradient."""
+    """`torch.optim.AdamW`: Adam whose weight decay acts on the weights, not on the gradient.
+
+    The weights are multiplied by `1 - lr * weight_decay`, and then take Adam's step.
+    """
 
     def __init__(
         self,
@@ -133,7 +136,10 @@ class AdamW(Adam):
 
 
 class Adamax(_Moments):
-    """`torch.optim.Adamax`: Adam with a running maximum in place of the mean square."""
+    """`torch.optim.Adamax`: Adam with a running maximum in place of the mean square.
+
+    With `u = max(beta2 * u, |grad| + eps)` and Adam's `m`, the step is `lr * m / u`.
+    """
 
     def __init__(
         self,
@@ -164,7 +170,10 @@ class Adamax(_Moments):
 
 
 class NAdam(_Moments):
-    """`torch.optim.NAdam`: Adam with Nesterov momentum that warms up."""
+    """`torch.optim.NAdam`: Adam with Nesterov momentum that warms up.
+
+    The rule is that of Dozat (2016), as torch has it.
+    """
 
     _OPTIONS: ClassVar = _Moments._OPTIONS | {
         "eps_root": RATE,
@@ -219,7 +228,10 @@ class NAdam(_Moments):
 
 
 class RAdam(_Moments):
-    """`torch.optim.RAdam`: momentum SGD until the mean square is reliable, then rectified Adam."""
+    """`torch.optim.RAdam`: momentum SGD until the mean square is reliable, then rectified Adam.
+
+    The rule is that of Liu et al. (2019, arXiv 1908.03265), as torch has it.
+    """
 
     _OPTIONS: ClassVar = _Moments._OPTIONS | {"eps_root": RATE, "decoupled_weight_decay": FLAG}
 

@@ -30,7 +30,11 @@ _AT_START = Domain(schedulable=False)
 
 
 class RMSprop(Rule):
-    """`torch.optim.RMSprop`: divide by the root of a running mean square."""
+    """`torch.optim.RMSprop`: divide by the root of a running mean square.
+
+    With `v = alpha * v + (1 - alpha) * grad^2`, the step is
+    `lr * grad / (sqrt(v + eps_root) + eps)`.
+    """
 
     _OPTIONS: ClassVar = Rule._OPTIONS | {
         "alpha": RATE,
@@ -83,7 +87,10 @@ class RMSprop(Rule):
 
 
 class Adagrad(Rule):
-    """`torch.optim.Adagrad`: divide by the root of the sum of all squared gradients."""
+    """`torch.optim.Adagrad`: divide by the root of the sum of all squared gradients.
+
+    With `s = s + grad^2`, the step is `lr * grad / (sqrt(s + eps_root) + eps)`.
+    """
 
     _OPTIONS: ClassVar = Rule._OPTIONS | {
         "lr_decay": RATE,
@@ -132,7 +139,11 @@ class Adagrad(Rule):
 
 
 class Adadelta(Rule):
-    """`torch.optim.Adadelta`: scale by the size of recent steps over that of recent gradients."""
+    """`torch.optim.Adadelta`: scale by the size of recent steps over that of recent gradients.
+
+    With the running mean squares `u` of the directions and `v` of the gradients, the direction is
+    `sqrt(u + eps) / sqrt(v + eps) * grad`, and the step is `lr` times that.
+    """
 
     _OPTIONS: ClassVar = Rule._OPTIONS | {"rho": _UNIT, "eps": RATE}
 

@@ -19,7 +19,7 @@ class Updater(nn.Module):
     """A differentiable optimiser. Its own parameters and submodules are what meta-learning learns.
 
     Subclasses define `update`, and `init` if they have a memory. That memory belongs in the state:
-    the recipes run each update on a fresh private copy of the updater.
+    the verbs run each update on a fresh private copy of the updater.
 
     Example:
         >>> class Learned(dp.Updater):
@@ -38,13 +38,16 @@ class Updater(nn.Module):
     """
 
     def init(self, params: Tensors) -> Any:
-        """The state before the first update: any pytree of tensors. By default there is none."""
+        """Return the state before the first update: any pytree of tensors, by default empty."""
         return ()
 
     def update(
         self, grads: Tensors, state: Any, params: Tensors, **extra: Any
     ) -> tuple[dict[str, Tensor], Any]:
-        """The new parameters (not their changes) and the new state, without in-place ops."""
+        """Return the new parameters, keyed and shaped like `params`, and the new state.
+
+        They are the parameters themselves, and not their changes. No argument is written to.
+        """
         raise NotImplementedError(
             f"{type(self).__name__} must define update(grads, state, params, **extra)."
         )

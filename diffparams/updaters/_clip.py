@@ -21,6 +21,8 @@ class Clip(Updater):
 
     The norm stays in the graph, so meta-gradients are exact. The state is that of `inner`.
 
+    Every gradient is multiplied by `min(1, max_norm / (norm + 1e-6))`.
+
     Args:
         inner: Any updater.
         max_norm: A number, or a 0-d tensor or Parameter.

@@ -53,6 +53,9 @@ def to_torch(updater: Updater, module: nn.Module, state: Any = None) -> torch.op
             call `module.load_state_dict(model.state_dict())`.
         state: The state to go on from; by default `updater.init(params)`.
 
+    Returns:
+        A `torch.optim.Optimizer`.
+
     Example:
         >>> net = nn.Linear(2, 1)
         >>> optimizer = dp.updaters.to_torch(dp.updaters.LSTM(), net)

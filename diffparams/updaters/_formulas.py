@@ -10,6 +10,8 @@ from torch import Tensor
 from diffparams._numerics import as_real, safe_sqrt
 from diffparams.updaters._hypers import Scalar, is_on
 
+NEWTON_SCHULZ = (3.4445, -4.775, 2.0315)
+
 
 def cast(tensor: Tensor, dtype: torch.dtype) -> Tensor:
     return tensor if tensor.dtype == dtype else tensor.to(dtype)
@@ -65,3 +67,18 @@ def at_least(x: Tensor, bound: Scalar) -> Tensor:
 
 def at_most(x: Tensor, bound: Scalar) -> Tensor:
     return torch.minimum(x, bound) if isinstance(bound, Tensor) else x.clamp(max=bound)
+
+
+def orthogonal(
+    x: Tensor, factors: tuple[Scalar, ...] = NEWTON_SCHULZ, steps: int = 5, eps: Scalar = 1e-7
+) -> Tensor:
+    """The matrix with its singular values brought near one, by Newton-Schulz steps."""
+    if x.shape[0] > x.shape[1]:
+        return orthogonal(x.mT, factors, steps, eps).mT
+    a, b, c = factors
+    x = cast(x, at_least_single(x.dtype))
+    x = x / at_least(safe_sqrt(squares(x)), eps)
+    for _ in range(steps):
+        gram = x @ x.mT
+        x = a * x + (b * gram + c * (gram @ gram)) @ x
+    return x

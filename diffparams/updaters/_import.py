@@ -36,6 +36,9 @@ def from_torch(
         module: The module whose parameters it holds, which gives them their names.
         **overrides: Arguments of the updater, in place of the optimiser's own values.
 
+    Returns:
+        A pair `(updater, state)`. The state is `{parameter name: {slot: tensor}}`.
+
     Raises:
         TypeError: For any other optimiser, subclasses included.
         ValueError: For an unknown flag or state, a step hook, or a rate of zero that `lr=` does

@@ -9,12 +9,12 @@ from torch import Tensor
 
 from diffparams._numerics import safe_sqrt
 from diffparams.updaters._formulas import (
+    NEWTON_SCHULZ,
     at_least,
-    at_least_single,
     at_most,
     average,
-    cast,
     decayed,
+    orthogonal,
     squares,
 )
 from diffparams.updaters._hypers import (
@@ -33,7 +33,10 @@ _LR_ADJUSTMENTS = (None, "original", "match_rms_adamw")
 
 
 class Adafactor(Rule):
-    """`torch.optim.Adafactor`: a matrix's mean square is kept as a row times a column."""
+    """`torch.optim.Adafactor`: a matrix's mean square is kept as a row times a column.
+
+    The rule is that of Shazeer and Stern (2018, arXiv 1804.04235), as torch has it.
+    """
 
     _ELEMENTWISE: ClassVar = False
     _OPTIONS: ClassVar = Rule._OPTIONS | {
@@ -134,7 +137,7 @@ class Muon(Rule):
         weight_decay: Hyper = 0.1,
         momentum: Hyper = 0.95,
         nesterov: Flag = True,
-        ns_coefficients: tuple[Hyper, Hyper, Hyper] = (3.4445, -4.775, 2.0315),
+        ns_coefficients: tuple[Hyper, Hyper, Hyper] = NEWTON_SCHULZ,
         eps: Hyper = 1e-7,
         ns_steps: int = 5,
         adjust_lr_fn: str | None = None,
@@ -161,7 +164,8 @@ class Muon(Rule):
 
     def _step(self, param: Tensor, grad: Tensor, state: Slots, h: Any, factors: Any) -> Stepped:
         velocity = average(state["momentum_buffer"], grad, h.momentum)
-        direction = _orthogonal(average(velocity, grad, h.momentum) if h.nesterov else velocity, h)
+        ahead = average(velocity, grad, h.momentum) if h.nesterov else velocity
+        direction = orthogonal(ahead, (h.ns_a, h.ns_b, h.ns_c), h.ns_steps, h.eps)
         rows, columns = param.shape
         if h.adjust_lr_fn == "match_rms_adamw":
             lr = h.lr * (0.2 * max(rows, columns) ** 0.5)
@@ -169,14 +173,3 @@ class Muon(Rule):
             lr = h.lr * max(1, rows / columns) ** 0.5
         param, _ = decayed(param, grad, h, decoupled=True)
         return param - lr * direction, {"momentum_buffer": velocity}
-
-
-def _orthogonal(x: Tensor, h: Any) -> Tensor:
-    if x.shape[0] > x.shape[1]:
-        return _orthogonal(x.mT, h).mT
-    x = cast(x, at_least_single(x.dtype))
-    x = x / at_least(safe_sqrt(squares(x)), h.eps)
-    for _ in range(h.ns_steps):
-        gram = x @ x.mT
-        x = h.ns_a * x + (h.ns_b * gram + h.ns_c * (gram @ gram)) @ x
-    return x

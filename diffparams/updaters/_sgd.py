@@ -34,6 +34,8 @@ class SGD(Rule):
     In every optimiser here, a hyperparameter may be a number, a 0-d tensor or Parameter, a mapping
     from parameter names, or a function of the step.
 
+    With `v = momentum * v + grad`, the step is `lr * v`.
+
     Example:
         >>> sgd = dp.updaters.SGD(lr=0.5)
         >>> params = {"w": torch.tensor(1.0)}
@@ -94,6 +96,8 @@ def _check_nesterov(h: Any) -> None:
 
 class ASGD(Rule):
     """`torch.optim.ASGD`. The averaged weights are `state[name]["ax"]`.
+
+    Step `t`, counted from 0, has the rate `lr / (1 + lambd * lr * t)^alpha`.
 
     Example:
         >>> asgd = dp.updaters.ASGD(lr=0.5, lambd=0)
