@@ -1,5 +1,6 @@
 """Every Python example of the manual runs, and its links lead somewhere."""
 
+import inspect
 import json
 import re
 from pathlib import Path
@@ -7,6 +8,7 @@ from pathlib import Path
 import pytest
 from matplotlib import pyplot
 
+import diffparams as dp
 from tools import reference
 
 ROOT = Path(__file__).parent.parent
@@ -63,3 +65,17 @@ def test_a_notebook_is_saved_after_one_clean_run_with_small_outputs(path):
     texts = [o.get("text") or o["data"] | {"image/png": ""} for o in outputs]
     assert not re.findall(r"(?<![<\w])/\w+/\S*", json.dumps(texts)), "An output holds a path."
     assert path.stat().st_size < 200_000
+
+
+def test_every_public_function_says_what_it_returns():
+    def functions(owner):
+        named = reference.exports(owner) if inspect.ismodule(owner) else vars(owner).items()
+        for name, value in named:
+            if inspect.ismodule(value) or (inspect.isclass(value) and inspect.ismodule(owner)):
+                yield from functions(value)
+            elif inspect.isfunction(value) and value.__doc__ and not name.startswith("_"):
+                yield value
+
+    gives = [fn for fn in functions(dp) if inspect.signature(fn).return_annotation != "None"]
+    assert len(gives) > 40
+    assert [fn.__qualname__ for fn in gives if "Return" not in fn.__doc__] == []

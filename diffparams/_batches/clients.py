@@ -143,6 +143,9 @@ def clients(batches: Iterable[Any], *, separable: bool = False) -> Clients:
         separable: Promises that the loss is the plain mean of independent terms, one per example
             along axis 0, so that all examples can run together. The promise is spot-checked.
 
+    Returns:
+        A wrapper to pass as a verb's `batches`, `support` or `query`.
+
     Example:
         >>> unequal = dp.clients([torch.ones(3, 2), torch.ones(5, 2)])
         >>> dp.client_grads(lambda net, x: net(x).sum(), nn.Linear(2, 1), unequal).flat()

@@ -37,6 +37,9 @@ def micro_batches(batches: Iterable[Any], *, weights: Any = None) -> MicroBatche
         weights: A number or 0-d tensor for each piece, such as its count of examples or of tokens.
             They are normalised. Without them, the pieces must have equal shapes.
 
+    Returns:
+        A wrapper that goes wherever one batch does.
+
     Example:
         >>> x, net = torch.randn(5, 2), nn.Linear(2, 1)
         >>> def loss(net, x):

@@ -15,9 +15,12 @@ class PerStep:
 
 
 def per_step(batches: Any) -> PerStep:
-    """Mark a pytree as holding one batch per step, where a recipe would reuse one batch.
+    """Mark a pytree as holding one batch for each step. Unmarked, every step would get all of it.
 
     The time axis comes first, or second after a client or task axis.
+
+    Returns:
+        A wrapper to pass as the batch of `adapt`, `maml` or `federated_round`.
 
     Example:
         >>> batches = dp.per_step(torch.randn(5, 8, 2))  # 5 steps of 8 examples

@@ -21,6 +21,9 @@ def take(tree: Any, ids: Iterable[int] | Tensor) -> Any:
         tree: Any pytree with the clients along axis 0, such as a `stack` of models or a state.
         ids: The clients' numbers, from 0.
 
+    Returns:
+        A pytree like `tree`, each of whose tensors has the shape `[len(ids), ...]`.
+
     Example:
         >>> dp.take({"bias": torch.tensor([10, 11, 12])}, [2, 0])
         {'bias': tensor([12, 10])}
@@ -38,6 +41,9 @@ def put(tree: Any, ids: Iterable[int] | Tensor, part: Any) -> Any:
         tree: Any pytree with the clients along axis 0.
         ids: The clients' numbers, from 0, each at most once.
         part: A pytree like `take(tree, ids)`.
+
+    Returns:
+        A pytree with the structure and shapes of `tree`.
 
     Example:
         >>> dp.put(torch.zeros(3), [2, 0], torch.tensor([5.0, 7.0]))

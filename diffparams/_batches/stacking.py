@@ -22,6 +22,9 @@ def stack(trees: Iterable[Any]) -> Any:
 
     Modules become a Model. A frozen parameter that is one object in all inputs is not copied.
 
+    Returns:
+        One pytree or Model, each of whose tensors has the shape `[len(trees), ...]`.
+
     Example:
         >>> workers = dp.stack([nn.Linear(3, 2) for _ in range(5)])
         >>> workers.batch_shape, workers.params["weight"].shape
@@ -67,6 +70,9 @@ def stack(trees: Iterable[Any]) -> Any:
 def unstack(tree: Any) -> list[Any]:
     """Split a pytree along axis 0 into views: the inverse of `stack`.
 
+    Returns:
+        A list with one pytree for each entry along axis 0.
+
     Example:
         >>> dp.unstack({"x": torch.tensor([1, 2])})
         [{'x': tensor(1)}, {'x': tensor(2)}]
@@ -85,6 +91,9 @@ def detach(tree: Any) -> Any:
     Modules become Models, whose `params` are still the ones that verbs differentiate by. Frozen
     parameters are shared, and not copied.
 
+    Returns:
+        A pytree of the same structure and shapes.
+
     Example:
         >>> dp.detach(nn.Linear(1, 1)).params["bias"].requires_grad
         False
@@ -98,6 +107,9 @@ def ravel(tree: Any) -> tuple[Tensor, Callable[[Tensor], Any]]:
     """Join a pytree's tensors into one vector; also return the differentiable inverse.
 
     Of a Model or a module, only the trainable parameters go into the vector.
+
+    Returns:
+        The vector, of shape `[numbers]`, and a function from such a vector to a pytree like `tree`.
 
     Example:
         >>> vector, unravel = dp.ravel(nn.Linear(3, 2))

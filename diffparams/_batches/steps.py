@@ -63,6 +63,9 @@ def steps(source: Any, *, length: int | None = None, epochs: int = 1) -> Steps:
             needs it.
         epochs: How often to go through the source.
 
+    Returns:
+        A wrapper to pass as the batch of a verb that trains, or as the `xs` of `unroll`.
+
     Example:
         >>> loader = torch.utils.data.DataLoader(torch.randn(10, 2), batch_size=4, shuffle=True)
         >>> batches, sgd = dp.steps(loader, epochs=2), dp.updaters.SGD(0.1)

@@ -34,6 +34,9 @@ def compile(fn: Callable[P, T], *, background: bool = False) -> Callable[P, T]:
     With `background=True`, calls do not wait for the native code. They run the traced ops until it
     is ready, so their rounding can differ from run to run.
 
+    Returns:
+        A function with the arguments and results of `fn`.
+
     Example:
         >>> @dp.compile
         ... def slope(net, x):

@@ -38,6 +38,9 @@ class KFAC(torch.optim.Optimizer):
     It watches the module's calls, so the training loop is the usual one. The loss must be a mean
     over the module's predictions. All other parameters take the step of `torch.optim.SGD`.
 
+    A weight's direction is `G^-1 grad A^-1`, where `A` and `G` are the damped second moments of its
+    inputs and of its outputs' gradients (Martens and Grosse 2015, arXiv 1503.05671).
+
     Args:
         module: The module that the loop calls.
         lr: The learning rate.
@@ -129,7 +132,11 @@ class KFAC(torch.optim.Optimizer):
         self._close()
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
-        """Take one step; or raise, and change nothing, if anything in it is not finite."""
+        """Take one step; or raise, and change nothing, if anything in it is not finite.
+
+        Returns:
+            What `closure` returns, or None.
+        """
         loss = None
         with joint_if_any(self._group, "KFAC.step()", self._setting.module) as meeting:
             if closure is not None:
@@ -285,7 +292,7 @@ class KFAC(torch.optim.Optimizer):
             )
 
     def state_dict(self) -> dict[str, Any]:
-        """`torch.optim`'s entries, and `version`, `fisher`, `seed` and `blocks`."""
+        """Return `torch.optim`'s dict, with `version`, `fisher`, `seed` and `blocks`."""
         own = stored.dump(self._blocks, self._setting.fisher, self._collector.seed)
         return super().state_dict() | own
 

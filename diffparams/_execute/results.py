@@ -51,7 +51,7 @@ class ClientGrads:
         return map(weighting.at_least_single, self._rows())
 
     def flat(self) -> Tensor:
-        """Shape `[clients, parameters]`, in the order of `ravel(model)`.
+        """Return the gradients as `[clients, parameters]`, in the order of `ravel(model)`.
 
         It shares the memory of `grads`, unless they have a graph or differ in dtype.
         """
@@ -59,18 +59,18 @@ class ClientGrads:
         return torch.cat(self._rows(), dim=1) if shared is None else shared
 
     def norms(self) -> Tensor:
-        """Each client's Euclidean norm, over all parameters."""
+        """Return each client's Euclidean norm over all parameters, as `[clients]`."""
         parts = [torch.linalg.vector_norm(rows, dim=1) for rows in self._wide_rows()]
         return torch.linalg.vector_norm(torch.stack(parts), dim=0)
 
     def gram(self) -> Tensor:
-        """The inner products between clients, shape `[clients, clients]`."""
+        """Return the inner products between the clients' gradients, as `[clients, clients]`."""
         with engine.without_autocast():
             first, *rest = ((rows @ rows.mH).real for rows in self._wide_rows())
         return sum(rest, first)
 
     def cosine(self) -> Tensor:
-        """The cosines between clients; zero for a client whose gradient is zero."""
+        """Return the cosines as `[clients, clients]`. A gradient of zero has cosines of zero."""
         norms = self.norms()
         norms = torch.where(norms > 0, norms, 1)
         return self.gram() / norms[:, None] / norms
@@ -78,7 +78,10 @@ class ClientGrads:
     def sum(
         self, *, weights: Weights = None, clip: float | Tensor | None = None
     ) -> dict[str, Tensor]:
-        """The sum over clients: `clip` first bounds each one's norm, then `weights` multiplies.
+        """Add up `weights[i] * min(1, clip / |g[i]|) * g[i]` over the clients' gradients `g[i]`.
+
+        Returns:
+            A dict with the names and shapes of the parameters.
 
         Raises:
             ValueError: The gradient of a client whose weight is not zero is not finite.
@@ -88,7 +91,7 @@ class ClientGrads:
     def mean(
         self, *, weights: Weights = None, clip: float | Tensor | None = None
     ) -> dict[str, Tensor]:
-        """`sum`, with the weights scaled to add up to one."""
+        """Return the dict that `sum` gives when the weights are scaled to add up to one."""
         return self._combine(weighting.normalised(self._weights(weights)), clip)
 
     def _weights(self, weights: Weights) -> Tensor:

@@ -49,7 +49,7 @@ class Sketch:
             raise ValueError(f"size must be at most {_LARGEST:,}, not {self.size:,}.")
 
     def __call__(self, grads: Mapping[str, Tensor] | ClientGrads, *, axes: int = 0) -> Tensor:
-        """The sketches, of shape `[..., size]`, in at least single precision.
+        """Return the sketches, of shape `[..., size]`, in at least single precision.
 
         Args:
             grads: One gradient, keyed like `model.params`; or the result of `client_grads`.

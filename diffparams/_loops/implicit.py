@@ -31,6 +31,8 @@ class Implicit(Method):
     The step must be the same each time. The first carry gets no gradient, and the outputs `y` have
     none. If the loop or the linear solve has not converged, it raises.
 
+    At a fixed point `c = step(c, a)`, the derivative is `dc/da = (I - d step/dc)^-1 d step/da`.
+
     Args:
         fixed_point_tol: The largest estimated distance from the fixed point, relative to its size.
         tol: The largest relative residual of the linear solve; by default it suits the dtype.

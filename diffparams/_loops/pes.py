@@ -25,6 +25,9 @@ class PES:
     Each particle runs the loop with `args` perturbed anew in each stretch, and remembers the sum
     of its perturbations. The step need not be differentiable, and chaos does no harm.
 
+    These are persistent evolution strategies (Vicol et al. 2021, arXiv 2112.13835): the estimate is
+    the mean over the particles of `loss * sum of perturbations / sigma^2`.
+
     Args:
         step: `step(carry, x, *args) -> (carry, loss)`, with a scalar loss.
         carry: The first carry, which all particles start from.

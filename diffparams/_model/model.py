@@ -78,7 +78,7 @@ class Model:
 
     @opaque
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        """Call the module on these tensors, and drop its buffer updates."""
+        """Return the module's output on these tensors, and drop its buffer updates."""
         return self.run(lambda net: net(*args, **kwargs))[0]
 
     @opaque
@@ -109,7 +109,7 @@ class Model:
         buffers: Mapping[str, Tensor] | None = None,
         training: bool | None = None,
     ) -> Model:
-        """A Model with some tensors, or the train/eval mode, replaced.
+        """Return a Model with some tensors, or the train/eval mode, replaced.
 
         Names, shapes and devices are checked. To add or remove a client axis, replace all of
         `params` or all of `buffers` at once. `params` may also name frozen parameters.
@@ -135,11 +135,11 @@ class Model:
         raise AttributeError(f"A Model has no attribute {name!r}. {hint or ''}".rstrip())
 
     def named_parameters(self) -> Iterator[tuple[str, Tensor]]:
-        """The items of `params`. Frozen parameters are left out, so that updates skip them."""
+        """Return an iterator over the items of `params`, which leaves frozen parameters out."""
         return iter(self.params.items())
 
     def flat(self) -> Tensor:
-        """The trainable parameters as `[parameters]`, or of a stack as `[clients, parameters]`.
+        """Return the trainable weights as `[parameters]`, or a stack's as `[clients, parameters]`.
 
         It is a copy that keeps the graph, in the order of `ravel` and of `ClientGrads.flat`.
         """
@@ -152,7 +152,7 @@ class Model:
         return torch.cat([p.expand((*lead, *s)).reshape(*lead, s.numel()) for p, s in pairs], -1)
 
     def to(self, *args: Any, **kwargs: Any) -> Model:
-        """Move or cast the tensors as `nn.Module.to` does, keeping the graph."""
+        """Return a Model that is moved or cast as by `nn.Module.to`, and keeps the graph."""
 
         def convert(tensor: Tensor) -> Tensor:
             if is_differentiable(tensor):
@@ -162,7 +162,7 @@ class Model:
         return Model(self._blueprint, [convert(tensor) for tensor in self._tensors])
 
     def state_dict(self) -> dict[str, Any]:
-        """Detached tensors under exactly the module's keys, for its `load_state_dict`."""
+        """Return detached tensors under exactly the module's keys, for its `load_state_dict`."""
         return self._blueprint.build(self._tensors)[0].state_dict()
 
     def __repr__(self) -> str:
@@ -194,6 +194,9 @@ def functional(module: nn.Module | Model) -> Model:
 
     The Model shares the module's tensors, so it sees an optimiser's steps and `.backward()` reaches
     the module. The structure, the train/eval mode and what is frozen are those of this moment.
+
+    Returns:
+        A `Model` of the module's own tensors. A Model is returned as it is.
 
     Example:
         >>> net = nn.Linear(2, 1)

@@ -36,6 +36,9 @@ def tap(tensor: T, name: str) -> T:
 
     Go on with the result: a watched tensor that needs no gradient is replaced by one that does.
 
+    Returns:
+        A tensor or pytree with the values of `tensor`.
+
     Example:
         >>> y = torch.tensor(1.0)
         >>> with dp.Taps(None, ["state"]) as taps:

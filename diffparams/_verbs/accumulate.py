@@ -20,6 +20,9 @@ def accumulate(module: nn.Module | Model, grads: Mapping[str, Tensor]) -> None:
     Parameters that `grads` does not name are left alone. A zero gradient is a gradient: an
     optimiser with weight decay moves that parameter. Nothing is added unless all of `grads` fits.
 
+    Returns:
+        None. The module's `.grad` tensors are changed in place.
+
     Example:
         >>> net = nn.Linear(2, 1)
         >>> for _ in range(3):

@@ -47,6 +47,9 @@ def adapt(
     They reach the initial weights, the updater, the state, the batch and `args`. A parameter that
     the loss does not use stays as it is.
 
+    Each step is `params, state = updater.update(grads, state, params)`, with the gradient of the
+    loss at the present parameters.
+
     Args:
         loss: `loss(net, batch, *args) -> scalar`.
         model: The initial Model or module, which is not changed.
@@ -63,6 +66,10 @@ def adapt(
             With "background", calls run uncompiled until the program is ready.
         progress: Show a progress bar for each sweep.
         has_aux: Whether the loss returns `(scalar, aux)`.
+
+    Returns:
+        An `Adapted`, with the trained `model`, the updater's `state`, and `losses` of shape
+        `[steps]`.
 
     Example:
         >>> net = nn.Linear(1, 1, bias=False)

@@ -67,6 +67,10 @@ def client_grads(
         vmap: True vectorises or raises, and False loops. By default the quicker is chosen.
         progress: Show a progress bar over the clients.
 
+    Returns:
+        A `ClientGrads`. Its `grads[name]` has the shape `[clients, *parameter.shape]`, and its
+        `losses` the shape `[clients]`.
+
     Raises:
         MemoryError: The result is larger than the device's memory; see `client_stats`.
 

@@ -88,6 +88,9 @@ def client_stats(
 ) -> ClientStats:
     """Features of each client's gradient, and the sum of the gradients, in the memory of one chunk.
 
+    With client `i`'s gradient `g[i]`, the sum is that of
+    `weights[i] * min(1, clip / |g[i]|) * g[i]`.
+
     Args:
         loss: `loss(net, batch, *args) -> scalar`, on one client's batch.
         model: The weights that all clients share, or a `stack` with one model per client.
@@ -110,6 +113,10 @@ def client_stats(
         sketch: Also map each gradient by this `Sketch`.
         squares: Also add up the squared gradients, as for a diagonal Fisher matrix.
         create_graph: As in `client_grads`; so are the remaining options.
+
+    Returns:
+        A `ClientStats`. Its `losses` and `norms` have the shape `[clients]`, and each tensor of its
+        `sum` has its parameter's shape.
 
     Raises:
         ValueError: The gradient of a client whose weight is not zero is not finite.

@@ -64,6 +64,9 @@ def curvature(
         max_factor_size: A Kronecker factor of a higher order is kept diagonal.
         client_args: As in `client_grads`; so are the remaining options.
 
+    Returns:
+        A `Curvature`, whose `matvec` and `solve` take and give dicts keyed like `model.params`.
+
     Example:
         >>> def loss(net, x):
         ...     return net(x).square().sum() / 2
@@ -115,7 +118,7 @@ class Curvature:
 
     @opaque
     def matvec(self, vectors: Vectors) -> dict[str, Tensor]:
-        """The matrix times each vector."""
+        """Return the matrix times each vector, as a dict with the shapes of `vectors`."""
         with _outside("matvec()"):
             given, many = queries.stacked(vectors, self._likes, "vectors")
             if isinstance(self._matrix, Eigen):
@@ -128,11 +131,14 @@ class Curvature:
     def solve(
         self, vectors: Vectors, *, damping: float = 0.0, max_iter: int = 100, tol: float = 1e-6
     ) -> dict[str, Tensor]:
-        """The inverse of the matrix plus `damping` times the identity, applied to each vector.
+        """Solve `(matrix + damping * I) x = vector` for each vector.
 
         K-FAC and EK-FAC are inverted exactly. The other kinds run conjugate gradients from zero,
         and warn if `max_iter` iterations do not bring each relative residual down to `tol`. With
         `tol=0`, they take all of those iterations and do not warn.
+
+        Returns:
+            The solutions, as a dict with the shapes of `vectors`.
 
         Raises:
             RuntimeError: The damped matrix is indefinite; or, for K-FAC and EK-FAC, singular.

@@ -58,6 +58,9 @@ def evaluate(
             The result covers all clients, in the order of the ranks.
         args: As in `client_grads`; so are the other options.
 
+    Returns:
+        The pytree that `fn` returns, with a leading axis of clients on each tensor.
+
     Example:
         >>> def accuracy(net, batch):
         ...     x, y = batch

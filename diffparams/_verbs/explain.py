@@ -50,6 +50,9 @@ def explain(verb: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Plan:
         verb: `client_grads`, `client_stats`, `federated_round`, `maml`, `evaluate`, `adapt` or
             `unroll`.
 
+    Returns:
+        A `Plan`, which prints as a short table.
+
     Example:
         >>> def loss(net, x):
         ...     return net(x).square().mean()

@@ -102,6 +102,9 @@ def federated_round(
     A client's update is its last parameters minus its first, without the `local` ones. It goes
     through `transform` and `clip`, and the weighted mean of the updates is added to the model.
 
+    With SGD and weights that count examples, that is FedAvg (McMahan et al. 2017, arXiv
+    1602.05629).
+
     Args:
         loss: `loss(net, batch, *args) -> scalar`, on one client's batch.
         model: The weights that all clients start from, or a `stack` with one model per client.
@@ -125,6 +128,10 @@ def federated_round(
         transform: `transform(update, *client_args) -> (update, kept)`, on one client's dict.
         clip: Scale each update down to at most this norm.
         nonfinite: With "drop", a client whose result is NaN or infinite gets a weight of zero.
+
+    Returns:
+        A `Round`. Its `model` is the new global model, and its `losses` and `norms` have the shape
+        `[clients]`.
 
     Raises:
         RuntimeError: The gradient of a trainable updater, `weights` or `args` would be dropped.

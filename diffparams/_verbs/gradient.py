@@ -60,6 +60,9 @@ def gradient(
         has_aux: Whether the loss also returns a pytree to pass on.
         taps: Names, as for `Taps`, whose inputs, values and gradients to return too.
 
+    Returns:
+        A `Gradient`, with the 0-d `loss`, and `grads` with the parameters' names and shapes.
+
     Example:
         >>> def loss(net, x):
         ...     return net(x).sum()

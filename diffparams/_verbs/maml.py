@@ -87,6 +87,9 @@ def maml(
 ) -> Tasks:
     """`adapt` a model to each task's support set, and evaluate it on the query set.
 
+    This is the objective of MAML (Finn et al. 2017, arXiv 1703.03400). For one step of SGD, a
+    task's loss is `query_loss(w - lr * grad(loss(w, support)), query)`.
+
     Args:
         loss: `loss(net, batch, *args)`, on one task's batch.
         model: The initial weights that all tasks share, or a `stack` with one model per task.
@@ -109,6 +112,10 @@ def maml(
         backward: Run `losses.mean().backward()` a chunk at a time, so that memory does not grow
             with the number of tasks. The results have no graph, and the adapted models are not
             kept. If the call raises, every `.grad` is as it was.
+
+    Returns:
+        A `Tasks`. Its `losses` have the shape `[tasks]`, and its `adapted.losses` the shape
+        `[tasks, steps]`.
 
     Example:
         >>> def loss(net, batch):

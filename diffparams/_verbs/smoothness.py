@@ -20,7 +20,7 @@ from diffparams._verbs.federated_round import Round
 
 
 def smoothness(train: Callable[[Any], Any], x: Any, *, h: float = 0.1) -> Tensor:
-    """How steadily the trained weights move as `x` does: a 0-d tensor in `[-1, 1]`.
+    """Measure how steadily the trained weights move as `x` does.
 
     It trains at `x`, `x + h v` and `x + 2 h v`, with `v` standard normal, to get `a`, `b` and `c`.
     With `d = |c - a|`, the result is `sum(d * sign(b - a) * sign(c - b)) / sum(d)` (Engstrom et
@@ -32,6 +32,9 @@ def smoothness(train: Callable[[Any], Any], x: Any, *, h: float = 0.1) -> Tensor
             round, or any pytree of tensors. Of a model, the trainable parameters count.
         x: A tensor or a pytree, such as the examples' weights. `train` gets it with no graph.
         h: The size of the steps, in the units of `x`.
+
+    Returns:
+        A 0-d tensor between -1 and 1.
 
     Example:
         >>> def train(rates):

@@ -95,6 +95,10 @@ def iter_step_grads(
     A step runs only when its result is asked for. The results keep no graph, except inside a loop
     of ours, `compile` or a `torch.func` transform.
 
+    Returns:
+        An iterator of pairs `(y, grad)`. Each leaf of `grad` has the shape
+        `[*y.shape, *input.shape]`.
+
     Example:
         >>> def step(y, _):
         ...     return y**2, y**2

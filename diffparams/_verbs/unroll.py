@@ -25,7 +25,7 @@ def unroll(
     compile: Compile = False,
     progress: bool = False,
 ) -> tuple[Any, Any]:
-    """Run `carry, y = step(carry, x, *args)` over `xs`; return the last carry and the stacked `y`.
+    """Run `carry, y = step(carry, x, *args)` for each `x` of `xs`, differentiably.
 
     Args:
         step: Returns a carry with the structure, shapes and dtypes of the one it got.
@@ -39,6 +39,10 @@ def unroll(
         compile: Compile the step, once for any length.
             With "background", calls run uncompiled until the program is ready.
         progress: Show a progress bar for each sweep.
+
+    Returns:
+        The last carry, and the steps' outputs `y`, each tensor of which has the shape
+        `[steps, ...]`.
 
     Example:
         >>> rate = torch.tensor(2.0, requires_grad=True)

@@ -39,6 +39,9 @@ def norms(
         result: `ClientGrads` or its `grads`; or `ClientStats`, a `Round` or their `norms`.
         ax: The axes to draw on; by default those of a new figure.
 
+    Returns:
+        The matplotlib axes.
+
     Example:
         >>> found = dp.client_grads(lambda net, x: net(x).sum(), nn.Linear(2, 1), torch.rand(5, 2))
         >>> ax = dp.plot.norms(found)
@@ -61,6 +64,9 @@ def gram(result: ClientGrads | ClientStats | Round | Tensor, *, ax: Axes | None 
         result: `ClientGrads`, `ClientStats` from `gram=True`, a `Round` from `keep_clients=True`,
             or a Gram matrix; of at most 4096 clients. Updates are drawn as before `transform`.
         ax: The axes to draw on; by default those of a new figure.
+
+    Returns:
+        The matplotlib axes.
 
     Example:
         >>> found = dp.client_grads(lambda net, x: net(x).sum(), nn.Linear(2, 1), torch.rand(5, 2))

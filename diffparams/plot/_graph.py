@@ -38,6 +38,9 @@ def graph(loss: Tensor, *, ax: Axes | None = None, **named: Any) -> Axes:
         ax: The axes to draw on; by default those of a new figure of the right size.
         **named: Up to 32 tensors, modules, Models, updaters or pytrees of them, leaves or not.
 
+    Returns:
+        The matplotlib axes.
+
     Example:
         >>> net, lr = nn.Linear(2, 1), torch.tensor(0.1, requires_grad=True)
         >>> sgd = dp.updaters.SGD(lr)

@@ -30,6 +30,9 @@ def rollout(grads: Any, *, ax: Axes | None = None) -> Axes:
             records of one tap, such as `taps["state"]`.
         ax: The axes to draw on; by default those of a new figure.
 
+    Returns:
+        The matplotlib axes.
+
     Example:
         >>> ys, grads = dp.step_grads(lambda y, _: (y**2, y**2), torch.tensor(1.0), length=100)
         >>> ax = dp.plot.rollout(grads)

@@ -47,6 +47,9 @@ def check(
         batch: One client's batch, with no client axis.
         args: Further inputs of the loss.
 
+    Returns:
+        A `Report`. Its `ok` is the verdict, and its `problems` say what is wrong.
+
     Example:
         >>> net = nn.ModuleDict({"used": nn.Linear(2, 1), "spare": nn.Linear(2, 1, bias=False)})
         >>> report = dp.check(lambda net, x: net["used"](x).tanh().sum(), net, torch.randn(4, 2))
