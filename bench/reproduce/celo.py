@@ -24,7 +24,7 @@ from torch import Tensor, nn
 import diffparams as dp
 from bench import models
 
-STEPS, WARM_UP, DECAY = 500, 25, 0.01
+STEPS, WARM_UP, DECAY, BETAS = 500, 25, 0.01, (0.9, 0.95)
 RATES = (0.0003, 0.001, 0.003, 0.01, 0.03, 0.1)
 TUNING_SEED, SEEDS = 100, (0, 1, 2)
 CONTEXT = 64
@@ -93,33 +93,44 @@ TASKS: dict[str, Callable[[Path], Task]] = {
 }
 
 
-def adamw(params: Any, lr: float) -> torch.optim.Optimizer:
-    return torch.optim.AdamW(params, lr, (0.9, 0.95), weight_decay=DECAY, fused=True)
+class Muon(dp.Updater):
+    """Muon for what Celo treats as a matrix, kernels included, and AdamW for the rest.
+
+    torch's own Muon computes in bfloat16, which a CPU without such instructions is very slow at.
+    """
+
+    def __init__(self, lr: float, weight_decay: float) -> None:
+        super().__init__()
+        muon = dp.updaters.Muon(lr, weight_decay, adjust_lr_fn="match_rms_adamw")
+        self.rules = nn.ModuleList([dp.updaters.AdamW(lr, BETAS, weight_decay=weight_decay), muon])
+
+    @staticmethod
+    def _split(tensors: Any) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
+        matrices = {n: t.flatten(1) for n, t in tensors.items() if t.ndim > 1 and "emb" not in n}
+        return {n: t for n, t in tensors.items() if n not in matrices}, matrices
+
+    def init(self, params: Any) -> Any:
+        return [rule.init(own) for rule, own in zip(self.rules, self._split(params), strict=True)]
+
+    def update(self, grads: Any, state: Any, params: Any, **extra: Any) -> Any:
+        jobs = zip(self.rules, self._split(grads), state, self._split(params), strict=True)
+        (rest, first), (matrices, second) = (rule.update(*job) for rule, *job in jobs)
+        return {n: (rest | matrices)[n].view_as(p) for n, p in params.items()}, [first, second]
 
 
-def muon(net: nn.Module, lr: float) -> list[torch.optim.Optimizer]:
-    """torch's Muon for what Celo treats as a matrix, kernels included, and AdamW for the rest."""
-    own = {name: p for name, p in net.named_parameters() if p.ndim > 1 and "emb" not in name}
-    views = [p.detach().flatten(1) for p in own.values()]
-    optimizer = torch.optim.Muon(views, lr, DECAY, adjust_lr_fn="match_rms_adamw")
-
-    def share_grads(*_: Any) -> None:
-        for view, param in zip(views, own.values(), strict=True):
-            view.grad = param.grad.flatten(1)
-
-    optimizer.register_step_pre_hook(share_grads)
-    return [optimizer, adamw([p for name, p in net.named_parameters() if name not in own], lr)]
+def adamw(net: nn.Module, lr: float) -> torch.optim.Optimizer:
+    return torch.optim.AdamW(net.parameters(), lr, BETAS, weight_decay=DECAY, fused=True)
 
 
-def celo(make: Any, net: nn.Module, lr: float) -> list[torch.optim.Optimizer]:
-    return [dp.updaters.to_torch(make(lr, weight_decay=DECAY), net)]
+def deployed(make: Any, net: nn.Module, lr: float) -> torch.optim.Optimizer:
+    return dp.updaters.to_torch(make(lr, weight_decay=DECAY), net)
 
 
-OPTIMISERS: dict[str, Callable[[nn.Module, float], list[torch.optim.Optimizer]]] = {
-    "Celo.pretrained()": partial(celo, dp.updaters.Celo.pretrained),
-    "AdamW": lambda net, lr: [adamw(net.parameters(), lr)],
-    "Muon": muon,
-    "Celo, untrained": partial(celo, dp.updaters.Celo),
+OPTIMISERS: dict[str, Callable[[nn.Module, float], torch.optim.Optimizer]] = {
+    "Celo.pretrained()": partial(deployed, dp.updaters.Celo.pretrained),
+    "AdamW": adamw,
+    "Muon": partial(deployed, Muon),
+    "Celo, untrained": partial(deployed, dp.updaters.Celo),
 }
 
 
@@ -132,15 +143,15 @@ def train(task: Task, name: str, lr: float, seed: int, held_out: models.Batch) -
     torch.manual_seed(seed)
     net, (x, y) = task.net(), task.training
     batches = torch.randint(len(x), (STEPS, task.batch))
-    optimizers = OPTIMISERS[name](net, lr)
-    schedulers = [torch.optim.lr_scheduler.LambdaLR(own, _schedule) for own in optimizers]
+    optimizer = OPTIMISERS[name](net, lr)
+    scheduler = torch.optim.lr_scheduler.LambdaLR(optimizer, _schedule)
     start, stepping = time.process_time(), 0.0
     for rows in batches:
         net.zero_grad()
         models.cross_entropy(net, (x[rows], y[rows])).backward()
         before = time.process_time()
-        for stepped in (*optimizers, *schedulers):
-            stepped.step()
+        optimizer.step()
+        scheduler.step()
         stepping += time.process_time() - before
     times = [1000 * seconds / STEPS for seconds in (time.process_time() - start, stepping)]
     with torch.no_grad():

@@ -7,33 +7,42 @@ python -m bench.reproduce.learned_optimizer mnist --data DATA_FOLDER
 from __future__ import annotations
 
 import argparse
-import resource
+import copy
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 import diffparams as dp
 from bench import models
 
-STEPS, UNROLL = 100, 20
+STEPS, UNROLL, BATCH = 100, 20, 128
+RUNS_PER_SNAPSHOT = 20
+BLOCK = 3
 RATES = (0.001, 0.002, 0.005, 0.01, 0.02, 0.03, 0.05, 0.1, 0.2, 0.3, 0.5, 1.0, 2.0, 3.0, 5.0, 10.0)
-TUNING_SEED, TEST_SEED = 1000, 2000
+VALIDATION_SEEDS, TEST_SEEDS = range(1000, 1005), range(2000, 2020)
+RIVALS: dict[str, Any] = {
+    "Adam": torch.optim.Adam,
+    "RMSprop": torch.optim.RMSprop,
+    "SGD with momentum": partial(torch.optim.SGD, momentum=0.9),
+}
 
 
 class Problem(NamedTuple):
-    """A new network, a source of batches with a time axis, and the final score of a network."""
+    """A new network, a batch for each step, and the score of a network after the last one."""
 
     net: nn.Module
     loss: Callable[[Any, Any], Tensor]
-    batches: Callable[[int], tuple[Tensor, Tensor]]
+    batches: tuple[Tensor, Tensor]
     score: Callable[[Any], Tensor]
+
+
+Family = Callable[[], Problem]
 
 
 def _squares(net: Any, batch: tuple[Tensor, Tensor]) -> Tensor:
@@ -42,124 +51,166 @@ def _squares(net: Any, batch: tuple[Tensor, Tensor]) -> Tensor:
 
 
 def quadratics(width: int = 10, count: int = 48) -> Problem:
-    """`count` independent functions `|W theta - y|^2`, with normal `W` and `y`."""
+    """The sum of `count` independent functions `|W theta - y|^2`, with normal `W` and `y`."""
     data = torch.randn(count, width, width), torch.randn(count, width)
     net = nn.ParameterDict({"theta": 0.01 * torch.randn(count, width)})
-
-    def batches(steps: int) -> Any:
-        return tuple(tensor.expand(steps, *tensor.shape) for tensor in data)
-
+    batches: Any = tuple(tensor.expand(STEPS, *tensor.shape) for tensor in data)
     return Problem(net, _squares, batches, lambda net: _squares(net, data) / count)
 
 
 def digits(x: Tensor, y: Tensor, width: int = 20) -> Problem:
-    """An MLP with one layer of sigmoid units, on batches of 128; scored on 10,000 of its images."""
+    """An MLP with one layer of sigmoid units. It is scored on 2000 images that it did not see."""
     net = models.mlp(x.shape[1], width, 10, activation=nn.Sigmoid)
-
-    def batches(steps: int) -> Any:
-        rows = torch.randint(len(x), (steps, 128))
-        return x[rows], y[rows]
-
+    for param in net.parameters():
+        nn.init.normal_(param, std=0.001)
+    order = torch.randperm(len(x))
+    rows, unseen = order[: STEPS * BATCH].view(STEPS, BATCH), order[-2000:]
     loss = models.cross_entropy
-    return Problem(net, loss, batches, partial(loss, batch=(x[:10_000], y[:10_000])))
+    return Problem(net, loss, (x[rows], y[rows]), partial(loss, batch=(x[unseen], y[unseen])))
 
 
-def meta_train(lstm: dp.Updater, make: Callable[[], Problem], runs: int, lr: float) -> None:
+def scores(family: Family, optimise: Any, seeds: Iterable[int]) -> Tensor:
+    """The summed loss and the last score of an ordinary training loop, as `[seeds, 2]`."""
+    found = []
+    for seed in seeds:
+        with torch.random.fork_rng():
+            torch.manual_seed(seed)
+            net, loss, batches, score = family()
+        optimizer, total = optimise(net), 0.0
+        for batch in zip(*batches, strict=True):
+            optimizer.zero_grad()
+            (value := loss(net, batch)).backward()
+            optimizer.step()
+            total += value.item()
+        found.append((total, score(net).item()))
+    return torch.tensor(found).nan_to_num(float("inf"))
+
+
+class Coarse(dp.Updater):
+    """The LSTM on images whose pixels are summed in blocks, which is eight times as cheap.
+
+    A first-layer weight stands for a block of weights that move together, each with its share of
+    the gradient.
+    """
+
+    def __init__(self, lstm: dp.Updater) -> None:
+        super().__init__()
+        self.lstm = lstm
+
+    def init(self, params: Any) -> Any:
+        return self.lstm.init(params)
+
+    def update(self, grads: Any, state: Any, params: Any, **extra: Any) -> Any:
+        return self.lstm.update({**grads, "0.weight": grads["0.weight"] / BLOCK**2}, state, params)
+
+
+class Stage(NamedTuple):
+    """So many runs of meta-training, over which Adam's rate falls from the first to the last.
+
+    A first-order gradient does not see that the LSTM must first drive the hidden units apart, and
+    meta-training can unlearn that. So a snapshot that is worse than the best by more than the
+    factor `slack` is replaced by the best, as it is at the end of the stage.
+    """
+
+    updater: dp.Updater
+    family: Family
+    runs: int
+    rates: tuple[float, float]
+    slack: float = float("inf")
+
+
+def meta_train(lstm: dp.Updater, stages: list[Stage], validation: Family) -> None:
     """Each run is 100 steps on a new problem, with an update of the LSTM after every 20."""
-    optimizer = torch.optim.Adam(lstm.parameters(), lr, betas=(0.9, 0.99))
-    schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, runs, lr / 20)
-    for run in range(1, runs + 1):
-        problem = make()
-        model, state = dp.detach(problem.net), None
-        for _ in range(STEPS // UNROLL):
-            batches = dp.per_step(problem.batches(UNROLL))
-            options: Any = {"state": state, "first_order": True, "compile": True}
-            adapted = dp.adapt(problem.loss, model, lstm, batches, **options)
-            optimizer.zero_grad()
-            adapted.losses.log().mean().backward()
-            nn.utils.clip_grad_norm_(lstm.parameters(), 1.0)
-            optimizer.step()
-            model, state = dp.detach((adapted.model, adapted.state))
-        schedule.step()
-        if run % 20 == 0:
-            peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
-            print(
-                f"meta-iteration {run * STEPS // UNROLL}: score {model.run(problem.score)[0]:.3f}, "
-                f"peak {peak:.0f} MB, {time.process_time():.0f} CPU s",
-                flush=True,
-            )
+    problems, options = [validation() for _ in range(4)], {"first_order": True, "compile": True}
+
+    @torch.no_grad()
+    def summed_loss() -> float:
+        jobs = [(p.loss, dp.detach(p.net), lstm, dp.per_step(p.batches)) for p in problems]
+        losses = torch.stack([dp.adapt(*job, **options).losses.sum() for job in jobs])
+        return losses.mean().nan_to_num(float("inf")).item()
+
+    optimizer = torch.optim.Adam(lstm.parameters())
+    lowest, best = float("inf"), lstm.state_dict()
+    for updater, family, runs, (first, last), slack in stages:
+        for run in range(1, runs + 1):
+            optimizer.param_groups[0]["lr"] = first * (last / first) ** (run / runs)
+            problem = family()
+            model, state = dp.detach(problem.net), None
+            for batches in zip(*(t.split(UNROLL) for t in problem.batches), strict=True):
+                data = dp.per_step(batches)
+                adapted = dp.adapt(problem.loss, model, updater, data, state=state, **options)
+                optimizer.zero_grad()
+                adapted.losses.sum().backward()
+                nn.utils.clip_grad_norm_(lstm.parameters(), 40.0)
+                optimizer.step()
+                model, state = dp.detach((adapted.model, adapted.state))
+            if run % RUNS_PER_SNAPSHOT == 0:
+                if (found := summed_loss()) < lowest:
+                    lowest, best = found, copy.deepcopy(lstm.state_dict())
+                elif found > slack * lowest:
+                    lstm.load_state_dict(best)
+                print(f"run {run}: {found:.2f}, {time.process_time():.0f} CPU s", flush=True)
+        lstm.load_state_dict(best)
 
 
-def train(make: Callable[[], Problem], optimise: Any, steps: int, seed: int) -> float:
-    """The score after an ordinary training loop, on the problem and batches of this seed."""
-    torch.manual_seed(seed)
-    net, loss, batches, score = make()
-    optimizer = optimise(net)
-    for _ in range(steps // UNROLL):
-        for batch in zip(*batches(UNROLL), strict=True):
-            optimizer.zero_grad()
-            loss(net, batch).backward()
-            optimizer.step()
-    return score(net).nan_to_num(float("inf")).item()
-
-
-def compare(
-    title: str, lstm: Any, make: Any, rivals: tuple[str, ...], *, seeds: int, steps: int = STEPS
-) -> None:
-    """Tune each rival's rate for this very setting, then score all on seeds that none has seen."""
-
-    def scores(optimise: Any, first: int, count: int) -> Tensor:
-        return torch.tensor([train(make, optimise, steps, first + i) for i in range(count)])
+def compare(title: str, lstm: dp.Updater, validation: Family, test: Family) -> None:
+    """Tune each rival's rate for each measure apart, and score all on runs that none has seen."""
 
     def rival(name: str, lr: float) -> Any:
-        return lambda net: getattr(torch.optim, name)(net.parameters(), lr)
+        return lambda net: RIVALS[name](net.parameters(), lr)
 
-    ours = scores(partial(dp.updaters.to_torch, lstm), TEST_SEED, seeds)
-    print(f"{title}, {steps} steps, {seeds} seeds: LSTM {ours.mean():.3f} +- {ours.std():.3f}")
-    for name in rivals:
-        tuning = 2 if steps == STEPS else 1
-        lr = min(RATES, key=lambda lr: scores(rival(name, lr), TUNING_SEED, tuning).mean().item())
-        theirs = scores(rival(name, lr), TEST_SEED, seeds)
-        print(
-            f"  {name} at lr={lr}: {theirs.mean():.3f} +- {theirs.std():.3f}; "
-            f"the LSTM is lower on {int((ours < theirs).sum())} seeds",
-            flush=True,
-        )
+    ours = scores(test, partial(dp.updaters.to_torch, lstm), TEST_SEEDS)
+    tuning = {
+        name: torch.stack([scores(validation, rival(name, lr), VALIDATION_SEEDS) for lr in RATES])
+        for name in RIVALS
+    }
+    for index, measure in enumerate(("summed loss", "last score")):
+        own = ours[:, index]
+        print(f"{title}, {measure}, {len(own)} runs: LSTM {own.mean():.3f} +- {own.std():.3f}")
+        for name, table in tuning.items():
+            lr = RATES[table[..., index].mean(1).argmin()]
+            theirs = scores(test, rival(name, lr), TEST_SEEDS)[:, index]
+            print(
+                f"  {name} at lr={lr}: {theirs.mean():.3f} +- {theirs.std():.3f}; "
+                f"the LSTM is lower on {int((own < theirs).sum())} runs",
+                flush=True,
+            )
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("problem", choices=["quadratics", "mnist"])
     parser.add_argument("--data", type=Path, help="the folder that holds mnist.npz")
-    parser.add_argument(
-        "--weights", type=Path, help="load the LSTM from this file, or save it there"
-    )
+    parser.add_argument("--weights", type=Path, help="load the LSTM from here, or save it here")
     options = parser.parse_args()
     if options.problem == "mnist" and options.data is None:
         parser.error("mnist needs --data")
     torch.manual_seed(0)
     torch.set_num_threads(1)
     lstm = dp.updaters.LSTM()
-    if options.problem == "quadratics":
-        usual, wider = quadratics, partial(quadratics, 20)
-        stages: Any = [(usual, 300, 0.01)]
-    else:
+    validation: Any = quadratics
+    test, stages = validation, [Stage(lstm, quadratics, 300, (0.01, 0.001))]
+    if options.problem == "mnist":
         arrays = np.load(options.data / "mnist.npz", allow_pickle=False)
         x, y = torch.from_numpy(arrays["x_train"]) / 255, torch.from_numpy(arrays["y_train"]).long()
-        usual, wider = partial(digits, x.flatten(1), y), partial(digits, x.flatten(1), y, 40)
-        # With each 2 x 2 pixels summed, steps have the same effect on a quarter of the weights.
-        coarse = F.avg_pool2d(x, 2, divisor_override=1).flatten(1)
-        stages = [(partial(digits, coarse, y), 1000, 0.005), (usual, 40, 0.0005)]
+        parts = torch.randperm(len(x)).split([30_000, 15_000, 15_000])
+        training, validation, test = (partial(digits, x[r].flatten(1), y[r]) for r in parts)
+        blocks = BLOCK**2 * nn.functional.avg_pool2d(x[parts[0], 2:-2, 2:-2], BLOCK).flatten(1)
+        coarse = Coarse(lstm), partial(digits, blocks, y[parts[0]])
+        stages = [
+            Stage(*coarse, 700, (0.01, 0.01)),
+            Stage(*coarse, 400, (0.01, 0.005), slack=1.08),
+            Stage(lstm, training, 60, (0.003, 0.001), slack=1.08),
+        ]
     if options.weights and options.weights.exists():
         lstm.load_state_dict(torch.load(options.weights, weights_only=True))
     else:
-        for stage in stages:
-            meta_train(lstm, *stage)
+        meta_train(lstm, stages, validation)
         if options.weights:
             torch.save(lstm.state_dict(), options.weights)
-    compare(options.problem, lstm, usual, ("Adam", "RMSprop", "SGD"), seeds=8)
-    compare("twice the width", lstm, wider, ("Adam",), seeds=3)
-    compare(options.problem, lstm, usual, ("Adam",), seeds=2, steps=10 * STEPS)
+    compare(options.problem, lstm, validation, test)
+    width = 40 if options.problem == "mnist" else 20
+    compare("twice the width", lstm, partial(validation, width), partial(test, width))
     print(f"{time.process_time():.0f} CPU s")
 
 
