@@ -27,6 +27,8 @@ Rewrite = Callable[..., Any]
 R = TypeVar("R", bound=Rewrite)
 
 _RULES: dict[Any, Rewrite] = {}
+CASTS: dict[Any, Callable[[Any], Any]] = {}
+"""For each function, what autocast would do to an argument if `vmap` let it see the call."""
 OPERATORS = object()
 """Stands for all of `torch.ops`. Its entry takes such an op, and gives the rule for it or None."""
 _PLAIN = frozenset(map(type, (torch.add, Tensor.add, Tensor.shape.__get__, torch.norm)))  # type: ignore[attr-defined]
@@ -199,6 +201,8 @@ class Rewrites(TorchFunctionMode):
             raise
 
     def _call(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        if (cast := CASTS.get(func)) and engine.any_autocast() and self.batched:
+            args, kwargs = [*map(cast, args)], {name: cast(v) for name, v in kwargs.items()}
         rule = _RULES.get(func)
         if rule is None and type(func) not in _PLAIN:
             rule = _RULES[OPERATORS](func)

@@ -165,6 +165,8 @@ def _batch_norm(
     if training and running_mean is not None:
         mode.protection.check(F.batch_norm, running)
     needed = _kernel_fails(mode, input) or mode.traced or isinstance(momentum, CumulativeMomentum)
+    # On the way to cuDNN, torch asks for the memory format, which `vmap` cannot tell.
+    needed = needed or (mode.batched and not (input.is_cpu or input.is_contiguous()))
     if not (needed or _has_graph(running)) or not _is_valid(
         input, dims, training, *running, weight, bias
     ):

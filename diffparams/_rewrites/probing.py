@@ -123,7 +123,7 @@ def _slope(call: Callable[..., Any], values: list[Any], wanted: list[bool], shif
         grads = outputs and torch.autograd.grad(
             outputs, variables, seeds, create_graph=True, allow_unused=True
         )
-    terms = ((grad * _noise(grad, 5)).real.double().sum() for grad in grads if grad is not None)
+    terms = ((g * _noise(g, 5)).real.cpu().double().sum() for g in grads if g is not None)
     return sum(terms, 0 * shift.sum())
 
 
