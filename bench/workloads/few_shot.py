@@ -35,7 +35,8 @@ def conv4(device: torch.device) -> Workload:
     description = "MAML, 4 x (conv 64, BatchNorm, ReLU, pool), 8 tasks, 5-way 1-shot, 1-step"
     contenders = maml.contenders(job, has_norms=True)
     # Rounding decides a few of the ReLUs and maxima, and each one moves the gradient by a step.
-    return Workload(description, contenders, baseline="higher", tolerance=3e-3)
+    # For some seeds, the plain loop is itself 2% from its result in float64.
+    return Workload(description, contenders, baseline="higher", tolerance=3e-2)
 
 
 WORKLOADS = {"maml1": partial(sinusoids, 1), "maml5": partial(sinusoids, 5), "conv4": conv4}

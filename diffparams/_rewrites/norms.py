@@ -1,12 +1,13 @@
 """Normalisation layers.
 
 The fused kernels' backward passes treat the saved mean and variance as constants when they are
-differentiated under `vmap`, in forward mode or a third time, with no error. Built from `mean` and
+differentiated under `vmap`, in forward mode or a third time, with no error. Built from `sum` and
 `rsqrt` they are right to any order.
 """
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -32,12 +33,29 @@ def _has_graph(running: tuple[Tensor | None, ...]) -> bool:
     return any(statistic is not None and functorch.needs_grad(statistic) for statistic in running)
 
 
-def _standardised(x: Tensor, dims: list[int], eps: float) -> tuple[Tensor, Tensor, Tensor]:
+def _centred(x: Tensor, dims: list[int]) -> tuple[Tensor, Tensor, Tensor]:
+    """`x` less its mean, the mean and the variance.
+
+    The backward passes of `mean` and of a difference would divide and negate at the size of `x`.
+    """
     x = _widened(x)
-    mean = x.mean(dims, keepdim=True)
-    centred = x - mean
-    variance = (centred * centred).mean(dims, keepdim=True)
-    return centred * (variance + eps).rsqrt(), mean, variance
+    share = 1 / max(1, math.prod(x.shape[dim] for dim in dims))
+    mean = x.sum(dims, keepdim=True) * share
+    centred = x + -mean
+    return centred, mean, (centred * centred).sum(dims, keepdim=True) * share
+
+
+def _standardised(x: Tensor, dims: list[int], eps: float) -> Tensor:
+    centred, _, variance = _centred(x, dims)
+    return centred * (variance + eps).rsqrt()
+
+
+def _scaled(
+    centred: Tensor, variance: Tensor, eps: float, affine: Sequence[Any], dtype: torch.dtype
+) -> Tensor:
+    """With a weight for each channel, which joins the deviation before that meets `centred`."""
+    (weight, bias), scale = affine, (variance + eps).rsqrt()
+    return _affine(centred, scale if weight is None else scale * weight, bias, dtype)
 
 
 def _affine(x: Tensor, weight: Tensor | None, bias: Tensor | None, dtype: torch.dtype) -> Tensor:
@@ -74,7 +92,7 @@ def _layer_norm(
     if not _kernel_fails(mode, input) or not (dims := _trailing(input, normalized_shape)):
         return NotImplemented
     input = input if mode.batched else input.contiguous()  # as the kernel's result is
-    return _affine(_standardised(input, dims, eps)[0], weight, bias, _autocast_dtype(input))
+    return _affine(_standardised(input, dims, eps), weight, bias, _autocast_dtype(input))
 
 
 @rewrites(F.rms_norm, torch.rms_norm)
@@ -106,7 +124,7 @@ def _group_norm(
     needed = _kernel_fails(mode, input) or (mode.batched and not input.is_contiguous())
     if not needed or input.ndim < 2 or input.shape[1] % num_groups:
         return NotImplemented
-    groups = _standardised(input.reshape(len(input), num_groups, -1), [-1], eps)[0]
+    groups = _standardised(input.reshape(len(input), num_groups, -1), [-1], eps)
     weight, bias = _per_channel(input, weight, bias)
     return _affine(groups.reshape(input.shape), weight, bias, _autocast_dtype(input))
 
@@ -128,11 +146,11 @@ def _with_statistics(
     eps: float,
 ) -> Tensor:
     """Normalise over `dims` and update the running statistics, or normalise by them."""
-    weight, bias = _per_channel(x, *affine)
+    vectors = _per_channel(x, *affine)
     if not use_input:
         mean, variance = _per_channel(x, *running)
-        return _affine((x - mean) * (variance + eps).rsqrt(), weight, bias, x.dtype)
-    out, mean, variance = _standardised(x, dims, eps)
+        return _scaled(x - mean, variance, eps, vectors, x.dtype)
+    centred, mean, variance = _centred(x, dims)
     count = x.numel() // mean.numel()
     for buffer, new in zip(running, (mean, variance * (count / (count - 1))), strict=True):
         if buffer is not None:
@@ -140,7 +158,7 @@ def _with_statistics(
             if isinstance(momentum, CumulativeMomentum):
                 share = 1 / momentum.layer.get_buffer("num_batches_tracked").to(new.dtype)
             buffer.copy_((1 - share) * buffer + share * new.detach().mean(0).reshape(-1))
-    return _affine(out, weight, bias, x.dtype)
+    return _scaled(centred, variance, eps, vectors, x.dtype)
 
 
 def _is_valid(x: Tensor, dims: list[int], use_input: bool, *vectors: Tensor | None) -> bool:
@@ -215,7 +233,7 @@ rewrites(torch.instance_norm)(_weights_first(_instance_norm))
 
 def _statistics(x: Tensor, dims: list[int], eps: float) -> tuple[Tensor, Tensor]:
     """What a native kernel also returns: the mean and the inverse deviation, as constants."""
-    _, mean, variance = _standardised(x.detach(), dims, eps)
+    _, mean, variance = _centred(x.detach(), dims)
     return mean, (variance + eps).rsqrt()
 
 

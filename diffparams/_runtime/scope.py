@@ -13,6 +13,7 @@ from typing import Any
 
 from diffparams._runtime.accelerators import FACTORED, Accelerator
 from diffparams._torch import functorch
+from diffparams._torch.overrides import overriding
 from diffparams._tree import objects
 
 _current: contextvars.ContextVar[Scope | None] = contextvars.ContextVar(
@@ -53,6 +54,7 @@ class Scope:
         if outer is None:
             self._filters = warnings.filters
             self._filters.insert(0, _SLOW_OP_FILTER)
+            overriding.lingers = True
         else:
             self.differentiable |= outer.differentiable
             self.tracing |= outer.tracing
@@ -68,6 +70,7 @@ class Scope:
                     frame.clear()
         _current.reset(self._token)
         if self._filters is not None:
+            overriding.release()
             with contextlib.suppress(ValueError):
                 self._filters.remove(_SLOW_OP_FILTER)
         # After an exception the fallback failed too: the fault was a real bug, which speaks itself.

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple, TypeVar
 
@@ -103,19 +104,17 @@ def flat_vmap(fn: Callable[..., Sequence[Tensor]], inputs: Sequence[Tensor]) -> 
         outputs = fn(*[_functorch._add_batch_dim(tensor, 0, level) for tensor in inputs])
         return [_functorch._remove_batch_dim(tensor, level, size, 0) for tensor in outputs]
     finally:
-        _leave_levels(depth)
+        _leave_levels(depth, "vmap")
 
 
-def _leave_levels(depth: int) -> None:
-    """By depth, since Ctrl-C may have cut short the start or the end of a level inside.
+def _leave_levels(depth: int, kind: str) -> None:
+    """Leave a level of this `kind`, by depth: Ctrl-C may have cut short the end of one inside it.
 
     torch 2.11's own function for this takes two levels off for each.
     """
-    while _functorch.get_dynamic_layer_stack_depth() > depth:
-        kind = _functorch.peek_interpreter_stack().key().name
-        getattr(
-            _functorch, f"_{'func' if kind == 'Functionalize' else kind.lower()}_decrement_nesting"
-        )()
+    while (above := _functorch.get_dynamic_layer_stack_depth() - depth) > 0:
+        name = kind if above == 1 else _functorch.peek_interpreter_stack().key().name.lower()
+        getattr(_functorch, f"_{name.replace('functionalize', 'func')}_decrement_nesting")()
 
 
 def needs_grad(tensor: Tensor) -> bool:
@@ -236,7 +235,7 @@ def grad_level() -> Iterator[GradLevel]:
         with torch.enable_grad():
             yield GradLevel(level)
     finally:
-        _leave_levels(depth)
+        _leave_levels(depth, "grad")
 
 
 def has_grad_levels() -> bool:
@@ -273,4 +272,9 @@ def through_vjp(
 
 def in_legacy_vmap() -> bool:
     """Whether `is_grads_batched` or `vectorize` is mapping the running backward pass."""
-    return torch._C._dispatch_tls_is_dispatch_key_included(torch._C._dispatch_key_parse("VmapMode"))
+    return torch._C._dispatch_tls_is_dispatch_key_included(_vmap_mode())
+
+
+@functools.cache
+def _vmap_mode() -> Any:
+    return torch._C._dispatch_key_parse("VmapMode")

@@ -18,9 +18,14 @@ from diffparams._torch import private
 
 
 class _Overriding(threading.local):
-    """A context manager that may be nested."""
+    """A context manager that may be nested.
+
+    Replacing a class's member is slow. While `lingers` is set, the replacements therefore stay
+    between two blocks, where they do what torch's own do, until `release`.
+    """
 
     depth = 0
+    lingers = False
 
     def __enter__(self) -> None:
         if not self.depth:
@@ -32,7 +37,12 @@ class _Overriding(threading.local):
 
     def __exit__(self, *_: object) -> None:
         self.depth -= 1
-        if self.depth == 0:
+        if not self.lingers:
+            self.release()
+
+    def release(self) -> None:
+        self.lingers = False
+        if self.depth == 0 and threading.get_ident() in _threads:
             with _lock:
                 _threads.discard(threading.get_ident())
                 while _undo and not _threads:

@@ -14,9 +14,10 @@ _WATCHED = "diffparams.watched"
 
 def watch(value: Tensor, name: str) -> None:
     """Only a backward pass that torch would refuse anyway gets our error."""
-    if value.grad_fn is None or not scope.is_eager() or _WATCHED in value.grad_fn.metadata:
+    node: Any = value.grad_fn
+    if node is None or not scope.is_eager() or _WATCHED in node.metadata:
         return
-    value.grad_fn.metadata[_WATCHED] = True
+    node.metadata[_WATCHED] = True
     is_first = True
 
     def refuse(_: Any) -> NoReturn:
