@@ -185,8 +185,8 @@ def _bundles(residuals: list[fx.Node]) -> list[list[fx.Node]]:
     groups: dict[Any, list[fx.Node]] = {}
     for node in residuals:
         value = faking.fake_value(node)
-        small = 0 < value.numel() <= _BUNDLED and value.is_contiguous() and value.is_cpu
-        groups.setdefault(value.dtype if small else node, []).append(node)
+        small = 0 < value.numel() <= _BUNDLED and value.is_contiguous()
+        groups.setdefault((value.dtype, value.device) if small else node, []).append(node)
     # The largest first, which keeps them aligned for vector loads.
     return [sorted(g, key=lambda n: -faking.fake_value(n).numel()) for g in groups.values()]
 

@@ -158,5 +158,12 @@ def write(terms: Terms, out: Tensor, positions: Positions) -> None:
     elif out.shape[1:].numel() < thresholds.WRITTEN_ALONE:
         out[as_index(positions, out.device)] = dense(terms, out[0], len(positions))
     else:
-        for index, position in enumerate(positions):
-            write([some(term, index, index + 1) for term in terms], out, [position])
+        # A launch costs an accelerator more than a copy does, so it takes many clients at a time.
+        size = 1 if out.is_cpu else max(1, thresholds.SCATTERED_BYTES // out[0].nbytes)
+        for start in range(0, len(positions), size):
+            part = positions[start : start + size]
+            found = [some(term, start, start + len(part)) for term in terms]
+            if len(part) == 1:
+                write(found, out, part)
+            else:
+                out[as_index(part, out.device)] = dense(found, out[0], len(part))

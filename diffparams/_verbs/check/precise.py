@@ -19,12 +19,19 @@ from diffparams._transform.gradient import Loss
 
 _NARROW = (torch.float16, torch.bfloat16, torch.float32)
 _WIDER = dict.fromkeys(_NARROW, torch.float64) | {torch.complex64: torch.complex128}
+WITHOUT_FLOAT64 = {"mps"}
 
 
 def widened(value: Any) -> Any:
-    """Tensors and dtypes, alone or in a list or tuple, in double precision."""
+    """Tensors and dtypes, alone or in a list or tuple, in double precision.
+
+    What is on a device that has no such precision moves to the CPU.
+    """
     if isinstance(value, Tensor):
+        value = value.cpu() if value.device.type in WITHOUT_FLOAT64 else value
         return value.to(_WIDER[value.dtype]) if value.dtype in _WIDER else value
+    if isinstance(value, torch.device | str) and str(value).partition(":")[0] in WITHOUT_FLOAT64:
+        return torch.device("cpu")
     if type(value) in (list, tuple):
         return type(value)(map(widened, value))
     return _WIDER.get(value, value) if isinstance(value, torch.dtype) else value

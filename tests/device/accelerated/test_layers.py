@@ -10,6 +10,8 @@ from torch import nn
 from torch.testing import assert_close
 
 import diffparams as dp
+from diffparams._runtime.accelerators import FACTORED
+from diffparams._verbs.check import precise
 from tests import oracles
 
 pytestmark = pytest.mark.filterwarnings("ignore:RNN module weights are not part of single")
@@ -138,3 +140,58 @@ def test_inductors_kernels_take_inputs_at_any_address(device):
     compiled, x = dp.compile(lambda x: x.sin() + 1), torch.randn(4100, device=device)
     for start in (0, 1, 2, 3):
         assert_close(compiled(x[start : start + 4096]), x[start : start + 4096].sin() + 1)
+
+
+def test_batch_norm_of_a_channels_last_model_avoids_the_way_to_cudnn(device, monkeypatch):
+    def checked(x, *rest, kernel=torch.batch_norm):
+        assert x.is_cpu or x.is_contiguous()
+        return kernel(x, *rest)
+
+    net, x = nn.Sequential(nn.BatchNorm2d(3), nn.Conv2d(3, 2, 3)), torch.randn(2, 4, 5, 5, 3)
+    x = x.permute(0, 1, 4, 2, 3)
+    expected = oracles.plain_client_grads(loss, net, list(x))[1]
+    net = net.to(device, memory_format=torch.channels_last)
+    x = x.permute(0, 1, 3, 4, 2).to(device).permute(0, 1, 4, 2, 3)
+    dp.client_grads(loss, net, x, vmap=True)
+    monkeypatch.setattr(torch, "batch_norm", checked)
+    found = dp.client_grads(loss, net, x, vmap=True).grads
+    assert_close(found, expected, check_device=False, rtol=1e-3, atol=1e-4)
+
+
+@pytest.mark.accelerator
+def test_interleaved_clients_launch_no_more_products_than_sorted_ones(device, monkeypatch):
+    net, launches = nn.Linear(80, 80), []
+    batches = [torch.randn(2 + client % 2, 80) for client in range(20)]
+    expected = oracles.plain_client_grads(loss, net, batches)[1]
+    term = FACTORED.get().factors.Outer
+    for name in ("add_to", "dense"):
+        op = getattr(term, name)
+        monkeypatch.setattr(term, name, lambda *a, op=op, **k: launches.append(op) or op(*a, **k))
+    found = dp.client_grads(loss, net.to(device), dp.clients([x.to(device) for x in batches]))
+    assert_close(found.grads, expected, check_device=False)
+    assert len(launches) == 2
+
+
+def test_a_compiled_call_saves_its_small_residuals_as_one_tensor(device):
+    def chain(x):
+        for _ in range(6):
+            x = x.softmax(0)
+        return x.sum()
+
+    x = torch.randn(5, device=device, requires_grad=True)
+    value = dp.compile(chain)(x)
+    assert len(value.grad_fn.saved_tensors) == 1
+    assert_close(torch.autograd.grad(value, x), torch.autograd.grad(chain(x), x))
+
+
+def test_check_takes_its_differences_on_the_host_if_the_device_has_no_float64(device, monkeypatch):
+    monkeypatch.setattr(precise, "WITHOUT_FLOAT64", {device.type})
+    net, scale, seen = nn.Linear(3, 2).to(device), torch.full((2,), 2.0, device=device), set()
+
+    def scaled(net, x):
+        out = net(x) * scale + torch.ones(2, device=device)
+        seen.add((out.device.type, out.dtype))
+        return out.sin().sum()
+
+    assert dp.check(scaled, net, torch.randn(4, 3, device=device)).ok
+    assert seen == {(device.type, torch.float32), ("cpu", torch.float64)}
