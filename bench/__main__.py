@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import dataclasses
 import fnmatch
 import json
 import os
@@ -27,6 +28,7 @@ def _parser(known: Sequence[str]) -> argparse.ArgumentParser:
     add("--only", default="*", metavar="NAMES", help="contenders to run, such as 'ours*,jax'")
     add("--seconds", type=float, default=10, help="to time a workload, in 1 to 50 rounds")
     add("--cold", action="store_true", help="start from an empty compile cache")
+    add("--tf32", action="store_true", help="on a GPU, leave TF32 at each library's default")
     return parser
 
 
@@ -42,7 +44,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     except (RuntimeError, AssertionError, ImportError) as error:
         parser.error(f"--device {options.device} cannot be used: {str(error).splitlines()[0]}")
     try:
-        machine.confine(options.threads, device)
+        machine.confine(options.threads, device, tf32=options.tf32)
     except ValueError as error:
         parser.error(str(error))
 
@@ -61,6 +63,9 @@ def main(argv: Sequence[str] | None = None) -> int:
             names = [n for n in workload.contenders if any(fnmatch.fnmatch(n, p) for p in patterns)]
             if not names:
                 continue
+            if options.tf32:
+                # The contenders then round to ten bits, each in places of its own.
+                workload = dataclasses.replace(workload, tolerance=max(workload.tolerance, 0.05))
             rows = harness.measure(workload, names, device, options.seconds)
             results[name] = report.summary(workload, rows)
             if not options.json:

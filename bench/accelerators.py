@@ -17,7 +17,7 @@ from diffparams._runtime import accelerators
 JOBS = {
     "factored": ["clipped/ours", "mlp/ours", "federated-mlp/ours"],
     "cpu_matmul": ["workers/ours-compiled", "mlp/ours-compiled-out"],
-    "cpu_loop": ["maml1/ours-compiled", "unroll-adam/ours-compiled"],
+    "cpu_loop": ["maml1/ours-compiled", "maml5/ours-compiled", "unroll-adam/ours-compiled"],
     "bare_steps": ["rollout/ours", "epochs-mlp/ours"],
     "folded": ["hessian/ours"],
     "cuda_graphs": ["maml1/ours-compiled", "unroll-adam/ours-compiled"],

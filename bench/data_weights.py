@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import diffparams as dp
-from bench import models
+from bench import bergson_twin, models
 from bench.workload import Contender, Result, Run, Workload
 
 LR, BETAS, DECAY = 1e-4, (0.9, 0.999), 1e-2
@@ -127,6 +127,9 @@ def _workload(description: str, job: Job, size: int, slots: int | None, **more: 
     contenders = {
         "training": Contender(partial(training, job, size), expect=lambda r: {"loss": r["loss"]}),
         "replay": Contender(lambda: partial(replay, job)),
+        "bergson": Contender(
+            partial(bergson_twin.magic, job, lr=LR, betas=BETAS, eps=EPS, weight_decay=DECAY)
+        ),
     }
     for name, own in {"": job, **more}.items():
         run = partial(ours, own, slots)

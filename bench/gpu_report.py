@@ -35,10 +35,11 @@ class Job(NamedTuple):
     workload: str
     target: tuple[float, str] | None = None
     graphs: bool = True
+    tf32: bool = False
 
     @property
     def label(self) -> str:
-        return self.workload + ", no CUDA graphs" * (not self.graphs)
+        return self.workload + ", no CUDA graphs" * (not self.graphs) + ", default TF32" * self.tf32
 
 
 JOBS = [
@@ -48,8 +49,11 @@ JOBS = [
     Job("maml5", graphs=False),
     Job("federated"),
     Job("cnn"),
+    Job("cnn", tf32=True),
     Job("unroll-sgd"),
 ]
+PLANNED = ["mlp-64x4", "mlp-1024x512", "resnet20", "charlstm", "--verbs", "grads", "round", "maml"]
+"""On an accelerator the planner always vectorises. These show whether a loop would have won."""
 SUITES = {
     "the device's own tests": ["tests/device/accelerated", "tests/accel/device"],
     "the other tests": ["tests", "--ignore-glob", "*/device", "-m", "not cpu"],
@@ -111,6 +115,7 @@ def timed(job: Job, device: str, log: Path, deadline: float) -> tuple[list[str],
     """A row of the table, and whether none of our contenders went wrong."""
     options = ["--device", device, "--threads", str(min(4, _cores())), "--only", CONTENDERS]
     arguments = ["-m", "bench", job.workload, *options, "--seconds", "3", "--json"]
+    arguments += ["--tf32"] * job.tf32
     status = run(arguments, log, deadline, {"DIFFPARAMS_CUDA_GRAPHS": str(int(job.graphs))})
     try:
         found = json.loads(log.read_text())["workloads"][job.workload]
@@ -118,6 +123,13 @@ def timed(job: Job, device: str, log: Path, deadline: float) -> tuple[list[str],
         reason = "out of time" if status is None else f"exit status {status}"
         return [job.label, reason, "", "", "", _target(job), ""], not status
     return row(job, found), not status
+
+
+def planned(device: str, log: Path, deadline: float) -> tuple[list[str], bool]:
+    """A line for each job that was timed vectorised and looped, and whether all were right."""
+    options = ["--both", "--seconds", "0.3", "--device", device]
+    status = run(["-m", "bench.planner", *PLANNED, *options], log, deadline, {})
+    return log.read_text().splitlines() + ["The time ran out."] * (status is None), not status
 
 
 def _target(job: Job) -> str:
@@ -144,7 +156,12 @@ def row(job: Job, found: dict[str, Any]) -> list[str]:
     return [job.label, found["baseline"], *speedups, jax, _target(job), ", ".join(verdicts)]
 
 
-def markdown(device: torch.device, tests: Mapping[str, str], rows: Sequence[Sequence[str]]) -> str:
+def markdown(
+    device: torch.device,
+    tests: Mapping[str, str],
+    rows: Sequence[Sequence[str]],
+    plans: Sequence[str],
+) -> str:
     name = torch.cuda.get_device_name(device) if device.type == "cuda" else f"`{device}`, no GPU"
     header = ["workload", "compared with", "ours", "ours compiled", "best of ours over JAX"]
     table = [[*header, "target", "outcome"], ["---", "---", *["---:"] * 3, "---", "---"], *rows]
@@ -155,6 +172,7 @@ def markdown(device: torch.device, tests: Mapping[str, str], rows: Sequence[Sequ
             *(f"| {' | '.join(cells)} |" for cells in table),
             "",
             *(f"- {which.capitalize()}: {outcome}." for which, outcome in tests.items()),
+            *(["", "```text", *plans, "```"] if plans else []),
         ]
     )
 
@@ -197,13 +215,14 @@ def main(argv: Sequence[str] | None = None) -> int:
     start, options = time.monotonic(), _options(argv)
     options.logs.mkdir(parents=True, exist_ok=True)
     device, tests, rows, fine = options.device, dict.fromkeys(SUITES, "not run"), [], []
+    plans: list[str] = []
 
     def after(share: float) -> float:
         return start + share * options.seconds
 
     def record() -> str:
         """After each stage, so that a run that is killed leaves what it has found."""
-        write(options.output or PAGE, text := markdown(torch.device(device), tests, rows))
+        write(options.output or PAGE, text := markdown(torch.device(device), tests, rows, plans))
         return text
 
     def test(which: str, deadline: float) -> None:
@@ -219,13 +238,15 @@ def main(argv: Sequence[str] | None = None) -> int:
     for index, job in enumerate(JOBS):
         print(f"Timing {job.label}", file=sys.stderr)
         log = options.logs / f"bench-{index}-{job.workload}.json"
-        limit = min(
-            after(0.75 if job.target is None else 1), time.monotonic() + options.seconds / 5
-        )
+        limit = min(after(0.7 if job.target is None else 1), time.monotonic() + options.seconds / 5)
         cells, right = timed(job, device, log, limit)
         rows.append(cells)
         fine.append(right)
         record()
+    print("Timing both sides of the planner's choice", file=sys.stderr)
+    plans, right = planned(device, options.logs / "planner.log", after(0.85))
+    fine.append(right)
+    record()
     if absent := missing(SUITE_NEEDS):
         tests[others] = f"not run, for want of {', '.join(absent)}"
     else:

@@ -17,7 +17,7 @@ import torch
 _M_ARENA_MAX, _M_MMAP_THRESHOLD = -8, -3
 
 
-def confine(threads: int, device: torch.device) -> None:
+def confine(threads: int, device: torch.device, *, tf32: bool = False) -> None:
     """Hold the process to `threads` cores: JAX has no setting that limits all of its threads."""
     cores = sorted(os.sched_getaffinity(0))
     if not 1 <= threads <= len(cores):
@@ -29,7 +29,7 @@ def confine(threads: int, device: torch.device) -> None:
     os.environ["JAX_PLATFORMS"] = device.type
     os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
     # On a GPU, JAX's products and cuDNN's convolutions would otherwise round to TF32.
-    if device.type != "cpu":
+    if device.type != "cpu" and not tf32:
         os.environ["JAX_DEFAULT_MATMUL_PRECISION"] = "highest"
         torch.backends.cudnn.allow_tf32 = False
     if threads == 1:

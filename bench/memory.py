@@ -105,7 +105,11 @@ def _weigh(workload: Workload, names: list[str], calls: int) -> None:
     peaks, results = {}, {}
     for name in names:
         contender = workload.contenders[name]
-        run = contender.build()
+        try:
+            run = contender.build()
+        except ModuleNotFoundError as error:
+            print(f"  {name}: skipped, as {error.name} is not installed")
+            continue
         for _ in range(calls):
             results.pop(name, None)
             results[name], peaks[name] = machine.with_peak_bytes(run, torch.device("cpu"))

@@ -135,6 +135,13 @@ def workload(job: Job, choices: Sequence[bool | None]) -> Workload:
     return Workload("", contenders, tolerance=0.05)
 
 
+def _on(device: torch.device, case: Case) -> Case:
+    def batch(*leading: int) -> tuple[Tensor, ...]:
+        return tuple(tensor.to(device) for tensor in case.batch(*leading))
+
+    return Case(case.net.to(device), case.loss, batch)
+
+
 def main(argv: Sequence[str] | None = None) -> int:
     """Run the command line. The status is 1 if a result differs from the plain loop's."""
     known = NAMED | OTHERS
@@ -146,7 +153,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     add("--both", action="store_true", help="also time vmap=True and vmap=False")
     add("--seconds", type=float, default=5, help="to time each job (default: 5)")
     add("--memory", action="store_true", help="free memory at once: exact peaks, but slow times")
-    options, device, right = parser.parse_args(argv), torch.device("cpu"), True
+    add("--device", default="cpu", type=torch.device, help="a torch device (default: cpu)")
+    options, right = parser.parse_args(argv), True
+    device = options.device
     names = [name for name in known if any(fnmatch.fnmatch(name, p) for p in options.models)]
     if not names:
         parser.error(f"there is no such model. Choose from {', '.join(known)}.")
@@ -157,7 +166,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     print("Times are over the loop's. Peak memory includes the result, and in maml the graph.")
     for name in names:
         torch.manual_seed(0)
-        case = known[name]()
+        case = _on(device, known[name]())
         for verb in options.verbs:
             job = VERBS[verb](case, options.clients or CLIENTS[verb])
             plan, found = dp.explain(job.ours.func, *job.ours.args), workload(job, choices)

@@ -44,7 +44,13 @@ def loop(net: nn.Module, batches: Batch) -> Run:
     return run
 
 
-def pfl_round(net: nn.Module, examples: Sequence[Sequence[Tensor]], size: int, epochs: int) -> Run:
+def pfl_round(
+    net: nn.Module,
+    examples: Sequence[Sequence[Tensor]],
+    size: int,
+    epochs: int,
+    loss: peers.Loss = cross_entropy,
+) -> Run:
     """Each call is the next iteration of one simulation; only the first also evaluates."""
     from pfl import algorithm, hyperparam, metrics
     from pfl.aggregate.simulate import SimulatedBackend
@@ -53,8 +59,8 @@ def pfl_round(net: nn.Module, examples: Sequence[Sequence[Tensor]], size: int, e
     from pfl.model.pytorch import PyTorchModel
 
     central, count = copy.deepcopy(net), len(examples)
-    central.loss = lambda *batch, **_: cross_entropy(central, batch)
-    central.metrics = lambda x, y, **_: {"examples": metrics.Summed(len(x))}
+    central.loss = lambda *batch, **_: loss(central, batch)
+    central.metrics = lambda x, *_, **__: {"examples": metrics.Summed(len(x))}
     model = PyTorchModel(central, torch.optim.SGD, torch.optim.SGD(central.parameters(), 1.0))
     users = [Dataset(list(own)) for own in examples]
     federated = FederatedDataset(users.__getitem__, itertools.cycle(range(count)).__next__)

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 import diffparams as dp
 from bench import architectures, peers
 from bench.architectures import Case
-from bench.models import Batch, cross_entropy, mlp
+from bench.models import Batch, mlp
 from bench.workload import Contender, Result, Run, Workload
 from bench.workloads.rounds import LR, pfl_round
 
@@ -91,9 +91,8 @@ def epochs(
     builders = {"loop": partial(_loop, case, data, momentum, clip), "ours": lambda: ours}
     if clip is None:
         builders["ours-scaffold"] = scaffold
-    if clip is None and case.loss is cross_entropy:
         users = [list(map(torch.cat, zip(*batches, strict=True))) for batches in data]
-        builders["pfl"] = partial(pfl_round, net, users, len(case.batch()[0]), EPOCHS)
+        builders["pfl"] = partial(pfl_round, net, users, len(case.batch()[0]), EPOCHS, case.loss)
     contenders = {name: Contender(build, read=change) for name, build in builders.items()}
     description = f"{count} unequal clients, {EPOCHS * sum(map(len, data))} steps in all"
     # In a deep network rounding decides some ReLUs another way, and training spreads that.

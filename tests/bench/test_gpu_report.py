@@ -44,11 +44,13 @@ def test_a_rehearsal_tests_times_and_rewrites_only_its_part_of_the_page(tmp_path
     monkeypatch.setattr(gpu_report, "CONTENDERS", "loop,ours*")
     monkeypatch.setattr(gpu_report, "SUITES", {"own": ["tests/test_problems.py"], "others": []})
     monkeypatch.setattr(gpu_report, "SUITE_NEEDS", ["an_absent_module"])
+    monkeypatch.setattr(gpu_report, "PLANNED", ["mlp-64x4", "--verbs", "grads"])
     page = tmp_path / "page.md"
     page.write_text(f"above\n{START}\nstale\n{END}\nbelow\n")
     options = ["--device", "cpu", "--output", page, "--logs", tmp_path, "--seconds", 3000]
     assert gpu_report.main(list(map(str, options))) == 0
-    above, _, title, _, _, _, row, _, own, others, _, below = page.read_text().splitlines()
+    above, _, title, _, _, _, row, _, own, others, *plans, below = page.read_text().splitlines()
+    assert all(f"vmap={choice}: " in plans[3] for choice in (None, True, False))
     assert (above, below) == ("above", "below")
     assert "no GPU" in title
     assert row.startswith("| workers | loop | ")
