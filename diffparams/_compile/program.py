@@ -34,6 +34,7 @@ class Program:
         saved_inputs: The indices of the inputs that the backward pass reads.
         outputs: How many tensors it returns.
         size: How many nodes its graph has.
+        ops: The ops among those.
     """
 
     def __init__(self, trace: Trace, name: str) -> None:
@@ -45,8 +46,15 @@ class Program:
             trace.graph, outputs=self.outputs, cotangents=len(self.differentiable)
         )
         self.size = len(trace.graph.graph.nodes)
+        self.ops = frozenset(n.target for n in trace.graph.graph.nodes if n.op == "call_function")
         self.saved_inputs = self._partition.saved_inputs
         self._start()
+
+    def __copy__(self) -> Program:
+        """Each call may make one, and the general way takes ten times as long."""
+        new = object.__new__(Program)
+        vars(new).update(vars(self))
+        return new
 
     def _start(self) -> None:
         self._forward: list[backends.Runner] = []
@@ -84,6 +92,10 @@ class Program:
             checks = self._partition.checks
             self._forward.append(functools.partial(_checked, runner, checks) if checks else runner)
         return self._forward[0]
+
+    def known_forward(self) -> backends.Runner | None:
+        """What `forward_runner` has built, if it has."""
+        return self._forward[0] if self._forward else None
 
     def traced_results(self, tensors: list[Tensor], constants: list[Tensor]) -> list[Tensor] | None:
         """The result's tensors from the graph's own ops; None if those draw random numbers."""

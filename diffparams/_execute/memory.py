@@ -6,16 +6,12 @@ import functools
 import math
 from collections.abc import Iterable, Sequence
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from diffparams._runtime import scope
-from diffparams._runtime.memory import total
+from diffparams._runtime.memory import HUGE, on_huge_pages, total
 from diffparams._torch import functorch
-
-_HUGE = 2**22
-"""From this size NumPy asks for huge pages. Torch does not, and faults once per 4 kB."""
 
 
 def check_fits(count: int, likes: Sequence[Tensor], what: str, way_out: str) -> None:
@@ -44,11 +40,8 @@ def allocate(count: int, likes: Sequence[Tensor]) -> list[Tensor]:
     if any(like.dtype != first.dtype for like in likes):
         return [like.new_empty(count, *like.shape) for like in likes]
     width, shapes = sum(like.numel() for like in likes), [like.shape for like in likes]
-    if first.is_cpu and (size := count * width * first.element_size()) >= _HUGE:
-        raw = np.empty(size + 64, np.uint8)
-        start = -raw.ctypes.data % 64
-        flat = torch.frombuffer(raw, dtype=first.dtype, count=count * width, offset=start)
-        return columns(flat.view(count, width), shapes)
+    if first.is_cpu and count * width * first.itemsize >= HUGE:
+        return columns(on_huge_pages((count, width), (width, 1), first.dtype), shapes)
     return columns(first.new_empty(count, width), shapes)
 
 

@@ -32,6 +32,7 @@ class Demand(NamedTuple):
         in_stages: Whether clients with unequal steps can take those of one shape together.
         graphs: If each chunk is differentiated and then freed, how many passes' graphs it holds.
         differentiates: Whether it takes a gradient at all.
+        alone: If a program for one client could give that client's whole result, its steps.
     """
 
     trains: bool = False
@@ -41,6 +42,7 @@ class Demand(NamedTuple):
     in_stages: bool = False
     graphs: int | None = None
     differentiates: bool = True
+    alone: int | None = None
 
 
 class Job(NamedTuple):

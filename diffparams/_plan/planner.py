@@ -15,7 +15,7 @@ from diffparams._batches.micro_batches import has_pieces
 from diffparams._batches.mistakes import explaining_lists
 from diffparams._batches.per_step import PerStep
 from diffparams._batches.steps import Listed
-from diffparams._compile import cache
+from diffparams._compile import backends, background, cache
 from diffparams._model import trees
 from diffparams._model.model import Model, parts
 from diffparams._plan import costs, thresholds
@@ -23,7 +23,7 @@ from diffparams._plan.job import Job, Options
 from diffparams._plan.plan import Plan
 from diffparams._plan.survey import Survey, survey
 from diffparams._runtime import memory, scope
-from diffparams._runtime.accelerators import FACTORED
+from diffparams._runtime.accelerators import CPU_LOOP, FACTORED
 from diffparams._torch import engine
 
 UNCOMPILED = (
@@ -90,6 +90,31 @@ def is_one_program(job: Job, cohorts: list[Cohort]) -> bool:
     return whole and not job.demand.by_step and (job.demand.trains or (small and alike))
 
 
+def runs_each(job: Job, cohorts: list[Cohort]) -> bool:
+    """Whether a program for one client is to run for each. Their number plays no part in that."""
+    steps, (blueprint, tensors) = job.demand.alone, parts(job.model)
+    if not (steps and job.options.compile and _is_cpu(job) and can_run_each()):
+        return False
+    if job.model.batch_shape or job.options.chunk_size or isinstance(job.batches, Clients):
+        return False
+    updates = steps * len(job.model.params)
+    if steps > 1 and (steps > thresholds.ALONE_STEPS or updates > thresholds.ALONE_UPDATES):
+        return False
+    if sum(tensor.nbytes for tensor in tensors[: blueprint.frozen.stop]) > thresholds.ALONE_BYTES:
+        return False
+    found = plan(job, cohorts[0], count=thresholds.ALONE_CLIENTS)
+    return found.vectorised and found.compiled and not _CONVOLUTIONS & set(blueprint.classes)
+
+
+_CONVOLUTIONS = {nn.Conv1d, nn.Conv2d, nn.Conv3d}
+"""They stay torch's kernels, which a native loop over the clients cannot call."""
+
+
+def can_run_each() -> bool:
+    """Traced ops, which also stand in while a program is built in the background, are too slow."""
+    return bool(CPU_LOOP.get()) and backends.is_native(True) and not background.is_chosen.get()
+
+
 def looped_at_once(job: Job) -> int:
     """How many clients' results a loop stacks before it hands them on."""
     if job.demand.graphs:
@@ -109,11 +134,13 @@ def queries_at_once(job: Job, cohorts: list[Cohort]) -> int:
         found = _survey(job, cohort, len(cohort.positions))
         each = found.activations * job.like.itemsize if found else thresholds.TRIFLING_ACTIVATIONS
         largest = max(largest, each * plan(job, cohort, len(cohorts)).chunk_size)
-    budget = min(memory.total(job.like.device), 2**38) / thresholds.SHARE_OF_MEMORY
-    return max(
-        1,
-        int(min(budget, thresholds.CACHE_BYTES if _is_cpu(job) else budget) // (weights + largest)),
-    )
+    budget = min(_budget(job), thresholds.CACHE_BYTES) if _is_cpu(job) else _budget(job)
+    return max(1, int(budget // (weights + largest)))
+
+
+def _budget(job: Job) -> float:
+    """The most bytes that a chunk's forward pass may take on the job's device."""
+    return min(memory.total(job.like.device), 2**38) / thresholds.SHARE_OF_MEMORY
 
 
 def packs(job: Job) -> bool:
@@ -222,7 +249,7 @@ def _chunk_size(job: Job, found: Survey | None, count: int, factored: bool, comp
         return count
     blueprint, tensors = parts(job.model)
     each = costs.numbers_held(job, found, factored) * tensors[0].itemsize
-    budget = min(memory.total(tensors[0].device), 2**38) / thresholds.SHARE_OF_MEMORY
+    budget = _budget(job)
     if _is_cpu(job):
         # Each chunk reads all the weights, and must do enough work to pay for that.
         weights = sum(shape.numel() for shape in blueprint.shapes[: blueprint.frozen.stop])

@@ -23,6 +23,11 @@ COMPILED_CLIENTS = 32
 """Among unequal clients, a shape is compiled if this many have it."""
 UNCOMPILED_SGD_BYTES = 2**18
 """From this size of model, plain SGD on factors beats a compiled step, which copies the weights."""
+ALONE_BYTES, ALONE_CLIENTS = 2**18, 32
+"""On a CPU, a model up to this size is compiled for one client, if so many would be vectorised.
+A larger one gains more from clients that share each read of its weights."""
+ALONE_STEPS, ALONE_UPDATES = 5, 32
+"""Such a program holds up to so many steps, and steps times parameters. Each adds compile time."""
 
 # What is worth vectorising on a CPU.
 
@@ -51,6 +56,8 @@ FOLDED_QUERIES = 8
 
 WRITTEN_ALONE = 2**12
 """From so many numbers, a scattered client's gradient goes straight to its row, with no copy."""
+SCATTERED_BYTES = 2**28
+"""On an accelerator, so many bytes of such gradients are made at once, and then copied."""
 COMPILED_RESULT_BYTES = 2**22
 """A smaller result is quicker made inside the compiled call, even if that copies it once."""
 STACKED_BYTES, STACKED_CLIENTS = 2**23, 256

@@ -19,7 +19,7 @@ from diffparams._execute.gradients import Gradients, Outputs
 from diffparams._execute.results import ClientGrads, RankGrads
 from diffparams._model import trees
 from diffparams._model.model import Model, parts
-from diffparams._plan.job import Job, Options
+from diffparams._plan.job import Demand, Job, Options
 from diffparams._runtime import scope
 from diffparams._runtime.accelerators import FACTORED
 from diffparams._torch import engine, functorch
@@ -91,6 +91,8 @@ def client_grads(
     options, graph = Options(vmap, chunk_size, compile, progress), jobs.keeps_graph(create_graph)
     with torch.set_grad_enabled(graph), joint_if_any(group, "client_grads()", model) as joint:
         job = jobs.checked(joint, objective, model, batches, client_args, options)
+        if not (graph or progress or joint) and out is None:
+            job = job._replace(demand=Demand(alone=1))
         (job,) = ranks.replicated(job, {})
         likes, in_place = job.likes, scope.is_eager() and not graph
         if out is not None and not job.is_idle:
@@ -133,7 +135,9 @@ def _compiled_whole(arguments: dict[str, Any]) -> ClientGrads | None:
     if jobs.keeps_graph(False):
         return None
     with torch.no_grad():
-        if (found := whole.call(client_grads, arguments, "loss", _as_matrix)) is None:
+        job = "loss", _as_matrix
+        found = whole.for_each(client_grads, arguments, ("batches", "client_args"), *job)
+        if (found := found or whole.call(client_grads, arguments, *job)) is None:
             return None
     matrix, shapes, rest = found
     return ClientGrads(

@@ -94,6 +94,11 @@ def _plan(job: Job, cohorts: list[Cohort]) -> Plan:
             plan = Plan(True, True, False, min(count, job.options.chunk_size or count), ())
             why = ["The examples of separable clients run together, as many as fit in a chunk."]
             why += ["compile=True has no effect on separable clients."] * job.options.compile
+        elif planner.runs_each(job, cohorts):
+            why.append(
+                "One client's program serves any number of clients, in a native loop, unless the "
+                "loss draws random numbers or needs a kernel of torch's."
+            )
         elif len(cohorts) > 1:
             why.append(
                 f"The clients have {len(cohorts)} shapes, each with a plan of its own. This is "

@@ -131,11 +131,7 @@ def maml(
         return background.call(maml, locals())
     if torch.is_inference_mode_enabled():
         return inference.outside(maml, locals())
-    if (
-        compile is True
-        and steps in (None, 1)
-        and (done := whole.call(maml, locals(), checks.TRAINING_STEP))
-    ):
+    if compile is True and (done := _compiled_whole(locals())):
         return done
     objective = Objective(loss, args, None if has_aux else False, taps)  # type: ignore[arg-type]
     learner, schedule = Learner(objective, updater, first_order, proximal), Schedule(steps, method)
@@ -192,6 +188,12 @@ def maml(
 _TASKS: Any = {"name": "support", "unit": "tasks"}
 
 
+def _compiled_whole(arguments: dict[str, Any]) -> Tasks | None:
+    name, own = checks.TRAINING_STEP, ("support", "query", "client_args")
+    done = whole.for_each(maml, arguments, own, name)
+    return done or (whole.call(maml, arguments, name) if arguments["steps"] in (None, 1) else None)
+
+
 class _Lesson(NamedTuple):
     """What all tasks have in common. A chunk of so many as are `watched` shows its sweeps."""
 
@@ -218,6 +220,7 @@ def _run(job: Job, lesson: _Lesson, own: Any, steps: int | None, meta: Backward 
     by_step = watched or (options.compile and steps != 1)
     graphs = (steps or 1) + 1 if meta else None
     demand = Demand(True, True, "maml needs the gradients", by_step, graphs=graphs)
+    demand = demand._replace(alone=None if watched or meta or job.joint else steps)
     together = _adapt_and_score if by_step else _together
     work = Work(together, _adapt_and_score, (lesson,), own, checks.TRAINING_STEP)
     with scope.Scope(trains=True):

@@ -8,6 +8,7 @@ from __future__ import annotations
 import sys
 
 from diffparams._accel.cpu_loop.building import is_stored, runner
+from diffparams._accel.cpu_loop.each import for_each
 from diffparams._accel.cpu_loop.scalars import store_scalars
 from diffparams._accel.cpu_loop.scatters import BACKWARD_DECOMPOSITIONS
 from diffparams._accel.cpu_loop.sweep import BlockSweep
@@ -16,6 +17,7 @@ __all__ = [
     "BACKWARD_DECOMPOSITIONS",
     "BlockSweep",
     "available",
+    "for_each",
     "is_stored",
     "runner",
     "store_scalars",

@@ -20,6 +20,7 @@ _DRIVER = """
 #include <cstring>
 #include <ctime>
 %s
+constexpr int64_t WIDTH = %d;
 struct At {
   char* address;
   template <typename T> operator T*() const { return reinterpret_cast<T*>(address); }
@@ -31,12 +32,30 @@ extern "C" int64_t run(void (*const* kernels)(), char* const* row, int64_t rows,
   try {
     do {
       %s
-      row += %d;
+      row += WIDTH;
     } while (++done < rows && std::time(nullptr) == second);
   } catch (...) {
     return -1;
   }
   return done;
+}
+// Row `i` has the addresses `first + i * steps`. Each thread has `size` bytes of `scratch`.
+extern "C" int64_t each(void (*const* kernels)(), char* const* first, const int64_t* steps,
+                        int64_t rows, char* scratch, int64_t size, int64_t threads) {
+  const auto share = [&](int64_t thread) {
+    char* row[WIDTH];
+    for (int64_t i = rows * thread / threads; i < rows * (thread + 1) / threads; ++i) {
+      for (int64_t column = 0; column < WIDTH; ++column)
+        row[column] = first[column] + i * steps[column];
+      if (run(kernels, row, 1, scratch + thread * size) < 0) return true;
+    }
+    return false;
+  };
+  if (threads == 1) return -int64_t(share(0));
+  int64_t failed = 0;
+#pragma omp parallel for num_threads(threads) reduction(+ : failed)
+  for (int64_t thread = 0; thread < threads; ++thread) failed += share(thread);
+  return -failed;
 }
 """
 """Each graph gets its own, which calls each kernel through the type that Inductor declared."""
@@ -92,7 +111,7 @@ def write(source: str, inputs: Sequence[Tensor], results: int) -> Driver | None:
         for name in sorted(set(re.findall(r"at::(\w+)", body)))
     )
     kernels = [call.kernel for call in schedule.calls]
-    return Driver(_DRIVER % (types, body, len(inputs) + len(extents)), kernels, scratch, extents)
+    return Driver(_DRIVER % (types, len(inputs) + len(extents), body), kernels, scratch, extents)
 
 
 def _share_scratch(schedule: Schedule, placed: Collection[int]) -> dict[int, int]:

@@ -21,6 +21,8 @@ from diffparams._numerics import differs
 from diffparams._runtime.accelerators import CPU_LOOP
 from diffparams._torch import inductor
 
+_BYTES_PER_THREAD = 2**20
+
 
 class Kernels:
     """A runner that can also be given addresses: of the graph's inputs, then of its outputs.
@@ -44,11 +46,14 @@ class Kernels:
         plain: Callable[[], Runner],
     ) -> None:
         self.outputs, self.repeated = outputs, False
-        self._graph, self._plain, self._checked = graph, plain, False
+        self.graph, self._plain, self._checked = graph, plain, False
         self._kernels, self._scratch = struct.pack(f"{len(kernels)}P", *kernels), scratch
         self._driver, pointer = driver.run, ctypes.c_void_p
         self._driver.argtypes = pointer, pointer, ctypes.c_int64, pointer
-        self._driver.restype = ctypes.c_int64
+        self._each, number = driver.each, ctypes.c_int64
+        self._each.argtypes = pointer, pointer, pointer, number, pointer, number, number
+        self._driver.restype = self._each.restype = number
+        self._sizes = [extent.nbytes for extent in outputs]
 
     def __call__(self, inputs: list[Tensor]) -> Sequence[Tensor]:
         return CPU_LOOP.attempt(lambda: self._once(inputs), lambda: self._plain()(inputs))
@@ -58,7 +63,7 @@ class Kernels:
         row = inputs + outputs
         self._run(struct.pack(f"{len(row)}P", *map(Tensor.data_ptr, row)), 1)
         if not self._checked:
-            if not all(map(_is_near, outputs, self._graph.forward(*inputs))):
+            if not all(map(_is_near, outputs, self.graph.forward(*inputs))):
                 check_equal(outputs, self._plain()(list(inputs)))
             self._checked = True
         return outputs
@@ -68,6 +73,20 @@ class Kernels:
         table = np.ascontiguousarray(table, np.intp)
         while len(table):
             table = table[self._run(table.ctypes.data, len(table)) :]
+
+    def each(self, tensors: list[Tensor], steps: list[int], count: int) -> None:
+        """Run `count` independent times, on the inputs and outputs in `tensors`.
+
+        Each time, the inputs lie `steps` bytes further, and each output follows the one before.
+        """
+        steps, size = steps + self._sizes, self._scratch + -self._scratch % 64
+        work = count * (size + sum(steps))
+        threads = min(torch.get_num_threads(), count, 1 + work // _BYTES_PER_THREAD)
+        scratch = inductor.cpu_allocator()((threads * size,), (1,), torch.uint8)
+        first = struct.pack(f"{len(steps)}P", *map(Tensor.data_ptr, tensors))
+        table = struct.pack(f"{len(steps)}q", *steps)
+        if self._each(self._kernels, first, table, count, scratch.data_ptr(), size, threads) < 0:
+            raise RuntimeError("a kernel threw an exception")
 
     def _run(self, table: bytes | int, rows: int) -> int:
         scratch = inductor.cpu_allocator()((self._scratch,), (1,), torch.uint8)

@@ -141,14 +141,19 @@ void matmul(const T* a, const T* b, T* c) {
   constexpr Index ROWS = std::min<Index>(M, 48), BLOCKS = (M + ROWS - 1) / ROWS;
   prefer_huge_pages(c, BATCH * M * N * sizeof(T));
   const auto work = [&](Index begin, Index end) {
-    std::vector<T> packed(P::PACKED ? K * P::WIDTH : 0);
+    // For one small client, a call of malloc would take as long as the product.
+    constexpr Index SIZE = P::PACKED ? K * P::WIDTH : 0;
+    constexpr bool ON_STACK = SIZE * sizeof(T) <= 16384 && N >= P::V;
+    alignas(64) T stack[ON_STACK ? SIZE + 1 : 1];
+    std::vector<T> heap(ON_STACK ? 0 : SIZE);
+    T* const packed = ON_STACK ? stack : heap.data();
     const T* source = nullptr;
     for (Index job = begin; job < end; ++job) {
       const Index i = job / BLOCKS, m = job % BLOCKS * ROWS;
       const T *left = a + i * AB + m * AM, *right = b + i * BB;
       if constexpr (P::PACKED) {
-        if (source != right) P::pack(source = right, packed.data());
-        right = packed.data();
+        if (source != right) P::pack(source = right, packed);
+        right = packed;
       }
       if (m + ROWS <= M) P::template rows<ROWS>(left, right, c + (i * M + m) * N);
       else if constexpr (M % ROWS != 0) P::template rows<M % ROWS>(left, right, c + (i * M + m) * N);
