@@ -79,3 +79,19 @@ def test_every_public_function_says_what_it_returns():
     gives = [fn for fn in functions(dp) if inspect.signature(fn).return_annotation != "None"]
     assert len(gives) > 40
     assert [fn.__qualname__ for fn in gives if "Return" not in fn.__doc__] == []
+
+
+def test_links_to_sections_name_a_heading():
+    def anchors(page):
+        prose = re.sub(r"```.*?```", "", page.read_text(), flags=re.DOTALL)
+        titles = re.findall(r"^#+ (.*)", prose, re.MULTILINE)
+        return {re.sub(r"[^\w\- ]", "", title.lower()).replace(" ", "-") for title in titles}
+
+    links = [
+        (page.name, page.parent / (target or page.name), anchor)
+        for page in PAGES + NOTEBOOKS
+        for target, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#([^)]+)\)", page.read_text())
+        if page != reference.PAGE
+    ]
+    assert len(links) > 50
+    assert [link for link in links if link[2] not in anchors(link[1])] == []

@@ -48,6 +48,11 @@ def has_own_ops(tensor: Tensor) -> bool:
     return type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__
 
 
+def empty_buffers(module: torch.nn.Module) -> list[str]:
+    """The names of the module's own buffers that are None, which `named_buffers` leaves out."""
+    return [name for name, buffer in module._buffers.items() if buffer is None]
+
+
 def has_hooks(leaf: Tensor) -> bool:
     """Whether a hook has been registered on the tensor."""
     return bool(leaf._backward_hooks or leaf._post_accumulate_grad_hooks)

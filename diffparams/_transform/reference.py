@@ -16,7 +16,7 @@ from diffparams._model.blueprint import Blueprint
 from diffparams._numerics import epsilon, is_differentiable
 from diffparams._rewrites.backward import Pass
 from diffparams._runtime import generators, recording, scope
-from diffparams._torch import engine, functorch
+from diffparams._torch import engine, functorch, internals
 from diffparams._transform.aliases import Aliases
 from diffparams._tree import objects
 
@@ -106,16 +106,15 @@ def run(
         empty = [
             (f"{path}.{name}".lstrip("."), module, name)
             for path, module in net.named_modules()
-            for name, buffer in module._buffers.items()
-            if buffer is None
+            for name in internals.empty_buffers(module)
         ]
         for _ in range(times):
             own_batch = trees.map_tensors(torch.clone, batch)
             with watch, log.on():
                 out = fn(net, own_batch, *args)
         watch.read([out, *net.buffers()])
-        now = ((path, module._buffers.get(name)) for path, module, name in empty)
-        filled.update((path, buffer) for path, buffer in now if buffer is not None)
+        now = ((path, getattr(module, name, None)) for path, module, name in empty)
+        filled.update((path, buffer) for path, buffer in now if isinstance(buffer, Tensor))
         return out[0] if isinstance(out, tuple) else out
 
     try:

@@ -363,3 +363,9 @@ def test_a_node_tells_whether_its_saved_tensors_are_freed():
     (saving + bare).sum().backward()
     assert engine.is_freed(saving.grad_fn)
     assert not engine.is_freed(bare.grad_fn)
+
+
+def test_a_buffer_of_none_is_listed():
+    norm = torch.nn.BatchNorm1d(2)
+    norm.running_var = None
+    assert internals.empty_buffers(norm) == ["running_var"]
