@@ -11,6 +11,7 @@ from torch import Tensor
 
 from diffparams._rewrites.autocast import linear, lowered
 from diffparams._rewrites.mode import Rewrites, rewrites
+from diffparams._torch import engine, kernels
 
 State = tuple[Tensor, ...]
 Cell = Callable[[Tensor, Tensor, State], State]
@@ -73,6 +74,12 @@ def _runs_on_onednn(x: Tensor, initial: State) -> bool:
     return x.is_cpu and not projected and onednn.is_available() and onednn.enabled
 
 
+def _has_kernel(x: Tensor) -> bool:
+    """Autocast lowers the inputs of oneDNN's LSTM even on a CPU that then cannot run it."""
+    dtype = lowered(x.new_empty(0)).dtype if engine.any_autocast() else x.dtype
+    return dtype == x.dtype or (dtype == torch.bfloat16 and kernels.has_onednn_bfloat16())
+
+
 def _register(cell: Cell, layer_op: Any, cell_op: Any) -> None:
     @rewrites(layer_op)
     def layers(mode: Rewrites, x: Tensor, *rest: Any) -> Any:
@@ -81,7 +88,7 @@ def _register(cell: Cell, layer_op: Any, cell_op: Any) -> None:
         # cuDNN has no backward pass for a layer in eval mode. Its dropout keeps a random state of
         # its own, which a replay could not restore.
         suits_cudnn = not (dropout and depth > 1) if training else not torch.is_grad_enabled()
-        if mode.ordinary and (x.is_cpu or suits_cudnn):
+        if mode.ordinary and ((cell is not _lstm or _has_kernel(x)) if x.is_cpu else suits_cudnn):
             return NotImplemented
         sizes = None
         if packed:

@@ -7,6 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from diffparams._torch import private
+
 
 def attention(
     *tensors: Tensor, bias: Tensor | None, causal: bool, scale: float
@@ -41,3 +43,9 @@ def convolution_backward(
 def silu_backward(grad: Tensor, input: Tensor) -> Tensor:
     """`grad` times SiLU's slope at `input`, in one pass that has no derivative."""
     return torch.ops.aten.silu_backward.default(grad, input)
+
+
+def has_onednn_bfloat16() -> bool:
+    """Whether oneDNN's kernels take bfloat16 on this CPU. If torch no longer says, they do not."""
+    ask = private.find("ops.mkldnn._is_mkldnn_bf16_supported")
+    return ask is not None and bool(ask())

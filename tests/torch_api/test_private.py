@@ -19,6 +19,7 @@ from diffparams._torch import (
     functorch,
     inductor,
     internals,
+    kernels,
     legacy_vmap,
     private,
     versions,
@@ -369,3 +370,8 @@ def test_a_buffer_of_none_is_listed():
     norm = torch.nn.BatchNorm1d(2)
     norm.running_var = None
     assert internals.empty_buffers(norm) == ["running_var"]
+
+
+@pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="torch has no oneDNN")
+def test_torch_says_whether_onednn_takes_bfloat16():
+    assert kernels.has_onednn_bfloat16() is torch.ops.mkldnn._is_mkldnn_bf16_supported()
