@@ -128,7 +128,7 @@ def loader():
         (lambda: run_maml(nn.CrossEntropyLoss()), TypeError, "Wrap the criterion"),
         (lambda: run_maml(F.cross_entropy), TypeError, "Wrap the criterion"),
         (lambda: run_maml(support=dp.clients([batch(3)])), ValueError, "task 1 has no"),
-        (lambda: run_maml(support=[batch(3)] * 2, query=[batch(4)] * 2), ValueError, "with stack"),
+        (lambda: run_maml(support=[batch(3)] * 2, query=[batch(4)] * 2), ValueError, "clients"),
         (lambda: run_round([loader()]), TypeError, r"steps\(loader"),
         (lambda: run_round(dp.clients([dp.per_step(loader())])), TypeError, r"steps\(loader"),
         (

@@ -6,10 +6,12 @@ import math
 from functools import partial
 
 import torch
+import torch.nn.functional as F
 from torch import nn
 
-from bench import maml, models
-from bench.workload import Workload
+import diffparams as dp
+from bench import maml, models, peers
+from bench.workload import Contender, Result, Workload
 
 
 def sinusoids(steps: int, device: torch.device) -> Workload:
@@ -39,4 +41,38 @@ def conv4(device: torch.device) -> Workload:
     return Workload(description, contenders, baseline="higher", tolerance=3e-2)
 
 
-WORKLOADS = {"maml1": partial(sinusoids, 1), "maml5": partial(sinusoids, 5), "conv4": conv4}
+def anil(device: torch.device) -> Workload:
+    """The recipe of the manual, against a loop that also computes the features once."""
+    blocks = [(nn.Conv2d(c, 32, 3, 2, 1), nn.BatchNorm2d(32), nn.ReLU()) for c in (1, 32, 32, 32)]
+    body = nn.Sequential(*(layer for block in blocks for layer in block), nn.Flatten()).to(device)
+    head, loss, lr = nn.Linear(128, 5, device=device), models.cross_entropy, 0.1
+    net, labels = nn.ModuleList([body, head]), torch.arange(5, device=device).repeat(16, 1)
+    images = torch.randn(2, 16, 5, 1, 28, 28, device=device)
+
+    def loop() -> Result:
+        for first, second, y in zip(*images, labels, strict=True):
+            features, params = body(first), [head.weight, head.bias]
+            for _ in range(5):
+                value = F.cross_entropy(F.linear(features, *params), y)
+                grads = torch.autograd.grad(value, params, create_graph=True)
+                params = [param - lr * grad for param, grad in zip(params, grads, strict=True)]
+            (F.cross_entropy(F.linear(body(second), *params), y) / len(labels)).backward()
+        return peers.take_grads(net)
+
+    def ours() -> Result:
+        support, query = ((torch.stack([body(own) for own in x]), labels) for x in images)
+        dp.maml(loss, head, dp.updaters.SGD(lr), support, query, steps=5).losses.mean().backward()
+        return peers.take_grads(net)
+
+    contenders = {"loop": Contender(lambda: loop), "ours": Contender(lambda: ours)}
+    return Workload(
+        "ANIL, 4 x (conv 32, BatchNorm, ReLU), 16 tasks, 5-way 1-shot, 5-step", contenders
+    )
+
+
+WORKLOADS = {
+    "anil": anil,
+    "maml1": partial(sinusoids, 1),
+    "maml5": partial(sinusoids, 5),
+    "conv4": conv4,
+}

@@ -72,10 +72,16 @@ def check_loss(loss: Any, model: Model) -> None:
         )
 
 
+ONE_BATCH = (
+    "Where nothing is trained, as in evaluate(), each client needs one plain batch, such as "
+    "default_collate(list(loader.dataset)) from torch.utils.data."
+)
+
+
 def how_to_pass(value: Any) -> str:
     """The way out for an object that stands in a batch where a tensor should."""
     if isinstance(value, (DataLoader, Dataset, Iterator)):
-        return "For one step per batch, pass steps(loader) in its place."
+        return f"To train with one step per batch, pass steps(loader) in its place. {ONE_BATCH}"
     return "Convert it to a tensor, or pass it in args."
 
 

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from diffparams._batches import checks, rows
+from diffparams._batches.clients import Clients
 from diffparams._model import compare, trees
 
 
@@ -18,7 +19,8 @@ def take(tree: Any, ids: Iterable[int] | Tensor) -> Any:
     """A copy of some clients of a stacked pytree, in the order of `ids`. It keeps the graph.
 
     Args:
-        tree: Any pytree with the clients along axis 0, such as a `stack` of models or a state.
+        tree: Any pytree with the clients along axis 0, such as a `stack` of models or a state. A
+            list counts as a pytree too, so each of its items must hold all the clients.
         ids: The clients' numbers, from 0.
 
     Returns:
@@ -29,7 +31,7 @@ def take(tree: Any, ids: Iterable[int] | Tensor) -> Any:
         {'bias': tensor([12, 10])}
     """
     tensors, skeleton = trees.split(tree, as_models=True)
-    chosen = _checked(ids, checks.axis_length(tensors, skeleton, "tree", "clients"))
+    chosen = _checked(ids, _count(tree, tensors, skeleton))
     pairs = zip(tensors, skeleton.mapped(tensors), strict=True)
     return skeleton.fill([t[rows.as_index(chosen, t.device)] if own else t for t, own in pairs])
 
@@ -50,7 +52,7 @@ def put(tree: Any, ids: Iterable[int] | Tensor, part: Any) -> Any:
         tensor([7., 0., 5.])
     """
     tensors, skeleton = trees.split(tree, as_models=True)
-    chosen = _checked(ids, checks.axis_length(tensors, skeleton, "tree", "clients"))
+    chosen = _checked(ids, _count(tree, tensors, skeleton))
     for twice in (number for number, count in collections.Counter(chosen).items() if count > 1):
         raise ValueError(f"ids has {twice} more than once, and put() would lose all but one.")
     new, shape = trees.split_like(part, skeleton.spec, as_models=True)
@@ -68,6 +70,18 @@ def put(tree: Any, ids: Iterable[int] | Tensor, part: Any) -> Any:
         if not (stacked or own is old or torch.equal(own, old)):
             raise ValueError(f"{path} differs from that of tree, whose clients all share it.")
     return rows.replaced(skeleton.fill(tensors), chosen, shape.fill(new))
+
+
+def _count(tree: Any, tensors: list[Tensor], skeleton: trees.Skeleton) -> int:
+    try:
+        return checks.axis_length(tensors, skeleton, "tree", "clients")
+    except (TypeError, ValueError) as error:
+        if not isinstance(tree, list | Clients):
+            raise
+        raise type(error)(
+            "tree must hold tensors with the clients along axis 0. If you have a list with an item "
+            "for each client, pick from it with [items[i] for i in ids]."
+        ) from error
 
 
 def _checked(ids: Any, count: int) -> list[int]:

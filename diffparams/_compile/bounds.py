@@ -102,11 +102,11 @@ def _is_data(index: fx.Node) -> bool:
     return False
 
 
-def _source(operands: list[inductor.Operand], low: int, size: int, skipped: int) -> tuple[str, str]:
+def _source(operands: list[inductor.Operand], low: int, size: int, skipped: int) -> str:
     ((_, shape, strides, offset),) = operands
     loops = "".join(f"for (long i{d} = 0; i{d} < {n}; ++i{d}) " for d, n in enumerate(shape))
     place = " + ".join([str(offset), *(f"i{d} * {step}" for d, step in enumerate(strides))])
-    return _INCLUDE, (
+    return (
         f"bool bad = false; {loops}{{ const auto v = *out++ = in0[{place}]; "
         f"bad |= (v < {low} || v >= {size}) && v != {skipped}LL; }} "
         f'if (bad) throw std::runtime_error("index out of bounds for size {size}");'
@@ -122,6 +122,5 @@ def _in_range() -> Any:
 
     op = torch.library.custom_op("diffparams::in_range", copy, mutates_args=())
     op.register_fake(lambda index, *_: index.new_empty(index.shape))
-    inductor.declare(_INCLUDE)
-    inductor.lower_to_cpp(torch.ops.diffparams.in_range.default, _source)
+    inductor.lower_to_cpp(torch.ops.diffparams.in_range.default, _INCLUDE, _source)
     return torch.ops.diffparams.in_range.default

@@ -21,14 +21,13 @@ from diffparams._execute.executor import Chunk, Route
 from diffparams._execute.gradients import Outputs
 from diffparams._loops import unroll
 from diffparams._loops.loop import Loop, Method, like_first
-from diffparams._model import binding, trees
+from diffparams._model import binding, sharing, trees
 from diffparams._model.model import Model, parts, with_tensors
 from diffparams._model.worker import Worker
 from diffparams._plan.job import Job
 from diffparams._runtime import scope
 from diffparams._runtime.accelerators import BARE_STEPS
 from diffparams._taps import probe
-from diffparams._torch import functorch
 from diffparams._torch.overrides import overriding
 from diffparams._transform.gradient import Objective, differentiate
 from diffparams._transform.vectorise import vmapped
@@ -87,10 +86,7 @@ class Carry(NamedTuple):
 
     def apart(self, initial: Model) -> Carry:
         """With copies of the tensors that no step has replaced, which may be the module's own."""
-        held = set(map(functorch.storage_id, parts(initial)[1]))
-        params, buffers = (
-            [t.clone() if functorch.storage_id(t) in held else t for t in own] for own in self[:2]
-        )
+        params, buffers = (sharing.apart(own, parts(initial)[1]) for own in self[:2])
         return Carry(params, buffers, self.state)
 
 

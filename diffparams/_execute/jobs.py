@@ -88,7 +88,10 @@ def with_stacked(job: Job, tree: Any, name: str, unit: str = "clients") -> Job:
     """`tree` has an entry for each client, and so says how many a generator must give."""
     tensors, skeleton = trees.split(tree)
     if not any(skeleton.mapped(tensors)):
-        raise ValueError(f"{name} has no axis for the {unit}. Pass what they all share in args.")
+        raise ValueError(
+            f"{name} has no axis for the {unit}. Turn a list of their numbers into a tensor with "
+            "torch.tensor(), and pass what they all share in args."
+        )
     count = checks.axis_length(tensors, skeleton, name, unit, expected=job.expected)
     if job.joint is not None:
         job.joint.own(tree)

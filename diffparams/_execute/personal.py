@@ -41,7 +41,10 @@ def with_local(model: Model, local: Mapping[str, Tensor] | None, batches: Any) -
         tensors[slot] = given
     count = _count(model, batches)
     expected = None if count is None else (count, "batches")
-    checks.axis_length(*trees.split(dict(local)), "local", "clients", expected=expected)
+    try:
+        checks.axis_length(*trees.split(dict(local)), "local", "clients", expected=expected)
+    except ValueError as error:
+        raise ValueError(f"{error} To pick these clients' rows, pass take(local, ids).") from None
     checks.check_devices(model=model, local=dict(local))
     return Model(blueprint, tensors)
 

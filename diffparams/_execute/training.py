@@ -15,12 +15,12 @@ from diffparams._execute.executor import Chunk, Route, Work
 from diffparams._execute.gradients import Outputs
 from diffparams._execute.inner import Carry, Learner, Schedule
 from diffparams._loops.reverse import Reverse
-from diffparams._model import compare, trees
+from diffparams._model import compare, sharing, trees
 from diffparams._numerics import is_differentiable
 from diffparams._plan.job import Demand, Job
 from diffparams._runtime import scope
 from diffparams._runtime.accelerators import FACTORED
-from diffparams._torch import engine, functorch
+from diffparams._torch import engine
 from diffparams._transform.gradient import Objective, evaluate
 from diffparams._transform.vectorise import vmapped
 from diffparams.updaters._sgd import SGD
@@ -82,11 +82,9 @@ def _in_stages(
 def _overwrite(views: Carry, new: Carry) -> None:
     """A new tensor may be its view itself, or another: a state may keep the last weights."""
     targets, sources = trees.split(views)[0], trees.split(new)[0]
-    held = set(map(functorch.storage_id, targets))
     pairs = [pair for pair in zip(targets, sources, strict=True) if pair[0] is not pair[1]]
-    for target, source in [
-        (t, s.clone() if functorch.storage_id(s) in held else s) for t, s in pairs
-    ]:
+    copies = sharing.apart((source for _, source in pairs), targets)
+    for (target, _), source in zip(pairs, copies, strict=True):
         target.copy_(source)
 
 

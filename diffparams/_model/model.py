@@ -246,7 +246,8 @@ def check_single(model: Model, verb: str) -> None:
 def named_tensors(given: Any, what: str) -> Mapping[str, Tensor]:
     """`given`, if it maps names to tensors."""
     if not isinstance(given, Mapping):
-        raise TypeError(f"{what} must map names to tensors, not be a {type(given).__name__}.")
+        hint = " Pass its .grads." * hasattr(given, "grads")
+        raise TypeError(f"{what} must map names to tensors, not be a {type(given).__name__}.{hint}")
     for name, value in given.items():
         if not isinstance(value, Tensor):
             raise TypeError(f"{what} must be tensors, but {name!r} is a {type(value).__name__}.")

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import torch
 from torch import Tensor, nn
@@ -21,6 +21,12 @@ def overlapping(tensors: Sequence[Tensor]) -> list[tuple[int, int]]:
             groups.setdefault(functorch.storage_id(tensor), []).append(index)
     pairs = (pair for group in groups.values() for pair in itertools.combinations(group, 2))
     return [(a, b) for a, b in pairs if _overlap(tensors[a], tensors[b])]
+
+
+def apart(tensors: Iterable[Tensor], others: Iterable[Tensor]) -> list[Tensor]:
+    """The tensors, with a copy in place of each that has the storage of one of the `others`."""
+    held = set(map(functorch.storage_id, others))
+    return [t.clone() if functorch.storage_id(t) in held else t for t in tensors]
 
 
 def _span(tensor: Tensor) -> tuple[int, int]:

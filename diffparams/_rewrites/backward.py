@@ -17,13 +17,13 @@ from torch.overrides import TorchFunctionMode
 
 from diffparams._numerics import added
 from diffparams._rewrites.mode import Rewrites, rewrites
+from diffparams._rewrites.protection import SET_GRAD
 from diffparams._runtime import scope
 from diffparams._torch import engine, functorch, graphs
 
 _running: contextvars.ContextVar[Pass | None] = contextvars.ContextVar(
     "diffparams.pass", default=None
 )
-_SET_GRAD = Tensor.grad.__set__  # type: ignore[union-attr]
 _CUTS = {
     *(Tensor.detach, torch.detach, Tensor.data.__get__, Tensor.item, Tensor.tolist, Tensor.numpy),  # type: ignore[attr-defined]
     *(Tensor.__float__, torch.autograd.grad, engine.SET_GRAD_ENABLED),
@@ -135,7 +135,7 @@ class _Watching(TorchFunctionMode):
         if func in (Tensor.backward, torch.autograd.backward):
             if _redirected(*args, **kwargs) is None:
                 return None
-        elif func == _SET_GRAD and (running := _running.get()) is not None:
+        elif func == SET_GRAD and (running := _running.get()) is not None:
             running.filled.add(id(args[0]))
         return func(*args, **kwargs)
 

@@ -128,6 +128,25 @@ def _convolve(x: Tensor, w: Tensor, bias: Tensor | None, options: tuple[Any, ...
     return out if bias is None else out + bias.view(-1, *[1] * (w.ndim - 2))
 
 
+_NAMES = (
+    ("input", "weight", "bias", "stride", "padding", "dilation", "groups"),
+    ("input", "weight", "bias", "stride", "padding", "output_padding", "groups", "dilation"),
+)
+
+
+def named(transposed: bool, args: Any, kwargs: Any) -> dict[str, Any]:
+    """The arguments of one of `F`'s convolutions."""
+    return dict(zip(_NAMES[transposed], args, strict=False), **kwargs)
+
+
+def sizes(given: dict[str, Any], rank: int) -> list[tuple[Any, ...]]:
+    """The stride, padding, dilation and output padding, each with an entry for every axis."""
+    defaults = {"stride": 1, "padding": 0, "dilation": 1, "output_padding": 0}
+    values = (given.get(name, default) for name, default in defaults.items())
+    found = (tuple(v) if isinstance(v, (tuple, list)) else (v,) for v in values)
+    return [own * rank if len(own) == 1 else own for own in found]
+
+
 def _standard(function: Any, args: Any, kwargs: Any) -> tuple[Any, ...] | None:
     """A call's input, weight, bias and options, or None for one that the kernel should judge."""
     if function is torch.convolution and len(args) == 9:
@@ -135,19 +154,15 @@ def _standard(function: Any, args: Any, kwargs: Any) -> tuple[Any, ...] | None:
     if function not in _RANKS:
         return None
     rank, transposed = _RANKS[function]
-    names = ["input", "weight", "bias", "stride", "padding"]
-    names += ["output_padding", "groups", "dilation"] if transposed else ["dilation", "groups"]
-    given: Any = dict(zip(names, args, strict=False), **kwargs)
-    x, w, bias = (given.get(name) for name in names[:3])
-    if len(given) != len(args) + len(kwargs) or given.keys() - names or not _is_usual(x, w, bias):
+    given = named(transposed, args, kwargs)
+    x, w, bias = (given.get(name) for name in ("input", "weight", "bias"))
+    if (
+        len(given) != len(args) + len(kwargs)
+        or given.keys() - _NAMES[transposed]
+        or not _is_usual(x, w, bias)
+    ):
         return None
-
-    def each(name: str, default: int) -> tuple[Any, ...]:
-        value = given.get(name, default)
-        values = tuple(value) if isinstance(value, (tuple, list)) else (value,)
-        return values * rank if len(values) == 1 else values
-
-    stride, dilation, padding = each("stride", 1), each("dilation", 1), each("padding", 0)
+    stride, padding, dilation, extra = sizes(given, rank)
     if w.ndim != rank + 2 or not len(stride) == len(dilation) == len(padding) == rank:
         return None
     if isinstance(padding[0], str):
@@ -158,7 +173,7 @@ def _standard(function: Any, args: Any, kwargs: Any) -> tuple[Any, ...] | None:
         padding = tuple(span // 2 for span in spans)
         if any(span % 2 for span in spans):
             x = F.pad(x, [side for span in reversed(spans) for side in (0, span % 2)])
-    options = stride, padding, dilation, transposed, each("output_padding", 0)
+    options = stride, padding, dilation, transposed, extra
     return x, w, bias, (*options, given.get("groups", 1))
 
 

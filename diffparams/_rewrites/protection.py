@@ -15,7 +15,7 @@ _OPERATORS = "add sub mul truediv floordiv pow mod and or xor lshift rshift matm
 _WRITING_OPERATORS = {"__set__", "__setitem__", *(f"__i{op}__" for op in _OPERATORS.split())}
 _METADATA = {"__set__", "requires_grad_", "detach_", "t_", "transpose_", "squeeze_", "unsqueeze_"}
 _FIRST = ("input", "self", "tensor", "x")
-_SET_GRAD = Tensor.grad.__set__  # type: ignore[union-attr]
+SET_GRAD = Tensor.grad.__set__  # type: ignore[union-attr]
 
 
 @functools.lru_cache(maxsize=4096)
@@ -73,7 +73,7 @@ class Protection:
         for tensor in tensors:
             if (name := self.name_of(tensor)) is None:
                 continue
-            if function == _SET_GRAD and any(tensor is p for p in self._trainable):
+            if function == SET_GRAD and any(tensor is p for p in self._trainable):
                 continue
             # A view's shape and flags are its own; only its values are the parameter's.
             what = function.__name__.partition(".")[0]

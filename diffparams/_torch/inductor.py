@@ -58,16 +58,19 @@ class Operand(NamedTuple):
     offset: int
 
 
-def lower_to_cpp(op: Any, source: Callable[..., tuple[str, str]]) -> None:
+def lower_to_cpp(op: Any, declarations: str, source: Callable[..., str]) -> None:
     """Have Inductor's C++ wrapper run `op` as inline C++, with no call into torch.
 
-    `source(operands, *other_args)` gives declarations, and a body that reads the pointers `in0`,
-    `in1`, ... and fills the contiguous `out`. All have one dtype.
+    `source(operands, *other_args)` gives a body that reads the pointers `in0`, `in1`, ... and fills
+    the contiguous `out`. All have one dtype. The `declarations` go before it.
     """
     from torch._inductor import ir
     from torch._inductor.codegen.cpp_utils import DTYPE_TO_CPP
     from torch._inductor.lowering import register_lowering
     from torch._inductor.virtualized import V
+
+    # Code from Inductor's cache is not generated anew, and its `preamble` needs them all the same.
+    _declarations.add(declarations)
 
     def operand(node: Any) -> Operand:
         layout = node.get_layout()
@@ -77,7 +80,7 @@ def lower_to_cpp(op: Any, source: Callable[..., tuple[str, str]]) -> None:
     class Inline(ir.ExternKernelOut):
         def codegen(self, wrapper: Any) -> None:
             inputs: Any = self.inputs
-            declarations, body = source([operand(node) for node in inputs], *self.constant_args)
+            body = source([operand(node) for node in inputs], *self.constant_args)
             pointer = f"{DTYPE_TO_CPP[self.get_dtype()]}*"
             if body not in wrapper.src_to_kernel:
                 name = wrapper.src_to_kernel[body] = f"inline_{wrapper.next_kernel_suffix()}"
@@ -140,11 +143,6 @@ def load_cpp(source: str, *flags: str) -> ctypes.CDLL:
 
     with config.patch(_UNPROBED):
         return CppCodeCache.load(source, "cpu", extra_flags=flags)
-
-
-def declare(declarations: str) -> None:
-    """Make them known to `preamble`. Code from the cache is not generated anew."""
-    _declarations.add(declarations)
 
 
 def preamble(wrapper: str) -> str:

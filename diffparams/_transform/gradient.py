@@ -10,10 +10,11 @@ from typing import Any, NamedTuple, Protocol
 import torch
 from torch import Tensor
 
+from diffparams._batches import checks
 from diffparams._batches.micro_batches import MicroBatches
 from diffparams._batches.per_step import PerStep
 from diffparams._batches.steps import Steps
-from diffparams._model import binding, trees
+from diffparams._model import binding, sharing, trees
 from diffparams._model import model as models
 from diffparams._model.model import Model
 from diffparams._model.worker import Worker
@@ -132,8 +133,8 @@ def evaluate(
 
 def called(fn: Loss, model: Model, batch: Any, args: tuple[Any, ...], worker: Worker | None) -> Any:
     """Whatever `fn` returns, where no gradient follows."""
-    if isinstance(batch, (MicroBatches, PerStep)):
-        raise TypeError("evaluate() takes one plain batch for each client. Join the pieces.")
+    if isinstance(batch, (MicroBatches, PerStep, Steps)):
+        raise TypeError(f"evaluate() takes no steps or pieces. {checks.ONE_BATCH}")
     call, copy = _call(fn, batch, args, True), None if worker is None else worker.holding(model)
     with scope.Scope():
         try:
@@ -268,9 +269,8 @@ def _apart(aux: Any, model: Model) -> Any:
     if aux is None:
         return None
     blueprint, tensors = models.parts(model)
-    held = set(map(functorch.storage_id, tensors[: blueprint.frozen.stop]))
     found, skeleton = trees.split(aux)
-    return skeleton.fill([t.clone() if functorch.storage_id(t) in held else t for t in found])
+    return skeleton.fill(sharing.apart(found, tensors[: blueprint.frozen.stop]))
 
 
 def _backward(

@@ -14,6 +14,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from diffparams._rewrites import convolution
 from diffparams._torch import engine
 
 
@@ -181,22 +182,13 @@ def _addmm(
 
 
 def _convolution(rank: int, transposed: bool) -> Callable[..., Any]:
-    names = ["input", "weight", "bias", "stride", "padding"]
-    names += ["output_padding", "groups", "dilation"] if transposed else ["dilation", "groups"]
-
     def read(uses: Uses, *args: Any, **kwargs: Any) -> Any:
-        given = dict(zip(names, args, strict=False), **kwargs)
+        given = convolution.named(transposed, args, kwargs)
         input: Any = given.get("input")
         slot = uses.slot_of(given.get("weight"))
         if slot is None or not _dense(input) or input.ndim - rank not in (1, 2):
             return NotImplemented
-
-        def each(name: str, default: int) -> tuple[int, ...]:
-            value = given.get(name, default)
-            values = tuple(value) if isinstance(value, (tuple, list)) else (value,)
-            return values * rank if len(values) == 1 else values
-
-        stride, dilation, padding = each("stride", 1), each("dilation", 1), each("padding", 0)
+        stride, padding, dilation, extra = convolution.sizes(given, rank)
         if isinstance(padding[0], str):
             kernel = zip(given["weight"].shape[2:], dilation, strict=False)
             spans = [(size - 1) * gap * (padding[0] == "same") for size, gap in kernel]
@@ -204,7 +196,6 @@ def _convolution(rank: int, transposed: bool) -> Callable[..., Any]:
             if transposed or not unit or any(span % 2 for span in spans):
                 return NotImplemented
             padding = tuple(span // 2 for span in spans)
-        extra = each("output_padding", 0)
         op = Convolution(stride, padding, dilation, transposed, extra, given.get("groups", 1))
         alone = input.ndim == rank + 1
         out = uses._offer(op, slot, input[None] if alone else input, given.get("bias"))

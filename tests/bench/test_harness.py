@@ -122,7 +122,7 @@ def test_workloads_are_discovered():
 def toy_command(monkeypatch):
     toy = Workload("toy", {"loop": giving(1.0), "peer": giving(1.0), "ours": giving(math.nan)})
     monkeypatch.setattr(command, "discover", lambda: {"toy": lambda device: toy})
-    monkeypatch.setattr(machine, "confine", lambda threads, device: None)
+    monkeypatch.setattr(machine, "confine", lambda threads, device, tf32: None)
     return lambda *argv: command.main(["--seconds", "0", *argv])
 
 

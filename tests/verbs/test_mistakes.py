@@ -8,6 +8,7 @@ import torch.nn.functional as F
 import transformers
 from torch import nn
 from torch.testing import assert_close
+from torch.utils.data import DataLoader, TensorDataset, default_collate
 
 import diffparams as dp
 from diffparams.methods import Checkpoint, Forward
@@ -150,3 +151,29 @@ def test_from_torch_refuses_the_zero_rate_of_a_warm_up(net):
     adamw, state = dp.updaters.from_torch(optimizer, net, lr=lambda step: 0.1 * step / 10)
     losses = dp.adapt(loss, net, adamw, batch(5), steps=3, state=state).losses
     assert losses[0] == losses[1] > losses[2]
+
+
+@pytest.mark.parametrize("wrap", [lambda loader: loader, dp.steps, dp.micro_batches])
+def test_evaluate_is_told_at_once_to_join_a_loaders_batches(wrap, net):
+    loader = DataLoader(TensorDataset(*batch(4)), batch_size=2)
+    with pytest.raises(TypeError, match=r"default_collate\(list\(loader.dataset\)\)"):
+        dp.evaluate(loss, net, dp.clients([wrap(loader)]))
+    found = dp.evaluate(loss, net, dp.clients([default_collate(list(loader.dataset))]))
+    assert_close(found[0], loss(net, loader.dataset.tensors))
+
+
+@pytest.mark.parametrize(
+    "make", [lambda: [3, 5], lambda: [batch(3), batch(5)], lambda: dp.clients([batch(3)])]
+)
+def test_take_says_how_to_pick_from_a_list(make):
+    with pytest.raises((TypeError, ValueError), match=r"\[items\[i\] for i in ids\]"):
+        dp.take(make(), [0])
+
+
+def test_lists_results_and_whole_stacks_are_told_what_they_should_be(net):
+    with pytest.raises(ValueError, match=r"torch\.tensor\(\)"):
+        dp.evaluate(loss, net, batch(2, 3), client_args=([2, 3],))
+    with pytest.raises(TypeError, match=r"Pass its \.grads"):
+        dp.client_stats(loss, net, batch(2, 3), dot=dp.gradient(loss, net, batch(3)))
+    with pytest.raises(ValueError, match=r"take\(local, ids\)"):
+        dp.evaluate(loss, net, batch(2, 3), local={"2.bias": torch.zeros(50, 3)})

@@ -34,12 +34,12 @@ def _header() -> str:
     return resources.files(__package__).joinpath("matmul.h").read_text()
 
 
-def _source(operands: Sequence[inductor.Operand], threads: int, revision: int) -> tuple[str, str]:
+def _source(operands: Sequence[inductor.Operand], threads: int, revision: int) -> str:
     a, b = operands
     (batch, m, k), n = a.shape, b.shape[2]
     numbers = ", ".join(map(str, (threads, batch, m, n, k, *a.strides, *b.strides)))
     pointers = f"in0 + {a.offset}, in1 + {b.offset}, out"
-    return _header(), f"diffparams::matmul<{C_TYPES[a.dtype]}, {numbers}>({pointers});"
+    return f"diffparams::matmul<{C_TYPES[a.dtype]}, {numbers}>({pointers});"
 
 
 @functools.cache
@@ -51,7 +51,7 @@ def _native() -> Any:
 
     op = torch.library.custom_op("diffparams::matmul", product, mutates_args=())
     op.register_fake(lambda a, b, *_: a.new_empty(len(a), a.shape[1], b.shape[2]))
-    inductor.lower_to_cpp(torch.ops.diffparams.matmul.default, _source)
+    inductor.lower_to_cpp(torch.ops.diffparams.matmul.default, _header(), _source)
     return torch.ops.diffparams.matmul.default
 
 
@@ -70,7 +70,6 @@ def _bmm(a: Tensor, b: Tensor) -> Any:
     if min(m, n, k) > _SKINNY or k * n * a.itemsize > _CACHED_BYTES:
         return NotImplemented
     threads = min(torch.get_num_threads(), batch * m * n * k // _WORK_PER_THREAD + 1)
-    inductor.declare(_header())
     return _native()(a, b, threads, zlib.crc32(_header().encode()))
 
 
