@@ -52,12 +52,14 @@ def for_each(
     fn: Callable[..., Any] | None = None,
 ) -> Any:
     """The same, by a program for one client. The arguments named in `own` have the client axis."""
-    if (given := _given(verb, arguments)) is None or not planner.can_run_each():
+    if (given := _given(verb, arguments)) is None:
         return None
     data = {key: given.pop(key) for key in own if key in given}
     tensors, skeleton = trees.split((data, verb, fn, given))
     stacked = skeleton.spec.child(0).num_leaves
     if any(skeleton.leaves[:stacked]) or not (stacked and tensors[0].ndim and tensors[0].is_cpu):
+        return None
+    if not planner.can_run_each():
         return None
     count, plain = tensors[0].shape[:1], tensors[:stacked]
     if not count[0] or any(t.shape[:1] != count or t.layout != torch.strided for t in plain):

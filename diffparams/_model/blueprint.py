@@ -305,7 +305,7 @@ def _take_apart(root: nn.Module) -> tuple[Blueprint, list[Tensor]]:
     groups = [slice(*pair) for pair in pairwise([0, *edges])]
     names, shapes = [name for name, _ in named], [t.shape for t in tensors]
     state = tensors[: edges[2]]
-    marks = [(type(p), dict(vars(p))) for p in state[: len(parameters)]]
+    marks = [(type(p), internals.users_attributes(p)) for p in state[: len(parameters)]]
     rest: Any = *groups, marks, list(map(weakref.ref, state)), overlapping(tensors[: edges[3]])
     return Blueprint(parts, names, shapes, originals, affected, *rest), tensors
 

@@ -112,7 +112,7 @@ _CONVOLUTIONS = {nn.Conv1d, nn.Conv2d, nn.Conv3d}
 
 def can_run_each() -> bool:
     """Traced ops, which also stand in while a program is built in the background, are too slow."""
-    return bool(CPU_LOOP.get()) and backends.is_native(True) and not background.is_chosen.get()
+    return not background.is_chosen.get() and bool(CPU_LOOP.get()) and backends.is_native(True)
 
 
 def looped_at_once(job: Job) -> int:

@@ -53,6 +53,11 @@ def empty_buffers(module: torch.nn.Module) -> list[str]:
     return [name for name, buffer in module._buffers.items() if buffer is None]
 
 
+def users_attributes(tensor: Tensor) -> dict[str, Any]:
+    """All but the notes that `torch.compile` leaves on the parameters that it has seen."""
+    return {name: value for name, value in vars(tensor).items() if not name.startswith("_dynamo_")}
+
+
 def has_hooks(leaf: Tensor) -> bool:
     """Whether a hook has been registered on the tensor."""
     return bool(leaf._backward_hooks or leaf._post_accumulate_grad_hooks)

@@ -375,3 +375,10 @@ def test_a_buffer_of_none_is_listed():
 @pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="torch has no oneDNN")
 def test_torch_says_whether_onednn_takes_bfloat16():
     assert kernels.has_onednn_bfloat16() is torch.ops.mkldnn._is_mkldnn_bf16_supported()
+
+
+def test_what_torch_compile_notes_on_a_parameter_is_no_users_attribute():
+    net = torch.nn.Linear(2, 2)
+    net.weight.no_decay = True
+    torch.compile(lambda x: net(x), backend="eager")(torch.ones(2))
+    assert internals.users_attributes(net.weight) == {"no_decay": True}
