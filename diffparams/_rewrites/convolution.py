@@ -154,7 +154,7 @@ def _standard(function: Any, args: Any, kwargs: Any) -> tuple[Any, ...] | None:
     if function not in _RANKS:
         return None
     rank, transposed = _RANKS[function]
-    given = named(transposed, args, kwargs)
+    given: Any = named(transposed, args, kwargs)
     x, w, bias = (given.get(name) for name in ("input", "weight", "bias"))
     if (
         len(given) != len(args) + len(kwargs)

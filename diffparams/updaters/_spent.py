@@ -36,4 +36,4 @@ def watch(value: Tensor, name: str) -> None:
             refuse(grads) if node is own else node.register_prehook(refuse)
         is_first = False
 
-    value.grad_fn.register_prehook(look)
+    node.register_prehook(look)
