@@ -74,3 +74,9 @@ def epsilon(tensor: Tensor) -> float:
 
 
 _ROUNDINGS = {"tf32": 2.0**-10, "bf16": 2.0**-7}
+
+
+def widened(tensor: Any) -> Any:
+    """A tensor of half precision in float32. Anything else, even None, stays as it is."""
+    half = tensor is not None and tensor.dtype in (torch.float16, torch.bfloat16)
+    return tensor.float() if half else tensor

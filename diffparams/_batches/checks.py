@@ -66,10 +66,6 @@ def check_loss(loss: Any, model: Model) -> None:
             f"model ({blueprint.class_name}) has no parameter that requires grad. "
             "Unfreeze one with requires_grad_()."
         )
-    if torch.is_inference_mode_enabled():
-        raise RuntimeError(
-            "No gradient can be taken under torch.inference_mode(). Use torch.no_grad() instead."
-        )
 
 
 ONE_BATCH = (

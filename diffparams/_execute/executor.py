@@ -16,7 +16,7 @@ from diffparams._batches.cohorts import Cohort, cohorts
 from diffparams._batches.rows import Part, Positions
 from diffparams._compile import function
 from diffparams._execute.diagnosis import explained
-from diffparams._model.model import Model, parts
+from diffparams._model.model import Model
 from diffparams._model.worker import Worker
 from diffparams._plan import planner
 from diffparams._plan.job import Job
@@ -195,7 +195,7 @@ def _windows(job: Job) -> Iterator[list[Client] | None]:
     if not isinstance(job.batches, Clients):
         yield None
         return
-    found, device = 0, parts(job.model)[1][0].device
+    found, device = 0, job.like.device
     for window in job.batches.windows(job.options.chunk_size):
         found += len(window)
         check_count(found, job.expected, so_far=True)

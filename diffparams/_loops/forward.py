@@ -129,9 +129,7 @@ def _push(state: Any, x: Any, step: Step, args: tuple[Any, ...], shared_seeds: G
     shapes = []
 
     def advance(*primals: Tensor) -> tuple[Tensors, Tensors]:
-        own = list(tensors)
-        for index, primal in zip(moving, primals, strict=True):
-            own[index] = primal
+        own = trees.put(tensors, moving, primals)
         with binding.rewritten_under_transforms():
             carry, step, args = skeleton.fill(own)
             outputs, shape = trees.split(pure_step(carry, x, step, args), as_models=True)

@@ -34,7 +34,7 @@ def run(loop: Loop, method: Method) -> tuple[Any, Any]:
     random = ambient.random_state()
     blanks = [frozen[0].new_zeros((), dtype=torch.uint8)] * len(places)
     carry, args = (
-        skeleton.fill(_put(tensors, places, blanks)),
+        skeleton.fill(trees.put(tensors, places, blanks)),
         (loop.step, loop.args, places, frozen),
     )
     try:
@@ -43,24 +43,17 @@ def run(loop: Loop, method: Method) -> tuple[Any, Any]:
         ambient.set_random_state(random)
         return method._run(loop)
     tensors, skeleton = trees.split(carry)
-    return skeleton.fill(_put(tensors, places, frozen)), ys
+    return skeleton.fill(trees.put(tensors, places, frozen)), ys
 
 
 def _step(
     carry: Any, x: Any, step: Step, args: Any, places: tuple[int, ...], frozen: list[Tensor]
 ) -> tuple[Any, Any]:
     before, skeleton = trees.split(carry)
-    (after, skeleton), y = take_step(step, (_put(before, places, frozen), skeleton), x, args)
+    (after, skeleton), y = take_step(step, (trees.put(before, places, frozen), skeleton), x, args)
     if not all(_is_same(after[place], old) for place, old in zip(places, frozen, strict=True)):
         raise _Replaced
-    return skeleton.fill(_put(after, places, [before[place] for place in places])), y
-
-
-def _put(tensors: list[Tensor], places: tuple[int, ...], values: list[Tensor]) -> list[Tensor]:
-    tensors = list(tensors)
-    for place, value in zip(places, values, strict=True):
-        tensors[place] = value
-    return tensors
+    return skeleton.fill(trees.put(after, places, [before[place] for place in places])), y
 
 
 def _is_same(new: Tensor, old: Tensor) -> bool:

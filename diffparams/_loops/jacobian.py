@@ -10,7 +10,7 @@ from torch import Tensor
 
 from diffparams._loops.tangents import Tangents
 from diffparams._model import trees
-from diffparams._model.trees import Opened, Skeleton
+from diffparams._model.trees import Skeleton
 from diffparams._numerics import is_differentiable
 
 
@@ -25,7 +25,8 @@ class Basis:
         self._tensors, self._skeleton = trees.split(tree)
         self._places = {}
         self.count = 0
-        for index in _varied(self._skeleton):
+        varied = self._skeleton.in_group("params", outside=True)
+        for index in (index for index, flag in enumerate(varied) if flag):
             tensor = self._tensors[index]
             if tensor.is_complex():
                 raise TypeError(
@@ -87,15 +88,3 @@ def _nbytes(tensor: Tensor) -> int:
 def size_of(tree: Any) -> int:
     """The bytes that the tree's floating-point tensors take."""
     return sum(_nbytes(t) for t in trees.split(tree)[0] if is_differentiable(t))
-
-
-def _varied(skeleton: Skeleton) -> list[int]:
-    indices, at = [], 0
-    for leaf in skeleton.leaves:
-        if leaf is None:
-            indices.append(at)
-            at += 1
-        elif isinstance(leaf, Opened):
-            indices += range(at, at + leaf.blueprint.params.stop)
-            at += leaf.size
-    return indices

@@ -156,9 +156,7 @@ def _all_particles(
     tensors, skeleton = trees.split(args)
 
     def one(carry: Any, perturbed: list[Tensor]) -> Any:
-        own = list(tensors)
-        for index, tensor in zip(chosen, perturbed, strict=True):
-            own[index] = tensor
+        own = trees.put(tensors, chosen, perturbed)
         with binding.rewritten_under_transforms():
             carry, loss = pure_step(carry, x, step, skeleton.fill(own))
         if not isinstance(loss, Tensor) or loss.ndim:

@@ -24,6 +24,7 @@ from diffparams._loops.surroundings import Surroundings
 from diffparams._loops.sweep import Sweep
 from diffparams._model import trees
 from diffparams._numerics import is_differentiable
+from diffparams._rewrites.derivatives import leaf
 from diffparams._runtime import handover, scope
 from diffparams._runtime.ambient import Ambient
 from diffparams._torch import engine, functorch, graphs
@@ -140,7 +141,7 @@ class Replay:
         if self._loop.compile:
             with self._as_first_run():
                 quiet = self._loop._replace(progress=False)
-                self._sweep = sweep.find(_made(_leaf, inputs, self._wanted), self.skeleton, quiet)
+                self._sweep = sweep.find(_made(leaf, inputs, self._wanted), self.skeleton, quiet)
             self._loop = self._loop._replace(compile=False)
         if self._sweep:
             self.result = self._sweep.program.skeleton
@@ -167,7 +168,7 @@ class Replay:
         """With a graph, so that each step finds the program of its replay, which rounds alike."""
         ys = []
         for one in (range(time, time + 1) for time in steps):
-            own = _made(_leaf, self._stretch(inputs, carry, one), self._wanted_in(one))
+            own = _made(leaf, self._stretch(inputs, carry, one), self._wanted_in(one))
             outputs = self._run(own, one)
             if not set(map(id, own)).issuperset(map(id, graphs.leaves(outputs))):
                 raise self.capture_error()
@@ -232,7 +233,7 @@ class Replay:
             yield taped
             return
         with contextlib.ExitStack() as stack:
-            make: Any = _leaf
+            make: Any = leaf
             unwrap: Any = Tensor.detach
             if transformed:
                 level = stack.enter_context(functorch.grad_level())
@@ -274,7 +275,3 @@ def _taped(compiled: Sweep, inputs: Tensors, steps: int) -> Linearised:
 
 def _made(make: Callable[[Tensor], Tensor], inputs: Tensors, flags: list[bool]) -> Tensors:
     return [make(t) if wanted else t for t, wanted in zip(inputs, flags, strict=True)]
-
-
-def _leaf(tensor: Tensor) -> Tensor:
-    return tensor.detach().requires_grad_()

@@ -105,9 +105,7 @@ def _push(
     given: list[Any] = [tangents[index] for index in live]
 
     def with_duals(duals: Sequence[Tensor]) -> list[Tensor]:
-        inputs = list(primals)
-        for index, dual in zip(live, duals, strict=True):
-            inputs[index] = dual
+        inputs = trees.put(primals, live, duals)
         return fn(*inputs)
 
     if not live:

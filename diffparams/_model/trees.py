@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from itertools import islice
 from typing import Any, NamedTuple
 
@@ -157,3 +157,11 @@ def isolated(tree: Any) -> Any:
     """`tree` with private copies in place of its modules."""
     tensors, skeleton = split(tree)
     return skeleton.fill(tensors) if skeleton.has_modules else tree
+
+
+def put(tensors: Sequence[Tensor], places: Iterable[int], new: Iterable[Tensor]) -> list[Tensor]:
+    """A copy of the list, with the `new` tensors at these places."""
+    found = list(tensors)
+    for place, tensor in zip(places, new, strict=True):
+        found[place] = tensor
+    return found

@@ -43,7 +43,7 @@ def plan(job: Job, cohort: Cohort, shapes: int = 1, *, count: int | None = None)
     found = _survey(job, cohort, count) if options.vmap is not False and scope.is_eager() else None
     # A round that could be both factored and compiled is the one that is quicker.
     either = compiled and factored and job.demand.trains
-    large = _is_cpu(job) and _bytes(job.model) >= thresholds.UNCOMPILED_SGD_BYTES
+    large = job.like.is_cpu and _bytes(job.model) >= thresholds.UNCOMPILED_SGD_BYTES
     in_native_code = compiled and not (either and large)
     size = min(
         options.chunk_size or _chunk_size(job, found, count, factored, in_native_code), count
@@ -93,7 +93,7 @@ def is_one_program(job: Job, cohorts: list[Cohort]) -> bool:
 def runs_each(job: Job, cohorts: list[Cohort]) -> bool:
     """Whether a program for one client is to run for each. Their number plays no part in that."""
     steps, (blueprint, tensors) = job.demand.alone, parts(job.model)
-    if not (steps and job.options.compile and _is_cpu(job) and can_run_each()):
+    if not (steps and job.options.compile and job.like.is_cpu and can_run_each()):
         return False
     if job.model.batch_shape or job.options.chunk_size or isinstance(job.batches, Clients):
         return False
@@ -134,7 +134,7 @@ def queries_at_once(job: Job, cohorts: list[Cohort]) -> int:
         found = _survey(job, cohort, len(cohort.positions))
         each = found.activations * job.like.itemsize if found else thresholds.TRIFLING_ACTIVATIONS
         largest = max(largest, each * plan(job, cohort, len(cohorts)).chunk_size)
-    budget = min(_budget(job), thresholds.CACHE_BYTES) if _is_cpu(job) else _budget(job)
+    budget = min(_budget(job), thresholds.CACHE_BYTES) if job.like.is_cpu else _budget(job)
     return max(1, int(budget // (weights + largest)))
 
 
@@ -169,8 +169,10 @@ def _unpacked(job: Job) -> str | None:
     return _obstacle(job)
 
 
-def _is_cpu(job: Job) -> bool:
-    return parts(job.model)[1][0].is_cpu
+def _weights(model: Model) -> int:
+    """How many numbers one client's parameters have, frozen ones included."""
+    blueprint = parts(model)[0]
+    return sum(shape.numel() for shape in blueprint.shapes[: blueprint.frozen.stop])
 
 
 def _bytes(model: Model) -> int:
@@ -233,7 +235,7 @@ def _survey(job: Job, cohort: Cohort, count: int) -> Survey | None:
     if job.client_args:
         shapes += [tensor.shape[1:] for tensor in trees.split(job.client_args)[0]]
     blueprint = parts(job.model)[0]
-    weights = sum(shape.numel() for shape in blueprint.shapes[: blueprint.frozen.stop])
+    weights = _weights(job.model)
     numbers = sum(shape.numel() for shape in shapes)
     small = weights <= thresholds.TRIFLING_WEIGHTS and numbers <= thresholds.TRIFLING_BATCH
     small &= count * (weights + numbers) <= thresholds.TRIFLING_JOB
@@ -247,13 +249,12 @@ def _chunk_size(job: Job, found: Survey | None, count: int, factored: bool, comp
     if found is None or (torch.is_grad_enabled() and not job.demand.graphs):
         # A graph keeps every chunk's activations anyway.
         return count
-    blueprint, tensors = parts(job.model)
-    each = costs.numbers_held(job, found, factored) * tensors[0].itemsize
+    each = costs.numbers_held(job, found, factored) * job.like.itemsize
     budget = _budget(job)
-    if _is_cpu(job):
+    if job.like.is_cpu:
         # Each chunk reads all the weights, and must do enough work to pay for that.
-        weights = sum(shape.numel() for shape in blueprint.shapes[: blueprint.frozen.stop])
-        enough = max(thresholds.CACHE_BYTES, 4 * weights * tensors[0].itemsize)
+        weights = _weights(job.model)
+        enough = max(thresholds.CACHE_BYTES, 4 * weights * job.like.itemsize)
         budget = min(budget, enough, thresholds.MOST_CPU_BYTES)
         if compiled and job.demand.trains:
             budget /= thresholds.COMPILED_STEP_SHARE
@@ -284,7 +285,7 @@ def _vectorises(
             True,
             "Under a transform or in a trace, a loop has no fused kernels either.",
         )
-    elif not _is_cpu(job):
+    elif not job.like.is_cpu:
         choice, reason = True, "On an accelerator, launching kernels costs more than running them."
     elif found is None:
         choice = (

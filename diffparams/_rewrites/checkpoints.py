@@ -37,7 +37,7 @@ def _checkpoint(original: Any, /, function: Any = None, *args: Any, **kwargs: An
     if mode is None or function is None or kwargs.get("use_reentrant") is not False:
         return original(function, *args, **kwargs)
     if mode.ordinary:
-        return original(_Attending(mode).around(function), *args, **kwargs)
+        return original(_Attending().around(function), *args, **kwargs)
     if "context_fn" in kwargs:
         return original(function, *args, **kwargs)
     own = {name: value for name, value in kwargs.items() if name not in _OPTIONS}
@@ -94,9 +94,6 @@ def _swap(value: Any, kind: type, new: Callable[[Any], Any]) -> Any:
 
 class _Attending(TorchFunctionMode):
     """Rewrites attention in both runs of torch's own checkpoint; the second has no other mode."""
-
-    def __init__(self, mode: Rewrites) -> None:
-        self._passes = mode.passes
 
     def around(self, function: Callable[..., Any]) -> Callable[..., Any]:
         def block(*args: Any, **kwargs: Any) -> Any:

@@ -18,6 +18,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from diffparams._numerics import added
 from diffparams._rewrites import derivatives
 from diffparams._rewrites.autocast import lowered
 from diffparams._rewrites.mode import Rewrites, rewrites
@@ -63,8 +64,7 @@ class _Partials:
                 found = _Partials(self.options, chosen)(
                     *tensors[:index], change, *tensors[index + 1 :]
                 )
-                pairs = zip(totals, found, strict=True)
-                totals = [b if a is None else a if b is None else a + b for a, b in pairs]
+                totals = list(map(added, totals, found))
         return totals
 
 

@@ -82,7 +82,7 @@ def pullback(function: Flat, chosen: Sequence[bool]) -> Flat:
         given = list(itertools.compress(arguments, chosen))
         if not (functorch.transforms_active() or functorch.forward_mode_active()):
             with torch.enable_grad():
-                return by(list(map(_alias if again else _leaf, given)))
+                return by(list(map(_alias if again else leaf, given)))
         if not functorch.has_grad_levels():
             return functorch.through_vjp(by, given, _each)
         with functorch.grad_level() as level:
@@ -115,14 +115,14 @@ def _each(function: Callable[[Tensor], Tensor], tensors: list[Any]) -> list[Any]
     return [t if t is None else function(t) for t in tensors]
 
 
-def _leaf(tensor: Tensor) -> Tensor:
+def leaf(tensor: Tensor) -> Tensor:
     return tensor.detach().requires_grad_()
 
 
 def _alias(tensor: Tensor) -> Tensor:
     """A variable of its own, even if the tensor is given twice or is computed from another."""
     alias = tensor.view_as(tensor)
-    return alias if alias.requires_grad else _leaf(tensor)
+    return alias if alias.requires_grad else leaf(tensor)
 
 
 def mapped_first(tensor: Any, axis: int | None, size: int) -> Any:

@@ -201,7 +201,14 @@ class Rewrites(TorchFunctionMode):
             raise
 
     def _call(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        if (cast := CASTS.get(func)) and engine.any_autocast() and self.batched:
+        cast = CASTS.get(func)
+        # The rule for a sparse product knows its matrix by identity.
+        if (
+            cast
+            and engine.any_autocast()
+            and self.batched
+            and not (args and id(args[0]) in self.memo and args[0].is_sparse)
+        ):
             args, kwargs = [*map(cast, args)], {name: cast(v) for name, v in kwargs.items()}
         rule = _RULES.get(func)
         if rule is None and type(func) not in _PLAIN:

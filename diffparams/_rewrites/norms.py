@@ -15,12 +15,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from diffparams._numerics import widened
 from diffparams._rewrites.mode import Rewrites, rewrites
 from diffparams._torch import functorch, internals
-
-
-def _widened(x: Tensor) -> Tensor:
-    return x.float() if x.dtype in (torch.float16, torch.bfloat16) else x
 
 
 def _kernel_fails(mode: Rewrites, x: Tensor) -> bool:
@@ -38,7 +35,7 @@ def _centred(x: Tensor, dims: list[int]) -> tuple[Tensor, Tensor, Tensor]:
 
     The backward passes of `mean` and of a difference would divide and negate at the size of `x`.
     """
-    x = _widened(x)
+    x = widened(x)
     share = 1 / max(1, math.prod(x.shape[dim] for dim in dims))
     mean = x.sum(dims, keepdim=True) * share
     centred = x + -mean
@@ -70,7 +67,7 @@ def _per_channel(x: Tensor, *vectors: Any) -> list[Any]:
 
 def _autocast_dtype(x: Tensor) -> torch.dtype:
     """On accelerators, autocast runs layer and group norms in float32."""
-    return _widened(x).dtype if x.is_cuda and torch.is_autocast_enabled("cuda") else x.dtype
+    return widened(x).dtype if x.is_cuda and torch.is_autocast_enabled("cuda") else x.dtype
 
 
 def _trailing(x: Tensor, shape: Sequence[int] | int) -> list[int] | None:
@@ -105,7 +102,7 @@ def _rms_norm(
 ) -> Any:
     if mode.ordinary or input.is_complex() or not (dims := _trailing(input, normalized_shape)):
         return NotImplemented
-    x = _widened(input)
+    x = widened(input)
     eps = torch.finfo(x.dtype).eps if eps is None else eps
     return _affine(x * ((x * x).mean(dims, keepdim=True) + eps).rsqrt(), weight, None, input.dtype)
 
@@ -285,6 +282,6 @@ NATIVE: dict[str, Any] = {
 def _weight_norm(mode: Rewrites, v: Tensor, g: Tensor, dim: int = 0) -> Tensor:
     """The kernel's second derivative is wrong even in plain autograd."""
     dims = [d for d in range(v.ndim) if dim == -1 or d != dim % v.ndim]
-    squares = _widened(v).square()
+    squares = widened(v).square()
     norm = (squares.sum(dims, keepdim=dim != -1) if dims else squares).sqrt()
     return (v * (g / norm)).to(v.dtype)

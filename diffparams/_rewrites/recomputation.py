@@ -63,7 +63,7 @@ class _Recomputed(torch.autograd.Function):
     @staticmethod
     def vmap(info: Any, axes: Any, call: _Call, *tensors: Any) -> tuple[Any, Any]:
         count, size = call.count, info.batch_size
-        function = _mapped(call.function, axes[1 : 1 + count], size)
+        function = _mapped(call.function, axes[1 : 1 + count])
         given = [
             derivatives.mapped_first(t, axis, size)
             if axis is not None
@@ -74,7 +74,7 @@ class _Recomputed(torch.autograd.Function):
         return results, tuple(None if result is None else 0 for result in results)
 
 
-def _mapped(function: derivatives.Flat, axes: Sequence[int | None], size: int) -> derivatives.Flat:
+def _mapped(function: derivatives.Flat, axes: Sequence[int | None]) -> derivatives.Flat:
     """`vmap` for a function whose arguments and results may be None."""
 
     def mapped(*tensors: Any) -> list[Any]:

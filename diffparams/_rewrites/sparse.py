@@ -7,8 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from diffparams._rewrites import autocast  # noqa: F401  (its rules for products come first)
-from diffparams._rewrites.mode import Rewrites, rewrites, rule_for
+from diffparams._rewrites.mode import Rewrites, rewrites
 from diffparams._torch import internals
 
 
@@ -34,8 +33,6 @@ def _coalesced(mode: Rewrites, matrix: Tensor) -> Tensor:
 
 
 def _register_product(op: Any) -> None:
-    otherwise = rule_for(op)
-
     @rewrites(op)
     def rule(mode: Rewrites, *args: Any, **kwargs: Any) -> Any:
         if len(args) == 2 and id(args[0]) in mode.memo and args[0].is_sparse and not kwargs:
@@ -43,7 +40,7 @@ def _register_product(op: Any) -> None:
             if dense.layout == torch.strided and dense.shape[:-1] == matrix.shape[1:]:
                 zeros = dense.new_zeros(len(matrix), dense.shape[1])
                 return zeros.index_add(0, rows, values[:, None] * dense[columns])
-        return otherwise(mode, *args, **kwargs) if otherwise else NotImplemented
+        return NotImplemented
 
 
 for _op in (internals.SPARSE_MM, torch.spmm, torch.mm, Tensor.mm, torch.matmul, Tensor.matmul):

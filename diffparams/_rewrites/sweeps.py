@@ -14,6 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from diffparams._numerics import widened
 from diffparams._rewrites import derivatives, fused_attention
 from diffparams._rewrites.tile_formulas import Formulas
 from diffparams._rewrites.tiles import Axes, tiles
@@ -54,7 +55,7 @@ class Sweep:
             return _Swept.apply(self, *tensors)
         takes, likes = self.layout
         with engine.without_autocast():
-            found = self._on_tile(0)(*map(_widened, tensors[: len(takes)]))
+            found = self._on_tile(0)(*map(widened, tensors[: len(takes)]))
         return _completed(found, likes, tensors)
 
     def then(self, mode: str, chosen: Sequence[bool]) -> Sweep:
@@ -100,21 +101,16 @@ class Sweep:
             grads = fused_attention.gradients(self.scale, self.causal, *tensors[:4], *tensors[6:])
             return _completed([*grads, None, None, None], likes, tensors)
         totals = [
-            None if i is None else _widened(tensors[i].new_zeros(tensors[i].shape)) for i in likes
+            None if i is None else widened(tensors[i].new_zeros(tensors[i].shape)) for i in likes
         ]
         size = _TILE_ON_CPU if tensors[0].is_cpu else _TILE_ELSEWHERE
         for tile in tiles(tensors[0], tensors[1], self.causal, *size):
-            parts = map(_widened, map(tile.of, tensors, takes))
+            parts = map(widened, map(tile.of, tensors, takes))
             found = self._on_tile(tile.queries.start)(*parts)
             for total, part, like in zip(totals, found, likes, strict=True):
                 if like is not None and part is not None:
                     tile.of(total, takes[like]).add_(part)
         return _completed(totals, likes, tensors)
-
-
-def _widened(tensor: Any) -> Any:
-    half = tensor is not None and tensor.dtype in (torch.float16, torch.bfloat16)
-    return tensor.float() if half else tensor
 
 
 def _completed(found: Sequence[Any], likes: Sequence[int | None], tensors: Any) -> list[Any]:

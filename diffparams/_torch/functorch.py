@@ -272,9 +272,9 @@ def through_vjp(
 
 def in_legacy_vmap() -> bool:
     """Whether `is_grads_batched` or `vectorize` is mapping the running backward pass."""
-    return torch._C._dispatch_tls_is_dispatch_key_included(_vmap_mode())
+    return torch._C._dispatch_tls_is_dispatch_key_included(vmap_mode())
 
 
 @functools.cache
-def _vmap_mode() -> Any:
+def vmap_mode() -> Any:
     return torch._C._dispatch_key_parse("VmapMode")

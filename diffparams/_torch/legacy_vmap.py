@@ -44,7 +44,7 @@ def wrapped(tensor: Tensor, level: int) -> Tensor:
 @contextlib.contextmanager
 def suspended() -> Iterator[None]:
     """Leave its mode, which refuses every random op."""
-    key = torch._C._dispatch_key_parse("VmapMode")
+    key = functorch.vmap_mode()
     torch._C._dispatch_tls_set_dispatch_key_included(key, False)
     try:
         yield

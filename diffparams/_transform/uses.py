@@ -63,9 +63,6 @@ class Use(NamedTuple):
     bias: Tensor | None
     """A vector that the same call adds; `Uses.slot_of` tells whether it is watched too."""
 
-    def run(self) -> Tensor:
-        return self.op(self.input, self.weight, self.bias)
-
 
 class Uses(TorchFunctionMode):
     """Lets `handle` compute each use of one of `weights`, in this thread.
@@ -75,7 +72,7 @@ class Uses(TorchFunctionMode):
 
     Args:
         weights: The very tensors that the code inside reads. Their transposes are followed too.
-        handle: Returns the value of `use.run()`, or `NotImplemented` to leave the call alone. The
+        handle: Returns the value of the use's op, or `NotImplemented` to leave the call alone. The
             value may be a view, whose node an in-place op later takes out of the graph.
     """
 

@@ -24,9 +24,7 @@ def vmapped(fn: Callable[..., Any], inputs: Any, *shared: Any) -> Any:
     shapes: list[trees.Skeleton] = []
 
     def one(*own: Tensor) -> list[Tensor]:
-        filled = list(tensors)
-        for index, tensor in zip(mapped, own, strict=True):
-            filled[index] = tensor
+        filled = trees.put(tensors, mapped, own)
         outputs, shape = trees.split(fn(skeleton.fill(filled), *shared))
         shapes.append(shape)
         return outputs

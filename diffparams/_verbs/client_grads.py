@@ -14,7 +14,7 @@ from diffparams._compile import background
 from diffparams._compile.background import Compile
 from diffparams._distributed.collectives import ProcessGroup
 from diffparams._distributed.joint import joint_if_any
-from diffparams._execute import gradients, jobs, memory, ranks, terms, whole
+from diffparams._execute import features, gradients, jobs, memory, ranks, terms, whole
 from diffparams._execute.gradients import Gradients, Outputs
 from diffparams._execute.results import ClientGrads, RankGrads
 from diffparams._model import trees
@@ -177,8 +177,7 @@ def _read_to_end(found: Iterable[rows.Part], likes: list[Tensor]) -> tuple[list[
     for positions, chunk in found:
         _check_fits(count := count + len(positions), likes)
         with engine.without_autocast():
-            pairs = zip(chunk.terms, likes, strict=True)
-            small = [terms.compact(own, like, len(positions)) for own, like in pairs]
+            small = features.compacted(chunk, likes)
         kept.append((positions, chunk._replace(terms=small)))
     return kept, count
 

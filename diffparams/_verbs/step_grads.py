@@ -17,7 +17,7 @@ from diffparams._loops.rollout import Rollout
 from diffparams._loops.tangents import Dual
 from diffparams._loops.unroll import checked_loop
 from diffparams._model import trees
-from diffparams._runtime import memory, scope
+from diffparams._runtime import generators, memory, scope
 from diffparams._torch import functorch
 from diffparams._torch.dynamo import opaque
 
@@ -179,8 +179,7 @@ def _first_output(loop: Loop) -> Any:
     """The first `y`, from a trial step that leaves the inputs and the random state alone."""
     tensors, _ = trees.split((loop.carry, loop.args))
     device = max(tensors, key=Tensor.numel).device
-    own = device.type not in ("cpu", "meta")
-    with torch.random.fork_rng([device] * own, device_type=device.type if own else "cuda"):
+    with generators.forked(device):
         carry = trees.map_tensors(torch.clone, loop.carry)
         x = trees.map_tensors(lambda column: column[0], loop.xs)
         step, args = trees.isolated((loop.step, loop.args))

@@ -82,7 +82,7 @@ def check_state(updater: Updater, state: Any, params: Tensors, shared: tuple[str
     if not isinstance(state, Mapping):
         raise TypeError(
             f"state is a {type(state).__name__}, with no entry for the parameter "
-            f"{next(iter(params), None)!r}. {_restart(updater)}"
+            f"{next(iter(params), None)!r}. {restart(updater)}"
         )
     if not shared and state.keys() == params.keys():
         return
@@ -91,7 +91,7 @@ def check_state(updater: Updater, state: Any, params: Tensors, shared: tuple[str
     if (others := state.keys() - own.keys()) != set(shared):
         raise ValueError(
             f"state has {sorted(others)} beside the entries of {next(iter(params), None)!r} and "
-            f"the other parameters, where {sorted(shared)} is expected. {_restart(updater)}"
+            f"the other parameters, where {sorted(shared)} is expected. {restart(updater)}"
         )
 
 
@@ -101,7 +101,7 @@ def check_slots(updater: Updater, slots: Any, shapes: Mapping[str, Any], name: s
         found = sorted(slots) if isinstance(slots, Mapping) else f"a {type(slots).__name__}"
         raise ValueError(
             f"state[{name!r}] holds {found}, where {sorted(shapes)} is expected. "
-            + _restart(updater)
+            + restart(updater)
         )
     for slot, shape in shapes.items():
         value = slots[slot]
@@ -129,5 +129,5 @@ def remark_if_coarse(grads: Tensors) -> None:
         )
 
 
-def _restart(updater: Updater) -> str:
+def restart(updater: Updater) -> str:
     return f"Start from the init(params) of this {type(updater).__name__}."

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from diffparams._batches import checks
 from diffparams._model.model import Model, check_single, functional, named_tensors
 from diffparams._numerics import as_real
-from diffparams.updaters._base import Tensors, Updater, check_like_params, check_state
+from diffparams.updaters._base import Tensors, Updater, check_like_params, check_state, restart
 from diffparams.updaters._formulas import at_least_single, cast
 from diffparams.updaters._sgd import SGD
 
@@ -101,7 +101,7 @@ class Coordinatewise(Updater):
             if not isinstance(state[name], Mapping) or list(state[name]) != [_size_key(param)]:
                 raise ValueError(
                     f"state[{name!r}] is of another updater, or of a parameter of another shape. "
-                    f"Start from the init(params) of this {type(self).__name__}."
+                    + restart(self)
                 )
         slopes = _joined(self, grads)
         if self.features is None:

@@ -49,7 +49,7 @@ UNSEEN = {
 
 def watched(weights, fn):
     seen = []
-    with Uses(weights, lambda use: seen.append(use) or use.run()):
+    with Uses(weights, lambda use: seen.append(use) or use.op(use.input, use.weight, use.bias)):
         return fn(), seen
 
 
