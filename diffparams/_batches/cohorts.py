@@ -32,6 +32,15 @@ class Cohort(NamedTuple):
             stacked = self.stacked if whole else rows.select(self.stacked, range(count)[own])
             yield Cohort(self.positions[own], stacked, self.members[own], self.in_stages)
 
+    def filled(self, size: int) -> Cohort:
+        """With copies of the last client, up to so many."""
+        if (count := len(self.positions)) == size:
+            return self
+        places = [*range(count), *[count - 1] * (size - count)]
+        members = [self.members[place] for place in places if self.members]
+        positions = [self.positions[place] for place in places]
+        return Cohort(positions, rows.select(self.stacked, places), members, self.in_stages)
+
     @property
     def is_staged(self) -> bool:
         """Whether the clients differ in the number or the shapes of their steps."""

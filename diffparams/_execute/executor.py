@@ -18,8 +18,9 @@ from diffparams._compile import function
 from diffparams._execute.diagnosis import explained
 from diffparams._model.model import Model
 from diffparams._model.worker import Worker
-from diffparams._plan import planner
+from diffparams._plan import planner, sizes
 from diffparams._plan.job import Job
+from diffparams._plan.plan import Plan
 from diffparams._runtime import scope
 from diffparams._runtime.accelerators import FACTORED
 from diffparams._transform.vectorise import Attempt
@@ -49,6 +50,18 @@ class Route(NamedTuple):
     worker: Worker | None = None
 
 
+class Copies(NamedTuple):
+    """How a work ignores the copies that fill up a compiled chunk, after its `real` clients.
+
+    Attributes:
+        muted: `(own, real, size)` gives the chunk's `own`, such that the copies add to no sum.
+        dropped: `(result, range(real))` gives the result without them.
+    """
+
+    muted: Callable[[Any, int, int], Any] = lambda own, *_: own
+    dropped: Callable[[Any, Positions], Any] = rows.select
+
+
 class Work(NamedTuple):
     """What a verb does with clients. Each result is a pytree.
 
@@ -68,6 +81,7 @@ class Work(NamedTuple):
     name: str = "loss"
     finish: Callable[..., Any] = lambda found, *_: found
     in_runs: bool = False
+    copies: Copies = Copies()
 
 
 listener: contextvars.ContextVar[Callable[[Job, list[Cohort]], None] | None]
@@ -131,13 +145,8 @@ def _parts(job: Job, work: Work, attempt: Attempt) -> Iterator[Part]:
                 continue
             for part in cohort.parts(plan.chunk_size):
                 if not attempt.has_failed:
-                    route = Route(True, len(part.positions), plan.factored)
-                    fn, route = (
-                        _compiled(job, work, route) if plan.compiled else (work.together, route)
-                    )
                     with explained(job, cohort, part.positions), attempt:
-                        chunk = _chunk(job, work, part.positions, part.together())
-                        yield part.positions, fn(route, chunk, *work.shared)
+                        yield part.positions, _vectorised(job, work, part, plan)
                         continue
                 if job.options.vmap:
                     # If the fault is the user's, this raises it.
@@ -145,6 +154,20 @@ def _parts(job: Job, work: Work, attempt: Attempt) -> Iterator[Part]:
                     attempt.settle(required=True)
                 yield from _looped(job, work, part, Route(False, worker=worker), False)
                 attempt.settle()
+
+
+def _vectorised(job: Job, work: Work, part: Cohort, plan: Plan) -> Any:
+    real, fills = len(part.positions), plan.compiled and sizes.may_fill()
+    part = part.filled(size := plan.chunk_size if fills else real)
+    route, chunk = (
+        Route(True, size, plan.factored),
+        _chunk(job, work, part.positions, part.together()),
+    )
+    fn, route = _compiled(job, work, route) if plan.compiled else (work.together, route)
+    if fills:
+        chunk = chunk._replace(own=work.copies.muted(chunk.own, real, size))
+    found = fn(route, chunk, *work.shared)
+    return found if size == real else work.copies.dropped(found, range(real))
 
 
 def _looped(job: Job, work: Work, cohort: Cohort, route: Route, compiled: bool) -> Iterator[Part]:

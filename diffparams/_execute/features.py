@@ -7,10 +7,12 @@ from functools import partial
 from typing import Any, NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from diffparams._batches import rows
 from diffparams._execute import gradients, terms, weighting
+from diffparams._execute.executor import Copies
 from diffparams._execute.gradients import Gradients, Outputs
 from diffparams._execute.hashing import Hashes
 from diffparams._numerics import added, safe_sqrt
@@ -58,8 +60,8 @@ def of_own_clients(job: Job, weights: Tensor | None, wanted: Wanted) -> Totals:
     running = None if job.options.compile else totals
     shared = (likes, wanted, weighting.has_zeros(weights), running)
     small: list[rows.Part] = []
-    kept = []
-    for positions, found in gradients.run(job, _reduce, *shared, own=weights):
+    kept, copies = [], Copies(partial(_muted, likes), _dropped)
+    for positions, found in gradients.run(job, _reduce, *shared, own=weights, copies=copies):
         totals[:] = found.sums if running else map(added, totals, found.sums)
         kept += [(positions, found.kept)] * wanted.gram
         small.append((positions, found[:2]))
@@ -69,6 +71,17 @@ def of_own_clients(job: Job, weights: Tensor | None, wanted: Wanted) -> Totals:
     outputs, features = rows.in_order(small, "result")
     weighting.check_finite(features.norms.isfinite(), weights, "gradient")
     return Totals(outputs, features, totals, kept)
+
+
+def _muted(likes: Sequence[Tensor], weights: Tensor | None, real: int, size: int) -> Tensor:
+    """A chunk with no copies gets weights too, and so runs the same program."""
+    if weights is None:
+        weights = torch.ones(size, dtype=weighting.dtype_for(likes), device=likes[0].device)
+    return weights if real == size else F.pad(weights[:real], (0, size - real))
+
+
+def _dropped(found: Totals, real: rows.Positions) -> Totals:
+    return rows.select(found._replace(sums=()), real)._replace(sums=found.sums)
 
 
 def _features(

@@ -10,7 +10,7 @@ from torch import Tensor
 from diffparams._batches.per_step import PerStep
 from diffparams._batches.rows import Part
 from diffparams._execute import executor
-from diffparams._execute.executor import Chunk, Route, Work
+from diffparams._execute.executor import Chunk, Copies, Route, Work
 from diffparams._execute.terms import Dense, Terms
 from diffparams._model.worker import Worker
 from diffparams._plan.job import Job
@@ -47,15 +47,20 @@ def dense(chunk: Chunk, objective: Objective, worker: Worker | None = None) -> G
 
 
 def run(
-    job: Job, finish: Callable[..., Any], *shared: Any, own: Any = None, in_runs: bool = False
+    job: Job,
+    finish: Callable[..., Any],
+    *shared: Any,
+    own: Any = None,
+    in_runs: bool = False,
+    copies: Copies = Copies(),  # noqa: B008
 ) -> Iterator[Part]:
     """`finish(gradients, own, *shared)` for each chunk; compiled along with it, if it is."""
     if isinstance(job.batches, PerStep):
         raise TypeError(
             "A gradient takes one batch per client: per_step() is for federated_round()."
         )
-    work = Work(_together, _alone, (job.objective, finish, shared), own, "loss", _finish, in_runs)
-    return executor.run(job, work)
+    shared = job.objective, finish, shared
+    return executor.run(job, Work(_together, _alone, shared, own, "loss", _finish, in_runs, copies))
 
 
 def _together(route: Route, chunk: Chunk, objective: Objective, *rest: Any) -> Any:

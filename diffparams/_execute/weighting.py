@@ -17,15 +17,19 @@ _NAMED = 8
 """How many clients an error lists."""
 
 
-def as_tensor(value: Any, likes: Iterable[Tensor]) -> Tensor:
-    """`value` on the device of `likes`, and as precise; never in half precision."""
-    likes = list(likes)
+def dtype_for(likes: Iterable[Tensor]) -> torch.dtype:
+    """As precise as `likes`, and never half precision."""
     wide = any(like.dtype.to_real() == torch.float64 for like in likes)
-    dtype = torch.float64 if wide else torch.float32
+    return torch.float64 if wide else torch.float32
+
+
+def as_tensor(value: Any, likes: Iterable[Tensor]) -> Tensor:
+    """`value` on the device of `likes`, with the `dtype_for` them."""
+    likes = list(likes)
     if isinstance(value, (list, tuple)) and any(isinstance(item, Tensor) for item in value):
         # `as_tensor` would cut their graphs.
         return torch.stack([as_tensor(item, likes) for item in value])
-    return torch.as_tensor(value, dtype=dtype, device=likes[0].device)
+    return torch.as_tensor(value, dtype=dtype_for(likes), device=likes[0].device)
 
 
 def is_readable(tensor: Tensor) -> bool:

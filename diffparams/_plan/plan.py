@@ -15,7 +15,8 @@ class Plan:
         vectorised: Whether clients run together under `vmap`, and not in a loop.
         factored: Whether the gradients of weights stay products of thin factors where they can.
         compiled: Whether the work runs as compiled code.
-        chunk_size: How many clients run at a time; 1 in a loop.
+        chunk_size: How many clients run at a time, with any copies that fill a compiled chunk. It
+            is 1 in a loop.
         reasons: Sentences that say why, and which of the options will have no effect.
     """
 

@@ -18,7 +18,7 @@ from diffparams._batches.steps import Listed
 from diffparams._compile import backends, background, cache
 from diffparams._model import trees
 from diffparams._model.model import Model, parts
-from diffparams._plan import costs, thresholds
+from diffparams._plan import costs, sizes, thresholds
 from diffparams._plan.job import Job, Options
 from diffparams._plan.plan import Plan
 from diffparams._plan.survey import Survey, survey
@@ -45,13 +45,16 @@ def plan(job: Job, cohort: Cohort, shapes: int = 1, *, count: int | None = None)
     either = compiled and factored and job.demand.trains
     large = job.like.is_cpu and _bytes(job.model) >= thresholds.UNCOMPILED_SGD_BYTES
     in_native_code = compiled and not (either and large)
-    size = min(
-        options.chunk_size or _chunk_size(job, found, count, factored, in_native_code), count
-    )
-    if _vectorises(job, cohort, found, size, shapes, factored, why):
+    size = _chunk_size(job, found, count, factored, in_native_code)
+    if _vectorises(job, cohort, found, min(size, count), shapes, factored, why):
         if either:
             factored, compiled = large, in_native_code
             why.append(_COMPILED_SGD[compiled])
+        if compiled and sizes.may_fill() and count % size:
+            why.append(
+                f"Copies of a client fill a chunk up to {size:,}, so that other numbers of "
+                "clients can share its program."
+            )
         return Plan(True, factored, compiled, size, tuple(why))
     if options.chunk_size:
         why.append("chunk_size has no effect in a loop, which holds one client at a time.")
@@ -246,9 +249,18 @@ def _survey(job: Job, cohort: Cohort, count: int) -> Survey | None:
 
 
 def _chunk_size(job: Job, found: Survey | None, count: int, factored: bool, compiled: bool) -> int:
+    fills = compiled and sizes.may_fill()
+    if given := job.options.chunk_size:
+        return min(given, sizes.rounded(count) if fills else count)
+    most = _most_clients(job, found, factored, compiled) or count
+    return sizes.filled(count, most) if fills else sizes.balanced(count, most, compiled=compiled)
+
+
+def _most_clients(job: Job, found: Survey | None, factored: bool, compiled: bool) -> int | None:
+    """How many fit in a chunk, if there is a limit."""
     if found is None or (torch.is_grad_enabled() and not job.demand.graphs):
         # A graph keeps every chunk's activations anyway.
-        return count
+        return None
     each = costs.numbers_held(job, found, factored) * job.like.itemsize
     budget = _budget(job)
     if job.like.is_cpu:
@@ -258,11 +270,7 @@ def _chunk_size(job: Job, found: Survey | None, count: int, factored: bool, comp
         budget = min(budget, enough, thresholds.MOST_CPU_BYTES)
         if compiled and job.demand.trains:
             budget /= thresholds.COMPILED_STEP_SHARE
-    chunks = -(-count // max(1, int(budget // max(each, 1))))
-    if compiled:
-        # A last chunk of another size would be compiled too.
-        chunks = next((n for n in range(chunks, 2 * chunks) if count % n == 0), chunks)
-    return -(-count // chunks)
+    return max(1, int(budget // max(each, 1)))
 
 
 def _vectorises(

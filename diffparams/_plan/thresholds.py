@@ -16,6 +16,8 @@ SHARE_OF_MEMORY = 32
 """A chunk's forward pass gets this fraction of a device at most. Its backward needs as much."""
 COMPILED_STEP_SHARE = 8
 """A compiled step starts quickly, so its chunks can be small enough to stay near the core."""
+FEW_COPIES = 1 / 16
+"""A compiled chunk is not made smaller to save copies that are at most this share of the work."""
 
 # What is worth compiling.
 

@@ -236,7 +236,7 @@ def _together(route: Route, chunk: Chunk, lesson: _Lesson) -> _Scored:
 def _adapt_and_score(route: Route, chunk: Chunk, lesson: _Lesson) -> _Scored:
     """For one task; or on a vectorised route, for a stack of them, with `vmap` inside each step."""
     (support, query), (learner, schedule, judge, state, watched, keeps) = chunk.batch, lesson
-    schedule = schedule._replace(progress=route.size == watched)
+    schedule = schedule._replace(progress=0 < (watched or 0) <= route.size)
     _check_scored_once(query)
     _check_uncut(chunk.model, learner, schedule, support, int(route.vectorised))
     if route.vectorised:

@@ -1,0 +1,149 @@
+"""Other numbers of clients share a compiled chunk, and the copies that fill it leave no trace."""
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from torch.testing import assert_close
+
+import diffparams as dp
+from diffparams._compile import backends
+from diffparams._plan import sizes
+from tests.clients.cases import batches, loss, mlp
+from tests.oracles import assert_gradient, flat, plain_gradient, plain_maml_losses, plain_training
+
+SGD = dp.updaters.SGD(0.3, momentum=0.5)
+FORMS = {"stacked": dp.stack, "listed": dp.clients, "read": lambda own: dp.clients(iter(own))}
+
+
+def sgd(params):
+    return torch.optim.SGD(params, 0.3, 0.5)
+
+
+def scaled(net, batch, scale):
+    return scale * loss(net, batch)
+
+
+def matrix(net, own, scales):
+    found = [plain_gradient(scaled, net, *pair)[1] for pair in zip(own, scales, strict=True)]
+    return torch.stack([flat(grads) for grads in found])
+
+
+def grads(net, own, data, scales, **options):
+    found = dp.client_grads(scaled, net, data, client_args=(scales,), **options)
+    assert_close(found.flat(), matrix(net, own, scales))
+
+
+def stats(net, own, data, scales, weights=None, **options):
+    options |= {"clip": 0.2, "gram": True, "squares": True, "weights": weights}
+    found = dp.client_stats(scaled, net, data, client_args=(scales,), **options)
+    rows = matrix(net, own, scales)
+    norms, weights = rows.norm(dim=1), torch.ones_like(scales) if weights is None else weights
+    assert_close((found.norms, found.gram), (norms, rows @ rows.T))
+    assert_close(flat(found.sum), weights * (0.2 / norms).clamp(max=1) @ rows)
+    assert_close(flat(found.squares), weights @ rows.square())
+
+
+def weighted_stats(net, own, data, scales, **options):
+    stats(net, own, data, scales, weights=scales + 1, **options)
+
+
+def a_round(net, own, data, scales, **options):
+    options |= {"steps": 2, "keep_clients": True, "weights": scales}
+    found = dp.federated_round(scaled, net, SGD, data, client_args=(scales,), **options)
+    trained = [
+        plain_training(scaled, net, sgd, [batch] * 2, scale)[0][0].weight
+        for batch, scale in zip(own, scales, strict=True)
+    ]
+    assert_close(found.clients.params["0.weight"], trained := torch.stack(trained))
+    assert_close(found.model.params["0.weight"], torch.tensordot(scales, trained, 1) / scales.sum())
+
+
+def evaluation(net, own, data, scales, **options):
+    found = dp.evaluate(scaled, net, data, client_args=(scales,), **options)
+    assert_close(found, scales * torch.stack([loss(net, batch) for batch in own]))
+
+
+def adaptation(net, own, data, scales, **options):
+    with torch.no_grad():
+        found = dp.maml(loss, net, SGD, data, dp.stack(own), steps=2, **options)
+    assert_close(found.losses, plain_maml_losses(loss, net, sgd, own, own, 2))
+
+
+CHECKS = [grads, stats, weighted_stats, a_round, evaluation, adaptation]
+
+
+def assert_shared(monkeypatch, check, form, counts, **options):
+    net = mlp()
+    for count in counts:
+        own, scales = batches(*[3] * count), torch.rand(count, dtype=torch.float64) + 0.5
+        check(net, own, FORMS[form](own), scales, compile=True, **options)
+        monkeypatch.setattr(backends, "build", None)
+
+
+@pytest.mark.parametrize("form", FORMS)
+@pytest.mark.parametrize("check", CHECKS)
+def test_near_numbers_of_clients_share_a_program(monkeypatch, check, form):
+    assert_shared(monkeypatch, check, form, (13, 15, 14))
+
+
+@pytest.mark.parametrize("check", CHECKS)
+def test_all_numbers_from_chunk_size_on_share_a_program(monkeypatch, check):
+    assert_shared(monkeypatch, check, "stacked", (7, 6, 11), chunk_size=3)
+
+
+def test_a_full_chunk_and_a_filled_one_share_the_program_of_a_sum(monkeypatch):
+    assert_shared(monkeypatch, stats, "stacked", (7, 8))
+
+
+def test_copies_of_a_client_who_is_left_out_spoil_nothing():
+    net, own = mlp(), batches(*[3] * 7)
+    scales, weights = torch.ones(2, 7, dtype=torch.float64)
+    scales[-1], weights[-1] = torch.nan, 0
+    job = scaled, net, dp.stack(own)
+    found = dp.client_stats(*job, client_args=(scales,), weights=weights, compile=True)
+    assert_close(flat(found.sum), matrix(net, own[:-1], scales[:-1]).sum(0))
+    with pytest.raises(ValueError, match="infinite for client 6, and would"):
+        dp.client_stats(*job, client_args=(scales,), compile=True)
+
+
+class Penalised(torch.autograd.Function):
+    """Its backward pass gives something even for a gradient of zero."""
+
+    generate_vmap_rule = True
+    forward = staticmethod(lambda x: x.clone())
+    setup_context = staticmethod(lambda ctx, inputs, output: None)
+    backward = staticmethod(lambda ctx, grad: grad + 1)
+
+
+def test_no_copy_enters_a_graph():
+    def query_loss(net, batch):
+        return Penalised.apply(loss(net, batch))
+
+    net, own = mlp(), batches(*[3] * 7)
+    job = loss, net, SGD, dp.stack(own), dp.stack(own)
+    found = dp.maml(*job, query_loss=query_loss, compile=True, chunk_size=4).losses
+
+    def twice():
+        return 2 * plain_maml_losses(loss, net, sgd, own, own, 1).sum()
+
+    assert_gradient(found.sum(), twice, [net[0].weight])
+
+
+def test_explain_tells_of_the_copies():
+    plan = dp.explain(dp.client_stats, loss, mlp(), dp.stack(batches(*[3] * 30)), compile=True)
+    assert plan.chunk_size == 32
+    assert any("fill a chunk up to 32" in reason for reason in plan.reasons)
+
+
+@given(st.integers(1, 10**6), st.integers(1, 10**4))
+def test_the_copies_are_a_small_part_of_the_work(count, most):
+    size = sizes.filled(count, most)
+    assert size == sizes.rounded(size) <= 4 / 3 * most
+    assert -count % size <= count / 3
+
+
+def test_a_poisson_sample_needs_few_programs():
+    counts = range(256 - 3 * 16, 256 + 3 * 16)
+    assert {sizes.filled(count, 1000) for count in counts} == {250, 256, 320}
+    assert {sizes.filled(100 * count, 70) for count in counts} == {64}
