@@ -15,6 +15,7 @@ from diffparams._accel.cpu_matmul import outer
 from diffparams._accel.cpu_matmul import products as native
 from diffparams._compile import backends
 from diffparams._runtime.accelerators import CPU_MATMUL
+from diffparams._torch import inductor
 from tests import oracles
 from tests.clients import cases
 
@@ -77,8 +78,8 @@ def test_products_of_random_shapes_are_exact_on_whole_numbers(sizes, dtype):
 
 @pytest.mark.inductor
 def test_a_wrong_kernel_is_noticed_before_its_first_use(monkeypatch):
-    wrong = native._header().replace("sums[i] = Vec(0)", "sums[i] = Vec(1)")
-    monkeypatch.setattr(native, "_header", lambda: wrong)
+    right, slip = inductor.preamble, ("sums[i] = Vec(0)", "sums[i] = Vec(1)")
+    monkeypatch.setattr(inductor, "preamble", lambda wrapper: right(wrapper).replace(*slip))
     monkeypatch.setattr(backends, "_compiled", {})
     a, b = torch.randn(2, 5, 3), torch.randn(2, 3, 9)
     state = torch.get_rng_state()
