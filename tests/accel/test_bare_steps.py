@@ -5,6 +5,7 @@ import torch
 from torch.testing import assert_close
 
 import diffparams as dp
+from diffparams._accel import bare_steps
 from diffparams._accel.bare_steps import rollouts
 from diffparams._accel.bare_steps.rollouts import repeats_its_ops
 from diffparams._loops.forward_rules import ForwardRules
@@ -41,3 +42,10 @@ def test_a_faulty_analysis_leaves_the_rules_on(monkeypatch):
     monkeypatch.setattr(rollouts, "repeats_its_ops", lambda _: 1 / 0)
     with pytest.warns(UserWarning, match="bare_steps failed.*ZeroDivisionError"):
         assert dp.step_grads(square, torch.ones(()), length=3)[1].tolist() == [2, 4, 8]
+
+
+def test_the_first_check_needs_no_forward_mode_and_notices_a_wrong_step(monkeypatch):
+    with torch.autograd.forward_ad.dual_level():
+        assert bare_steps.agrees()
+    monkeypatch.setattr(rollouts, "take_step", lambda _, like, *rest: [like])
+    assert not bare_steps.agrees()

@@ -9,7 +9,7 @@ from diffparams._accel.bare_steps.rollouts import BareSteps, runner
 from diffparams._accel.bare_steps.training import later_steps, unguarded
 from diffparams._execute.executor import Chunk
 from diffparams._execute.inner import Learner, descend, start
-from diffparams._loops.tangents import Dual, advance, run_steps
+from diffparams._loops.tangents import run_steps
 from diffparams._model import trees
 from diffparams._model.model import functional
 from diffparams._model.worker import Worker
@@ -32,13 +32,10 @@ def _rolls_out_alike() -> bool:
     def step(y: Tensor, _: None) -> tuple[Tensor, Tensor]:
         return y.sin(), y.cos()
 
-    start = torch.ones((), device="cpu")
-    carry, shared = Dual(*trees.split(start), [start]), Dual(*trees.split((step, ())), [])
-    found, expected = (
-        [t for part in advance(carry, None, shared, 3, False, run) for t in (*part[0], *part[2])]
-        for run in (BareSteps(), run_steps)
-    )
-    return all(map(torch.equal, found, expected))  # type: ignore[arg-type]
+    # With no tangents: forward mode has one level for all threads, and takes long to load.
+    job = step, (), torch.ones((), device="cpu"), [None] * 3
+    found, expected = (trees.split(run(*job))[0] for run in (BareSteps(), run_steps))
+    return torch.equal(torch.stack(found), torch.stack(expected))
 
 
 def _trains_alike() -> bool:
