@@ -158,14 +158,13 @@ def _parts(job: Job, work: Work, attempt: Attempt) -> Iterator[Part]:
 
 def _vectorised(job: Job, work: Work, part: Cohort, plan: Plan) -> Any:
     real, fills = len(part.positions), plan.compiled and sizes.may_fill()
-    part = part.filled(size := plan.chunk_size if fills else real)
-    route, chunk = (
-        Route(True, size, plan.factored),
-        _chunk(job, work, part.positions, part.together()),
-    )
-    fn, route = _compiled(job, work, route) if plan.compiled else (work.together, route)
+    size = plan.chunk_size if fills else real
+    part = part.filled(size)
+    chunk = _chunk(job, work, part.positions, part.together())
     if fills:
         chunk = chunk._replace(own=work.copies.muted(chunk.own, real, size))
+    route = Route(True, size, plan.factored)
+    fn, route = _compiled(job, work, route) if plan.compiled else (work.together, route)
     found = fn(route, chunk, *work.shared)
     return found if size == real else work.copies.dropped(found, range(real))
 

@@ -252,15 +252,17 @@ def _chunk_size(job: Job, found: Survey | None, count: int, factored: bool, comp
     fills = compiled and sizes.may_fill()
     if given := job.options.chunk_size:
         return min(given, sizes.rounded(count) if fills else count)
-    most = _most_clients(job, found, factored, compiled) or count
+    most = _most_clients(job, found, count, factored, compiled)
     return sizes.filled(count, most) if fills else sizes.balanced(count, most, compiled=compiled)
 
 
-def _most_clients(job: Job, found: Survey | None, factored: bool, compiled: bool) -> int | None:
-    """How many fit in a chunk, if there is a limit."""
+def _most_clients(
+    job: Job, found: Survey | None, count: int, factored: bool, compiled: bool
+) -> int:
+    """How many fit in a chunk."""
     if found is None or (torch.is_grad_enabled() and not job.demand.graphs):
         # A graph keeps every chunk's activations anyway.
-        return None
+        return count
     each = costs.numbers_held(job, found, factored) * job.like.itemsize
     budget = _budget(job)
     if job.like.is_cpu:
