@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Iterable, Iterator, Sequence
-from itertools import chain
+from itertools import chain, compress
 from typing import Any
 
 import torch
@@ -123,6 +123,14 @@ class Partition:
         new = {node: graph.placeholder(f"input_{i}") for i, node in enumerate(self.inputs)}
         checked = [node.all_input_nodes[:1] for node in self.checks]
         return self._extract(graph, new, self.outputs, self._bundles + checked, zeros=set())
+
+    def later_inputs(self, present: Sequence[bool]) -> list[Tensor]:
+        """Stand-ins for the residuals, as the traced ops lay them out, and for the cotangents."""
+        bundles = [*self._bundles, *([node] for node in compress(self._cotangents, present))]
+        return [
+            first.new_empty(sum(map(Tensor.numel, (first, *rest)))) if rest else first
+            for first, *rest in ([*map(faking.fake_value, bundle)] for bundle in bundles)
+        ]
 
     def backward(self, present: Sequence[bool]) -> tuple[fx.GraphModule, list[bool]]:
         """The backward graph for the cotangents that are `present`, and which gradients it gives.

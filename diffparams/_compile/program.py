@@ -14,6 +14,7 @@ from torch import Tensor, fx
 from diffparams._compile import backends, background
 from diffparams._compile.partition import Partition, is_random
 from diffparams._compile.tracing import Trace
+from diffparams._runtime.accelerators import CPU_LOOP
 from diffparams._torch import engine, functorch, internals
 from diffparams._torch.dynamo import opaque
 from diffparams._transform import cotangents
@@ -35,6 +36,7 @@ class Program:
         outputs: How many tensors it returns.
         size: How many nodes its graph has.
         ops: The ops among those.
+        likely: The outputs that will probably get a gradient: at first, one that is like a loss.
     """
 
     def __init__(self, trace: Trace, name: str) -> None:
@@ -42,6 +44,7 @@ class Program:
         self.differentiable = trace.differentiable
         self.outputs, self._reached, self._name = len(trace.outputs), trace.reached, name
         self._constant = [i for i in range(self.outputs) if i not in self.differentiable]
+        self.likely = [i for i in self.differentiable[:1] if trace.outputs[i].ndim < 2]
         self._partition = Partition(
             trace.graph, outputs=self.outputs, cotangents=len(self.differentiable)
         )
@@ -88,10 +91,20 @@ class Program:
     def forward_runner(self, inputs: Sequence[Tensor]) -> backends.Runner:
         """What maps such inputs to the outputs and then the residuals."""
         if not self._forward:
-            runner = self._build(self._partition.forward(), inputs, self.outputs, self._name)
+            job = self._partition.forward(), inputs, self.outputs
+            if self._waits and self.likely and not backends.is_at_hand(*job):
+                self._build_ahead(inputs)
+            runner = self._build(*job, self._name)
             checks = self._partition.checks
             self._forward.append(functools.partial(_checked, runner, checks) if checks else runner)
         return self._forward[0]
+
+    def _build_ahead(self, inputs: Sequence[Tensor]) -> None:
+        if all(tensor.is_cpu for tensor in inputs) and (loop := CPU_LOOP.get()):
+            present = [index in self.likely for index in self.differentiable]
+            graph, gives = self._partition.backward(present)
+            saved = [inputs[index] for index in self.saved_inputs]
+            loop.build_ahead(graph, saved + self._partition.later_inputs(present), sum(gives))
 
     def known_forward(self) -> backends.Runner | None:
         """What `forward_runner` has built, if it has."""

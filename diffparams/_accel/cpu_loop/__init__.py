@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import sys
 
+from diffparams._accel.cpu_loop.ahead import build_ahead
 from diffparams._accel.cpu_loop.building import is_stored, runner
 from diffparams._accel.cpu_loop.each import for_each
 from diffparams._accel.cpu_loop.scalars import store_scalars
@@ -17,6 +18,7 @@ __all__ = [
     "BACKWARD_DECOMPOSITIONS",
     "BlockSweep",
     "available",
+    "build_ahead",
     "for_each",
     "is_stored",
     "runner",

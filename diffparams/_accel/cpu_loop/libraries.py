@@ -23,11 +23,15 @@ def sources(wrapper: str, wanted: Collection[str]) -> list[str] | None:
     found = {match[1]: match[0] for match in _DEFINITION.finditer(wrapper) if match[1] in wanted}
     if len(found) < len(wanted):
         return None
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    parts: list[list[str]] = [[] for _ in range(min(cores or 1, _MOST_PARTS, len(found)))]
+    parts: list[list[str]] = [[] for _ in range(min(cores(), _MOST_PARTS, len(found)))]
     for definition in sorted(found.values(), key=_cost, reverse=True):
         min(parts, key=lambda part: sum(map(_cost, part))).append(definition)
     return ["\n".join([inductor.preamble(wrapper), *part, ""]) for part in parts]
+
+
+def cores() -> int:
+    """How many this process may use."""
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 def _cost(definition: str) -> int:

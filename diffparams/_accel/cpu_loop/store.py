@@ -17,6 +17,7 @@ import platform
 import re
 import shutil
 import stat
+import sysconfig
 import tempfile
 from pathlib import Path
 from typing import Any
@@ -52,6 +53,7 @@ def _versions_and_cpu() -> tuple[Any, ...]:
         ours,
         platform.machine(),
         platform.libc_ver(),
+        sysconfig.get_config_var("SOABI"),
         cpu,
     )
 
