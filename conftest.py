@@ -1,5 +1,6 @@
 """Set-up for the tests and the doctests."""
 
+import importlib
 import os
 from pathlib import Path
 
@@ -76,6 +77,9 @@ def _environment(request, monkeypatch, doctest_namespace, device):
     torch.manual_seed(0)
     inductor = (FULL or request.node.get_closest_marker("inductor")) and device.type != "sim"
     monkeypatch.setenv("DIFFPARAMS_BACKEND", "inductor" if inductor else "trace")
+    if inductor:
+        # Inductor imports it, with deprecations that a test would count among its own warnings.
+        importlib.import_module("torch.utils.mkldnn")
     cache.clear()
     first_use.clear()
     for accelerator in accelerators.ALL:
