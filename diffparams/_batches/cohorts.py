@@ -36,7 +36,7 @@ class Cohort(NamedTuple):
         """With copies of the last client, up to so many."""
         if (count := len(self.positions)) == size:
             return self
-        places = [*range(count), *[count - 1] * (size - count)]
+        places = rows.with_copies(count, size - count)
         members = [self.members[place] for place in places if self.members]
         positions = [self.positions[place] for place in places]
         return Cohort(positions, rows.select(self.stacked, places), members, self.in_stages)

@@ -32,6 +32,11 @@ def as_index(positions: Positions, device: torch.device) -> Tensor:
     return index.to(device, non_blocking=True)
 
 
+def with_copies(count: int, added: int) -> Positions:
+    """So many clients, and then the last one again so many times."""
+    return [*range(count), *[count - 1] * added]
+
+
 def select(tree: Any, positions: Positions) -> Any:
     """Some clients of a stacked pytree."""
     tensors, skeleton = trees.split(tree)

@@ -19,7 +19,7 @@ from diffparams._compile.reads import Reads
 from diffparams._model.fingerprint import Fingerprint
 from diffparams._model.trees import Constant, Opened, Skeleton
 from diffparams._rewrites import Rewrites
-from diffparams._runtime import accelerators, recording, scope
+from diffparams._runtime import accelerators, copies, recording, scope
 from diffparams._torch import engine, internals
 
 _MAX_KEYS = 256
@@ -120,7 +120,7 @@ def find(
             declined = _Entry(reads := Reads(), reads.fingerprint(roots).facts, None, [])
             variants[_MAX_VARIANTS - 1 :] = [declined]
             return None
-        with backends.lock:
+        with backends.lock, copies.in_graph(False):
             entry, state = recording.recordable(_new_entry, fn, tensors, skeleton, roots, name)
             _remember(variants, entry, name)
     outcome = entry.outcome
@@ -132,6 +132,8 @@ def find(
             with scope.Scope() as call:
                 call.note(outcome, "uncompiled")
         return None
+    if copies.are_in_graph() and not outcome.is_linear:
+        raise copies.Unfit
     outcome = entry.outcome = outcome.current()
     if entry.borrowed:
         outcome = copy.copy(outcome)

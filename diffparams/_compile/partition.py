@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import operator
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain, compress
@@ -10,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
+from diffparams._compile import linearity
 from diffparams._torch import faking
 
 aten = torch.ops.aten
@@ -92,6 +94,11 @@ class Partition:
         residuals = [n for n in joint.graph.nodes if n in saved and n.op != "placeholder"]
         self._bundles = _bundles(residuals)
 
+    @functools.cached_property
+    def is_linear(self) -> bool:
+        """Whether the backward pass is known to be linear in the cotangents."""
+        return linearity.is_linear(self._joint.graph, self._cotangents, self._gradients)
+
     def _choose_saved(self) -> set[fx.Node]:
         """Save what autograd would, but redo views and such pointwise ops as need no more."""
         forward = _ancestors(self.outputs) | set(self.inputs)
@@ -141,7 +148,7 @@ class Partition:
         live, zeros = set(given), set(self._cotangents) - set(given)
         for node in self._joint.graph.nodes:
             parents = node.all_input_nodes if node.op == "call_function" else []
-            parents = parents[_takes_only_a_shape(node) :]
+            parents = parents[linearity.takes_only_a_shape(node) :]
             if live.intersection(parents):
                 live.add(node)
             elif zeros.intersection(parents):
@@ -228,11 +235,6 @@ def _is_mask(node: fx.Node) -> bool:
         return False
     value = faking.fake_value(node)
     return value.dtype == torch.bool and value.is_cpu
-
-
-def _takes_only_a_shape(node: fx.Node) -> bool:
-    name = str(node.target).partition(".")[2] if faking.is_op(node.target) else ""
-    return name.startswith("new_") or "_like." in name
 
 
 def _other_addend(node: fx.Node, zeros: set[fx.Node]) -> Any:

@@ -65,6 +65,11 @@ class Program:
         self._backward: dict[tuple[bool, ...], Backward] = {}
         self._waits, self._tickets = not background.is_chosen.get(), list[Event]()
 
+    @property
+    def is_linear(self) -> bool:
+        """As in `Partition`."""
+        return self._partition.is_linear
+
     def current(self) -> Program:
         """This program; or a new one, if it runs traced ops that now need not or may not run.
 

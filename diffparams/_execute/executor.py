@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import contextvars
 import functools
 from collections.abc import Callable, Generator, Iterator
@@ -21,7 +22,7 @@ from diffparams._model.worker import Worker
 from diffparams._plan import planner, sizes
 from diffparams._plan.job import Job
 from diffparams._plan.plan import Plan
-from diffparams._runtime import scope
+from diffparams._runtime import copies, scope
 from diffparams._runtime.accelerators import FACTORED
 from diffparams._transform.vectorise import Attempt
 
@@ -157,11 +158,17 @@ def _parts(job: Job, work: Work, attempt: Attempt) -> Iterator[Part]:
 
 
 def _vectorised(job: Job, work: Work, part: Cohort, plan: Plan) -> Any:
-    real, fills = len(part.positions), plan.compiled and sizes.may_fill()
-    size = plan.chunk_size if fills else real
-    part = part.filled(size)
+    real = len(part.positions)
+    if plan.compiled and sizes.may_fill(job) and real < plan.chunk_size:
+        with contextlib.suppress(copies.Unfit), copies.in_graph(torch.is_grad_enabled()):
+            return _filled(job, work, part, plan, plan.chunk_size)
+    return _filled(job, work, part, plan, real)
+
+
+def _filled(job: Job, work: Work, part: Cohort, plan: Plan, size: int) -> Any:
+    real, part = len(part.positions), part.filled(size)
     chunk = _chunk(job, work, part.positions, part.together())
-    if fills:
+    if plan.compiled:
         chunk = chunk._replace(own=work.copies.muted(chunk.own, real, size))
     route = Route(True, size, plan.factored)
     fn, route = _compiled(job, work, route) if plan.compiled else (work.together, route)

@@ -25,7 +25,7 @@ from diffparams._model import binding, sharing, trees
 from diffparams._model.model import Model, parts, with_tensors
 from diffparams._model.worker import Worker
 from diffparams._plan.job import Job
-from diffparams._runtime import scope
+from diffparams._runtime import copies, scope
 from diffparams._runtime.accelerators import BARE_STEPS
 from diffparams._taps import probe
 from diffparams._torch.overrides import overriding
@@ -177,7 +177,9 @@ def start_together(learner: Learner, chunk: Chunk, count: int, shared: Any) -> C
     state = shared if chunk.own is None else ()
     if chunk.model.batch_shape or chunk.updater:
         inputs = chunk.model, chunk.updater
-        carry = vmapped(lambda own: start(learner.using(own[1]), own[0], state), inputs)
+        is_known = not chunk.updater and is_ours(learner.updater)
+        with copies.in_graph(copies.are_in_graph() and not is_known):
+            carry = vmapped(lambda own: start(learner.using(own[1]), own[0], state), inputs)
     else:
         carry = start(learner, chunk.model, state)
         if any(buffer.is_sparse for buffer in carry.buffers):

@@ -37,7 +37,8 @@ def demand(job: Job, learner: Learner, schedule: Schedule) -> Demand:
     # Other methods count steps from the end, so a loop cannot be cut into stages for them.
     in_stages = type(schedule.method) is Reverse and schedule.steps is None
     in_stages &= not job.objective.taps
-    return Demand(True, unfactored=unfactored, by_step=True, in_stages=in_stages)
+    found = Demand(True, unfactored=unfactored, by_step=True, in_stages=in_stages)
+    return found._replace(by_programs=schedule.method._by_programs)
 
 
 def work(learner: Learner, schedule: Schedule, shared: Any, own: Any) -> Work:

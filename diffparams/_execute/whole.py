@@ -7,21 +7,23 @@ the verb is compiled for one client, and an accelerator runs that program for ea
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from diffparams._batches import rows
 from diffparams._batches.cohorts import Cohort
 from diffparams._compile import cache
 from diffparams._execute import executor
 from diffparams._model import trees
 from diffparams._model.model import functional
 from diffparams._model.trees import Constant
-from diffparams._plan import planner
+from diffparams._plan import planner, sizes
 from diffparams._plan.job import Job
-from diffparams._runtime import scope
+from diffparams._runtime import copies, scope
 from diffparams._runtime.accelerators import CPU_LOOP
 from diffparams._tree import objects
 
@@ -29,16 +31,40 @@ _OUTSIDE = {"group", "progress", "out", "backward"}
 """The options that act on more than the call's result."""
 
 
+class _Given(NamedTuple):
+    """A call. The `clients` are counted only if they differ in nothing but the first tensors."""
+
+    tensors: list[Tensor]
+    skeleton: trees.Skeleton
+    stacked: int = 0
+    clients: int = 0
+
+
 def call(
-    verb: Any, arguments: dict[str, Any], name: str, fn: Callable[..., Any] | None = None
+    verb: Any,
+    arguments: dict[str, Any],
+    own: tuple[str, ...],
+    name: str,
+    fn: Callable[..., Any] | None = None,
 ) -> Any:
-    """`verb(**arguments)` as one program, or `fn` of that result; None if the verb must run."""
-    if (given := _given(verb, arguments)) is None:
+    """`verb(**arguments)` as one program, or `fn` of that result; None if the verb must run.
+
+    The arguments named in `own` have the client axis, which is filled up to a round size.
+    """
+    if (given := _given(verb, arguments, own, fn)) is None:
         return None
-    tensors, skeleton = trees.split(({}, verb, fn, given))
-    found = _find(tensors, skeleton, name, lambda: verb(**arguments), planner.is_one_program)
+    tensors, skeleton, stacked, count = given
+    if added := count and sizes.rounded(count) - count:
+        tensors[:stacked] = rows.select(tensors[:stacked], rows.with_copies(count, added))
+    suits = functools.partial(planner.is_one_program, added=added)
     try:
-        return found and found.program(tensors, found.constants)
+        with copies.in_graph(added > 0 and torch.is_grad_enabled()):
+            found = _find(tensors, skeleton, name, lambda: verb(**arguments), suits)
+    except copies.Unfit:
+        return None
+    try:
+        result = found and found.program(tensors, found.constants)
+        return rows.select(result, range(count)) if added else result
     except (RuntimeError, IndexError) as error:
         failure = error
     return _uncompiled(failure, verb, fn, arguments)
@@ -51,20 +77,13 @@ def for_each(
     name: str,
     fn: Callable[..., Any] | None = None,
 ) -> Any:
-    """The same, by a program for one client. The arguments named in `own` have the client axis."""
-    if (given := _given(verb, arguments)) is None:
+    """The same, by a program for one client."""
+    if (given := _given(verb, arguments, own, fn)) is None:
         return None
-    data = {key: given.pop(key) for key in own if key in given}
-    tensors, skeleton = trees.split((data, verb, fn, given))
-    stacked = skeleton.spec.child(0).num_leaves
-    if any(skeleton.leaves[:stacked]) or not (stacked and tensors[0].ndim and tensors[0].is_cpu):
+    tensors, skeleton, stacked, count = given
+    if not (count and tensors[0].is_cpu and planner.can_run_each()):
         return None
-    if not planner.can_run_each():
-        return None
-    count, plain = tensors[0].shape[:1], tensors[:stacked]
-    if not count[0] or any(t.shape[:1] != count or t.layout != torch.strided for t in plain):
-        return None
-    firsts = [tensor[:1] for tensor in plain]
+    firsts = [tensor[:1] for tensor in tensors[:stacked]]
     like = firsts + tensors[stacked:]
     found = _find(like, skeleton, name, lambda: verb(**arguments), planner.runs_each)
     try:
@@ -82,15 +101,23 @@ def _uncompiled(error: Exception, verb: Any, fn: Any, arguments: dict[str, Any])
     return result
 
 
-def _given(verb: Any, arguments: dict[str, Any]) -> dict[str, Any] | None:
+def _given(verb: Any, arguments: dict[str, Any], own: tuple[str, ...], fn: Any) -> _Given | None:
     """The arguments that are not the defaults, unless the verb must run."""
     defaults = verb.__kwdefaults__ | {"compile": arguments["compile"]}
     given = {key: value for key, value in arguments.items() if value is not defaults.get(key, ...)}
     watched = executor.listener.get() or torch.is_anomaly_enabled()
     if watched or given.keys() & _OUTSIDE or not cache.can_run_compiled():
         return None
-    given["model"] = functional(given["model"])
-    return given
+    model = given["model"] = functional(given["model"])
+    data = {key: given.pop(key) for key in own if key in given}
+    tensors, skeleton = trees.split((data, verb, fn, given))
+    stacked = skeleton.spec.child(0).num_leaves
+    if not stacked or any(skeleton.leaves[:stacked]) or model.batch_shape:
+        return _Given(tensors, skeleton)
+    axis = tensors[0].shape[:1]
+    if not axis or any(t.shape[:1] != axis or t.layout != torch.strided for t in tensors[:stacked]):
+        return _Given(tensors, skeleton)
+    return _Given(tensors, skeleton, stacked, axis[0])
 
 
 def _find(

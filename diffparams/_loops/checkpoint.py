@@ -44,6 +44,7 @@ class Checkpoint(Method):
 
     slots: int | None = None
     store: stores.Place = dataclasses.field(default=None, kw_only=True)
+    _by_programs = True
 
     def __post_init__(self) -> None:
         checks.check_count(self.slots, "slots", least=1)

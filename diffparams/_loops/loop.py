@@ -50,6 +50,9 @@ def times(length: int, progress: bool, *, backward: bool = False) -> Iterable[in
 class Method(abc.ABC):
     """How a loop is differentiated."""
 
+    _by_programs = False
+    """Whether it goes back through a compiled loop by the programs that it ran forwards."""
+
     def _cuts_start(self, length: int) -> bool:
         """Whether the last carry of so many steps gives the first carry no gradient."""
         return False

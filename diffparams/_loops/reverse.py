@@ -28,6 +28,8 @@ class Reverse(Method):
     Without `compile` it is an ordinary Python loop, whose step may close over any tensor.
     """
 
+    _by_programs = True
+
     def _run(self, loop: Loop) -> tuple[Any, Any]:
         if scope.tracing() and loop.length > _LONGEST_INLINED:
             raise RuntimeError(

@@ -35,6 +35,7 @@ class Truncate(Method):
     """
 
     window: int
+    _by_programs = True
 
     def __post_init__(self) -> None:
         if self.window is None:

@@ -33,6 +33,7 @@ class Demand(NamedTuple):
         graphs: If each chunk is differentiated and then freed, how many passes' graphs it holds.
         differentiates: Whether it takes a gradient at all.
         alone: If a program for one client could give that client's whole result, its steps.
+        by_programs: Whether the backward pass of compiled steps is that of their programs alone.
     """
 
     trains: bool = False
@@ -43,6 +44,7 @@ class Demand(NamedTuple):
     graphs: int | None = None
     differentiates: bool = True
     alone: int | None = None
+    by_programs: bool = True
 
 
 class Job(NamedTuple):

@@ -50,11 +50,8 @@ def plan(job: Job, cohort: Cohort, shapes: int = 1, *, count: int | None = None)
         if either:
             factored, compiled = large, in_native_code
             why.append(_COMPILED_SGD[compiled])
-        if compiled and sizes.may_fill() and count % size:
-            why.append(
-                f"Copies of a client fill a chunk up to {size:,}, so that other numbers of "
-                "clients can share its program."
-            )
+        if compiled and sizes.may_fill(job) and count % size:
+            why.append(_COPIES[torch.is_grad_enabled()].format(size))
         return Plan(True, factored, compiled, size, tuple(why))
     if options.chunk_size:
         why.append("chunk_size has no effect in a loop, which holds one client at a time.")
@@ -78,15 +75,18 @@ def _for_pieces(options: Options, count: int) -> Plan:
     return Plan(bool(options.vmap), False, False, size, reasons)
 
 
+_FILLED = "Copies of a client fill a chunk up to {:,}, so that other numbers share its program."
+_COPIES = {False: _FILLED, True: _FILLED + " They stay out unless its backward pass is linear."}
 _COMPILED_SGD = {
     False: "compile=True has no effect: plain SGD on factors is quicker for a model of this size.",
     True: "A compiled step is quicker here than plain SGD on factors.",
 }
 
 
-def is_one_program(job: Job, cohorts: list[Cohort]) -> bool:
-    """Whether one compiled call does all the work, and may as well make the result too."""
-    found, count = plan(job, cohorts[0]), len(cohorts[0].positions)
+def is_one_program(job: Job, cohorts: list[Cohort], *, added: int) -> bool:
+    """Whether one compiled call does all the work, with so many copies, and makes the result."""
+    count = len(cohorts[0].positions) + added
+    found = plan(job, cohorts[0], count=count)
     whole = found.vectorised and found.compiled and found.chunk_size == count
     small = count * _bytes(job.model) < thresholds.COMPILED_RESULT_BYTES
     alike = len({like.dtype for like in job.likes}) == 1
@@ -249,7 +249,7 @@ def _survey(job: Job, cohort: Cohort, count: int) -> Survey | None:
 
 
 def _chunk_size(job: Job, found: Survey | None, count: int, factored: bool, compiled: bool) -> int:
-    fills = compiled and sizes.may_fill()
+    fills = compiled and sizes.may_fill(job)
     if given := job.options.chunk_size:
         return min(given, sizes.rounded(count) if fills else count)
     most = _most_clients(job, found, count, factored, compiled)

@@ -7,18 +7,18 @@ import bisect
 import torch
 
 from diffparams._plan import thresholds
+from diffparams._plan.job import Job
 
 _ROUND = sorted(odd << power for odd in (1, 3, 5, 25, 125) for power in range(48))
 """They hold the numbers that people choose, and each lies at most a third above the one before."""
 
 
-def may_fill() -> bool:
+def may_fill(job: Job) -> bool:
     """Whether a compiled chunk may be filled up with copies of a client, whose results are dropped.
 
-    In a graph the copies would get a zero gradient, and a custom backward pass may turn that into
-    something else, which would then reach the weights that all clients share.
+    With a graph, `_runtime.copies` still sends a chunk back if its programs turn out to be unfit.
     """
-    return not torch.is_grad_enabled()
+    return job.demand.by_programs or not torch.is_grad_enabled()
 
 
 def rounded(count: int) -> int:

@@ -111,6 +111,11 @@ def is_reshaping_view(op: Any) -> bool:
     return op in (torch.ops.aten.view.default, torch.ops.aten._unsafe_view.default)
 
 
+def first_argument(op: Any) -> str:
+    """Its name in the op's schema."""
+    return op._schema.arguments[0].name
+
+
 def written_arguments(op: Any) -> tuple[tuple[int, str], ...]:
     """The position and the name of each argument that an op may write to."""
     arguments = enumerate(op._schema.arguments)

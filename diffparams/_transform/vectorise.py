@@ -10,7 +10,7 @@ from torch import Tensor
 
 from diffparams._batches import rows
 from diffparams._model import trees
-from diffparams._runtime import scope
+from diffparams._runtime import copies, scope
 from diffparams._torch import functorch
 
 
@@ -19,6 +19,7 @@ def vmapped(fn: Callable[..., Any], inputs: Any, *shared: Any) -> Any:
 
     Every tensor of `inputs` has the client axis, but for those that a Model shares.
     """
+    copies.refuse()
     tensors, skeleton = trees.split(inputs)
     mapped = [index for index, flag in enumerate(skeleton.mapped(tensors)) if flag]
     shapes: list[trees.Skeleton] = []

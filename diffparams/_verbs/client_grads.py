@@ -135,9 +135,8 @@ def _compiled_whole(arguments: dict[str, Any]) -> ClientGrads | None:
     if jobs.keeps_graph(False):
         return None
     with torch.no_grad():
-        job = "loss", _as_matrix
-        found = whole.for_each(client_grads, arguments, ("batches", "client_args"), *job)
-        if (found := found or whole.call(client_grads, arguments, *job)) is None:
+        job = client_grads, arguments, ("batches", "client_args"), "loss", _as_matrix
+        if (found := whole.for_each(*job) or whole.call(*job)) is None:
             return None
     matrix, shapes, rest = found
     return ClientGrads(

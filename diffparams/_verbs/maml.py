@@ -189,9 +189,8 @@ _TASKS: Any = {"name": "support", "unit": "tasks"}
 
 
 def _compiled_whole(arguments: dict[str, Any]) -> Tasks | None:
-    name, own = checks.TRAINING_STEP, ("support", "query", "client_args")
-    done = whole.for_each(maml, arguments, own, name)
-    return done or (whole.call(maml, arguments, name) if arguments["steps"] in (None, 1) else None)
+    job = maml, arguments, ("support", "query", "client_args"), checks.TRAINING_STEP
+    return whole.for_each(*job) or (whole.call(*job) if arguments["steps"] in (None, 1) else None)
 
 
 class _Lesson(NamedTuple):
@@ -220,7 +219,8 @@ def _run(job: Job, lesson: _Lesson, own: Any, steps: int | None, meta: Backward 
     by_step = watched or (options.compile and steps != 1)
     graphs = (steps or 1) + 1 if meta else None
     demand = Demand(True, True, "maml needs the gradients", by_step, graphs=graphs)
-    demand = demand._replace(alone=None if watched or meta or job.joint else steps)
+    alone = None if watched or meta or job.joint else steps
+    demand = demand._replace(alone=alone, by_programs=method._by_programs)
     together = _adapt_and_score if by_step else _together
     work = Work(together, _adapt_and_score, (lesson,), own, checks.TRAINING_STEP)
     with scope.Scope(trains=True):

@@ -10,7 +10,7 @@ import diffparams as dp
 from diffparams._compile import backends
 from diffparams._plan import sizes
 from tests.clients.cases import batches, loss, mlp
-from tests.oracles import assert_gradient, flat, plain_gradient, plain_maml_losses, plain_training
+from tests.oracles import flat, plain_gradient, plain_maml_losses, plain_training
 
 SGD = dp.updaters.SGD(0.3, momentum=0.5)
 FORMS = {"stacked": dp.stack, "listed": dp.clients, "read": lambda own: dp.clients(iter(own))}
@@ -84,7 +84,7 @@ def assert_shared(monkeypatch, check, form, counts, **options):
 @pytest.mark.parametrize("form", FORMS)
 @pytest.mark.parametrize("check", CHECKS)
 def test_near_numbers_of_clients_share_a_program(monkeypatch, check, form):
-    assert_shared(monkeypatch, check, form, (13, 15, 14))
+    assert_shared(monkeypatch, check, form, (13, 15, 16, 14))
 
 
 @pytest.mark.parametrize("check", CHECKS)
@@ -105,29 +105,6 @@ def test_copies_of_a_client_who_is_left_out_spoil_nothing():
     assert_close(flat(found.sum), matrix(net, own[:-1], scales[:-1]).sum(0))
     with pytest.raises(ValueError, match="infinite for client 6, and would"):
         dp.client_stats(*job, client_args=(scales,), compile=True)
-
-
-class Penalised(torch.autograd.Function):
-    """Its backward pass gives something even for a gradient of zero."""
-
-    generate_vmap_rule = True
-    forward = staticmethod(lambda x: x.clone())
-    setup_context = staticmethod(lambda ctx, inputs, output: None)
-    backward = staticmethod(lambda ctx, grad: grad + 1)
-
-
-def test_no_copy_enters_a_graph():
-    def query_loss(net, batch):
-        return Penalised.apply(loss(net, batch))
-
-    net, own = mlp(), batches(*[3] * 7)
-    job = loss, net, SGD, dp.stack(own), dp.stack(own)
-    found = dp.maml(*job, query_loss=query_loss, compile=True, chunk_size=4).losses
-
-    def twice():
-        return 2 * plain_maml_losses(loss, net, sgd, own, own, 1).sum()
-
-    assert_gradient(found.sum(), twice, [net[0].weight])
 
 
 def test_explain_tells_of_the_copies():

@@ -1,6 +1,6 @@
 """Run a compiled CPU graph without Inductor's wrapper, and a loop of it in one native call.
 
-Only the kernels are compiled, and they are kept on disk.
+The kernels are compiled side by side and kept on disk, with the wrapper if it calls torch.
 """
 
 from __future__ import annotations
