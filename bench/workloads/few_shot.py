@@ -14,14 +14,14 @@ from bench import maml, models, peers
 from bench.workload import Contender, Result, Workload
 
 
-def sinusoids(steps: int, device: torch.device) -> Workload:
-    amplitude = torch.empty(25, 1, 1, device=device).uniform_(0.1, 5)
-    phase = torch.empty(25, 1, 1, device=device).uniform_(0, math.pi)
-    xs = torch.empty(2, 25, 10, 1, device=device).uniform_(-5, 5)
+def sinusoids(steps: int, tasks: int, device: torch.device) -> Workload:
+    amplitude = torch.empty(tasks, 1, 1, device=device).uniform_(0.1, 5)
+    phase = torch.empty(tasks, 1, 1, device=device).uniform_(0, math.pi)
+    xs = torch.empty(2, tasks, 10, 1, device=device).uniform_(-5, 5)
     support, query = ((x, amplitude * torch.sin(x - phase)) for x in xs)
     net = models.mlp(1, 40, 40, 1).to(device)
     job = maml.Job(models.squared_error, net, support, query, steps, lr=0.01)
-    description = f"MAML, ReLU MLP 1-40-40-1, 25 sinusoids x 10 points, {steps}-step"
+    description = f"MAML, ReLU MLP 1-40-40-1, {tasks} sinusoids x 10 points, {steps}-step"
     return Workload(description, maml.contenders(job), baseline="higher")
 
 
@@ -72,7 +72,8 @@ def anil(device: torch.device) -> Workload:
 
 WORKLOADS = {
     "anil": anil,
-    "maml1": partial(sinusoids, 1),
-    "maml5": partial(sinusoids, 5),
+    "maml1": partial(sinusoids, 1, 25),
+    "maml1-many": partial(sinusoids, 1, 400),
+    "maml5": partial(sinusoids, 5, 25),
     "conv4": conv4,
 }

@@ -15,7 +15,7 @@ from diffparams._accel.cpu_matmul import outer
 from diffparams._accel.cpu_matmul import products as native
 from diffparams._compile import backends
 from diffparams._runtime.accelerators import CPU_MATMUL
-from diffparams._torch import inductor
+from diffparams._torch import faking, inductor
 from tests import oracles
 from tests.clients import cases
 
@@ -86,6 +86,25 @@ def test_a_wrong_kernel_is_noticed_before_its_first_use(monkeypatch):
     with pytest.warns(UserWarning, match="cpu_matmul failed.*5x3 by 3x9.*The fault is ours"):
         assert_close(dp.compile(torch.bmm)(a, b), a @ b)
     assert torch.equal(torch.get_rng_state(), state)
+
+
+@pytest.mark.parametrize(
+    ("read", "is_flipped"),
+    [
+        (lambda product, w: w - product, False),
+        (lambda product, w: w - product.T, True),
+        (lambda product, w: w - 0.1 * product.T, True),
+        (lambda product, w: product.T + w, True),
+        (lambda product, w: w - (product.T + product.T.sin()).T, False),
+    ],
+)
+def test_a_product_is_laid_out_as_its_last_reader_wants_it(read, is_flipped):
+    inputs = [torch.randn(4, 3), torch.randn(3, 4), torch.randn(4, 4)]
+    graph = faking.record_graph(lambda a, b, w: read(a @ b, w), faking.stand_ins(inputs))
+    native.orient(graph)
+    (product,) = graph.graph.find_nodes(op="call_function", target=torch.ops.aten.mm.default)
+    assert (product.args[0].op != "placeholder") == is_flipped
+    assert_close(graph(*inputs), read(inputs[0] @ inputs[1], inputs[2]))
 
 
 def test_a_wrong_decomposition_is_noticed(monkeypatch):

@@ -109,14 +109,26 @@ def orient(module: fx.GraphModule) -> None:
 
 def _read_transposed(product: fx.Node) -> bool:
     """Whether the ops that read the product, but for other products, all step across its rows."""
-    votes, pending = [], [product]
+    votes, pending, seen = [], [product], set[fx.Node]()
     while pending:
         node = pending.pop()
         value = faking.fake_value(node)
         for user in node.users:
-            if faking.is_view(user.target) and isinstance(faking.fake_value(user), Tensor):
-                pending.append(user)
+            if _keeps_layout(user, value):
+                pending += [user] * (user not in seen)
+                seen.add(user)
             elif user.op != "output" and user.target not in DECOMPOSITIONS:
                 steps = [s for s, size in zip(value.stride(), value.shape, strict=True) if size > 1]
                 votes.append(len(steps) > 1 and steps[-1] != 1 and steps[-2] == 1)
     return bool(votes) and all(votes)
+
+
+def _keeps_layout(node: fx.Node, operand: Tensor) -> bool:
+    """Whether it is a view, or a pointwise op among tensors that all lie as the operand does."""
+    if not isinstance(faking.fake_value(node), Tensor):
+        return False
+    if faking.is_view(node.target):
+        return True
+    values = [faking.fake_value(n) for n in (node, *node.all_input_nodes)]
+    layouts = {(value.shape, value.stride()) for value in values if value.numel() > 1}
+    return faking.has_tag(node.target, torch.Tag.pointwise) and len(layouts) == 1
