@@ -114,7 +114,7 @@ def _read_transposed(product: fx.Node) -> bool:
         node = pending.pop()
         value = faking.fake_value(node)
         for user in node.users:
-            if _keeps_layout(user, value):
+            if _keeps_layout(user):
                 pending += [user] * (user not in seen)
                 seen.add(user)
             elif user.op != "output" and user.target not in DECOMPOSITIONS:
@@ -123,8 +123,8 @@ def _read_transposed(product: fx.Node) -> bool:
     return bool(votes) and all(votes)
 
 
-def _keeps_layout(node: fx.Node, operand: Tensor) -> bool:
-    """Whether it is a view, or a pointwise op among tensors that all lie as the operand does."""
+def _keeps_layout(node: fx.Node) -> bool:
+    """Whether it is a view, or a pointwise op whose operands and result all lie alike."""
     if not isinstance(faking.fake_value(node), Tensor):
         return False
     if faking.is_view(node.target):
