@@ -16,8 +16,8 @@ from diffparams._torch import faking
 _TERMS = {
     (0,): (
         "_conj_physical _fft_c2c _fft_c2r _fft_r2c _to_copy _unsafe_view cat channel_shuffle clone "
-        "col2im cumsum diag_embed div embedding flip gather im2col index index_select mean neg "
-        "pixel_shuffle pixel_unshuffle repeat roll stack sum trace tril triu xlogy"
+        "col2im cumsum diag_embed div embedding flip gate gather im2col index index_select mean "
+        "neg pixel_shuffle pixel_unshuffle repeat roll stack sum trace tril triu xlogy"
     ),
     (1,): "copy fill linalg_solve_triangular",
     (2,): "linalg_lu_solve",
@@ -42,26 +42,33 @@ def is_linear(graph: fx.Graph, cotangents: Iterable[fx.Node], gradients: Sequenc
     for node in graph.nodes:
         if node.op != "call_function":
             continue
-        parents = node.all_input_nodes[takes_only_a_shape(node) :]
+        parents = operands(node)
         if other.intersection(parents):
             other.add(node)
         elif linear.intersection(parents):
-            (linear if _keeps_zero(node, linear, zeros) else other).add(node)
-        elif _is_zero(node) or (zeros.intersection(parents) and _keeps_zero(node, zeros, zeros)):
+            (linear if keeps_zero(node, linear, zeros) else other).add(node)
+        elif _is_zero(node) or (zeros.intersection(parents) and keeps_zero(node, zeros, zeros)):
             zeros.add(node)
     return (linear | zeros).issuperset(gradients)
 
 
-def takes_only_a_shape(node: fx.Node) -> bool:
+def operands(node: fx.Node) -> list[fx.Node]:
+    """The nodes whose values it reads."""
+    found: list[fx.Node] = []
+    fx.node.map_arg((node.args[_takes_only_a_shape(node) :], node.kwargs), found.append)
+    return found
+
+
+def _takes_only_a_shape(node: fx.Node) -> bool:
     """Whether the op ignores the values of its first argument."""
     name = _name(node)
     return name.startswith("new_") or name.endswith("_like") or name in ("copy", "fill", "zero")
 
 
 def _name(node: fx.Node) -> str:
-    """That of one of torch's own ops, without its overload."""
+    """That of an op whose meaning is known, without its overload."""
     space, name, *_ = str(node.target).split(".") if faking.is_op(node.target) else ("", "")
-    return name if space == "aten" or (space, name) == ("prims", "add") else ""
+    return name if space == "aten" or f"{space}.{name}" in ("prims.add", "diffparams.gate") else ""
 
 
 def _is_zero(node: fx.Node) -> bool:
@@ -69,7 +76,7 @@ def _is_zero(node: fx.Node) -> bool:
     return name in _ZEROS or (name in _FILLED and bool(args[_FILLED[name]] == 0))
 
 
-def _keeps_zero(node: fx.Node, varying: set[fx.Node], zeros: set[fx.Node]) -> bool:
+def keeps_zero(node: fx.Node, varying: set[fx.Node], zeros: set[fx.Node]) -> bool:
     """Whether the op is linear in those of its operands that are `varying`."""
     if not (places := _places(node, varying)) or node.kwargs.keys() & {"rounding_mode", "reduce"}:
         return False
@@ -79,7 +86,7 @@ def _keeps_zero(node: fx.Node, varying: set[fx.Node], zeros: set[fx.Node]) -> bo
             return all(map(is_term, value))
         return value in varying or value in zeros or (not isinstance(value, fx.Node) and not value)
 
-    given, factors = dict(list(enumerate(node.args))[takes_only_a_shape(node) :]), list[fx.Node]()
+    given, factors = dict(list(enumerate(node.args))[_takes_only_a_shape(node) :]), list[fx.Node]()
     terms = [given.pop(place, None) for place in places]
     fx.node.map_arg([*given.values(), *node.kwargs.values()], factors.append)
     return is_term(terms) and varying.isdisjoint(factors)

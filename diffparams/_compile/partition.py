@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from diffparams._compile import linearity
+from diffparams._compile import gates, linearity
 from diffparams._torch import faking
 
 aten = torch.ops.aten
@@ -145,14 +145,7 @@ class Partition:
         Like autograd, it skips what only the absent ones would feed: zero times inf is NaN.
         """
         given = [node for node, there in zip(self._cotangents, present, strict=True) if there]
-        live, zeros = set(given), set(self._cotangents) - set(given)
-        for node in self._joint.graph.nodes:
-            parents = node.all_input_nodes if node.op == "call_function" else []
-            parents = parents[linearity.takes_only_a_shape(node) :]
-            if live.intersection(parents):
-                live.add(node)
-            elif zeros.intersection(parents):
-                zeros.add(node)
+        zeros = self._skipped(present)
         gives = [node not in zeros for node in self._gradients]
         inputs = [[self.inputs[index]] for index in self.saved_inputs]
         inputs += self._bundles + [[node] for node in given]
@@ -165,6 +158,31 @@ class Partition:
         module = self._extract(graph, new, gradients, [], zeros)
         module.meta = module.meta | {"is_backward": True}
         return module, gives
+
+    def _skipped(self, present: Sequence[bool]) -> set[fx.Node]:
+        """The nodes that autograd would not compute, or that are known to be zero."""
+        live = set(compress(self._cotangents, present))
+        zeros = set(self._cotangents) - live
+        # The zeros that a custom backward pass is given, and may turn into something else.
+        given: set[fx.Node] = set()
+        for node in self._joint.graph.nodes:
+            parents = linearity.operands(node)
+            if gates.is_gate(node):
+                if not gates.is_open(node, present):
+                    zeros.add(node)
+                elif zeros.issuperset(parents):
+                    zeros.add(node)
+                    given.add(node)
+                else:
+                    live.add(node)
+            elif live.intersection(parents):
+                live.add(node)
+            elif given.intersection(parents):
+                for kind in (zeros, given) if linearity.keeps_zero(node, zeros, zeros) else (live,):
+                    kind.add(node)
+            elif zeros.intersection(parents):
+                zeros.add(node)
+        return zeros
 
     def _extract(
         self,
@@ -186,7 +204,7 @@ class Partition:
 
         for node in self._joint.graph.nodes:
             if node in needed:
-                other = _other_addend(node, zeros)
+                other = node.args[0] if gates.is_gate(node) else _other_addend(node, zeros)
                 new[node] = translate(other) if other else graph.node_copy(node, translate)
         # Results are contiguous, and share memory with nothing. Inductor drops needless copies.
         layout: Any = {"memory_format": torch.contiguous_format}

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, fx
 from torch.overrides import TorchFunctionMode
 
-from diffparams._compile import reads, strides
+from diffparams._compile import gates, reads, strides
 from diffparams._compile.partition import reshaping
 from diffparams._model import trees
 from diffparams._model.trees import Constant, Opened, Skeleton
@@ -150,8 +150,7 @@ def _backward(
     gradients: Sequence[Any] = ()
     if wanted:
         with engine.without_autocast(), _NoValueOps(), _NoValueReads(), log.recording.on():
-            variables = [inputs[index] for index in wanted]
-            gradients = torch.autograd.grad(outputs, variables, cotangents, allow_unused=True)
+            gradients = gates.gradients(outputs, [inputs[index] for index in wanted], cotangents)
     found["reached"] = [i for i, grad in zip(wanted, gradients, strict=True) if grad is not None]
     return [grad for grad in gradients if grad is not None]
 

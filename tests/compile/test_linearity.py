@@ -19,6 +19,7 @@ LINEAR = [
     lambda a, x: a / x.exp(),
     lambda a, x: a - 3 * a.T,
     lambda a, x: a + torch.zeros_like(x),
+    lambda a, x: torch.ops.aten.copy(a, a),
     lambda a, x: a.cumsum(0).flip(1).tril(),
     lambda a, x: a.masked_fill(MASK, 0),
     lambda a, x: torch.where(x > 0, a, 0),
@@ -49,6 +50,7 @@ OTHER = [
     lambda a, x: a.scatter_reduce(0, INDEX.expand(4, 4), a, "prod"),
     lambda a, x: a + torch.randn_like(a),
     lambda a, x: a.new_ones(4, 4),
+    lambda a, x: a * torch.ops.aten.copy(a, a),
 ]
 
 
