@@ -23,6 +23,34 @@ constexpr Index balanced(Index total, Index most) {
   return (total + tiles - 1) / tiles;
 }
 
+// `to` gets the transpose of the Block's ROWS x COLUMNS entries of `from`.
+template <typename T>
+struct Block {
+  static constexpr Index ROWS = 8, COLUMNS = 8;
+  static void transpose(const T* from, Index step, T* to, Index to_step) {
+    at::vec::transpose_mxn<T, ROWS, COLUMNS>(from, step, to, to_step);
+  }
+};
+
+#ifdef CPU_CAPABILITY_AVX512
+// There torch pads every block to 16 x 16, in memory, which takes longer than a small product.
+template <>
+struct Block<float> {
+  static constexpr Index ROWS = 8, COLUMNS = 4;
+  static C10_ALWAYS_INLINE void transpose(const float* from, Index step, float* to, Index to_step) {
+    __m256 r[4];
+    c10::ForcedUnroll<4>{}(
+        [&](auto i) { r[i] = _mm256_loadu2_m128(from + (i + 4) * step, from + i * step); });
+    const __m256 front[] = {_mm256_unpacklo_ps(r[0], r[1]), _mm256_unpackhi_ps(r[0], r[1])};
+    const __m256 back[] = {_mm256_unpacklo_ps(r[2], r[3]), _mm256_unpackhi_ps(r[2], r[3])};
+    c10::ForcedUnroll<2>{}([&](auto i) {
+      _mm256_storeu_ps(to + 2 * i * to_step, _mm256_shuffle_ps(front[i], back[i], 0x44));
+      _mm256_storeu_ps(to + (2 * i + 1) * to_step, _mm256_shuffle_ps(front[i], back[i], 0xee));
+    });
+  }
+};
+#endif
+
 // a[M, K] @ b[K, N], where AM, AK, BK and BN are the strides.
 template <typename T, Index M, Index N, Index K, Index AM, Index AK, Index BK, Index BN>
 struct Product {
@@ -36,13 +64,12 @@ struct Product {
   static constexpr Index ROW = PACKED ? WIDTH : BK;
 
   static void pack(const T* b, T* packed) {
-    constexpr Index BLOCK = 8;
-    constexpr bool transposed = BK == 1 && K >= BLOCK && N >= BLOCK;
-    if constexpr (transposed) {
-      for (Index n = 0; n < N; n += BLOCK)
-        for (Index k = 0; k < K; k += BLOCK) {
-          const Index i = std::min(n, N - BLOCK), j = std::min(k, K - BLOCK);
-          at::vec::transpose_mxn<T, BLOCK, BLOCK>(b + i * BN + j, BN, packed + j * WIDTH + i, WIDTH);
+    using B = Block<T>;
+    if constexpr (BK == 1 && K >= B::COLUMNS && N >= B::ROWS) {
+      for (Index n = 0; n < N; n += B::ROWS)
+        for (Index k = 0; k < K; k += B::COLUMNS) {
+          const Index i = std::min(n, N - B::ROWS), j = std::min(k, K - B::COLUMNS);
+          B::transpose(b + i * BN + j, BN, packed + j * WIDTH + i, WIDTH);
         }
     } else {
       for (Index k = 0; k < K; ++k)
