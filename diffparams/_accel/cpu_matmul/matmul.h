@@ -56,6 +56,8 @@ template <typename T, Index M, Index N, Index K, Index AM, Index AK, Index BK, I
 struct Product {
   using Vec = at::vec::Vectorized<T>;
   static constexpr Index V = Vec::size();
+  // A tile's sums take three quarters of the registers, of which AVX-512 has twice as many.
+  static constexpr Index SUMS = sizeof(T) * V == 64 ? 24 : 12;
   // Long rows of `a` and columns of `b` that are both contiguous make dot products.
   static constexpr bool DOTS = AK == 1 && BK == 1 && K >= 16 * V;
   // Otherwise rows of `b` are scaled and added, from a copy if they are strided or too short.
@@ -101,7 +103,7 @@ struct Product {
 
   template <Index ROWS, Index W, Index LAST>
   static void strip(const T* a, const T* b, T* c) {
-    constexpr Index R = balanced(ROWS, W == 1 ? 10 : 12 / W), WHOLE = ROWS / R * R;
+    constexpr Index R = balanced(ROWS, std::min<Index>(SUMS / W, 10)), WHOLE = ROWS / R * R;
     for (Index m = 0; m < WHOLE; m += R) tile<R, W, LAST>(a + m * AM, b, c + m * N);
     if constexpr (WHOLE < ROWS) tile<ROWS - WHOLE, W, LAST>(a + WHOLE * AM, b, c + WHOLE * N);
   }
