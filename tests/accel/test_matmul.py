@@ -23,6 +23,8 @@ pytestmark = pytest.mark.cpu
 
 # (batch, m, k, n): short rows, ragged edges, several row blocks, dot products, and no kernel.
 SIZES = [(2, 5, 3, 3), (3, 10, 9, 43), (1, 53, 12, 17), (2, 3, 261, 7), (2, 9, 4, 1), (2, 4, 1, 5)]
+# Just over one block of the transposition, and the tallest tiles.
+SIZES += [(2, 19, 5, 9), (1, 40, 10, 40)]
 
 
 def operands(sizes, dtype):
