@@ -164,7 +164,7 @@ class Partition:
         live = set(compress(self._cotangents, present))
         zeros = set(self._cotangents) - live
         # The zeros that a custom backward pass is given, and may turn into something else.
-        given: set[fx.Node] = set()
+        filled: set[fx.Node] = set()
         for node in self._joint.graph.nodes:
             parents = linearity.operands(node)
             if gates.is_gate(node):
@@ -172,14 +172,17 @@ class Partition:
                     zeros.add(node)
                 elif zeros.issuperset(parents):
                     zeros.add(node)
-                    given.add(node)
+                    filled.add(node)
                 else:
                     live.add(node)
             elif live.intersection(parents):
                 live.add(node)
-            elif given.intersection(parents):
-                for kind in (zeros, given) if linearity.keeps_zero(node, zeros, zeros) else (live,):
-                    kind.add(node)
+            elif filled.intersection(parents):
+                if linearity.keeps_zero(node, zeros, zeros):
+                    zeros.add(node)
+                    filled.add(node)
+                else:
+                    live.add(node)
             elif zeros.intersection(parents):
                 zeros.add(node)
         return zeros
