@@ -2,7 +2,6 @@
 
 import importlib
 import os
-from pathlib import Path
 
 import pytest
 import torch
@@ -12,8 +11,9 @@ from torch import nn
 
 import diffparams as dp
 from diffparams._compile import cache
-from diffparams._runtime import accelerators
-from diffparams._transform import first_use
+from diffparams._model.inspection import first_use
+from diffparams._utils import accelerators
+from diffparams._utils.cache import clear_all
 from tests.device import simulated
 
 settings.register_profile("quick", derandomize=True, max_examples=20, deadline=None, database=None)
@@ -26,10 +26,7 @@ torch.set_num_threads(1)
 torch.backends.cudnn.enabled = False
 
 FULL = os.environ.get("DIFFPARAMS_BACKEND") == "inductor"
-ACCELERATED = (
-    os.environ.get("DIFFPARAMS_ACCELERATORS") != "0"
-    and Path(dp.__file__).with_name("_accel").is_dir()
-)
+ACCELERATED = os.environ.get("DIFFPARAMS_ACCELERATORS") != "0"
 collect_ignore = [] if ACCELERATED else ["tests/accel"]
 
 
@@ -82,6 +79,7 @@ def _environment(request, monkeypatch, doctest_namespace, device):
         importlib.import_module("torch.utils.mkldnn")
     cache.clear()
     first_use.clear()
+    clear_all()
     for accelerator in accelerators.ALL:
         # One that fails in a test is on again in the next.
         monkeypatch.setattr(accelerator, "failure", accelerator.failure)

@@ -12,7 +12,7 @@ import torch
 
 from bench import harness, machine
 from bench.workload import Contender, discover
-from diffparams._runtime import accelerators
+from diffparams._utils import accelerators
 
 JOBS = {
     "factored": ["clipped/ours", "mlp/ours", "federated-mlp/ours"],

@@ -1,6 +1,6 @@
 """`python -m diffparams`: the demo."""
 
-from diffparams._demo.command import main
+from diffparams._tools.demo.command import main
 
 if __name__ == "__main__":
     main()

@@ -19,7 +19,7 @@ from torch import Tensor, nn
 import diffparams as dp
 from bench.models import Batch, cross_entropy, mlp
 from bench.reproduce import dattri_twin, mnist
-from diffparams._demo import data
+from diffparams._tools.demo import data
 
 TRAINING, TEST = 5000, 500
 DAMPINGS = (1e-4, 1e-3, 1e-2, 1e-1, 1.0)

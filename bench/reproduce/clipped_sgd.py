@@ -12,7 +12,7 @@ from tqdm import trange
 import diffparams as dp
 from bench.models import Batch, cross_entropy, mlp
 from bench.reproduce import mnist
-from diffparams._demo import data
+from diffparams._tools.demo import data
 
 LR, CLIP, NOISE, BATCH = 0.25, 1.5, 1.3, 240
 

@@ -12,7 +12,7 @@ from tqdm import trange
 import diffparams as dp
 from bench.models import Batch, cross_entropy, mlp
 from bench.reproduce import mnist
-from diffparams._demo import data
+from diffparams._tools.demo import data
 
 CLIENTS, CHOSEN, GOAL = 100, 10, 0.97
 SETTINGS = {

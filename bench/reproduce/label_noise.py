@@ -14,7 +14,7 @@ import diffparams as dp
 from bench import models
 from bench.models import Batch
 from bench.reproduce import mnist
-from diffparams._demo import data
+from diffparams._tools.demo import data
 
 EXAMPLES, TRUSTED = 5000, 1000
 STEPS, BATCH, ROUNDS = 1000, 50, 30

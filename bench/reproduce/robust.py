@@ -13,7 +13,7 @@ from tqdm import trange
 import diffparams as dp
 from bench.models import Batch, cross_entropy, mlp
 from bench.reproduce import mnist
-from diffparams._demo import data
+from diffparams._tools.demo import data
 
 HONEST, BATCH, MOMENTUM, CLIP = 3, 25, 0.9, 2.0
 

@@ -17,9 +17,9 @@ from torch import Tensor, fx
 
 from diffparams._compile import bounds, inlining
 from diffparams._compile.partition import reshaping
-from diffparams._runtime import accelerators
-from diffparams._runtime.accelerators import CPU_LOOP, CPU_MATMUL, CUDA_GRAPHS
 from diffparams._torch import engine, faking, functorch, inductor
+from diffparams._utils import accelerators
+from diffparams._utils.accelerators import CPU_LOOP, CPU_MATMUL, CUDA_GRAPHS
 
 Runner = Callable[[list[Tensor]], Sequence[Tensor]]
 """Takes over the list that it is given. Grad mode and autocast must be off."""

@@ -12,15 +12,15 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from diffparams._batches import checks
 from diffparams._compile import backends, tracing, trial
 from diffparams._compile.program import Program
 from diffparams._compile.reads import Reads
+from diffparams._model.batches import checks
 from diffparams._model.fingerprint import Fingerprint
-from diffparams._model.trees import Constant, Opened, Skeleton
-from diffparams._rewrites import Rewrites
-from diffparams._runtime import accelerators, copies, recording, scope
+from diffparams._model.trees import Constant, Opened, TreeSpec
+from diffparams._ops import Rewrites
 from diffparams._torch import engine, internals
+from diffparams._utils import accelerators, copies, recording, scope
 
 _MAX_KEYS = 256
 _MAX_VARIANTS = 16
@@ -44,7 +44,7 @@ class _Entry:
 
     reads: Reads
     facts: list[Any]
-    outcome: Program | scope.Setback | None
+    outcome: Program | scope.FallbackReason | None
     constants: list[Tensor | int]
     """Each is the tensor itself, or its index among those that the fingerprint finds."""
     reads_layout: bool = False
@@ -88,7 +88,7 @@ def _torch_state() -> tuple[Any, ...]:
 def find(
     fn: Callable[..., Any],
     tensors: list[Tensor],
-    skeleton: Skeleton,
+    tree_spec: TreeSpec,
     name: str,
     is_wanted: Callable[[], bool] | None = None,
 ) -> Found | None:
@@ -99,18 +99,18 @@ def find(
     """
     roots: list[Any] = [fn]
     kinds = [getattr(fn, "__code__", type(fn))]
-    for leaf in skeleton.leaves:
+    for leaf in tree_spec.leaves:
         if leaf is None:
             kinds.append(None)
         elif isinstance(leaf, Constant):
             roots.append(leaf.value)
             kinds.append(getattr(leaf.value, "__code__", type(leaf.value)))
         else:
-            roots.append(leaf.blueprint)
+            roots.append(leaf.module_spec)
             kinds.append(leaf.is_model)
     if any(hooks := internals.global_module_hooks()):
         roots.append(hooks)
-    variants = _variants((skeleton.spec, *kinds, *map(_FACTS, tensors), _torch_state()))
+    variants = _variants((tree_spec.spec, *kinds, *map(_FACTS, tensors), _torch_state()))
     for entry in variants:
         state = entry.reads.fingerprint(roots)
         if state.facts == entry.facts:
@@ -121,12 +121,12 @@ def find(
             variants[_MAX_VARIANTS - 1 :] = [declined]
             return None
         with backends.lock, copies.in_graph(False):
-            entry, state = recording.recordable(_new_entry, fn, tensors, skeleton, roots, name)
+            entry, state = recording.recordable(_new_entry, fn, tensors, tree_spec, roots, name)
             _remember(variants, entry, name)
     outcome = entry.outcome
     if entry.reads_layout and not all(map(_is_laid_out, tensors)):
         reason = "it reads the strides of a tensor that is a slice or is not contiguous."
-        outcome = scope.Setback(RuntimeError(reason))
+        outcome = scope.FallbackReason(RuntimeError(reason))
     if not isinstance(outcome, Program):
         if outcome and not is_wanted:
             with scope.Scope() as call:
@@ -137,7 +137,7 @@ def find(
     outcome = entry.outcome = outcome.current()
     if entry.borrowed:
         outcome = copy.copy(outcome)
-        outcome.skeleton = _with_blueprints(outcome.skeleton, entry.borrowed, roots)
+        outcome.tree_spec = _with_module_specs(outcome.tree_spec, entry.borrowed, roots)
     constants = [state.tensors[c] if isinstance(c, int) else c for c in entry.constants]
     return Found(outcome, constants)
 
@@ -146,11 +146,11 @@ def _is_laid_out(tensor: Tensor) -> bool:
     return tensor.is_contiguous() and tensor.untyped_storage().nbytes() == tensor.nbytes
 
 
-def _with_blueprints(skeleton: Skeleton, places: dict[int, int], roots: list[Any]) -> Skeleton:
-    leaves: list[Any] = list(skeleton.leaves)
+def _with_module_specs(tree_spec: TreeSpec, places: dict[int, int], roots: list[Any]) -> TreeSpec:
+    leaves: list[Any] = list(tree_spec.leaves)
     for leaf, root in places.items():
-        leaves[leaf] = leaves[leaf]._replace(blueprint=roots[root])
-    return skeleton._replace(leaves=tuple(leaves))
+        leaves[leaf] = leaves[leaf]._replace(module_spec=roots[root])
+    return tree_spec._replace(leaves=tuple(leaves))
 
 
 def _variants(key: Any) -> list[_Entry]:
@@ -174,36 +174,38 @@ def _remember(variants: list[_Entry], entry: _Entry, name: str) -> None:
 
 
 def _new_entry(
-    fn: Callable[..., Any], tensors: list[Tensor], skeleton: Skeleton, roots: list[Any], name: str
+    fn: Callable[..., Any], tensors: list[Tensor], tree_spec: TreeSpec, roots: list[Any], name: str
 ) -> tuple[_Entry, Fingerprint]:
     reads = Reads()
 
-    def uncompiled(setback: scope.Setback) -> tuple[_Entry, Fingerprint]:
+    def uncompiled(fallback_reason: scope.FallbackReason) -> tuple[_Entry, Fingerprint]:
         state = reads.fingerprint(roots)
-        return _Entry(reads, state.facts, setback, []), state
+        return _Entry(reads, state.facts, fallback_reason, []), state
 
     try:
         with scope.Scope() as call:
             call.unchecked = unchecked = set[Any]()
-            trace = tracing.trace(fn, tensors, skeleton, reads)
+            trace = tracing.trace(fn, tensors, tree_spec, reads)
     except tracing.CapturedGradient:
         raise checks.capture_error(name, "compiled code") from None
     except Exception as error:
         # If the fault is the user's, the uncompiled run raises it again.
         scope.raise_interruption(error)
         reads.settle(roots)
-        return uncompiled(scope.Setback(error))
+        return uncompiled(scope.FallbackReason(error))
 
     reads.settle(roots)
     if reads.blind:
-        return uncompiled(scope.Setback(reads.blind))
+        return uncompiled(scope.FallbackReason(reads.blind))
     program = Program(trace, name)
-    if unchecked and (setback := trial.objection(fn, tensors, skeleton, program, trace.constants)):
-        return uncompiled(setback)
+    if unchecked and (
+        fallback_reason := trial.objection(fn, tensors, tree_spec, program, trace.constants)
+    ):
+        return uncompiled(fallback_reason)
     streams = reads.fingerprint(roots).streams
     before = reads.positions(streams)
     if (
-        tracing.rehearse(fn, tensors, skeleton) != trace.transcript
+        tracing.rehearse(fn, tensors, tree_spec) != trace.transcript
         or reads.positions(streams) != before
     ):
         raise RuntimeError(
@@ -217,9 +219,9 @@ def _new_entry(
     constants = [places.get(id(tensor), tensor) for tensor in trace.constants]
     given = {id(root): index for index, root in enumerate(roots)}
     borrowed = {
-        index: given[id(leaf.blueprint)]
-        for index, leaf in enumerate(program.skeleton.leaves)
-        if isinstance(leaf, Opened) and id(leaf.blueprint) in given
+        index: given[id(leaf.module_spec)]
+        for index, leaf in enumerate(program.tree_spec.leaves)
+        if isinstance(leaf, Opened) and id(leaf.module_spec) in given
     }
-    program.skeleton = _with_blueprints(program.skeleton, borrowed, [None] * len(roots))
+    program.tree_spec = _with_module_specs(program.tree_spec, borrowed, [None] * len(roots))
     return _Entry(reads, state.facts, program, constants, trace.reads_layout, borrowed), state

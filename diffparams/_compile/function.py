@@ -9,15 +9,14 @@ from typing import Any, ParamSpec, TypeVar
 import torch
 from torch import Tensor, nn
 
-from diffparams._batches import checks
 from diffparams._compile import cache
 from diffparams._compile.background import NAME, chosen
 from diffparams._model import binding, trees
+from diffparams._model.batches import checks
 from diffparams._model.model import Model
-from diffparams._runtime import scope
 from diffparams._torch import faking
 from diffparams._torch.dynamo import opaque
-from diffparams._tree import pytrees
+from diffparams._utils import pytrees, scope
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -63,11 +62,11 @@ def _apply(fn: Callable[..., T], args: tuple[Any, ...], kwargs: dict[str, Any]) 
     return fn(*args, **kwargs)
 
 
-def _marks(tensors: list[Tensor], skeleton: trees.Skeleton) -> tuple[Any, ...]:
+def _marks(tensors: list[Tensor], tree_spec: trees.TreeSpec) -> tuple[Any, ...]:
     """What a stand-in lacks, for the bare tensors that have it: a twin, a class or attributes."""
     first: dict[int, int] = {}
     marks, at, count = [], 0, 0
-    for leaf in skeleton.leaves:
+    for leaf in tree_spec.leaves:
         if leaf is None:
             tensor = tensors[at]
             twin = first.setdefault(id(tensor), count)
@@ -98,10 +97,10 @@ def call(fn: Callable[..., T], *args: Any, name: str, as_given: bool = False) ->
     """
     with scope.Scope(differentiable=True) as running:
         if cache.can_run_compiled():
-            tensors, skeleton = trees.split(args)
-            marks = as_given and _marks(tensors, skeleton)
+            tensors, tree_spec = trees.split(args)
+            marks = as_given and _marks(tensors, tree_spec)
             traced = functools.partial(_marked, fn, marks) if marks else fn
-            if found := cache.find(traced, tensors, skeleton, name):
+            if found := cache.find(traced, tensors, tree_spec, name):
                 program, constants = found
                 try:
                     return program(tensors, constants)
@@ -109,6 +108,6 @@ def call(fn: Callable[..., T], *args: Any, name: str, as_given: bool = False) ->
                     if isinstance(error, torch.OutOfMemoryError):
                         raise
                     # The uncompiled run raises it in torch's words, or has its own way to go on.
-                    running.note(scope.Setback(error), "uncompiled")
+                    running.note(scope.FallbackReason(error), "uncompiled")
         with binding.rewritten_under_transforms():
             return fn(*trees.isolated(args))

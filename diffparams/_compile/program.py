@@ -14,10 +14,10 @@ from torch import Tensor, fx
 from diffparams._compile import backends, background
 from diffparams._compile.partition import Partition, is_random
 from diffparams._compile.tracing import Trace
-from diffparams._runtime.accelerators import CPU_LOOP
+from diffparams._model import cotangents
 from diffparams._torch import engine, functorch, internals
 from diffparams._torch.dynamo import opaque
-from diffparams._transform import cotangents
+from diffparams._utils.accelerators import CPU_LOOP
 
 
 class Backward(NamedTuple):
@@ -40,7 +40,7 @@ class Program:
     """
 
     def __init__(self, trace: Trace, name: str) -> None:
-        self.skeleton, self.sources = trace.skeleton, trace.sources
+        self.tree_spec, self.sources = trace.tree_spec, trace.sources
         self.differentiable = trace.differentiable
         self.outputs, self._reached, self._name = len(trace.outputs), trace.reached, name
         self._constant = [i for i in range(self.outputs) if i not in self.differentiable]
@@ -168,7 +168,7 @@ class Program:
                 with torch.no_grad():
                     outputs = self.forward(laid_out(tensors + constants))[0]
         available = [*tensors, *outputs]
-        return self.skeleton.fill([available[source] for source in self.sources])
+        return self.tree_spec.fill([available[source] for source in self.sources])
 
 
 def _checked(runner: backends.Runner, checks: list[Any], inputs: list[Tensor]) -> Sequence[Tensor]:

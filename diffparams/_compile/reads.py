@@ -13,10 +13,10 @@ from typing import Any
 
 import torch
 
-from diffparams._model.blueprint import Blueprint
 from diffparams._model.fingerprint import Fingerprint
-from diffparams._runtime.recording import Recording
-from diffparams._tree import objects
+from diffparams._model.module_spec import ModuleSpec
+from diffparams._utils import objects
+from diffparams._utils.recording import Recording
 
 _REFLECTION = {"vars", "__dict__", "getattr", "asdict", "astuple", "attrgetter", "copy", "deepcopy"}
 _UNWATCHABLE = {"eval", "exec", "globals", "input"}
@@ -100,8 +100,8 @@ class Reads:
         """The present state of `roots` and of all that is watched."""
         state = Fingerprint(self._filter)
         for root in roots:
-            if type(root) is Blueprint:
-                state.add_blueprint(root)
+            if type(root) is ModuleSpec:
+                state.add_module_spec(root)
             else:
                 state.add(root)
         for (_, name), scope in self._watched.items():

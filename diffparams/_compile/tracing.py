@@ -14,14 +14,13 @@ from torch.overrides import TorchFunctionMode
 from diffparams._compile import gates, reads, strides
 from diffparams._compile.partition import reshaping
 from diffparams._model import trees
-from diffparams._model.trees import Constant, Opened, Skeleton
-from diffparams._rewrites import Rewrites
-from diffparams._runtime import generators, recording, scope
+from diffparams._model.gradient import uncached_autocast
+from diffparams._model.inspection.aliases import Aliases
+from diffparams._model.inspection.reference import generators_in
+from diffparams._model.trees import Constant, Opened, TreeSpec
+from diffparams._ops import Rewrites
 from diffparams._torch import engine, faking, graphs, internals
-from diffparams._transform.aliases import Aliases
-from diffparams._transform.gradient import uncached_autocast
-from diffparams._transform.reference import generators_in
-from diffparams._tree import objects
+from diffparams._utils import generators, objects, recording, scope
 
 
 class CapturedGradient(Exception):
@@ -37,7 +36,7 @@ class Trace(NamedTuple):
     graph: fx.GraphModule
     constants: list[Tensor]
     """The real tensors that the function used without getting them as arguments."""
-    skeleton: Skeleton
+    tree_spec: TreeSpec
     sources: list[int]
     """For each tensor of the result, its index in `(*inputs, *outputs)`."""
     outputs: list[Tensor]
@@ -51,7 +50,7 @@ class Trace(NamedTuple):
 
 
 def trace(
-    fn: Callable[..., Any], tensors: Sequence[Tensor], skeleton: Skeleton, log: reads.Reads
+    fn: Callable[..., Any], tensors: Sequence[Tensor], tree_spec: TreeSpec, log: reads.Reads
 ) -> Trace:
     """Trace `fn(*skeleton.fill(tensors))`, without running a kernel.
 
@@ -65,13 +64,13 @@ def trace(
 
     def joint(*inputs: Tensor) -> list[Tensor]:
         with log.recording.on():
-            result, found["transcript"], aliases = _run(fn, inputs, skeleton)
-        returned, found["skeleton"] = trees.split(result)
+            result, found["transcript"], aliases = _run(fn, inputs, tree_spec)
+        returned, found["tree_spec"] = trees.split(result)
         aliases.read(returned)
-        if aliases.setback:
-            raise scope.Unsafe(aliases.setback)
+        if aliases.fallback_reason:
+            raise scope.Unsafe(aliases.fallback_reason)
         found["reads_layout"] = aliases.reads_layout
-        _check_pure(inputs, returned, found["skeleton"])
+        _check_pure(inputs, returned, found["tree_spec"])
         unique = {id(t): t for t in (*inputs, *returned)}
         places = {key: index for index, key in enumerate(unique)}
         outputs = list(unique.values())[len(inputs) :]
@@ -81,9 +80,9 @@ def trace(
         found["outputs"] = outputs
         return [*outputs, *gradients]
 
-    values = [leaf.value for leaf in skeleton.leaves if isinstance(leaf, Constant)]
-    blueprints = [leaf.blueprint for leaf in skeleton.leaves if isinstance(leaf, Opened)]
-    marks = generators.Marks([torch.default_generator, *generators_in([fn, *values], blueprints)])
+    values = [leaf.value for leaf in tree_spec.leaves if isinstance(leaf, Constant)]
+    module_specs = [leaf.module_spec for leaf in tree_spec.leaves if isinstance(leaf, Opened)]
+    marks = generators.Marks([torch.default_generator, *generators_in([fn, *values], module_specs)])
     with _tracing():
         try:
             graph = faking.record_graph(joint, _stand_ins(tensors))
@@ -103,11 +102,11 @@ def trace(
     return Trace(_functional(graph, like), constants, **found)
 
 
-def rehearse(fn: Callable[..., Any], tensors: Sequence[Tensor], skeleton: Skeleton) -> list[str]:
+def rehearse(fn: Callable[..., Any], tensors: Sequence[Tensor], tree_spec: TreeSpec) -> list[str]:
     """Run the function once more, to see whether its side effects change what it does."""
     inputs = _stand_ins(tensors)
     with _tracing(), faking.fake_mode_of(inputs):
-        return _run(fn, inputs, skeleton)[1]
+        return _run(fn, inputs, tree_spec)[1]
 
 
 def _check_plain(tensors: Sequence[Tensor]) -> None:
@@ -120,10 +119,10 @@ def _stand_ins(tensors: Sequence[Tensor]) -> list[Tensor]:
     return [fake.requires_grad_(torch.is_grad_enabled() and t.requires_grad) for fake, t in pairs]
 
 
-def _run(fn: Callable[..., Any], inputs: Sequence[Tensor], skeleton: Skeleton) -> tuple[Any, ...]:
+def _run(fn: Callable[..., Any], inputs: Sequence[Tensor], tree_spec: TreeSpec) -> tuple[Any, ...]:
     rewrites = Rewrites(int(torch.is_grad_enabled()))
     with _NoValueOps() as ops, _NoValueReads(), Aliases() as aliases, rewrites.applied():
-        return fn(*skeleton.fill(inputs)), ops.transcript, aliases
+        return fn(*tree_spec.fill(inputs)), ops.transcript, aliases
 
 
 @contextlib.contextmanager
@@ -155,7 +154,7 @@ def _backward(
     return [grad for grad in gradients if grad is not None]
 
 
-def _check_pure(inputs: Sequence[Tensor], returned: list[Tensor], result: Skeleton) -> None:
+def _check_pure(inputs: Sequence[Tensor], returned: list[Tensor], result: TreeSpec) -> None:
     if any(engine.version(tensor) for tensor in inputs):
         raise RuntimeError(_WRITES)
     for leaf in result.leaves:

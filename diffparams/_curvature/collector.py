@@ -15,11 +15,11 @@ from diffparams._curvature import blocks, likelihoods
 from diffparams._curvature.blocks import Layout
 from diffparams._curvature.moments import Moments
 from diffparams._curvature.observer import Observer
-from diffparams._taps import calls, sites
-from diffparams._taps.sites import Site
-from diffparams._taps.taps import is_plain_training
+from diffparams._model.taps import calls, sites
+from diffparams._model.taps.sites import Site
+from diffparams._model.taps.taps import is_plain_training
+from diffparams._ops.uses import Use
 from diffparams._torch import engine, functorch
-from diffparams._transform.uses import Use
 
 _APART = 0x9E3779B1
 """Its multiples lie far apart in the 32 bits of a seed that the CPU's generator reads."""

@@ -12,14 +12,14 @@ from typing import Any, Literal, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from diffparams._batches import checks
 from diffparams._curvature import blocks, likelihoods, pooling, stall, stored
 from diffparams._curvature.blocks import Block, Layout
 from diffparams._curvature.collector import Collector
 from diffparams._curvature.pooling import Factors
-from diffparams._distributed.collectives import ProcessGroup, Ranks
-from diffparams._distributed.joint import Joint, joint_if_any
-from diffparams._taps import calls
+from diffparams._map.distributed.collectives import ProcessGroup, Ranks
+from diffparams._map.distributed.joint import Joint, joint_if_any
+from diffparams._model.batches import checks
+from diffparams._model.taps import calls
 from diffparams._torch import engine
 
 _Groups = dict[Tensor, dict[str, Any]]

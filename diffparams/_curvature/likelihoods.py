@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from diffparams._tree import pytrees
+from diffparams._utils import pytrees
 
 Likelihood = str | Callable[[Any], Tensor]
 

@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from diffparams._transform.uses import Convolution, Linear, Lookup
+from diffparams._ops.uses import Convolution, Linear, Lookup
 
 _PATCH_ELEMENTS = 2**24
 """A convolution's patches are many times its input, so they are made this many at a time."""

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from diffparams._curvature.blocks import Layout
-from diffparams._taps.modes import inside_attention
-from diffparams._transform.uses import Convolution, Linear, Lookup, Use, Uses
+from diffparams._model.taps.modes import inside_attention
+from diffparams._ops.uses import Convolution, Linear, Lookup, Use, Uses
 
 _SPLITS = {
     getattr(owner, name)

@@ -11,8 +11,8 @@ from torch import Tensor
 
 from diffparams._curvature.blocks import Layout
 from diffparams._curvature.collector import Collector
-from diffparams._distributed import crossing
-from diffparams._distributed.meeting import Meeting
+from diffparams._map.distributed import crossing
+from diffparams._map.distributed.meeting import Meeting
 
 Factors = dict[Layout, tuple[Tensor, Tensor]]
 

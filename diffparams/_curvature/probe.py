@@ -12,11 +12,11 @@ from torch import Tensor, nn
 from diffparams._curvature.blocks import Layout
 from diffparams._curvature.observer import Observer
 from diffparams._model import trees
-from diffparams._rewrites import is_taping
-from diffparams._taps.sites import Site
+from diffparams._model.gradient import Loss
+from diffparams._model.taps.sites import Site
+from diffparams._ops import is_taping
+from diffparams._ops.uses import Convolution, Linear, Lookup, Use
 from diffparams._torch import functorch
-from diffparams._transform.gradient import Loss
-from diffparams._transform.uses import Convolution, Linear, Lookup, Use
 
 
 class Seen(NamedTuple):

@@ -11,12 +11,12 @@ import torch
 from torch import Tensor
 
 from diffparams._loops.replay import Grads, Replay, Tensors, detached
-from diffparams._numerics import is_differentiable, is_large
-from diffparams._rewrites import derivatives
-from diffparams._runtime import scope
+from diffparams._model.cotangents import under_new_vmap
+from diffparams._ops import derivatives
 from diffparams._torch import functorch
 from diffparams._torch.dynamo import opaque
-from diffparams._transform.cotangents import under_new_vmap
+from diffparams._utils import scope
+from diffparams._utils.numerics import is_differentiable, is_large
 
 Backward = Callable[[Tensors, Tensors, Grads], Grads]
 """`(inputs, saved, cotangents) -> gradients`. Every tensor that it reads must come in this way."""
@@ -79,7 +79,7 @@ class _Attached(torch.autograd.Function):
 def _pulled(
     attached: _Attachment, inputs: Tensors, saved: Tensors, cotangents: Sequence[Tensor | None]
 ) -> Grads:
-    with attached.replay.ambient.keeping_random_state(), torch.no_grad(), scope.Scope():
+    with attached.replay.replay_context.keeping_random_state(), torch.no_grad(), scope.Scope():
         seeds = [None if c is None else c.detach() for c in cotangents]
         grads = attached.backward(detached(inputs), detached(saved), seeds)
     if not torch.is_grad_enabled():

@@ -10,15 +10,15 @@ from typing import Any
 
 import torch
 
-from diffparams._batches import checks
 from diffparams._loops import stores, stretches
 from diffparams._loops.attach import attach
 from diffparams._loops.loop import Loop, Method
 from diffparams._loops.replay import Grads, Replay, Tensors, detached, inputs_of
 from diffparams._loops.reverse import Reverse
 from diffparams._loops.stretches import STRIDE, Mark, Unwinding
-from diffparams._runtime import scope
+from diffparams._model.batches import checks
 from diffparams._torch import engine, functorch
+from diffparams._utils import scope
 
 
 @dataclasses.dataclass(frozen=True)
@@ -139,7 +139,7 @@ class _States:
         try:
             if not all(time in self._store for time in self._starts):
                 # An earlier backward pass has failed.
-                self._replay.ambient.set_random_state(self.randoms[0])
+                self._replay.replay_context.set_random_state(self.randoms[0])
                 self.record(inputs)
             yield
         except BaseException:

@@ -8,9 +8,9 @@ from typing import NoReturn
 import torch
 from torch import Tensor
 
-from diffparams._numerics import differs, is_differentiable, is_large
-from diffparams._runtime import handover, scope
 from diffparams._torch import functorch
+from diffparams._utils import handover, scope
+from diffparams._utils.numerics import differs, is_differentiable, is_large
 
 _FOLD = 64
 

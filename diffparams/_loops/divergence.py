@@ -16,7 +16,7 @@ from diffparams._torch import functorch
 
 def run_watched(loop: Loop, method: Method) -> tuple[Any, Any]:
     """Run the loop, and warn of the first tensor of the carry that stops being finite."""
-    tensors, skeleton = trees.split(loop.carry)
+    tensors, tree_spec = trees.split(loop.carry)
     if not tensors or any(tensor.is_meta for tensor in tensors):
         return method._run(loop)
     watched = loop._replace(step=_watched, args=(loop.step, loop.args), hands_over=False)
@@ -27,7 +27,7 @@ def run_watched(loop: Loop, method: Method) -> tuple[Any, Any]:
     if time < loop.length:
         warnings.warn(
             f"diffparams: the loop diverges at step {time} of {loop.length}, counted from 0, "
-            f"which makes {skeleton.paths('carry')[index]} NaN or infinite.",
+            f"which makes {tree_spec.paths('carry')[index]} NaN or infinite.",
             stacklevel=1,
         )
     return carry, ys
@@ -36,8 +36,8 @@ def run_watched(loop: Loop, method: Method) -> tuple[Any, Any]:
 def _watched(carry: Any, x: Any, step: Step, args: tuple[Any, ...]) -> tuple[Any, Any]:
     before = trees.split(carry)
     was_finite = _finite(before[0])
-    (tensors, skeleton), y = take_step(step, before, x, args)
-    return skeleton.fill(tensors), (y, was_finite & ~_finite(tensors))
+    (tensors, tree_spec), y = take_step(step, before, x, args)
+    return tree_spec.fill(tensors), (y, was_finite & ~_finite(tensors))
 
 
 def _finite(tensors: list[Tensor]) -> Tensor:

@@ -55,7 +55,7 @@ class Forward(Method):
             if values[index].is_floating_point():
                 values[index] = values[index].to(device)
         seeds, _, shared_seeds = replay.parts(_seeds(values, wanted, replay.carried))
-        like, own_xs, step, args = replay.skeleton.fill(values)
+        like, own_xs, step, args = replay.tree_spec.fill(values)
         extra = (step, args, shared_seeds)
         pushing = loop._replace(step=_push, carry=(like, seeds), xs=own_xs, args=extra)
         (carry, tangents), (ys, y_tangents) = _without_capture(replay, pushing)
@@ -123,7 +123,7 @@ class _Captured(BaseException):
 def _push(state: Any, x: Any, step: Step, args: tuple[Any, ...], shared_seeds: Grads) -> Any:
     """One step of the carry and of all its tangents."""
     carry, seeds = state
-    tensors, skeleton = trees.split((carry, step, args))
+    tensors, tree_spec = trees.split((carry, step, args))
     tangents: list[Any] = [*seeds, *shared_seeds]
     moving = [index for index, tangent in enumerate(tangents) if tangent is not None]
     shapes = []
@@ -131,7 +131,7 @@ def _push(state: Any, x: Any, step: Step, args: tuple[Any, ...], shared_seeds: G
     def advance(*primals: Tensor) -> tuple[Tensors, Tensors]:
         own = trees.put(tensors, moving, primals)
         with binding.rewritten_under_transforms():
-            carry, step, args = skeleton.fill(own)
+            carry, step, args = tree_spec.fill(own)
             outputs, shape = trees.split(pure_step(carry, x, step, args), as_models=True)
         shapes.append(shape)
         return [t for t in outputs if t.is_floating_point()], outputs

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from diffparams._rewrites import Rewrites
+from diffparams._ops import Rewrites
 from diffparams._torch import engine, functorch
 
 _BY_NUMBER = {

@@ -13,8 +13,8 @@ from torch import Tensor
 from diffparams._loops.loop import Loop, Method, Step, take_step
 from diffparams._loops.reverse import Reverse
 from diffparams._model import trees
-from diffparams._runtime.ambient import Ambient
 from diffparams._torch import functorch
+from diffparams._utils.replay_context import ReplayContext
 
 
 class _Replaced(BaseException):
@@ -25,35 +25,35 @@ def run(loop: Loop, method: Method) -> tuple[Any, Any]:
     """`method._run(loop)`, with those weights among what the steps share."""
     if type(method) is Reverse and not loop.compile:
         return method._run(loop)
-    tensors, skeleton = trees.split(loop.carry)
-    flags = skeleton.in_group("frozen", outside=False)
+    tensors, tree_spec = trees.split(loop.carry)
+    flags = tree_spec.in_group("frozen", outside=False)
     places = tuple(i for i, on in enumerate(flags) if on and not functorch.needs_grad(tensors[i]))
     if not places or functorch.forward_mode_active():
         return method._run(loop)
-    frozen, ambient = [tensors[place] for place in places], Ambient(tensors)
-    random = ambient.random_state()
+    frozen, replay_context = [tensors[place] for place in places], ReplayContext(tensors)
+    random = replay_context.random_state()
     blanks = [frozen[0].new_zeros((), dtype=torch.uint8)] * len(places)
     carry, args = (
-        skeleton.fill(trees.put(tensors, places, blanks)),
+        tree_spec.fill(trees.put(tensors, places, blanks)),
         (loop.step, loop.args, places, frozen),
     )
     try:
         carry, ys = method._run(loop._replace(step=_step, carry=carry, args=args, hands_over=False))
     except _Replaced:
-        ambient.set_random_state(random)
+        replay_context.set_random_state(random)
         return method._run(loop)
-    tensors, skeleton = trees.split(carry)
-    return skeleton.fill(trees.put(tensors, places, frozen)), ys
+    tensors, tree_spec = trees.split(carry)
+    return tree_spec.fill(trees.put(tensors, places, frozen)), ys
 
 
 def _step(
     carry: Any, x: Any, step: Step, args: Any, places: tuple[int, ...], frozen: list[Tensor]
 ) -> tuple[Any, Any]:
-    before, skeleton = trees.split(carry)
-    (after, skeleton), y = take_step(step, (trees.put(before, places, frozen), skeleton), x, args)
+    before, tree_spec = trees.split(carry)
+    (after, tree_spec), y = take_step(step, (trees.put(before, places, frozen), tree_spec), x, args)
     if not all(_is_same(after[place], old) for place, old in zip(places, frozen, strict=True)):
         raise _Replaced
-    return skeleton.fill(trees.put(after, places, [before[place] for place in places])), y
+    return tree_spec.fill(trees.put(after, places, [before[place] for place in places])), y
 
 
 def _is_same(new: Tensor, old: Tensor) -> bool:

@@ -13,15 +13,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from diffparams._batches import checks
 from diffparams._loops import digests, stretches
 from diffparams._loops.attach import attach
 from diffparams._loops.loop import Loop, Method
 from diffparams._loops.replay import Grads, Replay, Tensors, detached, inputs_of
 from diffparams._loops.reverse import Reverse
 from diffparams._loops.stretches import STRIDE, Mark
-from diffparams._numerics import epsilon
+from diffparams._model.batches import checks
 from diffparams._torch import functorch
+from diffparams._utils.numerics import epsilon
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -83,16 +83,16 @@ class Implicit(Method):
                 halfway.extend(mark.carry)
 
         outputs = stretches.record(replay, values, stops, keep)
-        last, random = outputs[: replay.carried], replay.ambient.random_state()
+        last, random = outputs[: replay.carried], replay.replay_context.random_state()
         after = last
         if any(map(functorch.needs_grad, inputs)):
-            skeleton = replay.result
+            tree_spec = replay.result
             after = self._converged(replay, values, halfway, last, length - middle)
-            replay.result = skeleton
-            replay.ambient.set_random_state(random)
+            replay.result = tree_spec
+            replay.replay_context.set_random_state(random)
 
         def backward(inputs: Tensors, saved: Tensors, cotangents: Grads) -> Grads:
-            replay.ambient.set_random_state(random)
+            replay.replay_context.set_random_state(random)
             return self._backward(replay, inputs, saved, cotangents)
 
         return attach(replay, inputs, outputs, last + after, backward)

@@ -10,8 +10,8 @@ from torch import Tensor
 
 from diffparams._loops.tangents import Tangents
 from diffparams._model import trees
-from diffparams._model.trees import Skeleton
-from diffparams._numerics import is_differentiable
+from diffparams._model.trees import TreeSpec
+from diffparams._utils.numerics import is_differentiable
 
 
 class Basis:
@@ -59,7 +59,7 @@ class Basis:
                 tangents[index] = torch.ones(tensor.shape, **options)
         return tangents
 
-    def jacobians(self, ys: Sequence[Tensor], like: Skeleton, tangents: Tangents) -> Any:
+    def jacobians(self, ys: Sequence[Tensor], like: TreeSpec, tangents: Tangents) -> Any:
         """The tree `like`, with the input tree of `y.shape + input.shape` in place of each `y`."""
         return like.like_gradients(list(map(self._jacobian, ys, tangents)))
 

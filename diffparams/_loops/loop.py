@@ -10,7 +10,7 @@ from torch import Tensor
 from tqdm import tqdm
 
 from diffparams._model import compare, trees
-from diffparams._model.trees import Constant, Skeleton
+from diffparams._model.trees import Constant, TreeSpec
 from diffparams._torch import engine
 
 Step = Callable[..., tuple[Any, Any]]
@@ -64,22 +64,22 @@ class Method(abc.ABC):
 
 def take_step(
     step: Step,
-    carry: tuple[Sequence[Tensor], Skeleton],
+    carry: tuple[Sequence[Tensor], TreeSpec],
     x: Any,
     args: tuple[Any, ...],
     *,
     resizes: bool = False,
-) -> tuple[tuple[list[Tensor], Skeleton], Any]:
+) -> tuple[tuple[list[Tensor], TreeSpec], Any]:
     """One step on a split carry, which must keep its structure, shapes and dtypes.
 
     With `resizes`, the carry's field `buffers` is exempt: a forward pass may give those a size.
     """
-    tensors, skeleton = carry
-    out = step(skeleton.fill(tensors), x, *args)
+    tensors, tree_spec = carry
+    out = step(tree_spec.fill(tensors), x, *args)
     if not isinstance(out, tuple) or len(out) != 2:
         raise TypeError("step must return a pair (carry, y). With no output, return (carry, None).")
-    new_tensors, new = trees.split_like(out[0], skeleton.spec, as_models=True)
-    how = compare.skeleton_difference(_blank(skeleton), _blank(new), "carry")
+    new_tensors, new = trees.split_like(out[0], tree_spec.spec, as_models=True)
+    how = compare.tree_spec_difference(_blank(tree_spec), _blank(new), "carry")
     how = how or compare.tensor_difference(tensors, new_tensors, new, "carry")
     if how and not (resizes and how.startswith("carry.buffers") and " has shape " in how):
         raise ValueError(
@@ -89,11 +89,11 @@ def take_step(
     return (new_tensors, new), out[1]
 
 
-def like_first(y: Any, first: Sequence[Tensor], like: Skeleton, when: str = "") -> list[Tensor]:
+def like_first(y: Any, first: Sequence[Tensor], like: TreeSpec, when: str = "") -> list[Tensor]:
     """The tensors of a step's output, which must match those of the first step."""
-    tensors, skeleton = trees.split_like(y, like.spec, as_models=True)
-    how = compare.skeleton_difference(like, skeleton, "y")
-    if how := how or compare.tensor_difference(first, tensors, skeleton, "y"):
+    tensors, tree_spec = trees.split_like(y, like.spec, as_models=True)
+    how = compare.tree_spec_difference(like, tree_spec, "y")
+    if how := how or compare.tensor_difference(first, tensors, tree_spec, "y"):
         raise ValueError(
             f"The outputs of step cannot be stacked: {when}{how}. "
             "Return tensors of the same shapes at every step."
@@ -106,18 +106,18 @@ def pure_step(carry: Any, x: Any, step: Step, args: tuple[Any, ...]) -> tuple[An
     before = trees.split(carry)
     held, modules = trees.split((step, args))
     versions = list(map(engine.version, held))
-    (tensors, skeleton), y = take_step(step, before, x, args)
-    if how := compare.skeleton_difference(before[1], skeleton, "carry"):
+    (tensors, tree_spec), y = take_step(step, before, x, args)
+    if how := compare.tree_spec_difference(before[1], tree_spec, "carry"):
         raise RuntimeError(f"a Python value changes ({how}); carry it as a tensor.")
     if modules.has_modules:
         check_stateless((step, args), held, modules, versions)
-    return skeleton.fill(tensors), y
+    return tree_spec.fill(tensors), y
 
 
-def check_stateless(tree: Any, held: list[Tensor], old: Skeleton, versions: Any) -> None:
+def check_stateless(tree: Any, held: list[Tensor], old: TreeSpec, versions: Any) -> None:
     """Refuse a step that changed the modules in `tree`, whose tensors were `held`."""
     tensors, new = trees.split(tree)
-    changed = compare.skeleton_difference(old, new, "") or any(
+    changed = compare.tree_spec_difference(old, new, "") or any(
         (now is not was or engine.version(now) != version)
         and not old.paths("")[index].endswith(_STATISTICS)
         for index, (now, was, version) in enumerate(zip(tensors, held, versions, strict=True))
@@ -126,10 +126,10 @@ def check_stateless(tree: Any, held: list[Tensor], old: Skeleton, versions: Any)
         raise RuntimeError("a module in args keeps state between steps; put that in the carry.")
 
 
-def _blank(skeleton: Skeleton) -> Skeleton:
+def _blank(tree_spec: TreeSpec) -> TreeSpec:
     """Python values in a carry may change, but not become tensors."""
-    leaves = (_PYTHON_VALUE if isinstance(leaf, Constant) else leaf for leaf in skeleton.leaves)
-    return Skeleton(skeleton.spec, tuple(leaves))
+    leaves = (_PYTHON_VALUE if isinstance(leaf, Constant) else leaf for leaf in tree_spec.leaves)
+    return TreeSpec(tree_spec.spec, tuple(leaves))
 
 
 _PYTHON_VALUE = Constant(...)

@@ -8,15 +8,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from diffparams._batches import checks
 from diffparams._compile import background
-from diffparams._distributed.collectives import ProcessGroup
-from diffparams._distributed.joint import Joint, joint_if_any
 from diffparams._loops import unroll
 from diffparams._loops.loop import Step, pure_step
+from diffparams._map.distributed.collectives import ProcessGroup
+from diffparams._map.distributed.joint import Joint, joint_if_any
 from diffparams._model import binding, trees
-from diffparams._model.trees import Skeleton
-from diffparams._transform.vectorise import vectorise
+from diffparams._model.batches import checks
+from diffparams._model.trees import TreeSpec
+from diffparams._model.vectorise import vectorise
 
 
 class PES:
@@ -87,12 +87,12 @@ class PES:
     @torch.no_grad()
     def _start(self, carry: Any, joint: Joint | None) -> None:
         checks.check_devices(carry=carry, args=self._args)
-        tensors, skeleton = trees.split(carry, as_models=True)
+        tensors, tree_spec = trees.split(carry, as_models=True)
         copies = [t.detach().clone().expand(2 * len(self._pairs), *t.shape) for t in tensors]
         if joint is not None:
             joint.agree(particles=self._particles, sigma=self._sigma, carry=carry)
             joint.meet()
-        self._carry = skeleton.fill(copies)
+        self._carry = tree_spec.fill(copies)
         self._history: list[Any] = []
 
     @torch.no_grad()
@@ -108,8 +108,8 @@ class PES:
             loop = unroll.checked_loop(self._step, self._carry, xs, self._args, length, "advance")
             if not loop.length:
                 raise ValueError("advance() needs at least one step.")
-            tensors, skeleton = trees.split(self._args)
-            chosen = _perturbed(tensors, skeleton)
+            tensors, tree_spec = trees.split(self._args)
+            chosen = _perturbed(tensors, tree_spec)
             # A scalar may be on the CPU, but not the vector of its particles.
             devices = (
                 t.device for t in trees.split((self._carry, xs))[0] + tensors if not t.is_cpu
@@ -136,7 +136,7 @@ class PES:
 
         self._carry, self._history = carry, history
         grads = {i: total.to(tensors[i].device) for i, total in zip(chosen, sums, strict=True)}
-        return totals.mean(), skeleton.like_gradients(list(map(grads.get, range(len(tensors)))))
+        return totals.mean(), tree_spec.like_gradients(list(map(grads.get, range(len(tensors)))))
 
     def _noise(self, like: Tensor, device: torch.device) -> Tensor:
         """Every rank draws for all pairs, or ranks with one seed would run the same particles."""
@@ -145,20 +145,20 @@ class PES:
         return self._sigma * torch.cat([half, -half])
 
 
-def _perturbed(tensors: list[Tensor], skeleton: Skeleton) -> list[int]:
-    flags = skeleton.in_group("params", outside=True)
+def _perturbed(tensors: list[Tensor], tree_spec: TreeSpec) -> list[int]:
+    flags = tree_spec.in_group("params", outside=True)
     return [i for i, flag in enumerate(flags) if flag and tensors[i].is_floating_point()]
 
 
 def _all_particles(
     carries: Any, x: Any, step: Step, args: Any, chosen: list[int], perturbed: list[Tensor]
 ) -> Any:
-    tensors, skeleton = trees.split(args)
+    tensors, tree_spec = trees.split(args)
 
     def one(carry: Any, perturbed: list[Tensor]) -> Any:
         own = trees.put(tensors, chosen, perturbed)
         with binding.rewritten_under_transforms():
-            carry, loss = pure_step(carry, x, step, skeleton.fill(own))
+            carry, loss = pure_step(carry, x, step, tree_spec.fill(own))
         if not isinstance(loss, Tensor) or loss.ndim:
             raise ValueError(
                 "For PES, step must return (carry, loss) with a scalar tensor as loss."

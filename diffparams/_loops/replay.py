@@ -15,7 +15,6 @@ import torch
 from torch import Tensor
 from tqdm import tqdm
 
-from diffparams._batches import checks
 from diffparams._compile.program import single_backward
 from diffparams._loops import digests, sweep, timeline
 from diffparams._loops.loop import Loop, pure_step
@@ -23,11 +22,12 @@ from diffparams._loops.reverse import compiled_step, plain_loop
 from diffparams._loops.surroundings import Surroundings
 from diffparams._loops.sweep import Sweep
 from diffparams._model import trees
-from diffparams._numerics import is_differentiable
-from diffparams._rewrites.derivatives import leaf
-from diffparams._runtime import handover, scope
-from diffparams._runtime.ambient import Ambient
+from diffparams._model.batches import checks
+from diffparams._ops.derivatives import leaf
 from diffparams._torch import engine, functorch, graphs
+from diffparams._utils import handover, scope
+from diffparams._utils.numerics import is_differentiable
+from diffparams._utils.replay_context import ReplayContext
 
 Tensors = list[Tensor]
 Grads = list[Tensor | None]
@@ -75,10 +75,13 @@ class Replay:
     def __init__(self, loop: Loop, method: object) -> None:
         if scope.tracing():
             raise RuntimeError(f"{method} cannot be traced. Pass compile=True to the loop instead.")
-        inputs, self.skeleton = trees.split((loop.carry, loop.xs, loop.step, loop.args))
-        self.carried, self.scanned = self.skeleton.sizes()[:2]
+        inputs, self.tree_spec = trees.split((loop.carry, loop.xs, loop.step, loop.args))
+        self.carried, self.scanned = self.tree_spec.sizes()[:2]
         self.length, self.method = loop.length, method
-        self.timeline, self.ambient = timeline.of(loop.xs, type(method).__name__), Ambient(inputs)
+        self.timeline, self.replay_context = (
+            timeline.of(loop.xs, type(method).__name__),
+            ReplayContext(inputs),
+        )
         self._rest = trees.split((loop.carry, loop.step, loop.args))[1]
         self.surroundings = None if loop.compile else Surroundings(self._rest)
         """A compiled step has its values in its program."""
@@ -110,7 +113,7 @@ class Replay:
 
     @contextlib.contextmanager
     def _as_first_run(self) -> Iterator[None]:
-        with scope.Scope(differentiable=True), torch.enable_grad(), self.ambient.restored():
+        with scope.Scope(differentiable=True), torch.enable_grad(), self.replay_context.restored():
             yield
 
     def _unmapped(self) -> contextlib.AbstractContextManager[Any]:
@@ -141,10 +144,10 @@ class Replay:
         if self._loop.compile:
             with self._as_first_run():
                 quiet = self._loop._replace(progress=False)
-                self._sweep = sweep.find(_made(leaf, inputs, self._wanted), self.skeleton, quiet)
+                self._sweep = sweep.find(_made(leaf, inputs, self._wanted), self.tree_spec, quiet)
             self._loop = self._loop._replace(compile=False)
         if self._sweep:
-            self.result = self._sweep.program.skeleton
+            self.result = self._sweep.program.tree_spec
         return self._sweep
 
     def advance(self, inputs: Tensors, carry: Tensors, steps: range) -> Tensors:
@@ -184,7 +187,7 @@ class Replay:
 
     def differences(self, replayed: Tensors, first: Tensors) -> Tensors:
         """`digests.differ`, by the precision of the first run."""
-        with self.ambient.restored(), self._unmapped():
+        with self.replay_context.restored(), self._unmapped():
             return digests.differ(replayed, first)
 
     def capture_error(self) -> RuntimeError:
@@ -200,7 +203,7 @@ class Replay:
         size = self.carried
         if self._sweep or not scope.is_eager() or functorch.in_legacy_vmap():
             with self.linearised(inputs, carry, steps) as stretch:
-                random = self.ambient.random_state()
+                random = self.replay_context.random_state()
                 grads = stretch.release(stretch.pullback(cotangents))
                 outputs = stretch.release(stretch.outputs)
             carry.clear()
@@ -217,7 +220,10 @@ class Replay:
             carry.clear()
             outputs = self._run(own, steps, None if onward else receipts)
             del own
-        random, found = self.ambient.random_state(), list(map(receipts.digest, outputs[:size]))
+        random, found = (
+            self.replay_context.random_state(),
+            list(map(receipts.digest, outputs[:size])),
+        )
         after, ys = detached(outputs[:size]) if onward else [], detached(outputs[size:])
         grads = variables.gradients(handover.root(outputs, cotangents))
         return Pulled(grads, after, found, ys, random)

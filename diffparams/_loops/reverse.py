@@ -11,12 +11,12 @@ import torch
 from torch import Tensor
 from tqdm import tqdm
 
-from diffparams._batches.micro_batches import MicroBatches
 from diffparams._compile import function
 from diffparams._loops import sweep, timeline
 from diffparams._loops.loop import Loop, Method, Step, like_first, pure_step, take_step, times
 from diffparams._model import binding, trees
-from diffparams._runtime import scope
+from diffparams._model.batches.micro_batches import MicroBatches
+from diffparams._utils import scope
 
 _LONGEST_INLINED = 64
 

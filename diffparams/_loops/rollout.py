@@ -16,10 +16,10 @@ from diffparams._loops.jacobian import Basis
 from diffparams._loops.loop import Loop, Step, check_stateless
 from diffparams._loops.tangents import Dual, RunSteps, Tangents, advance, run_steps
 from diffparams._model import compare, trees
-from diffparams._model.trees import Skeleton
-from diffparams._runtime import scope
-from diffparams._runtime.accelerators import BARE_STEPS
+from diffparams._model.trees import TreeSpec
 from diffparams._torch import engine
+from diffparams._utils import scope
+from diffparams._utils.accelerators import BARE_STEPS
 
 _EAGER_BLOCK = 256
 """A tensor object takes far more memory than a scalar, so outputs are stacked this often."""
@@ -42,13 +42,13 @@ class Rollout:
 
     def __init__(self, loop: Loop, basis: Basis) -> None:
         self._loop, self._mapped = loop, basis.mapped
-        tensors, skeleton = trees.split(loop.carry)
+        tensors, tree_spec = trees.split(loop.carry)
         # A step that writes in place must not reach the caller's tensors.
         tensors = [tensor.clone(memory_format=torch.contiguous_format) for tensor in tensors]
         held, shared = trees.split((loop.step, loop.args))
         units = basis.tangents()
         by_carry = basis.name == "carry"
-        self._carry = Dual(tensors, skeleton, units if by_carry else [None] * len(tensors))
+        self._carry = Dual(tensors, tree_spec, units if by_carry else [None] * len(tensors))
         # `step` may itself be a module, whose tensors come first.
         constant: Tangents = [None] * (len(held) - (0 if by_carry else len(units)))
         self._shared = Dual(held, shared, constant if by_carry else constant + units)
@@ -87,7 +87,7 @@ class Rollout:
 
     def _uncompiled(self) -> RunSteps:
         # A rule may depend on a Python number in the carry.
-        if any(self._carry.skeleton.leaves) or not scope.is_eager():
+        if any(self._carry.tree_spec.leaves) or not scope.is_eager():
             return run_steps
         if (bare := BARE_STEPS.get()) is None:
             return run_steps
@@ -101,7 +101,7 @@ class Rollout:
         results = advance(self._carry, xs, self._shared, size, self._mapped, steps)
         if not torch.is_grad_enabled():
             # Steps run in grad mode, so captured parameters leave a graph even under `no_grad`.
-            results = [Dual(_cut(d.tensors), d.skeleton, _cut(d.tangents)) for d in results]
+            results = [Dual(_cut(d.tensors), d.tree_spec, _cut(d.tangents)) for d in results]
         self._carry, ys, self._shared = (*results, self._shared)[:3]
         self._time += size
         return ys
@@ -141,7 +141,7 @@ class Rollout:
         results = _run(program, [*state, *laid_out(xs), *shared], constants)
         places, edge = _places(program, results), len(carry.tensors)
         parts = [None if index is None else results[index] for index in places.indices]
-        self._carry = Dual(parts[:edge], carry.skeleton, parts[edge : 2 * edge])  # type: ignore[arg-type]
+        self._carry = Dual(parts[:edge], carry.tree_spec, parts[edge : 2 * edge])  # type: ignore[arg-type]
         self._time += size
         middle = (len(parts) + 2 * edge) // 2
         return Dual(parts[2 * edge : middle], places.ys, parts[middle:])  # type: ignore[arg-type]
@@ -150,11 +150,11 @@ class Rollout:
         if not cache.can_run_compiled():
             return False
         carry, shared = self._carry, self._shared
-        state = (carry.skeleton.fill(carry.tensors), carry.tangents, self._xs[1].fill(xs))
+        state = (carry.tree_spec.fill(carry.tensors), carry.tangents, self._xs[1].fill(xs))
         # As a length, the size is part of the cache's key and costs no search among its entries.
         rest = ((self._loop.step, self._loop.args), shared.tangents, (None,) * size, self._mapped)
-        tensors, skeleton = trees.split((*state, *rest))
-        if found := cache.find(_traced, tensors, skeleton, self._loop.name):
+        tensors, tree_spec = trees.split((*state, *rest))
+        if found := cache.find(_traced, tensors, tree_spec, self._loop.name):
             count = len(shared.tensors) + sum(tangent is not None for tangent in shared.tangents)
             held = laid_out(tensors[len(tensors) - count :])
             self._programs[key] = _Bound(found.program, held, laid_out(found.constants))
@@ -171,17 +171,17 @@ def _traced(
     """`advance` on pytrees. A trace cannot return a change of Python state."""
     before, held = Dual(*trees.split(carry), tangents), Dual(*trees.split(shared), units)
     after, ys, *_ = advance(before, xs, held, len(steps), mapped, _stateless)
-    if how := compare.skeleton_difference(before.skeleton, after.skeleton, "carry"):
+    if how := compare.tree_spec_difference(before.tree_spec, after.tree_spec, "carry"):
         raise RuntimeError(f"a Python value changes ({how}); carry it as a tensor.")
-    return after.tensors, after.tangents, ys.skeleton.fill(ys.tensors), ys.tangents
+    return after.tensors, after.tangents, ys.tree_spec.fill(ys.tensors), ys.tangents
 
 
 def _stateless(step: Step, args: Any, carry: Any, xs: list[Any]) -> tuple[Any, list[Any]]:
-    held, skeleton = trees.split((step, args))
+    held, tree_spec = trees.split((step, args))
     versions = list(map(engine.version, held))
     result = run_steps(step, args, carry, xs)
-    if skeleton.has_modules:
-        check_stateless((step, args), held, skeleton, versions)
+    if tree_spec.has_modules:
+        check_stateless((step, args), held, tree_spec, versions)
     return result
 
 
@@ -206,7 +206,7 @@ def _run(program: Program, inputs: list[Tensor], constants: list[Tensor]) -> lis
 class _Places(NamedTuple):
     indices: list[int | None]
     """For the carry, its tangents, the outputs and theirs: the index in the result, if present."""
-    ys: Skeleton
+    ys: TreeSpec
 
 
 _known_places: weakref.WeakKeyDictionary[Program, _Places] = weakref.WeakKeyDictionary()
@@ -214,10 +214,10 @@ _known_places: weakref.WeakKeyDictionary[Program, _Places] = weakref.WeakKeyDict
 
 def _places(program: Program, results: list[Tensor]) -> _Places:
     if (known := _known_places.get(program)) is None:
-        carry, tangents, ys, y_tangents = program.skeleton.fill(results)
-        tensors, skeleton = trees.split(ys)
+        carry, tangents, ys, y_tangents = program.tree_spec.fill(results)
+        tensors, tree_spec = trees.split(ys)
         indices = iter(range(len(results)))
         parts = [*carry, *tangents, *tensors, *y_tangents]
         places = [None if part is None else next(indices) for part in parts]
-        known = _known_places[program] = _Places(places, skeleton)
+        known = _known_places[program] = _Places(places, tree_spec)
     return known

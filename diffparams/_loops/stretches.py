@@ -10,8 +10,8 @@ import torch
 from diffparams._loops import digests
 from diffparams._loops.replay import Grads, Replay, Tensors
 from diffparams._loops.timeline import Pieces
-from diffparams._numerics import added
 from diffparams._torch import functorch
+from diffparams._utils.numerics import added
 
 STRIDE = 64
 """The most steps that run in one go where memory must not grow with the length."""
@@ -29,7 +29,7 @@ def record(
     replay: Replay, inputs: Tensors, stops: Sequence[int], keep: Callable[[Mark], object]
 ) -> Tensors:
     """The outputs of the whole loop. `keep` gets the mark at the start of each stretch."""
-    mark, pieces = Mark(0, inputs[: replay.carried], replay.ambient.random_state()), []
+    mark, pieces = Mark(0, inputs[: replay.carried], replay.replay_context.random_state()), []
     with replay.bar("forward") as bar:
         for stop in stops:
             keep(mark)
@@ -41,7 +41,7 @@ def record(
 
 def skip(replay: Replay, inputs: Tensors, mark: Mark, stop: int) -> Mark:
     """The mark at `stop`, from an earlier one."""
-    replay.ambient.set_random_state(mark.random)
+    replay.replay_context.set_random_state(mark.random)
     while mark.time < stop:
         mark, _ = _advanced(replay, inputs, mark, min(stop, mark.time + STRIDE))
     return mark
@@ -49,7 +49,7 @@ def skip(replay: Replay, inputs: Tensors, mark: Mark, stop: int) -> Mark:
 
 def _advanced(replay: Replay, inputs: Tensors, mark: Mark, stop: int) -> tuple[Mark, Tensors]:
     outputs = replay.advance(inputs, mark.carry, range(mark.time, stop))
-    random = replay.ambient.random_state()
+    random = replay.replay_context.random_state()
     return Mark(stop, outputs[: replay.carried], random), outputs[replay.carried :]
 
 
@@ -86,7 +86,7 @@ class Unwinding:
         It empties `mark.carry` and `cotangents`. The new mark has a carry only with `onward`.
         """
         replay, steps = self._replay, range(mark.time, stop)
-        replay.ambient.set_random_state(mark.random)
+        replay.replay_context.set_random_state(mark.random)
         cotangents += [None if c is None else c[mark.time : stop] for c in self._y_cotangents]
         found = replay.pull_back(self._inputs, mark.carry, steps, cotangents, onward=onward)
         size, edge = replay.carried, len(found.grads) - len(self._totals)

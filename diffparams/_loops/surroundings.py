@@ -9,16 +9,16 @@ import types
 from typing import Any
 
 from diffparams._compile.reads import Reads
-from diffparams._model.trees import Constant, Skeleton
+from diffparams._model.trees import Constant, TreeSpec
 from diffparams._torch import engine
-from diffparams._tree import objects
+from diffparams._utils import objects
 
 
 class Surroundings:
     """Of the functions and other objects in a loop's `skeleton`, from before its first run."""
 
-    def __init__(self, skeleton: Skeleton) -> None:
-        values = (leaf.value for leaf in skeleton.leaves if isinstance(leaf, Constant))
+    def __init__(self, tree_spec: TreeSpec) -> None:
+        values = (leaf.value for leaf in tree_spec.leaves if isinstance(leaf, Constant))
         self._roots = [value for value in values if not objects.is_atom(value)]
         self._reads = Reads()
         for value in objects.reachable(self._roots, 1000):

@@ -14,9 +14,9 @@ from diffparams._compile import cache
 from diffparams._compile.program import Program, laid_out, laid_out_grads, single_backward
 from diffparams._loops.loop import Loop, Step, pure_step, times
 from diffparams._model import trees
-from diffparams._runtime.accelerators import CPU_LOOP
 from diffparams._torch import engine, functorch, internals
 from diffparams._torch.dynamo import opaque
+from diffparams._utils.accelerators import CPU_LOOP
 
 Tape = list[Any]
 """The tensors that each step saved, or what an accelerator keeps in their place."""
@@ -45,8 +45,8 @@ def _body(carry: Any, x: Any, step: Step, args: tuple[Any, ...]) -> tuple[Any, A
 
 def run(loop: Loop) -> tuple[Any, Any] | None:
     """The loop's result, or None if its step must run uncompiled."""
-    tensors, skeleton = trees.split((loop.carry, loop.xs, loop.step, loop.args))
-    if (sweep := find(tensors, skeleton, loop)) is None:
+    tensors, tree_spec = trees.split((loop.carry, loop.xs, loop.step, loop.args))
+    if (sweep := find(tensors, tree_spec, loop)) is None:
         return None
     with engine.without_autocast():
         if sweep.program.differentiable:
@@ -54,18 +54,18 @@ def run(loop: Loop) -> tuple[Any, Any] | None:
         else:
             with torch.no_grad():
                 outputs = sweep.forward(tensors, loop.length, None)
-    return sweep.program.skeleton.fill(outputs)
+    return sweep.program.tree_spec.fill(outputs)
 
 
-def find(tensors: list[Tensor], skeleton: trees.Skeleton, loop: Loop) -> Sweep | None:
+def find(tensors: list[Tensor], tree_spec: trees.TreeSpec, loop: Loop) -> Sweep | None:
     """The sweep for a split `(carry, xs, step, args)`; None if the step must run uncompiled."""
     if not cache.can_run_compiled():
         return None
-    carried, scanned = skeleton.sizes()[:2]
+    carried, scanned = tree_spec.sizes()[:2]
     like = list(tensors)
     like[carried : carried + scanned] = [x[0] for x in tensors[carried : carried + scanned]]
     # A carried tensor that needs a gradient after some step is traced as needing one in all.
-    while found := cache.find(_body, like, skeleton, loop.name):
+    while found := cache.find(_body, like, tree_spec, loop.name):
         program, constants = found
         late = [i for i in program.differentiable if i < carried and not like[i].requires_grad]
         if not late:

@@ -13,7 +13,7 @@ from torch.autograd import forward_ad
 from diffparams._loops.forward_rules import ForwardRules
 from diffparams._loops.loop import Step, like_first, take_step
 from diffparams._model import trees
-from diffparams._model.trees import Skeleton
+from diffparams._model.trees import TreeSpec
 from diffparams._torch import functorch
 
 Tangents = list[Tensor | None]
@@ -25,7 +25,7 @@ class Dual(NamedTuple):
     """A split pytree with its tangents."""
 
     tensors: list[Tensor]
-    skeleton: Skeleton
+    tree_spec: TreeSpec
     tangents: Tangents
 
 
@@ -56,33 +56,33 @@ def advance(
     rows = zip(*(column.unbind() for column in columns), strict=True)
     inputs = list(map(x_skeleton.fill, rows)) if columns else [xs] * size
     edge = len(carry.tensors)
-    parts: list[tuple[list[Tensor], Skeleton]] = []
+    parts: list[tuple[list[Tensor], TreeSpec]] = []
 
     def run(*duals: Tensor) -> list[Tensor]:
-        step, args = shared.skeleton.fill(duals[edge:])
-        last, ys = steps(step, args, carry.skeleton.fill(duals[:edge]), inputs)
+        step, args = shared.tree_spec.fill(duals[edge:])
+        last, ys = steps(step, args, carry.tree_spec.fill(duals[:edge]), inputs)
         parts[:] = trees.split(last), _stacked(ys)
-        if shared.skeleton.has_modules:
+        if shared.tree_spec.has_modules:
             parts.append(trees.split((step, args)))
         return [tensor for tensors, _ in parts for tensor in tensors]
 
     primals, tangents = carry.tensors + shared.tensors, carry.tangents + shared.tangents
     values, slopes = _push(run, primals, tangents, mapped)
     results, at = [], 0
-    for tensors, skeleton in parts:
+    for tensors, tree_spec in parts:
         end = at + len(tensors)
-        results.append(Dual(values[at:end], skeleton, slopes[at:end]))
+        results.append(Dual(values[at:end], tree_spec, slopes[at:end]))
         at = end
     return results
 
 
 def _snapshot(y: Any) -> Any:
     """A later step may write to the tensors of `y`."""
-    tensors, skeleton = trees.split(y, as_models=True)
-    return skeleton.fill([tensor.clone() for tensor in tensors])
+    tensors, tree_spec = trees.split(y, as_models=True)
+    return tree_spec.fill([tensor.clone() for tensor in tensors])
 
 
-def _stacked(ys: list[Any]) -> tuple[list[Tensor], Skeleton]:
+def _stacked(ys: list[Any]) -> tuple[list[Tensor], TreeSpec]:
     first, like = trees.split(ys[0], as_models=True)
     if isinstance(ys[0], Tensor):
         with contextlib.suppress(TypeError, RuntimeError):

@@ -9,9 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from diffparams._batches.steps import Called, Listed
 from diffparams._model import compare, trees
-from diffparams._model.trees import Skeleton
+from diffparams._model.batches.steps import Called, Listed
+from diffparams._model.trees import TreeSpec
 from diffparams._torch import functorch, internals
 
 Pieces = list[tuple[range, list[Tensor | None]]]
@@ -22,9 +22,9 @@ def each(xs: Any, length: int) -> Iterator[Any]:
     """The `x` of every step."""
     if is_ragged(xs):
         return iter(xs)
-    tensors, skeleton = trees.split(xs)
+    tensors, tree_spec = trees.split(xs)
     columns = [tensor.unbind() for tensor in tensors]
-    return (skeleton.fill([column[time] for column in columns]) for time in range(length))
+    return (tree_spec.fill([column[time] for column in columns]) for time in range(length))
 
 
 def is_ragged(xs: Any) -> bool:
@@ -38,7 +38,7 @@ def stacked_if_alike(xs: Listed) -> Any:
     if not first or not all(like.mapped(first)) or any(t.layout != torch.strided for t in first):
         return xs
     for tensors, own in others:
-        if compare.skeleton_difference(like, own, "") or compare.tensor_difference(
+        if compare.tree_spec_difference(like, own, "") or compare.tensor_difference(
             first, tensors, own, ""
         ):
             return xs
@@ -88,7 +88,7 @@ class _OfList(Timeline):
 
     def __init__(self, xs: Listed) -> None:
         split = [trees.split(batch) for batch in xs]
-        self._skeletons = [skeleton for _, skeleton in split]
+        self._skeletons = [tree_spec for _, tree_spec in split]
         self._edges = [0, *itertools.accumulate(len(tensors) for tensors, _ in split)]
 
     def cut(self, values: list[Any], steps: range) -> list[Any]:
@@ -115,7 +115,7 @@ class _OfFunction(Timeline):
 
     def __init__(self, xs: Called, method: str) -> None:
         self._function, self._method = xs.function, method
-        self._seen: dict[int, tuple[Skeleton, list[Any], list[Tensor]]] = {}
+        self._seen: dict[int, tuple[TreeSpec, list[Any], list[Tensor]]] = {}
         self._doubts: list[tuple[int, Tensor]] = []
 
     def fill(self, tensors: list[Tensor], steps: range) -> Called:
@@ -123,7 +123,7 @@ class _OfFunction(Timeline):
 
     def _batch(self, time: int) -> Any:
         batch = self._function(time)
-        tensors, skeleton = trees.split(batch)
+        tensors, tree_spec = trees.split(batch)
         if any(map(functorch.needs_grad, tensors)):
             raise RuntimeError(
                 f"The function in steps() gave a tensor that requires grad at step {time}, and "
@@ -132,9 +132,9 @@ class _OfFunction(Timeline):
             )
         forms = [(tensor.shape, tensor.dtype, tensor.device) for tensor in tensors]
         sums = [functorch.on_plain(_checksum, t) for t in tensors if not t.is_meta]
-        first = self._seen.setdefault(time, (skeleton, forms, sums))
+        first = self._seen.setdefault(time, (tree_spec, forms, sums))
         if first[2] is not sums:
-            if forms != first[1] or compare.skeleton_difference(first[0], skeleton, "batch"):
+            if forms != first[1] or compare.tree_spec_difference(first[0], tree_spec, "batch"):
                 raise self._changed(time)
             for new, old in zip(sums, first[2], strict=True):
                 self._doubts.append((time, functorch.on_plain(torch.ne, new, old)))

@@ -7,13 +7,13 @@ from typing import Any
 
 import torch
 
-from diffparams._batches import checks
 from diffparams._loops import stretches
 from diffparams._loops.attach import attach
 from diffparams._loops.loop import Loop, Method
 from diffparams._loops.replay import Grads, Replay, Tensors, detached, inputs_of
 from diffparams._loops.reverse import Reverse
 from diffparams._loops.stretches import Mark, Unwinding
+from diffparams._model.batches import checks
 from diffparams._torch import functorch
 
 

@@ -6,13 +6,13 @@ from typing import Any
 
 import torch
 
-from diffparams._batches import checks, steps
-from diffparams._batches.micro_batches import has_pieces
 from diffparams._loops import divergence, frozen, timeline
 from diffparams._loops.loop import Loop, Method, Step
 from diffparams._loops.reverse import Reverse
 from diffparams._model import trees
-from diffparams._runtime import scope
+from diffparams._model.batches import checks, steps
+from diffparams._model.batches.micro_batches import has_pieces
+from diffparams._utils import scope
 
 DEFAULT_METHOD = Reverse()
 
@@ -31,8 +31,8 @@ def checked_loop(step: Step, carry: Any, xs: Any, args: Any, length: int | None,
     elif length is None:
         raise ValueError(f"{verb}() needs xs or length, to know how many steps to take.")
     checks.check_devices(carry=carry, xs=xs, args=args)
-    tensors, skeleton = trees.split(carry, as_models=True)
-    return Loop(step, skeleton.fill(tensors), xs, args, length, compile=False)
+    tensors, tree_spec = trees.split(carry, as_models=True)
+    return Loop(step, tree_spec.fill(tensors), xs, args, length, compile=False)
 
 
 def check_method(method: Any) -> None:

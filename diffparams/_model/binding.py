@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from diffparams._model.blueprint import Blueprint
-from diffparams._rewrites import HigherOrder, Rewrites, prepare
+from diffparams._model.module_spec import ModuleSpec
+from diffparams._ops import HigherOrder, Rewrites, prepare
 from diffparams._torch import engine, faking, functorch
 
 _SMALL = 2**14
@@ -22,16 +22,16 @@ Call = Callable[[bool], tuple[Callable[..., Any], Sequence[Any]]]
 are copies that the function may write to."""
 
 
-def _writable(blueprint: Blueprint, tensors: Sequence[Tensor], batch_all: bool) -> list[Tensor]:
+def _writable(module_spec: ModuleSpec, tensors: Sequence[Tensor], batch_all: bool) -> list[Tensor]:
     """`tensors` with copies of the buffers and plain attributes."""
     tensors = list(tensors)
-    state = range(blueprint.buffers.start, blueprint.attributes.stop)
+    state = range(module_spec.buffers.start, module_spec.attributes.stop)
     mapped = bool(state) and functorch.transforms().vmap > 0
     zeros: dict[torch.device, Tensor] = {}
     for index in state:
         old = tensors[index]
         likely = (
-            index < blueprint.buffers.stop and old.is_floating_point() and old.numel() <= _SMALL
+            index < module_spec.buffers.stop and old.is_floating_point() and old.numel() <= _SMALL
         )
         if mapped and (likely or batch_all) and old.layout == torch.strided:
             if old.device not in zeros:
@@ -42,13 +42,13 @@ def _writable(blueprint: Blueprint, tensors: Sequence[Tensor], batch_all: bool) 
     return tensors
 
 
-def dress(blueprint: Blueprint, tensors: list[Tensor], *, ours: bool = False) -> None:
+def dress(module_spec: ModuleSpec, tensors: list[Tensor], *, ours: bool = False) -> None:
     """Give the tensors that stand for parameters the class and the attributes of those.
 
     Unless they are `ours` to change, the list gets aliases in their places.
     """
     for index, (tensor, (cls, attributes)) in enumerate(
-        zip(tensors, blueprint.marks, strict=False)
+        zip(tensors, module_spec.marks, strict=False)
     ):
         if type(tensor) is cls:
             continue
@@ -69,29 +69,29 @@ class Copy:
     """A private copy of a module tree, with buffers of its own."""
 
     def __init__(
-        self, blueprint: Blueprint, tensors: Sequence[Tensor], batch_all: bool = False
+        self, module_spec: ModuleSpec, tensors: Sequence[Tensor], batch_all: bool = False
     ) -> None:
-        self.tensors = _writable(blueprint, tensors, batch_all)
-        dress(blueprint, self.tensors)
-        self.modules = blueprint.build(self.tensors)
-        prepare(self.modules, blueprint.is_plain)
+        self.tensors = _writable(module_spec, tensors, batch_all)
+        dress(module_spec, self.tensors)
+        self.modules = module_spec.build(self.tensors)
+        prepare(self.modules, module_spec.is_plain)
 
 
-def _check_unshared(blueprint: Blueprint, tensors: Sequence[Tensor]) -> None:
+def _check_unshared(module_spec: ModuleSpec, tensors: Sequence[Tensor]) -> None:
     """A write to the copy of a buffer does not reach what shares the memory of the original."""
-    for pair in blueprint.overlaps:
-        own = (functorch.unwrapped(tensors[i]) for i in pair if i >= blueprint.frozen.stop)
+    for pair in module_spec.overlaps:
+        own = (functorch.unwrapped(tensors[i]) for i in pair if i >= module_spec.frozen.stop)
         if any(map(engine.version, own)):
-            first, second = (blueprint.names[index] for index in pair)
+            first, second = (module_spec.names[index] for index in pair)
             raise RuntimeError(
                 f"{first!r} and {second!r} share memory, and the code writes to one of them, but "
                 "a call holds a separate copy of each. Keep one, and take the view in forward()."
             )
 
 
-def private_copy(blueprint: Blueprint, tensors: Sequence[Tensor]) -> nn.Module:
+def private_copy(module_spec: ModuleSpec, tensors: Sequence[Tensor]) -> nn.Module:
     """A copy of a module that is not the model: an updater, or a module among the arguments."""
-    return Copy(blueprint, tensors).modules[0]
+    return Copy(module_spec, tensors).modules[0]
 
 
 def rewritten_under_transforms() -> contextlib.AbstractContextManager[Any]:
@@ -102,7 +102,7 @@ def rewritten_under_transforms() -> contextlib.AbstractContextManager[Any]:
 
 
 def run(
-    blueprint: Blueprint,
+    module_spec: ModuleSpec,
     tensors: Sequence[Tensor],
     call: Call,
     passes: int,
@@ -116,11 +116,11 @@ def run(
     first. `around()` encloses each start, and the first may use a `copy` that exists.
     """
     writes = batch_all = batch_new = False
-    has_state = len(tensors) > blueprint.frozen.stop
+    has_state = len(tensors) > module_spec.frozen.stop
     while True:
-        copy = copy or Copy(blueprint, tensors, batch_all)
-        parameters = copy.tensors[: blueprint.frozen.stop]
-        mode = Rewrites(passes, blueprint.names, parameters, blueprint.params.stop, batch_new)
+        copy = copy or Copy(module_spec, tensors, batch_all)
+        parameters = copy.tensors[: module_spec.frozen.stop]
+        mode = Rewrites(passes, module_spec.names, parameters, module_spec.params.stop, batch_new)
         prepared = None if writes else call(False)
         try:
             with around(), mode.applied():
@@ -140,6 +140,6 @@ def run(
                 batch_all, batch_new = True, batch_all or not has_state
             writes = True
         else:
-            _check_unshared(blueprint, copy.tensors)
-            return out, blueprint.read_buffers(copy.modules, copy.tensors), mode.used
+            _check_unshared(module_spec, copy.tensors)
+            return out, module_spec.read_buffers(copy.modules, copy.tensors), mode.used
         copy = None

@@ -8,13 +8,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from diffparams._model.blueprint import Blueprint, Part
 from diffparams._model.fingerprint import Fingerprint
-from diffparams._model.trees import Constant, Opened, Skeleton
-from diffparams._tree import pytrees
+from diffparams._model.module_spec import ModuleSpec, Part
+from diffparams._model.trees import Constant, Opened, TreeSpec
+from diffparams._utils import pytrees
 
 
-def skeleton_difference(first: Skeleton, second: Skeleton, root: str) -> str | None:
+def tree_spec_difference(first: TreeSpec, second: TreeSpec, root: str) -> str | None:
     """How the tree `root` changed from `first` to `second`, or None if it did not."""
     if first.spec != second.spec:
         return f"{root} has the structure {_shown(second.spec)} instead of {_shown(first.spec)}"
@@ -25,24 +25,24 @@ def skeleton_difference(first: Skeleton, second: Skeleton, root: str) -> str | N
 
 
 def tensor_difference(
-    first: Sequence[Tensor], second: Sequence[Tensor], skeleton: Skeleton, root: str
+    first: Sequence[Tensor], second: Sequence[Tensor], tree_spec: TreeSpec, root: str
 ) -> str | None:
     """The first change of shape, dtype or device between the tensors of two like trees."""
     for index, (a, b) in enumerate(zip(first, second, strict=True)):
         if a.shape != b.shape or a.dtype != b.dtype or a.device != b.device:
             name = next(n for n in ("shape", "dtype", "device") if getattr(a, n) != getattr(b, n))
             old, new = (tuple(t.shape) if name == "shape" else getattr(t, name) for t in (a, b))
-            return f"{skeleton.paths(root)[index]} has {name} {new} instead of {old}"
+            return f"{tree_spec.paths(root)[index]} has {name} {new} instead of {old}"
     return None
 
 
-def _shown(spec: pytrees.TreeSpec) -> str:
+def _shown(spec: pytrees.PyTreeSpec) -> str:
     return repr(spec).removeprefix("PyTreeSpec(").removesuffix(")").partition(", namespace=")[0]
 
 
 def _leaf_difference(a: Opened | Constant | None, b: Opened | Constant | None) -> str | None:
     if isinstance(a, Opened) and isinstance(b, Opened):
-        return _blueprint_difference(a.blueprint, b.blueprint)
+        return _module_spec_difference(a.module_spec, b.module_spec)
     if isinstance(a, Constant) and isinstance(b, Constant):
         if a.value is b.value:
             return None
@@ -69,7 +69,7 @@ def _same(a: Fingerprint, b: Fingerprint) -> bool:
     return a.facts == b.facts and all(x is y or torch.equal(x, y) for x, y in pairs)
 
 
-def _blueprint_difference(a: Blueprint, b: Blueprint) -> str | None:
+def _module_spec_difference(a: ModuleSpec, b: ModuleSpec) -> str | None:
     if a is b or (a.is_plain and a == b):
         return None
     if [(p.path, p.cls.__name__) for p in a.parts] != [(p.path, p.cls.__name__) for p in b.parts]:
@@ -88,8 +88,8 @@ def _blueprint_difference(a: Blueprint, b: Blueprint) -> str | None:
     return None if a == b else "ties its parameters differently"
 
 
-def _attribute(blueprint: Blueprint, part: Part, name: str) -> Fingerprint:
+def _attribute(module_spec: ModuleSpec, part: Part, name: str) -> Fingerprint:
     values: dict[str, Any] = part.atoms | part.others
     fingerprint = Fingerprint()
-    fingerprint.add_attributes(blueprint, {name: values[name]} if name in values else {})
+    fingerprint.add_attributes(module_spec, {name: values[name]} if name in values else {})
     return fingerprint

@@ -22,10 +22,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from diffparams._model.blueprint import Blueprint, take_apart
 from diffparams._model.model import Model, parts
-from diffparams._runtime import generators
-from diffparams._tree import objects
+from diffparams._model.module_spec import ModuleSpec, take_apart
+from diffparams._utils import generators, objects
 
 _SCALARS = frozenset({type(None), bool, int, str, torch.dtype})
 _BUFFERS: Any = (bytearray, memoryview, array.array, mmap.mmap, ctypes.Array.__base__)
@@ -82,21 +81,21 @@ class Fingerprint:
             else:
                 self._add_object(value)
 
-    def add_blueprint(self, blueprint: Blueprint) -> None:
-        self.facts.append(blueprint.layout)
-        self.scopes += blueprint.classes
-        if blueprint.has_marks:
-            self.add_attributes(blueprint, {"marks": tuple(blueprint.marks)})
-        if not blueprint.is_plain:
-            self.add_attributes(blueprint, *(part.others for part in blueprint.parts))
+    def add_module_spec(self, module_spec: ModuleSpec) -> None:
+        self.facts.append(module_spec.layout)
+        self.scopes += module_spec.classes
+        if module_spec.has_marks:
+            self.add_attributes(module_spec, {"marks": tuple(module_spec.marks)})
+        if not module_spec.is_plain:
+            self.add_attributes(module_spec, *(part.others for part in module_spec.parts))
 
-    def add_attributes(self, blueprint: Blueprint, *tables: dict[str, Any]) -> None:
+    def add_attributes(self, module_spec: ModuleSpec, *tables: dict[str, Any]) -> None:
         """Attributes of a module, in which its own tensors and modules count by their place."""
         outer = self._seen
-        self._seen = {key: (f"own {at}", v) for key, (at, v) in blueprint.originals.items()}
+        self._seen = {key: (f"own {at}", v) for key, (at, v) in module_spec.originals.items()}
         for table in tables:
             for name, value in table.items():
-                if name not in blueprint.HOOKS:
+                if name not in module_spec.HOOKS:
                     self.add(value)
                 elif "state_dict" not in name:
                     # Hooks are keyed by a global counter.
@@ -126,12 +125,12 @@ class Fingerprint:
             return
         self.add(type(value))
         if isinstance(value, Model | torch.nn.Module):
-            blueprint, tensors = parts(value) if isinstance(value, Model) else take_apart(value)
-            self.add_blueprint(blueprint)
+            module_spec, tensors = parts(value) if isinstance(value, Model) else take_apart(value)
+            self.add_module_spec(module_spec)
             self._add_items(tensors)
-            if blueprint.numbers and not isinstance(value, Model):
+            if module_spec.numbers and not isinstance(value, Model):
                 # A trace makes constants of the numbers in a module that is not an argument.
-                self._add_items([tensors[index].item() for index in blueprint.numbers])
+                self._add_items([tensors[index].item() for index in module_spec.numbers])
         elif isinstance(value, dict | types.MappingProxyType | collections.UserDict):
             self._add_items(tuple(value.items()))
             self._add_attributes(value)

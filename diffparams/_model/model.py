@@ -11,12 +11,11 @@ from typing import Any, NoReturn, TypeVar
 import torch
 from torch import Tensor, nn
 
-from diffparams._display import tables
 from diffparams._model import binding
-from diffparams._model.blueprint import Blueprint, take_apart
-from diffparams._numerics import is_differentiable
+from diffparams._model.module_spec import ModuleSpec, take_apart
 from diffparams._torch.dynamo import opaque
-from diffparams._tree import pytrees
+from diffparams._utils import pytrees, tables
+from diffparams._utils.numerics import is_differentiable
 
 T = TypeVar("T")
 
@@ -44,34 +43,34 @@ class Model:
         tensor([7.])
     """
 
-    __slots__ = ("_blueprint", "_tensors")
+    __slots__ = ("_module_spec", "_tensors")
 
-    def __init__(self, blueprint: Blueprint, tensors: Sequence[Tensor]) -> None:
-        self._blueprint = blueprint
+    def __init__(self, module_spec: ModuleSpec, tensors: Sequence[Tensor]) -> None:
+        self._module_spec = module_spec
         self._tensors = tensors
 
     def _named(self, group: slice) -> dict[str, Tensor]:
-        return dict(zip(self._blueprint.names[group], self._tensors[group], strict=True))
+        return dict(zip(self._module_spec.names[group], self._tensors[group], strict=True))
 
     @property
     def params(self) -> dict[str, Tensor]:
         """The trainable parameters, in `named_parameters()` order; tied ones appear once."""
-        return self._named(self._blueprint.params)
+        return self._named(self._module_spec.params)
 
     @property
     def frozen(self) -> dict[str, Tensor]:
         """The parameters that did not require grad when the Model was made."""
-        return self._named(self._blueprint.frozen)
+        return self._named(self._module_spec.frozen)
 
     @property
     def buffers(self) -> dict[str, Tensor]:
         """The buffers, such as BatchNorm's running statistics."""
-        return self._named(self._blueprint.buffers)
+        return self._named(self._module_spec.buffers)
 
     @property
     def batch_shape(self) -> tuple[int, ...]:
         """`()` for one model, `(clients,)` for a stack of them."""
-        for tensor, shape in zip(self._tensors, self._blueprint.shapes, strict=False):
+        for tensor, shape in zip(self._tensors, self._module_spec.shapes, strict=False):
             if tensor.ndim > len(shape):
                 return tuple(tensor.shape[: tensor.ndim - len(shape)])
         return ()
@@ -95,7 +94,7 @@ class Model:
         """
         check_single(self, "A call")
         out, buffers, _ = binding.run(
-            self._blueprint,
+            self._module_spec,
             self._tensors,
             lambda _: (functools.partial(fn, **kwargs), args),
             passes=int(torch.is_grad_enabled()),
@@ -114,20 +113,22 @@ class Model:
         Names, shapes and devices are checked. To add or remove a client axis, replace all of
         `params` or all of `buffers` at once. `params` may also name frozen parameters.
         """
-        blueprint, tensors = self._blueprint, list(self._tensors)
-        parameters = slice(0, blueprint.frozen.stop)
-        groups = (("parameter", parameters, params), ("buffer", blueprint.buffers, buffers))
+        module_spec, tensors = self._module_spec, list(self._tensors)
+        parameters = slice(0, module_spec.frozen.stop)
+        groups = (("parameter", parameters, params), ("buffer", module_spec.buffers, buffers))
         for kind, group, given in groups:
             for name, tensor in named_tensors(given or {}, f"replace()'s {kind}s").items():
-                tensors[_slot(blueprint, group, name, kind)] = tensor
+                tensors[_slot(module_spec, group, name, kind)] = tensor
         _check_replacement(self, tensors)
-        return Model(blueprint if training is None else blueprint.with_training(training), tensors)
+        return Model(
+            module_spec if training is None else module_spec.with_training(training), tensors
+        )
 
     def __getattr__(self, name: str) -> NoReturn:
         """Only what a Model lacks comes here."""
         hint = _INSTEAD.get(name)
         if hint is None and not name.startswith("_"):
-            root = self._blueprint.parts[0]
+            root = self._module_spec.parts[0]
             is_method = callable(getattr(root.cls, name, None))
             if is_method or any(name in table for table in root[2:7]):
                 read = f"net.{name}{'(...)' * is_method}"
@@ -145,10 +146,10 @@ class Model:
         """
         lead, pairs = (
             self.batch_shape,
-            zip(self.params.values(), self._blueprint.shapes, strict=False),
+            zip(self.params.values(), self._module_spec.shapes, strict=False),
         )
-        if not self._blueprint.param_names:
-            raise ValueError(f"This {self._blueprint.class_name} has no trainable parameter.")
+        if not self._module_spec.param_names:
+            raise ValueError(f"This {self._module_spec.class_name} has no trainable parameter.")
         return torch.cat([p.expand((*lead, *s)).reshape(*lead, s.numel()) for p, s in pairs], -1)
 
     def to(self, *args: Any, **kwargs: Any) -> Model:
@@ -159,11 +160,11 @@ class Model:
                 return tensor.to(*args, **kwargs)
             return tensor.to(tensor.new_empty(0, dtype=torch.float32).to(*args, **kwargs).device)
 
-        return Model(self._blueprint, [convert(tensor) for tensor in self._tensors])
+        return Model(self._module_spec, [convert(tensor) for tensor in self._tensors])
 
     def state_dict(self) -> dict[str, Any]:
         """Return detached tensors under exactly the module's keys, for its `load_state_dict`."""
-        return self._blueprint.build(self._tensors)[0].state_dict()
+        return self._module_spec.build(self._tensors)[0].state_dict()
 
     def __repr__(self) -> str:
         counts = (
@@ -172,20 +173,20 @@ class Model:
         # `tree_map` may have put anything in the tensors' places.
         if all(isinstance(tensor, Tensor) for tensor in self._tensors):
             counts += f", batch_shape={self.batch_shape}"
-        return f"Model({self._blueprint.class_name}, {counts})"
+        return f"Model({self._module_spec.class_name}, {counts})"
 
     _repr_html_ = tables.table
 
     def _sections(self) -> list[tables.Section]:
-        blueprint = self._blueprint
+        module_spec = self._module_spec
         entries = [
             tables.Entry(name, tensor, getattr(tensor, "ndim", 0) > len(shape))
             for name, tensor, shape in zip(
-                blueprint.names, self._tensors, blueprint.shapes, strict=False
+                module_spec.names, self._tensors, module_spec.shapes, strict=False
             )
         ]
         groups = ("params", "frozen", "buffers")
-        return [tables.Section(group, entries[getattr(blueprint, group)]) for group in groups]
+        return [tables.Section(group, entries[getattr(module_spec, group)]) for group in groups]
 
 
 @opaque
@@ -208,13 +209,13 @@ def functional(module: nn.Module | Model) -> Model:
         return module
     if not isinstance(module, nn.Module):
         raise TypeError(f"model must be an nn.Module or a Model, not {type(module).__name__}.")
-    blueprint, tensors = take_apart(module)
-    return Model(blueprint, tensors[: blueprint.attributes.stop])
+    module_spec, tensors = take_apart(module)
+    return Model(module_spec, tensors[: module_spec.attributes.stop])
 
 
-def parts(model: Model) -> tuple[Blueprint, Sequence[Tensor]]:
+def parts(model: Model) -> tuple[ModuleSpec, Sequence[Tensor]]:
     """What `Model(...)` was made from."""
-    return model._blueprint, model._tensors
+    return model._module_spec, model._tensors
 
 
 def with_tensors(
@@ -223,15 +224,15 @@ def with_tensors(
     """`replace` for whole groups, in order, without its checks."""
     tensors = list(model._tensors)
     if params is not None:
-        tensors[model._blueprint.params] = params
+        tensors[model._module_spec.params] = params
     if buffers is not None:
-        tensors[model._blueprint.buffers] = buffers
-    return Model(model._blueprint, tensors)
+        tensors[model._module_spec.buffers] = buffers
+    return Model(model._module_spec, tensors)
 
 
-def stacked_flags(blueprint: Blueprint, tensors: Sequence[Tensor]) -> list[bool]:
+def stacked_flags(module_spec: ModuleSpec, tensors: Sequence[Tensor]) -> list[bool]:
     """For each tensor of a Model, whether it has a client axis."""
-    return [t.ndim > len(shape) for t, shape in zip(tensors, blueprint.shapes, strict=False)]
+    return [t.ndim > len(shape) for t, shape in zip(tensors, module_spec.shapes, strict=False)]
 
 
 def check_single(model: Model, verb: str) -> None:
@@ -262,24 +263,24 @@ def did_you_mean(name: Any, known: Sequence[str]) -> str:
     return f"It has {', '.join(map(repr, known[:8])) or 'none'}{', ...' * (len(known) > 8)}."
 
 
-def _slot(blueprint: Blueprint, group: slice, name: str, kind: str) -> int:
-    index = blueprint.slots.get(name, -1)
+def _slot(module_spec: ModuleSpec, group: slice, name: str, kind: str) -> int:
+    index = module_spec.slots.get(name, -1)
     if group.start <= index < group.stop:
         return index
-    hint = did_you_mean(name, blueprint.names[group])
-    if name in blueprint.aliases:
-        hint = f"It is tied to {blueprint.aliases[name]!r}: use that name."
+    hint = did_you_mean(name, module_spec.names[group])
+    if name in module_spec.aliases:
+        hint = f"It is tied to {module_spec.aliases[name]!r}: use that name."
     raise ValueError(
-        f"replace() got {name!r}, which is not a {kind} of {blueprint.class_name}. {hint}"
+        f"replace() got {name!r}, which is not a {kind} of {module_spec.class_name}. {hint}"
     )
 
 
 def _check_replacement(model: Model, tensors: list[Tensor]) -> None:
     """Each tensor has its declared shape, after a client axis that its whole group agrees on."""
-    blueprint = model._blueprint
+    module_spec = model._module_spec
     changed = [i for i, old in enumerate(model._tensors) if tensors[i] is not old]
     for index in changed:
-        name, shape, new = blueprint.names[index], blueprint.shapes[index], tensors[index]
+        name, shape, new = module_spec.names[index], module_spec.shapes[index], tensors[index]
         if shape not in (new.shape, new.shape[1:]) and new.shape != model._tensors[index].shape:
             raise ValueError(
                 f"replace() got {name!r} with shape {tuple(new.shape)}, "
@@ -287,30 +288,30 @@ def _check_replacement(model: Model, tensors: list[Tensor]) -> None:
             )
 
     def lead(index: int) -> torch.Size:
-        return tensors[index].shape[: tensors[index].ndim - len(blueprint.shapes[index])]
+        return tensors[index].shape[: tensors[index].ndim - len(module_spec.shapes[index])]
 
     everything = range(len(tensors))
     clients = next((lead(i) for i in everything if lead(i)), None)
     if clients is not None:
-        stacked_params = all(lead(i) for i in everything[blueprint.params])
+        stacked_params = all(lead(i) for i in everything[module_spec.params])
         groups = [
-            everything[blueprint.params],
-            *[everything[blueprint.buffers]] * (not stacked_params),
+            everything[module_spec.params],
+            *[everything[module_spec.buffers]] * (not stacked_params),
         ]
         uneven = [group for group in groups if len(set(map(lead, group))) > 1]
         for index in changed + list(everything):
             if any(index in group for group in uneven) or lead(index) not in ((), clients):
                 raise ValueError(
-                    f"replace() leaves {blueprint.names[index]!r} with shape "
+                    f"replace() leaves {module_spec.names[index]!r} with shape "
                     f"{tuple(tensors[index].shape)}, where one model's is "
-                    f"{tuple(blueprint.shapes[index])}. A client axis must be on all of the "
+                    f"{tuple(module_spec.shapes[index])}. A client axis must be on all of the "
                     "params, or all of the buffers, with one length."
                 )
-    devices = {t.device for t in tensors[: blueprint.buffers.stop]}
+    devices = {t.device for t in tensors[: module_spec.buffers.stop]}
     if len(devices) > 1 and (moved := [i for i in changed if _moved(model, tensors, i)]):
         index = moved[0]
         raise ValueError(
-            f"replace() got {blueprint.names[index]!r} on device {tensors[index].device}, but the "
+            f"replace() got {module_spec.names[index]!r} on device {tensors[index].device}, but the "
             f"model is on {model._tensors[index].device}. Move the whole model with to()."
         )
 
@@ -323,18 +324,18 @@ def _moved(model: Model, tensors: list[Tensor], index: int) -> bool:
 class _Rest:
     """What a Model has besides its pytree leaves."""
 
-    blueprint: Blueprint
+    module_spec: ModuleSpec
     attributes: Sequence[Tensor] = dataclasses.field(compare=False, repr=False)
 
 
 def _flatten(model: Model) -> tuple[list[Any], _Rest]:
-    blueprint, tensors = model._blueprint, model._tensors
-    leaves = list(tensors[: blueprint.buffers.stop])
+    module_spec, tensors = model._module_spec, model._tensors
+    leaves = list(tensors[: module_spec.buffers.stop])
     if all(isinstance(leaf, Tensor) for leaf in leaves) and (clients := model.batch_shape):
         # `vmap` and `tree_map` expect the client axis on every leaf, shared ones included.
-        flags = stacked_flags(blueprint, tensors)
-        if any(flags[blueprint.attributes]):
-            name = blueprint.names[flags.index(True, blueprint.attributes.start)]
+        flags = stacked_flags(module_spec, tensors)
+        if any(flags[module_spec.attributes]):
+            name = module_spec.names[flags.index(True, module_spec.attributes.start)]
             raise ValueError(
                 f"The stacked models differ in the plain tensor attribute {name!r}, which is not a "
                 "pytree leaf. Make it one with register_buffer()."
@@ -343,13 +344,13 @@ def _flatten(model: Model) -> tuple[list[Any], _Rest]:
             t if own else t.expand(*clients, *t.shape)
             for t, own in zip(leaves, flags, strict=False)
         ]
-    return leaves, _Rest(blueprint, tensors[blueprint.attributes])
+    return leaves, _Rest(module_spec, tensors[module_spec.attributes])
 
 
 pytrees.register(
     Model,
     _flatten,
-    lambda rest, leaves: Model(rest.blueprint, [*leaves, *rest.attributes]),
-    lambda rest: rest.blueprint.names[: rest.blueprint.buffers.stop],
+    lambda rest, leaves: Model(rest.module_spec, [*leaves, *rest.attributes]),
+    lambda rest: rest.module_spec.names[: rest.module_spec.buffers.stop],
     by_attribute=False,
 )

@@ -9,15 +9,15 @@ from typing import Any, NamedTuple
 from torch import Tensor, nn
 
 from diffparams._model import binding
-from diffparams._model.blueprint import Blueprint, take_apart
 from diffparams._model.model import Model, functional, parts, stacked_flags
-from diffparams._tree import pytrees
+from diffparams._model.module_spec import ModuleSpec, take_apart
+from diffparams._utils import pytrees
 
 
 class Opened(NamedTuple):
     """A leaf that stands for `count` tensors: a Model, or a module."""
 
-    blueprint: Blueprint
+    module_spec: ModuleSpec
     size: int
     is_model: bool
 
@@ -28,10 +28,10 @@ class Constant(NamedTuple):
     value: Any
 
 
-class Skeleton(NamedTuple):
+class TreeSpec(NamedTuple):
     """A pytree without its tensors. Each leaf is None where a tensor was."""
 
-    spec: pytrees.TreeSpec
+    spec: pytrees.PyTreeSpec
     leaves: tuple[Opened | Constant | None, ...]
 
     def fill(self, tensors: Sequence[Any]) -> Any:
@@ -47,7 +47,7 @@ class Skeleton(NamedTuple):
                 leaves.append(leaf.value)
             else:
                 make = Model if leaf.is_model else binding.private_copy
-                leaves.append(make(leaf.blueprint, tensors[at : at + leaf.size]))
+                leaves.append(make(leaf.module_spec, tensors[at : at + leaf.size]))
                 at += leaf.size
         return self.spec.unflatten(leaves)
 
@@ -59,7 +59,7 @@ class Skeleton(NamedTuple):
                 leaves.append(values[at])
                 at += 1
             elif isinstance(leaf, Opened):
-                leaves.append(dict(zip(leaf.blueprint.param_names, values[at:], strict=False)))
+                leaves.append(dict(zip(leaf.module_spec.param_names, values[at:], strict=False)))
                 at += leaf.size
             else:
                 leaves.append(None)
@@ -72,7 +72,7 @@ class Skeleton(NamedTuple):
             if leaf is None:
                 paths.append(root + path)
             elif isinstance(leaf, Opened):
-                paths += [f"{root}{path}.{name}" for name in leaf.blueprint.names[: leaf.size]]
+                paths += [f"{root}{path}.{name}" for name in leaf.module_spec.names[: leaf.size]]
         return paths
 
     def mapped(self, tensors: Sequence[Tensor], *, outside: bool = True) -> list[bool]:
@@ -82,7 +82,9 @@ class Skeleton(NamedTuple):
             if leaf is None:
                 flags.append(outside)
             elif isinstance(leaf, Opened):
-                flags += stacked_flags(leaf.blueprint, tensors[len(flags) : len(flags) + leaf.size])
+                flags += stacked_flags(
+                    leaf.module_spec, tensors[len(flags) : len(flags) + leaf.size]
+                )
         return flags
 
     def in_group(self, group: str, *, outside: bool) -> list[bool]:
@@ -92,7 +94,7 @@ class Skeleton(NamedTuple):
             if leaf is None:
                 flags.append(outside)
             elif isinstance(leaf, Opened):
-                members = range(leaf.size)[getattr(leaf.blueprint, group)]
+                members = range(leaf.size)[getattr(leaf.module_spec, group)]
                 flags += [index in members for index in range(leaf.size)]
         return flags
 
@@ -106,11 +108,11 @@ class Skeleton(NamedTuple):
         return any(isinstance(leaf, Opened) and not leaf.is_model for leaf in self.leaves)
 
 
-_TENSOR, _NOTHING = Skeleton(pytrees.flatten(0)[1], (None,)), Skeleton(pytrees.flatten(None)[1], ())
+_TENSOR, _NOTHING = TreeSpec(pytrees.flatten(0)[1], (None,)), TreeSpec(pytrees.flatten(None)[1], ())
 """The commonest trees, which a scalar step would otherwise spend its time on."""
 
 
-def split(tree: Any, *, as_models: bool = False) -> tuple[list[Tensor], Skeleton]:
+def split(tree: Any, *, as_models: bool = False) -> tuple[list[Tensor], TreeSpec]:
     """The tensors of `tree`, those in Models and modules included, and the rest.
 
     With `as_models`, the skeleton gives back a Model for each module.
@@ -121,8 +123,8 @@ def split(tree: Any, *, as_models: bool = False) -> tuple[list[Tensor], Skeleton
 
 
 def split_like(
-    tree: Any, spec: pytrees.TreeSpec, *, as_models: bool = False
-) -> tuple[list[Tensor], Skeleton]:
+    tree: Any, spec: pytrees.PyTreeSpec, *, as_models: bool = False
+) -> tuple[list[Tensor], TreeSpec]:
     """`split`, with dict items in the order of `spec` if that is all the difference."""
     leaves, own = pytrees.flatten(tree)
     if own != spec and own.is_prefix(spec) and spec.is_prefix(own):
@@ -130,7 +132,7 @@ def split_like(
     return _split(leaves, own, as_models)
 
 
-def _split(leaves: list[Any], spec: Any, as_models: bool) -> tuple[list[Tensor], Skeleton]:
+def _split(leaves: list[Any], spec: Any, as_models: bool) -> tuple[list[Tensor], TreeSpec]:
     tensors: list[Tensor] = []
     kinds: list[Opened | Constant | None] = []
     for leaf in leaves:
@@ -139,24 +141,24 @@ def _split(leaves: list[Any], spec: Any, as_models: bool) -> tuple[list[Tensor],
             kinds.append(None)
         elif isinstance(leaf, (Model, nn.Module)):
             is_model = as_models or isinstance(leaf, Model)
-            blueprint, own = parts(functional(leaf)) if is_model else take_apart(leaf)  # type: ignore[arg-type]
+            module_spec, own = parts(functional(leaf)) if is_model else take_apart(leaf)  # type: ignore[arg-type]
             tensors += own
-            kinds.append(Opened(blueprint, len(own), is_model))
+            kinds.append(Opened(module_spec, len(own), is_model))
         else:
             kinds.append(Constant(leaf))
-    return tensors, Skeleton(spec, tuple(kinds))
+    return tensors, TreeSpec(spec, tuple(kinds))
 
 
 def map_tensors(fn: Callable[[Tensor], Tensor], tree: Any) -> Any:
     """`tree` with `fn` applied to every tensor."""
-    tensors, skeleton = split(tree)
-    return skeleton.fill([fn(tensor) for tensor in tensors])
+    tensors, tree_spec = split(tree)
+    return tree_spec.fill([fn(tensor) for tensor in tensors])
 
 
 def isolated(tree: Any) -> Any:
     """`tree` with private copies in place of its modules."""
-    tensors, skeleton = split(tree)
-    return skeleton.fill(tensors) if skeleton.has_modules else tree
+    tensors, tree_spec = split(tree)
+    return tree_spec.fill(tensors) if tree_spec.has_modules else tree
 
 
 def put(tensors: Sequence[Tensor], places: Iterable[int], new: Iterable[Tensor]) -> list[Tensor]:

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from diffparams._model.binding import Copy, dress
 from diffparams._model.model import Model, parts
 from diffparams._torch import internals
-from diffparams._tree import objects
+from diffparams._utils import objects
 
 
 class Worker:
@@ -25,23 +25,23 @@ class Worker:
 
     def holding(self, model: Model) -> Copy | None:
         """The copy, whose trainable parameters are leaves; None if its tensors cannot be reused."""
-        blueprint, tensors = parts(model)
-        frozen, state = tensors[blueprint.frozen], blueprint.frozen.stop
+        module_spec, tensors = parts(model)
+        frozen, state = tensors[module_spec.frozen], module_spec.frozen.stop
         if self._copy and self._is_unchanged(frozen):
             own = self._copy.tensors
-            for index in range(blueprint.params.stop):
+            for index in range(module_spec.params.stop):
                 if tensors[index] is not self._values[index]:
                     own[index].data = tensors[index]
             for index in range(state, len(own)):
                 # New memory, since the last pass's result holds the old.
                 own[index].data = tensors[index].clone()
         elif all(type(t) in (Tensor, nn.Parameter) and t.layout == torch.strided for t in tensors):
-            self._leaves = [p.detach().requires_grad_() for p in tensors[blueprint.params]]
-            dress(blueprint, self._leaves, ours=True)
-            self._copy = Copy(blueprint, [*self._leaves, *tensors[blueprint.params.stop :]])
+            self._leaves = [p.detach().requires_grad_() for p in tensors[module_spec.params]]
+            dress(module_spec, self._leaves, ours=True)
+            self._copy = Copy(module_spec, [*self._leaves, *tensors[module_spec.params.stop :]])
             held: list[Any] = [*map(vars, (*self._copy.modules, *self._leaves))]
             held += [value for state in held for value in state.values()]
-            if not blueprint.is_plain:
+            if not module_spec.is_plain:
                 held = [*objects.nested([x for x in held if isinstance(x, _MUTABLE)], set())]
             self._snapshot = objects.Snapshot([x for x in held if isinstance(x, _MUTABLE)])
             self._frozen, self._state = frozen, self._copy.tensors[state:]

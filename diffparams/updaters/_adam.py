@@ -7,22 +7,9 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
-from diffparams._numerics import safe_sqrt
-from diffparams.updaters._formulas import (
-    average,
-    decayed,
-    smooth_root,
-)
-from diffparams.updaters._hypers import (
-    DECAY,
-    FLAG,
-    RATE,
-    Flag,
-    Hyper,
-    Scalar,
-    is_on,
-    whole,
-)
+from diffparams._utils.numerics import safe_sqrt
+from diffparams.updaters._formulas import average, decayed, smooth_root
+from diffparams.updaters._hypers import DECAY, FLAG, RATE, Flag, Hyper, Scalar, is_on, whole
 from diffparams.updaters._rule import Rule, Shapes, Slots, Stepped
 
 

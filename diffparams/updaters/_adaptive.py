@@ -7,22 +7,8 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
-from diffparams.updaters._formulas import (
-    at_least,
-    at_most,
-    average,
-    decayed,
-    smooth_root,
-)
-from diffparams.updaters._hypers import (
-    FLAG,
-    RATE,
-    Domain,
-    Flag,
-    Hyper,
-    Scalar,
-    is_on,
-)
+from diffparams.updaters._formulas import at_least, at_most, average, decayed, smooth_root
+from diffparams.updaters._hypers import FLAG, RATE, Domain, Flag, Hyper, Scalar, is_on
 from diffparams.updaters._rule import Rule, Shapes, Slots, Stepped
 
 _UNIT = Domain("in [0, 1]", lambda x: 0 <= x <= 1)

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor, nn
 
 from diffparams._model.model import did_you_mean, named_tensors
-from diffparams._runtime import scope
 from diffparams._torch import engine, functorch
+from diffparams._utils import scope
 
 Tensors = Mapping[str, Tensor]
 

@@ -11,7 +11,7 @@ from typing import Any, ClassVar, Self
 import torch
 from torch import Tensor, nn
 
-from diffparams._numerics import safe_sqrt
+from diffparams._utils.numerics import safe_sqrt
 from diffparams.updaters._base import Tensors
 from diffparams.updaters._formulas import at_least_single, average, cast, decayed, orthogonal
 from diffparams.updaters._hypers import RATE, Hyper

@@ -9,7 +9,7 @@ from typing import Any
 from torch import Tensor
 
 from diffparams._model.model import named_tensors
-from diffparams._numerics import safe_sqrt
+from diffparams._utils.numerics import safe_sqrt
 from diffparams.updaters._base import Tensors, Updater, check_like_params
 from diffparams.updaters._formulas import cast, squares
 from diffparams.updaters._hypers import RATE, Scalar, checked, is_mapping

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from diffparams._model import trees
 from diffparams._model.model import functional
-from diffparams._tree import pytrees
+from diffparams._utils import pytrees
 from diffparams.updaters._adam import Adam, Adamax, AdamW, NAdam, RAdam
 from diffparams.updaters._adaptive import Adadelta, Adagrad, RMSprop, Rprop
 from diffparams.updaters._base import Tensors, Updater, check_like_params

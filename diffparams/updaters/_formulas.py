@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from diffparams._numerics import as_real, safe_sqrt
+from diffparams._utils.numerics import as_real, safe_sqrt
 from diffparams.updaters._hypers import Scalar, is_on
 
 NEWTON_SCHULZ = (3.4445, -4.775, 2.0315)

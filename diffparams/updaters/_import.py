@@ -8,8 +8,8 @@ import torch
 from torch import Tensor, nn
 
 from diffparams._model.model import functional
-from diffparams._numerics import as_real
 from diffparams._torch import internals
+from diffparams._utils.numerics import as_real
 from diffparams.updaters._base import Updater
 from diffparams.updaters._export import RULES, Deployed, check_module, torch_arguments
 from diffparams.updaters._hypers import is_mapping

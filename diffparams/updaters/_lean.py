@@ -13,11 +13,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from diffparams._numerics import added, is_large
-from diffparams._rewrites import derivatives
-from diffparams._runtime import scope
-from diffparams._runtime.ambient import Ambient
+from diffparams._ops import derivatives
 from diffparams._torch import functorch
+from diffparams._utils import scope
+from diffparams._utils.numerics import added, is_large
+from diffparams._utils.replay_context import ReplayContext
 
 Grads = list[Tensor | None]
 
@@ -34,7 +34,7 @@ class Formula:
 
     function: Callable[[Sequence[Tensor]], list[Tensor]]
     elementwise: bool
-    ambient: Ambient
+    replay_context: ReplayContext
 
 
 def suits(tensor: Tensor) -> bool:
@@ -123,7 +123,7 @@ def _pulled(
     """The formula's vector-Jacobian product, which has a graph if grad mode is on."""
 
     def function(*own: Tensor) -> list[Tensor]:
-        with formula.ambient.restored():
+        with formula.replay_context.restored():
             return formula.function(own)
 
     return list(derivatives.pullback(function, wanted)(*tensors, *seeds))

@@ -9,9 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from diffparams._batches import checks
+from diffparams._model.batches import checks
 from diffparams._model.model import Model, check_single, functional, named_tensors
-from diffparams._numerics import as_real
+from diffparams._utils.numerics import as_real
 from diffparams.updaters._base import Tensors, Updater, check_like_params, check_state, restart
 from diffparams.updaters._formulas import at_least_single, cast
 from diffparams.updaters._sgd import SGD

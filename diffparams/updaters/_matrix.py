@@ -7,7 +7,7 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
-from diffparams._numerics import safe_sqrt
+from diffparams._utils.numerics import safe_sqrt
 from diffparams.updaters._formulas import (
     NEWTON_SCHULZ,
     at_least,
@@ -17,16 +17,7 @@ from diffparams.updaters._formulas import (
     orthogonal,
     squares,
 )
-from diffparams.updaters._hypers import (
-    FLAG,
-    RATE,
-    REAL,
-    Domain,
-    Flag,
-    Hyper,
-    is_on,
-    whole,
-)
+from diffparams.updaters._hypers import FLAG, RATE, REAL, Domain, Flag, Hyper, is_on, whole
 from diffparams.updaters._rule import Rule, Shapes, Slots, Stepped
 
 _LR_ADJUSTMENTS = (None, "original", "match_rms_adamw")

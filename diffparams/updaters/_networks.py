@@ -12,10 +12,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from diffparams._batches import checks
+from diffparams._model.batches import checks
 from diffparams._model.model import named_tensors
-from diffparams._numerics import as_real
-from diffparams._runtime import scope
+from diffparams._utils import scope
+from diffparams._utils.numerics import as_real
 from diffparams.updaters._base import Tensors, Updater, check_like_params, check_slots, check_state
 from diffparams.updaters._formulas import at_least_single, average, cast
 from diffparams.updaters._learned import Coordinatewise, moved, precision

@@ -11,10 +11,10 @@ from torch import Tensor
 
 from diffparams._model import trees
 from diffparams._model.model import named_tensors
-from diffparams._numerics import as_real
-from diffparams._runtime import scope
-from diffparams._runtime.ambient import Ambient
 from diffparams._torch import functorch
+from diffparams._utils import scope
+from diffparams._utils.numerics import as_real
+from diffparams._utils.replay_context import ReplayContext
 from diffparams.updaters import _lean
 from diffparams.updaters._base import (
     Tensors,
@@ -189,7 +189,7 @@ class Rule(Updater):
         return not (scope.tracing() or functorch.forward_mode_active())
 
     def _leanly(self, *inputs: Any) -> Stepped:
-        tensors, skeleton = trees.split(inputs)
+        tensors, tree_spec = trees.split(inputs)
         # With a constant gradient, the formula's own graph holds less than its inputs.
         recorded = torch.is_grad_enabled() and any(map(functorch.needs_grad, tensors))
         if recorded and not functorch.needs_grad(inputs[1]):
@@ -197,11 +197,11 @@ class Rule(Updater):
         slots = [slot for slot in inputs[2] if slot != "step"]
 
         def function(own: Sequence[Tensor]) -> list[Tensor]:
-            new, found = self._formula(*skeleton.fill(own))
+            new, found = self._formula(*tree_spec.fill(own))
             return [new, *(found[slot] for slot in slots)]
 
         new, *values = _lean.apply(
-            _lean.Formula(function, self._ELEMENTWISE, Ambient(tensors)), tensors
+            _lean.Formula(function, self._ELEMENTWISE, ReplayContext(tensors)), tensors
         )
         return new, dict(zip(slots, values, strict=True))
 

@@ -7,13 +7,7 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
-from diffparams.updaters._formulas import (
-    at_least,
-    average,
-    decayed,
-    minus,
-    plus,
-)
+from diffparams.updaters._formulas import at_least, average, decayed, minus, plus
 from diffparams.updaters._hypers import (
     FLAG,
     RATE,

@@ -6,8 +6,8 @@ from typing import Any, NoReturn
 
 from torch import Tensor
 
-from diffparams._runtime import scope
 from diffparams._torch import engine, graphs
+from diffparams._utils import scope
 
 _WATCHED = "diffparams.watched"
 

@@ -2,7 +2,7 @@
 
 import pytest
 
-from diffparams._accel.cpu_loop import store
+from diffparams._compile.native.cpu_loop import store
 
 
 @pytest.fixture(autouse=True)

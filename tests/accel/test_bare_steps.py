@@ -5,11 +5,11 @@ import torch
 from torch.testing import assert_close
 
 import diffparams as dp
-from diffparams._accel import bare_steps
-from diffparams._accel.bare_steps import rollouts
-from diffparams._accel.bare_steps.rollouts import repeats_its_ops
+from diffparams._loops import bare_steps
+from diffparams._loops.bare_steps import rollouts
+from diffparams._loops.bare_steps.rollouts import repeats_its_ops
 from diffparams._loops.forward_rules import ForwardRules
-from diffparams._runtime.accelerators import BARE_STEPS
+from diffparams._utils.accelerators import BARE_STEPS
 
 
 def square(y, _):

@@ -6,8 +6,8 @@ from torch import nn
 from torch.testing import assert_close
 
 import diffparams as dp
-from diffparams._runtime.accelerators import BARE_STEPS, FACTORED
-from diffparams._transform import gradient
+from diffparams._model import gradient
+from diffparams._utils.accelerators import BARE_STEPS, FACTORED
 from tests import oracles
 from tests.clients.cases import batches, loss, mlp
 

@@ -8,8 +8,8 @@ import torch
 from torch.testing import assert_close
 
 import diffparams as dp
-from diffparams._accel.cpu_loop import blocks
 from diffparams._compile import backends
+from diffparams._compile.native.cpu_loop import blocks
 from diffparams._model import trees
 from diffparams.methods import Checkpoint, Reverse, Truncate
 

@@ -14,10 +14,10 @@ from torch.testing import assert_close
 from torch.utils._sympy.functions import FloorDiv, ModularIndexing
 
 import diffparams as dp
-from diffparams._accel.cpu_loop import ahead, indices, libraries, mixed, store
 from diffparams._compile import backends, background, cache
-from diffparams._runtime.accelerators import CPU_LOOP
+from diffparams._compile.native.cpu_loop import ahead, indices, libraries, mixed, store
 from diffparams._torch import inductor
+from diffparams._utils.accelerators import CPU_LOOP
 from tests.oracles import assert_gradient
 
 pytestmark = pytest.mark.cpu

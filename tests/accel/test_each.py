@@ -7,9 +7,9 @@ from torch import nn
 from torch.testing import assert_close
 
 import diffparams as dp
-from diffparams._accel.cpu_loop import each, kernels
 from diffparams._compile import backends
-from diffparams._runtime.accelerators import CPU_LOOP
+from diffparams._compile.native.cpu_loop import each, kernels
+from diffparams._utils.accelerators import CPU_LOOP
 from tests import oracles
 
 pytestmark = [pytest.mark.cpu, pytest.mark.inductor]

@@ -11,10 +11,10 @@ from torch import nn
 from torch.testing import assert_close
 
 import diffparams as dp
-from diffparams._accel import factored
-from diffparams._execute.executor import Chunk
-from diffparams._transform.gradient import Objective
-from diffparams._transform.vectorise import vmapped
+from diffparams._clients import factored
+from diffparams._map.executor import Chunk
+from diffparams._model.gradient import Objective
+from diffparams._model.vectorise import vmapped
 from tests.clients.cases import as_matrix, batches, loss, mlp
 from tests.oracles import assert_gradient, flat, plain_client_grads
 

@@ -3,7 +3,7 @@ from torch import nn
 from torch.testing import assert_close
 
 import diffparams as dp
-from diffparams._accel import folded
+from diffparams._curvature import folded
 from tests.attribution.cases import apart, directions, hessian_products
 from tests.clients.cases import as_matrix, batch, loss
 

@@ -10,12 +10,12 @@ from hypothesis import strategies as st
 from torch.testing import assert_close
 
 import diffparams as dp
-from diffparams._accel.cpu_loop import driver, kernels, store_scalars, wrapper
-from diffparams._accel.cpu_loop.kernels import Kernels
-from diffparams._accel.cpu_loop.wrapper import Call, Extent, Schedule, View
 from diffparams._compile import backends
-from diffparams._runtime.accelerators import CPU_LOOP
+from diffparams._compile.native.cpu_loop import driver, kernels, store_scalars, wrapper
+from diffparams._compile.native.cpu_loop.kernels import Kernels
+from diffparams._compile.native.cpu_loop.wrapper import Call, Extent, Schedule, View
 from diffparams._torch import faking
+from diffparams._utils.accelerators import CPU_LOOP
 
 pytestmark = pytest.mark.cpu
 

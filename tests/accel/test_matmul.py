@@ -10,12 +10,12 @@ from hypothesis import strategies as st
 from torch.testing import assert_close
 
 import diffparams as dp
-from diffparams._accel import cpu_matmul
-from diffparams._accel.cpu_matmul import outer
-from diffparams._accel.cpu_matmul import products as native
 from diffparams._compile import backends
-from diffparams._runtime.accelerators import CPU_MATMUL
+from diffparams._compile.native import cpu_matmul
+from diffparams._compile.native.cpu_matmul import outer
+from diffparams._compile.native.cpu_matmul import products as native
 from diffparams._torch import faking, inductor
+from diffparams._utils.accelerators import CPU_MATMUL
 from tests import oracles
 from tests.clients import cases
 

@@ -9,10 +9,10 @@ import torch.nn.functional as F
 from torch import nn
 
 import diffparams as dp
-from diffparams._accel.factored import recorder
-from diffparams._accel.factored import sgd as plain_sgd
-from diffparams._accel.factored.drift import Drift
-from diffparams._runtime.accelerators import FACTORED
+from diffparams._clients.factored import recorder
+from diffparams._clients.factored import sgd as plain_sgd
+from diffparams._clients.factored.drift import Drift
+from diffparams._utils.accelerators import FACTORED
 from tests.accel.test_factored import USES
 from tests.clients.cases import batch, loss
 from tests.verbs.test_federated import assert_round, plain_round, steps_of

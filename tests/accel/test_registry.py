@@ -7,15 +7,15 @@ import types
 import pytest
 import torch
 
-from diffparams._runtime import accelerators
-from diffparams._runtime.accelerators import Accelerator
 from diffparams._torch import versions
+from diffparams._utils import accelerators
+from diffparams._utils.accelerators import Accelerator
 
 
 @pytest.fixture
 def made(monkeypatch):
     def make(available=lambda: True, **members):
-        package = types.ModuleType("diffparams._accel.made_up")
+        package = types.ModuleType("diffparams._compile.native.made_up")
         package.__spec__ = importlib.machinery.ModuleSpec(package.__name__, None)
         vars(package).update(available=available, **members)
         monkeypatch.setitem(sys.modules, package.__name__, package)

@@ -10,8 +10,8 @@ import torch
 from torch.testing import assert_close
 
 import diffparams as dp
-from diffparams._accel.cpu_loop import store
 from diffparams._compile import backends, cache
+from diffparams._compile.native.cpu_loop import store
 from diffparams._torch import inductor
 
 pytestmark = [pytest.mark.cpu, pytest.mark.inductor]

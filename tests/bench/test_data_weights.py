@@ -9,8 +9,8 @@ import transformers
 from torch.testing import assert_close
 
 from bench import data_weights
-from diffparams import _numerics
-from diffparams._rewrites import attention, sweeps
+from diffparams._ops import attention, sweeps
+from diffparams._utils import numerics as _numerics
 from tests import oracles
 
 pytestmark = pytest.mark.cpu

@@ -13,7 +13,7 @@ from torch import nn
 from torch.testing import assert_close
 
 import diffparams as dp
-from diffparams._rewrites import mode
+from diffparams._ops import mode
 from diffparams._torch import functorch
 from tests.closed.verbs import (
     assert_right,

@@ -11,8 +11,8 @@ from torch.testing import assert_close
 
 import diffparams as dp
 from diffparams._model import binding
-from diffparams._rewrites import backward, probing
-from diffparams._transform import first_use
+from diffparams._model.inspection import first_use
+from diffparams._ops import backward, probing
 from tests.closed.test_backward import AGAIN, BROKEN, cube
 from tests.closed.test_copy import marked
 from tests.closed.test_first_use import LATE, MISSED, Held, Late, seeded, through_the_view

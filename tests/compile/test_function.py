@@ -15,8 +15,8 @@ from torch.testing import assert_close
 
 import diffparams as dp
 from diffparams._compile import backends
-from diffparams._runtime.accelerators import CPU_LOOP
 from diffparams._torch import inductor
+from diffparams._utils.accelerators import CPU_LOOP
 from tests.oracles import assert_gradient, flat, plain_gradient
 from tests.zoo import CASES
 

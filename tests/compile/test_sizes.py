@@ -8,7 +8,7 @@ from torch.testing import assert_close
 
 import diffparams as dp
 from diffparams._compile import backends
-from diffparams._plan import sizes
+from diffparams._map import sizes
 from tests.clients.cases import batches, loss, mlp
 from tests.oracles import flat, plain_gradient, plain_maml_losses, plain_training
 

@@ -6,8 +6,8 @@ import pytest
 import torch
 
 import diffparams as dp
-from diffparams._demo import data, learned
-from diffparams._demo.command import main
+from diffparams._tools.demo import data, learned
+from diffparams._tools.demo.command import main
 
 pytestmark = pytest.mark.cpu
 

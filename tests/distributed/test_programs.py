@@ -13,8 +13,8 @@ import pytest
 import torch
 
 import diffparams as dp
-from diffparams._demo import learned
-from diffparams._demo.command import main
+from diffparams._tools.demo import learned
+from diffparams._tools.demo.command import main
 from examples import federated
 from tests.distributed.pool import LOOPBACK, PATIENCE
 

@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 import diffparams as dp
-from diffparams import _numerics
+from diffparams._utils import numerics as _numerics
 from diffparams.methods import Checkpoint, Reverse
 from diffparams.updaters import SGD, AdamW, Clip, _lean
 from tests.oracles import peak_bytes

@@ -13,7 +13,7 @@ from torch.testing import assert_close
 
 import diffparams as dp
 from diffparams._compile import cache
-from diffparams._runtime.scope import Scope
+from diffparams._utils.scope import Scope
 from tests import oracles
 
 CLIENTS = 2
@@ -219,7 +219,10 @@ class Probe:
                 raise
             finally:
                 outcomes = {outcome for noted in call.notes.values() for outcome in noted}
-                self.reasons = [*(setback.reason for setback in call.notes), *call.slow_ops]
+                self.reasons = [
+                    *(fallback_reason.reason for fallback_reason in call.notes),
+                    *call.slow_ops,
+                ]
                 call.notes.clear()
         if column == "compiled":
             return UNCOMPILED if "uncompiled" in outcomes else YES

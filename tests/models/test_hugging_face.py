@@ -9,11 +9,11 @@ import transformers as hf
 from torch.testing import assert_close
 
 import diffparams as dp
-from diffparams._execute.executor import Chunk
-from diffparams._runtime.accelerators import FACTORED
-from diffparams._runtime.scope import Scope
-from diffparams._transform.gradient import Objective
-from diffparams._transform.vectorise import vmapped
+from diffparams._map.executor import Chunk
+from diffparams._model.gradient import Objective
+from diffparams._model.vectorise import vmapped
+from diffparams._utils.accelerators import FACTORED
+from diffparams._utils.scope import Scope
 from tests import oracles
 from tests.attribution.cases import directions, hessian_products
 from tests.clients.cases import as_matrix

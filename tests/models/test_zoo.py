@@ -9,7 +9,7 @@ import torch
 from torch.testing import assert_close
 
 import diffparams as dp
-from diffparams._runtime.scope import Scope
+from diffparams._utils.scope import Scope
 from tests import oracles, zoo
 from tests.models import FULL
 

@@ -12,7 +12,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import diffparams as dp
-from diffparams.plot import _reach
+from diffparams._tools.plots import reach as _reach
 
 
 def texts(loss, **named):

@@ -5,7 +5,7 @@ from torch.autograd import forward_ad
 from torch.func import grad, jvp, vmap
 from torch.testing import assert_close
 
-from diffparams._rewrites import Rewrites
+from diffparams._ops import Rewrites
 from tests import oracles
 
 

@@ -14,7 +14,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.testing import assert_close
 
 import diffparams as dp
-from diffparams._rewrites import attention, fused_attention, sweeps, tile_formulas
+from diffparams._ops import attention, fused_attention, sweeps, tile_formulas
 from tests import oracles
 from tests.rewrites import orders
 

@@ -16,7 +16,7 @@ from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
 import diffparams as dp
-from diffparams._rewrites import checkpoints
+from diffparams._ops import checkpoints
 from tests import oracles
 from tests.rewrites import orders
 

@@ -11,7 +11,7 @@ from torch import nn
 
 import diffparams as dp
 from bench import memory
-from diffparams._rewrites import convolution
+from diffparams._ops import convolution
 from tests import oracles
 from tests.rewrites import orders
 

@@ -4,7 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from diffparams._rewrites import silu
+from diffparams._ops import silu
 from tests.rewrites import orders
 
 

@@ -4,7 +4,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import diffparams as dp
-from diffparams._transform.uses import Convolution, Linear, Lookup, Uses
+from diffparams._ops.uses import Convolution, Linear, Lookup, Uses
 
 
 def randn(*shape):

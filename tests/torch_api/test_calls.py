@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from diffparams._rewrites import Rewrites
+from diffparams._ops import Rewrites
 from diffparams._torch import calls, engine, faking, functorch, internals
 
 pytestmark = pytest.mark.cpu

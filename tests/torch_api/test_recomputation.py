@@ -9,7 +9,7 @@ from torch.overrides import TorchFunctionMode
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
-from diffparams._rewrites import Rewrites, checkpoints
+from diffparams._ops import Rewrites, checkpoints
 from diffparams._torch import engine, kernels, mode_stack, overrides, private, references
 
 pytestmark = pytest.mark.cpu

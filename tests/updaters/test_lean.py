@@ -6,7 +6,8 @@ from torch.func import grad, jvp, vmap
 from torch.testing import assert_close
 
 import diffparams as dp
-from diffparams import _numerics, updaters
+from diffparams import updaters
+from diffparams._utils import numerics as _numerics
 from diffparams.updaters import _lean
 
 RULES = {

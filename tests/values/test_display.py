@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 from torch import nn
 
 import diffparams as dp
-from diffparams._display import tables
+from diffparams._utils import tables
 
 pytestmark = pytest.mark.cpu
 

@@ -13,7 +13,7 @@ from torch.testing import assert_close
 from torch.utils.data import DataLoader, TensorDataset
 
 import diffparams as dp
-from diffparams import _numerics
+from diffparams._utils import numerics as _numerics
 from diffparams.methods import Checkpoint, Forward, Implicit, Reverse, Truncate
 from diffparams.updaters import SGD, AdamW, Clip, _lean
 from tests.oracles import flat, plain_training

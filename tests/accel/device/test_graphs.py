@@ -8,11 +8,11 @@ import torch
 import torch.nn.functional as F
 
 import diffparams as dp
-from diffparams._accel.cuda_graphs import replays as cuda_graphs
 from diffparams._compile import cache
+from diffparams._compile.native.cuda_graphs import replays as cuda_graphs
 from diffparams._model import trees
-from diffparams._runtime import memory
-from diffparams._runtime.accelerators import CUDA_GRAPHS
+from diffparams._utils import memory
+from diffparams._utils.accelerators import CUDA_GRAPHS
 from tests.device.scenarios import SCENARIOS
 
 CALLS = cuda_graphs.WARM_UP + 4

@@ -6,7 +6,7 @@ import torch.nn.functional as F
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.testing import assert_close
 
-from diffparams._rewrites import attention, sweeps
+from diffparams._ops import attention, sweeps
 from tests.rewrites import orders
 
 

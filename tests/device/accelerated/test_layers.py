@@ -10,8 +10,8 @@ from torch import nn
 from torch.testing import assert_close
 
 import diffparams as dp
-from diffparams._runtime.accelerators import FACTORED
-from diffparams._verbs.check import precise
+from diffparams._tools.check import precise
+from diffparams._utils.accelerators import FACTORED
 from tests import oracles
 
 pytestmark = pytest.mark.filterwarnings("ignore:RNN module weights are not part of single")

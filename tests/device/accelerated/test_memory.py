@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 import diffparams as dp
-from diffparams._runtime import memory
+from diffparams._utils import memory
 
 
 @pytest.fixture

@@ -1,0 +1,1 @@
+"""The verbs over clients, and the sums over clients that they return."""

@@ -1,1 +1,0 @@
-"""Records and Models as text and as tables."""

@@ -1,1 +1,0 @@
-"""The one map over clients."""

@@ -1,0 +1,112 @@
+"""One batch in pieces, for a step that accumulates gradients."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+import numbers
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from torch import Tensor
+
+from diffparams._model import trees
+from diffparams._model.batches.per_step import PerStep
+from diffparams._model.batches.steps import Listed, Steps
+from diffparams._torch import functorch
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class MicroBatches:
+    """The result of `micro_batches`. It is a pytree of its pieces and of their weights."""
+
+    pieces: tuple[Any, ...]
+    shares: tuple[float | Tensor, ...]
+    """The weights, which sum to one."""
+
+
+def micro_batches(batches: Iterable[Any], *, weights: Any = None) -> MicroBatches:
+    """Mark some batches as the pieces of one, whose loss is the weighted mean of theirs.
+
+    One piece's activations exist at a time, in a backward pass through the step too. Buffers pass
+    from piece to piece, as in a loop that accumulates gradients. An `aux` becomes a list, with an
+    entry for each piece.
+
+    Args:
+        batches: The pieces.
+        weights: A number or 0-d tensor for each piece, such as its count of examples or of tokens.
+            They are normalised. Without them, the pieces must have equal shapes.
+
+    Returns:
+        A wrapper that goes wherever one batch does.
+
+    Example:
+        >>> x, net = torch.randn(5, 2), nn.Linear(2, 1)
+        >>> def loss(net, x):
+        ...     return net(x).square().mean()
+        >>> pieces = dp.micro_batches(x.split(3), weights=[3, 2])
+        >>> torch.allclose(dp.gradient(loss, net, pieces).loss, loss(net, x))
+        True
+    """
+    if isinstance(batches, (Tensor, Mapping, str)) or not isinstance(batches, Iterable):
+        raise TypeError(
+            f"micro_batches() takes a sequence of batches, not a {type(batches).__name__}. "
+            "Split the batch first, as in x.split(size)."
+        )
+    pieces = (batches,) if isinstance(batches, Steps) else tuple(batches)
+    if not pieces:
+        raise ValueError("micro_batches() got no batches, and needs at least one.")
+    if any(isinstance(piece, Steps | PerStep | MicroBatches) for piece in pieces):
+        raise TypeError(
+            "The pieces of micro_batches() are plain batches. For several steps, write "
+            "steps([micro_batches(...), ...])."
+        )
+    if weights is None:
+        _check_equal(pieces)
+        weights = [1] * len(pieces)
+    return MicroBatches(pieces, _shares(weights, len(pieces)))
+
+
+def has_pieces(batch: Any) -> bool:
+    """Whether a batch, or that of any of its steps, is `micro_batches`."""
+    if isinstance(batch, Listed):
+        return any(isinstance(one, MicroBatches) for one in batch)
+    return isinstance(batch.batches if isinstance(batch, PerStep) else batch, MicroBatches)
+
+
+def _check_equal(pieces: tuple[Any, ...]) -> None:
+    first, *others = ([tuple(t.shape) for t in trees.split(piece)[0]] for piece in pieces)
+    for index, shapes in enumerate(others, 1):
+        if shapes != first:
+            raise ValueError(
+                f"micro_batches() got pieces of unequal length: batches[{index}] has the shapes "
+                f"{shapes} and batches[0] has {first}, so the mean of their losses would not be "
+                "the batch's. Pass weights=, with each piece's count of examples or of tokens."
+            )
+
+
+def _shares(weights: Any, count: int) -> tuple[float | Tensor, ...]:
+    if not isinstance(weights, Iterable) or getattr(weights, "ndim", 1) == 0:
+        raise TypeError(f"weights must have an entry for each piece, but is {weights!r}.")
+    values = [_weight(weight) for weight in weights]
+    if len(values) != count:
+        raise ValueError(f"micro_batches() got {len(values)} weights for {count} pieces.")
+    total: Any = sum(values)
+    sound: Any = (total > 0) & (total < math.inf)
+    for value in values:
+        sound = sound & (value >= 0)
+    rule = "The weights of micro_batches() must be finite, at least 0 and not all 0."
+    if isinstance(sound, Tensor):
+        functorch.assert_all(sound, rule)
+    elif not sound:
+        raise ValueError(f"{rule} They are {values}.")
+    return tuple(value / total for value in values)
+
+
+def _weight(weight: Any) -> float | Tensor:
+    if isinstance(weight, numbers.Real):
+        return float(weight)
+    if not isinstance(weight, Tensor) or weight.ndim or weight.is_complex():
+        raise TypeError(f"Each weight must be a number or a real 0-d tensor, not {weight!r:.60}.")
+    # Counts would divide in the default dtype, which may be narrower than the loss's.
+    return weight if weight.is_floating_point() or weight.is_mps else weight.double()

@@ -1,0 +1,82 @@
+"""`gradient`: one loss's gradient by the parameters, and by the tensors that are tapped."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from diffparams._model import model as models
+from diffparams._model.batches import checks, inference
+from diffparams._model.gradient import Loss, differentiate, unaliased
+from diffparams._model.model import Model, functional
+from diffparams._model.taps import probe
+from diffparams._model.taps.names import check_names
+from diffparams._model.taps.probe import Records
+from diffparams._torch.dynamo import opaque
+from diffparams._utils.pytrees import record
+
+
+@record
+class Gradient:
+    """The result of `gradient`.
+
+    Attributes:
+        loss: The scalar loss.
+        grads: A dict keyed like `model.params`, with zeros where the loss ignores a parameter.
+        model: The model with the buffers that the forward pass left behind.
+        aux: The loss's second output with `has_aux=True`, else None.
+        taps: For each name in `taps`, the records of its calls.
+    """
+
+    loss: Tensor
+    grads: dict[str, Tensor]
+    model: Model
+    aux: Any
+    taps: Records
+
+
+@opaque
+def gradient(
+    loss: Loss,
+    model: Model | nn.Module,
+    batch: Any,
+    *,
+    args: tuple[Any, ...] = (),
+    has_aux: bool = False,
+    taps: Iterable[str] = (),
+) -> Gradient:
+    """Differentiate `loss(net, batch, *args)` by the model's trainable parameters.
+
+    The result is itself differentiable, unless under `torch.no_grad()`. No `.grad` is touched.
+
+    Args:
+        loss: Returns a scalar, or `(scalar, aux)` with `has_aux=True`.
+        model: One Model or module.
+        batch: Any pytree.
+        args: Further inputs of the loss: constant for this gradient, differentiable from outside.
+        has_aux: Whether the loss also returns a pytree to pass on.
+        taps: Names, as for `Taps`, whose inputs, values and gradients to return too.
+
+    Returns:
+        A `Gradient`, with the 0-d `loss`, and `grads` with the parameters' names and shapes.
+
+    Example:
+        >>> def loss(net, x):
+        ...     return net(x).sum()
+        >>> dp.gradient(loss, nn.Linear(2, 1), torch.tensor([3.0, 4.0])).grads
+        {'weight': tensor([[3., 4.]]), 'bias': tensor([1.])}
+    """
+    if torch.is_inference_mode_enabled():
+        return inference.outside(gradient, locals())
+    model, args = functional(model), checks.check_args(args)
+    checks.check_loss(loss, model)
+    models.check_single(model, "gradient()")
+    checks.check_devices(model=model, batch=batch, args=args)
+    loss, probes = probe.tapped(loss, check_names(taps, "taps"))
+    found = differentiate(loss, model, batch, args, has_aux=has_aux, probes=probes)
+    grads = dict(zip(model.params, unaliased(found.dense(model)), strict=True))
+    after = models.with_tensors(model, buffers=found.buffers)
+    return Gradient(found.loss, grads, after, found.aux, probe.records(found))

@@ -1,0 +1,1 @@
+"""The trial run that finds out what a loss needs."""

@@ -1,0 +1,28 @@
+"""Equivalent forms of the ops that torch cannot vectorise, trace or differentiate correctly."""
+
+from diffparams._ops import (  # noqa: F401
+    activations,
+    attention,
+    autocast,
+    backward,
+    checkpoints,
+    convolution,
+    distances,
+    embedding,
+    introspection,
+    linalg,
+    losses,
+    norms,
+    recurrent,
+    reductions,
+    sampling,
+    silu,
+    sparse,
+    spellings,
+    writes,
+)
+from diffparams._ops.checkpoints import is_taping
+from diffparams._ops.layers import prepare
+from diffparams._ops.mode import HigherOrder, Rewrites
+
+__all__ = ["HigherOrder", "Rewrites", "is_taping", "prepare"]

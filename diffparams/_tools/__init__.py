@@ -1,0 +1,1 @@
+"""Checks, explanations, plots and the demo."""

@@ -1,0 +1,106 @@
+"""The picture of gradients along a rollout."""
+
+from __future__ import annotations
+
+import math
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+
+from diffparams._model import trees
+from diffparams._model.taps.records import Call
+from diffparams._tools.plots.axes import (
+    axes,
+    captions,
+    legend,
+    log_ticks,
+    paths,
+    readable,
+    whole_ticks,
+)
+from diffparams._utils.tables import counted, row_norms
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
+_MOST_LINES = 8
+
+
+def rollout(grads: Any, *, ax: Axes | None = None) -> Axes:
+    """Draw the gradient's norm at each step of a rollout, on a log scale.
+
+    Each tensor gets a line; of more than eight, the seven largest do, and the others share one.
+    Steps whose norm is zero or not finite are marked at the lower or upper edge.
+
+    Args:
+        grads: A pytree with time along axis 0, such as the `grads` of `step_grads`; or the
+            records of one tap, such as `taps["state"]`.
+        ax: The axes to draw on; by default those of a new figure.
+
+    Returns:
+        The matplotlib axes.
+
+    Example:
+        >>> ys, grads = dp.step_grads(lambda y, _: (y**2, y**2), torch.tensor(1.0), length=100)
+        >>> ax = dp.plot.rollout(grads)
+    """
+    is_tap = isinstance(grads, list | tuple) and grads and all(isinstance(c, Call) for c in grads)
+    series = [("", _tap_norms(grads))] if is_tap else _fewer(_tree_norms(grads))
+    table = torch.stack([norms for _, norms in series])
+    shown = table.isfinite() & (table > 0)
+
+    ax = axes(ax, 6.4, 3.2)
+    # A line shows nothing of a step whose neighbours are left out.
+    marker = "." if table.shape[1] <= 50 or not shown.all() else ""
+    lines = [ax.plot(row, marker=marker, ms=4)[0] for row in torch.where(shown, table, math.nan)]
+    entries = [(line, name) for line, (name, _) in zip(lines, series, strict=True) if name]
+    for name, missing, height, style in (
+        ("zero", table == 0, 0.02, "C7v"),
+        ("not finite", ~table.isfinite(), 0.98, "rx"),
+    ):
+        if steps := missing.any(0).nonzero()[:, 0].tolist():
+            edge = ax.get_xaxis_transform()
+            (marks,) = ax.plot(steps, [height] * len(steps), style, ms=4, transform=edge)
+            entries.append((marks, f"{name}, first at step {steps[0]}"))
+    if entries:
+        legend(ax, [handle for handle, _ in entries], [name for _, name in entries])
+    if not shown.any():
+        ax.set_ylim(0.1, 10)
+    ax.set(xlabel="step", ylabel="gradient norm", yscale="log")
+    whole_ticks(ax.xaxis)
+    log_ticks(ax.yaxis)
+    return ax
+
+
+def _tree_norms(grads: Any) -> list[tuple[str, Tensor]]:
+    tensors, tree_spec = trees.split(grads)
+    if not tensors:
+        raise TypeError(f"plot.rollout() found no tensor in its {type(grads).__name__}.")
+    lengths = {tuple(tensor.shape[:1]) for tensor in tensors}
+    if len(lengths) != 1 or lengths & {(), (0,)}:
+        raise ValueError(
+            "plot.rollout() needs tensors that all have the steps along axis 0. "
+            "Join a list of steps with dp.stack()."
+        )
+    norms = [row_norms(readable(tensor, "rollout")) for tensor in tensors]
+    return list(zip(captions(paths(tree_spec), 40), norms, strict=True))
+
+
+def _tap_norms(calls: list[Call]) -> Tensor:
+    grads = [trees.split(call.grad)[0] for call in calls]
+    if not any(grads):
+        raise ValueError("These records have no gradient yet: call backward() first.")
+    norms = torch.zeros(len(calls), dtype=torch.float64, device="cpu")
+    for step, tensors in enumerate(grads):
+        for tensor in tensors:
+            norms[step] = norms[step].hypot(row_norms(readable(tensor, "rollout")[None])[0])
+    return norms
+
+
+def _fewer(series: list[tuple[str, Tensor]]) -> list[tuple[str, Tensor]]:
+    if len(series) <= _MOST_LINES:
+        return series
+    ranked = sorted(series, key=lambda item: -item[1].nan_to_num(math.inf).max().item())
+    rest = torch.stack([norms for _, norms in ranked[_MOST_LINES - 1 :]], dim=1)
+    return [*ranked[: _MOST_LINES - 1], (counted(rest.shape[1], "other"), row_norms(rest))]

@@ -1,1 +1,0 @@
-"""One gradient, `vmap`, and the uses of a weight."""

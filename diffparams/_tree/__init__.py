@@ -1,1 +1,0 @@
-"""Pytrees, and what ordinary Python objects are made of."""

@@ -1,0 +1,1 @@
+"""Pytrees, the context of the running call, random state, numerics and tables."""

@@ -1,0 +1,211 @@
+"""Which types are containers: the one place that touches optree.
+
+There are two namespaces. Users see a `Model` as a container of its tensors in `"diffparams"`. Our
+own code works in a private one, where a `Model` is a leaf that `trees.split` opens itself, and
+where dataclasses, mappings and other containers are registered when first met.
+"""
+
+from __future__ import annotations
+
+import copy
+import dataclasses
+import threading
+from collections.abc import Callable, MutableMapping, Sequence
+from types import MappingProxyType, SimpleNamespace
+from typing import Any, TypeVar, dataclass_transform
+
+import optree
+from torch.nn import Module
+
+from diffparams._torch import internals
+from diffparams._utils import objects, tables
+
+PyTreeSpec = optree.PyTreeSpec
+T = TypeVar("T")
+
+_PUBLIC, _OWN = "diffparams", "diffparams.own"
+
+# optree sorts dict keys and torch does not. These stay entered for good, and affect no one else.
+_INSERTION_ORDER = [optree.dict_insertion_ordered(True, namespace=n) for n in (_PUBLIC, _OWN)]
+for _setting in _INSERTION_ORDER:
+    _setting.__enter__()
+
+_examined: set[type] = set()
+_lock = threading.Lock()
+
+
+def flatten(tree: Any) -> tuple[list[Any], PyTreeSpec]:
+    """The leaves of `tree` and its structure."""
+    leaves, spec = optree.tree_flatten(tree, namespace=_OWN)
+    if _examined.issuperset(map(type, leaves)):
+        return leaves, spec
+    # A parametrized module has a class of its own, which would keep it alive.
+    new = [cls for cls in set(map(type, leaves)) if cls.__module__ != "torch.nn.utils.parametrize"]
+    if _examined.issuperset(new):
+        return leaves, spec
+    with _lock:
+        for cls in set(new) - _examined:
+            _register_if_container(cls)
+            _examined.add(cls)
+    return flatten(tree)
+
+
+def leaf_paths(spec: PyTreeSpec) -> list[str]:
+    """Each leaf's position as Python code, such as `[0]['x']`."""
+    return [accessor.codify("") for accessor in spec.accessors()]
+
+
+def register(
+    cls: type,
+    flatten: Callable[[Any], tuple[Any, Any]],
+    unflatten: Callable[[Any, Any], Any],
+    names: Callable[[Any], Sequence[str]] = lambda meta: meta,
+    *,
+    by_attribute: bool = True,
+) -> None:
+    """Make `cls` a container for users of optree and of `torch.func`.
+
+    From what `flatten` gives beside the children, `names` gives theirs for key paths.
+    """
+
+    def named(value: Any) -> tuple[Any, Any, Any]:
+        children, meta = flatten(value)
+        return children, meta, names(meta)
+
+    entry = optree.GetAttrEntry if by_attribute else optree.MappingEntry
+    optree.register_pytree_node(cls, named, unflatten, path_entry_type=entry, namespace=_PUBLIC)
+    internals.register_torch_pytree(
+        cls, flatten, lambda children, meta: unflatten(meta, children), names, by_attribute
+    )
+
+
+@dataclass_transform(frozen_default=True, eq_default=False)
+def record(cls: type[T]) -> type[T]:
+    """Turn a class with annotated fields into a frozen dataclass that is a pytree.
+
+    It shows as a short line, or in a notebook as a table, unless it has a `__repr__` of its own.
+    """
+    made: Any = dataclasses.dataclass(frozen=True, eq=False, repr=False)(cls)
+    if "__repr__" not in vars(made):
+        made.__repr__, made._repr_html_ = tables.line, tables.table
+    fields = [field.name for field in dataclasses.fields(made)]
+
+    def flatten(value: Any) -> tuple[list[Any], tuple[str, ...]]:
+        # torch.func takes None for a leaf, and refuses to return one.
+        names = tuple(name for name in fields if getattr(value, name) is not None)
+        return [getattr(value, name) for name in names], names
+
+    def unflatten(names: tuple[str, ...], children: Any) -> T:
+        return made(**dict.fromkeys(fields) | dict(zip(names, children, strict=True)))
+
+    register(made, flatten, unflatten)
+    return made
+
+
+def _register_if_container(cls: type) -> None:
+    if issubclass(cls, Module):
+        return
+    if hasattr(cls, "stores") and hasattr(cls, "__copy__"):
+        _register_graph(cls)
+    elif issubclass(cls, MutableMapping | MappingProxyType):
+        _register_mapping(cls)
+    elif issubclass(cls, list | tuple) and cls.__module__ != "torch":
+        _register_sequence(cls)
+    elif dataclasses.is_dataclass(cls) or issubclass(cls, SimpleNamespace):
+        _register_attributes(cls)
+
+
+def _register_own(cls: type, flatten: Any, unflatten: Any, **options: Any) -> None:
+    optree.register_pytree_node(cls, flatten, unflatten, namespace=_OWN, **options)
+
+
+@dataclasses.dataclass(frozen=True)
+class _MappingShape:
+    keys: tuple[Any, ...]
+    empty: Any = dataclasses.field(compare=False)
+
+
+def _register_mapping(cls: type) -> None:
+    """Tokenizer and model outputs are mappings, whose constructors agree on nothing."""
+
+    def flatten(mapping: Any) -> tuple[Any, ...]:
+        keys = tuple(mapping)
+        # A `ModelOutput` is also a dataclass, and forbids removing its items.
+        by_keywords = dataclasses.is_dataclass(cls) or cls is MappingProxyType
+        empty = None if by_keywords else _with_items(mapping, {})
+        return [mapping[key] for key in keys], _MappingShape(keys, empty), keys
+
+    def unflatten(shape: _MappingShape, values: Any) -> Any:
+        items = dict(zip(shape.keys, values, strict=True))
+        if shape.empty is None:
+            return cls(items) if cls is MappingProxyType else cls(**items)
+        return _with_items(shape.empty, items)
+
+    _register_own(cls, flatten, unflatten, path_entry_type=optree.MappingEntry)
+
+
+def _with_items(mapping: Any, items: dict[Any, Any]) -> Any:
+    if not isinstance(mapping, dict):
+        new = copy.copy(mapping)
+        new.clear()
+        new.update(items)
+        return new
+    # It may be read-only, and may keep each item as an attribute too.
+    new, old = objects.emptied(mapping), objects.attributes_of(mapping)
+    objects.fill(new, items.items())
+    objects.set_attributes(new, {k: items.get(k, None if k in mapping else old[k]) for k in old})
+    return new
+
+
+def _register_sequence(cls: Any) -> None:
+    """Its constructor may take anything, so its attributes are children too."""
+
+    def flatten(value: Any) -> tuple[Any, ...]:
+        attributes = objects.attributes_of(value)
+        return [*value, *attributes.values()], tuple(attributes)
+
+    def unflatten(names: tuple[str, ...], children: Any) -> Any:
+        items = children[: len(children) - len(names)]
+        if issubclass(cls, tuple):
+            new = objects.made_of(cls, items)
+        else:
+            objects.fill(new := list.__new__(cls), items)
+        objects.set_attributes(new, dict(zip(names, children[len(items) :], strict=True)))
+        return new
+
+    _register_own(cls, flatten, unflatten)
+
+
+def _register_graph(cls: type) -> None:
+    """The graphs of torch_geometric keep their data in mappings, which they call `stores`."""
+
+    def flatten(graph: Any) -> tuple[Any, ...]:
+        empty = copy.copy(graph)
+        for store in empty.stores:
+            store.clear()
+        keys = tuple(getattr(store, "_key", None) for store in graph.stores)
+        return [dict(store) for store in graph.stores], _MappingShape(keys, empty)
+
+    def unflatten(shape: _MappingShape, tables: Any) -> Any:
+        graph = copy.copy(shape.empty)
+        for store, table in zip(graph.stores, tables, strict=True):
+            store.update(table)
+        return graph
+
+    _register_own(cls, flatten, unflatten)
+
+
+def _register_attributes(cls: type) -> None:
+    """Rebuild without `__init__`: a `__post_init__` must not transform the fields twice."""
+
+    def flatten(value: Any) -> tuple[Any, ...]:
+        names = tuple(getattr(value, "__dict__", None) or cls.__dataclass_fields__)  # type: ignore[attr-defined]
+        return [getattr(value, name) for name in names], names, names
+
+    def unflatten(names: tuple[str, ...], children: Any) -> Any:
+        value = cls.__new__(cls)  # type: ignore[call-overload]
+        for name, child in zip(names, children, strict=True):
+            object.__setattr__(value, name, child)
+        return value
+
+    _register_own(cls, flatten, unflatten, path_entry_type=optree.GetAttrEntry)

@@ -1,1 +1,0 @@
-"""One file per verb, which checks its arguments, plans and runs."""
