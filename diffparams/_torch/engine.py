@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor
@@ -12,6 +12,9 @@ from torch.autograd.function import BackwardCFunction
 from torch.autograd.graph import Node
 
 from diffparams._torch import private
+
+FunctionContext: TypeAlias = Any
+"""The `ctx` of an `autograd.Function`. torch's own type for it lacks most of its attributes."""
 
 AUTOCAST_DEVICES = ("cpu", "cuda", "mps", "xpu", "hpu", "xla", "mtia", "privateuseone")
 SET_GRAD_ENABLED = torch._C._set_grad_enabled

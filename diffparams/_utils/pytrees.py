@@ -12,7 +12,7 @@ import dataclasses
 import threading
 from collections.abc import Callable, MutableMapping, Sequence
 from types import MappingProxyType, SimpleNamespace
-from typing import Any, TypeVar, dataclass_transform
+from typing import Any, TypeAlias, TypeVar, dataclass_transform
 
 import optree
 from torch.nn import Module
@@ -21,6 +21,8 @@ from diffparams._torch import internals
 from diffparams._utils import objects, tables
 
 PyTreeSpec = optree.PyTreeSpec
+PyTree: TypeAlias = Any
+"""A tensor, or any nesting of containers around tensors and other values that a user passes."""
 T = TypeVar("T")
 
 _PUBLIC, _OWN = "diffparams", "diffparams.own"
