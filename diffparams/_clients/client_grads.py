@@ -11,7 +11,6 @@ from torch import Tensor, nn
 from diffparams._clients import features, gradients, terms
 from diffparams._clients.gradients import Gradients, Outputs
 from diffparams._clients.results import ClientGrads, RankGrads
-from diffparams._compile import background
 from diffparams._compile.background import Compile
 from diffparams._map import jobs, memory, ranks, whole
 from diffparams._map.clients import held_tensors
@@ -19,16 +18,16 @@ from diffparams._map.distributed.collectives import ProcessGroup
 from diffparams._map.distributed.joint import joint_if_any
 from diffparams._map.job import Demand, Job, Options
 from diffparams._model import trees
-from diffparams._model.batches import inference, rows
+from diffparams._model.batches import rows
 from diffparams._model.gradient import Loss, Objective, unaliased
 from diffparams._model.model import Model, parts
+from diffparams._model.verb import verb
 from diffparams._torch import engine, functorch
-from diffparams._torch.dynamo import opaque
 from diffparams._utils import scope
 from diffparams._utils.accelerators import FACTORED
 
 
-@opaque
+@verb
 def client_grads(
     loss: Loss,
     model: Model | nn.Module,
@@ -82,10 +81,6 @@ def client_grads(
         >>> dp.client_grads(loss, nn.Linear(2, 1, bias=False), batches).norms()
         tensor([ 5., 10.])
     """
-    if compile == background.NAME:
-        return background.call(client_grads, locals())
-    if torch.is_inference_mode_enabled():
-        return inference.outside(client_grads, locals())
     if compile is True and not create_graph and (done := _compiled_whole(locals())):
         return done
     objective = Objective(loss, args, has_aux, taps)  # type: ignore[arg-type]

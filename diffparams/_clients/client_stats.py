@@ -15,17 +15,16 @@ from diffparams._clients.features import Wanted
 from diffparams._clients.hashing import Hashes
 from diffparams._clients.sketch import Sketch, hashes_for
 from diffparams._clients.weighting import Weights
-from diffparams._compile import background
 from diffparams._compile.background import Compile
 from diffparams._map import jobs, memory, ranks
 from diffparams._map.distributed.collectives import ProcessGroup
 from diffparams._map.distributed.joint import joint_if_any
 from diffparams._map.job import Job, Options
-from diffparams._model.batches import checks, inference
+from diffparams._model.batches import checks
 from diffparams._model.gradient import Loss, Objective
 from diffparams._model.model import Model
 from diffparams._model.taps.probe import Records
-from diffparams._torch.dynamo import opaque
+from diffparams._model.verb import verb
 from diffparams._utils import scope
 from diffparams._utils.numerics import as_real
 from diffparams._utils.pytrees import record
@@ -63,7 +62,7 @@ class ClientStats:
     _stacked = ("losses", "norms", "parameter_norms", "dots", "sketch", "aux", "taps")
 
 
-@opaque
+@verb
 def client_stats(
     loss: Loss,
     model: Model | nn.Module,
@@ -130,12 +129,11 @@ def client_stats(
         >>> stats.norms, stats.sum
         (tensor([ 5., 10.]), {'weight': tensor([[6., 8.]])})
     """
-    if compile == background.NAME:
-        return background.call(client_stats, locals())
-    if torch.is_inference_mode_enabled():
-        return inference.outside(client_stats, locals())
     objective = Objective(loss, args, has_aux, taps)  # type: ignore[arg-type]
-    options, graph = Options(vmap, chunk_size, compile, progress), jobs.keeps_graph(create_graph)
+    options, graph = (
+        Options(vmap, chunk_size, checks.check_compile(compile), progress),
+        jobs.keeps_graph(create_graph),
+    )
     with torch.set_grad_enabled(graph), joint_if_any(group, "client_stats()", model) as joint:
         job = jobs.checked(
             joint, objective, model, batches, client_args, options, may_be_empty=True

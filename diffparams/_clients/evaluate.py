@@ -10,7 +10,6 @@ import torch
 from torch import Tensor, nn
 
 from diffparams._clients import personal
-from diffparams._compile import background
 from diffparams._compile.background import Compile
 from diffparams._map import executor, jobs, ranks
 from diffparams._map.distributed.collectives import ProcessGroup
@@ -18,17 +17,17 @@ from diffparams._map.distributed.joint import joint_if_any
 from diffparams._map.executor import Chunk, Route, Work
 from diffparams._map.job import Demand, Job, Options
 from diffparams._model import trees
-from diffparams._model.batches import inference, rows
+from diffparams._model.batches import rows
 from diffparams._model.gradient import Objective, called
 from diffparams._model.model import Model, functional
 from diffparams._model.vectorise import vmapped
-from diffparams._torch.dynamo import opaque
+from diffparams._model.verb import verb
 from diffparams._utils import pytrees, scope
 
 _DEMAND = Demand(unfactored="evaluate takes no gradient", differentiates=False)
 
 
-@opaque
+@verb
 def evaluate(
     fn: Callable[..., Any],
     model: Model | nn.Module,
@@ -69,10 +68,6 @@ def evaluate(
         >>> dp.evaluate(accuracy, nn.Linear(4, 3), batches).shape
         torch.Size([25])
     """
-    if compile == background.NAME:
-        return background.call(evaluate, locals())
-    if torch.is_inference_mode_enabled():
-        return inference.outside(evaluate, locals())
     objective, options = Objective(fn, args, has_aux), Options(vmap, chunk_size, compile, progress)
     with torch.no_grad(), joint_if_any(group, "evaluate()", model) as joint:
         model = personal.with_local(functional(model), local, batches)

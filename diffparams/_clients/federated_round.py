@@ -15,7 +15,6 @@ from diffparams._clients.average import Average, Server, changed
 from diffparams._clients.rounds import Trained
 from diffparams._clients.transforms import Transform
 from diffparams._clients.weighting import Weights
-from diffparams._compile import background
 from diffparams._compile.background import Compile
 from diffparams._loops import inner
 from diffparams._loops.inner import Learner, Schedule
@@ -27,11 +26,11 @@ from diffparams._map.distributed.collectives import ProcessGroup
 from diffparams._map.distributed.joint import joint_if_any
 from diffparams._map.job import Job, Options
 from diffparams._model import trees
-from diffparams._model.batches import checks, inference
+from diffparams._model.batches import checks
 from diffparams._model.gradient import Loss, Objective
 from diffparams._model.model import Model, functional, parts
 from diffparams._model.taps.probe import Records
-from diffparams._torch.dynamo import opaque
+from diffparams._model.verb import verb
 from diffparams._utils import scope
 from diffparams._utils.pytrees import record
 from diffparams.updaters._base import Updater
@@ -70,7 +69,7 @@ class Round:
     _stacked = ("losses", "state", "aux", "local", "kept", "norms", "dropped", "taps")
 
 
-@opaque
+@verb
 def federated_round(
     loss: Loss,
     model: Model | nn.Module,
@@ -149,12 +148,11 @@ def federated_round(
         >>> dp.federated_round(loss, net, sgd, targets, weights=[3, 1]).model.params
         {'weight': tensor([[1.5000]])}
     """
-    if compile == background.NAME:
-        return background.call(federated_round, locals())
-    if torch.is_inference_mode_enabled():
-        return inference.outside(federated_round, locals())
     objective = Objective(loss, args, has_aux, taps)  # type: ignore[arg-type]
-    options, graph = Options(vmap, chunk_size, compile, progress), jobs.keeps_graph(create_graph)
+    options, graph = (
+        Options(vmap, chunk_size, checks.check_compile(compile), progress),
+        jobs.keeps_graph(create_graph),
+    )
     learner, schedule = Learner(objective, updater, first_order, proximal), Schedule(steps, method)  # type: ignore[arg-type]
     drops = torch.is_grad_enabled() and not graph
     with torch.set_grad_enabled(graph), joint_if_any(group, "federated_round()", model) as joint:

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from diffparams._clients.backward import Backward
-from diffparams._compile import background, function
+from diffparams._compile import function
 from diffparams._compile.background import Compile
 from diffparams._loops import inner
 from diffparams._loops.inner import Adapted, Carry, Learner, Schedule
@@ -27,15 +27,15 @@ from diffparams._map.distributed.joint import joint_if_any
 from diffparams._map.executor import Chunk, Route, Work
 from diffparams._map.job import Demand, Job, Options
 from diffparams._model import trees
-from diffparams._model.batches import checks, inference, rows
+from diffparams._model.batches import checks, rows
 from diffparams._model.batches.per_step import PerStep
 from diffparams._model.batches.steps import Steps, read_whole
 from diffparams._model.gradient import Loss, Objective, evaluate
 from diffparams._model.model import Model
 from diffparams._model.taps.probe import Records
 from diffparams._model.vectorise import vmapped
+from diffparams._model.verb import verb
 from diffparams._torch import functorch
-from diffparams._torch.dynamo import opaque
 from diffparams._utils import scope
 from diffparams._utils.pytrees import record
 from diffparams.updaters._base import Updater
@@ -61,7 +61,7 @@ class Tasks:
     _stacked = ("losses", "aux", "adapted", "taps")
 
 
-@opaque
+@verb
 def maml(
     loss: Loss,
     model: Model | nn.Module,
@@ -128,10 +128,6 @@ def maml(
         >>> tasks.losses.shape, net.weight.grad.shape
         (torch.Size([25]), torch.Size([1, 1]))
     """
-    if compile == background.NAME:
-        return background.call(maml, locals())
-    if torch.is_inference_mode_enabled():
-        return inference.outside(maml, locals())
     if compile is True and (done := _compiled_whole(locals())):
         return done
     objective = Objective(loss, args, None if has_aux else False, taps)  # type: ignore[arg-type]

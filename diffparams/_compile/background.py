@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import atexit
 import contextlib
-import contextvars
 import json
 import os
 import queue
@@ -15,17 +14,14 @@ import signal
 import subprocess
 import sys
 import threading
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any, Final, Literal, TypeVar
+from collections.abc import Iterator, Sequence
+from typing import Any, Final, Literal
 
 import torch
 from torch import Tensor, fx
 
-T = TypeVar("T")
-
 NAME: Final = "background"
 Compile = bool | Literal["background"]
-is_chosen = contextvars.ContextVar("diffparams.background", default=False)
 _IDLE_SECONDS = 5
 """After so long without a graph, the other process ends."""
 
@@ -33,22 +29,6 @@ _jobs: queue.SimpleQueue[tuple[str, threading.Event]] = queue.SimpleQueue()
 _tickets: dict[str, threading.Event] = {}
 _feeder: list[threading.Thread] = []
 _lock = threading.Lock()
-
-
-@contextlib.contextmanager
-def chosen(compile: Any) -> Iterator[None]:
-    """Encloses the work of a call with this option."""
-    token = is_chosen.set(is_chosen.get() or compile == NAME)
-    try:
-        yield
-    finally:
-        is_chosen.reset(token)
-
-
-def call(verb: Callable[..., T], arguments: dict[str, Any]) -> T:
-    """`verb(**arguments)`, whose `compile` is "background"."""
-    with chosen(NAME):
-        return verb(**arguments | {"compile": True})
 
 
 def ticket(graph: fx.GraphModule, inputs: Sequence[Tensor], results: int) -> threading.Event:

@@ -10,7 +10,6 @@ import torch
 from torch import Tensor, nn
 
 from diffparams._compile import cache
-from diffparams._compile.background import NAME, chosen
 from diffparams._model import binding, trees
 from diffparams._model.batches import checks
 from diffparams._model.model import Model
@@ -52,7 +51,7 @@ def compile(fn: Callable[P, T], *, background: bool = False) -> Callable[P, T]:
     def compiled(*args: P.args, **kwargs: P.kwargs) -> T:
         if not background:
             return call(_apply, fn, args, kwargs, name=name, as_given=True)
-        with chosen(NAME):
+        with scope.Scope(background=True):
             return call(_apply, fn, args, kwargs, name=name, as_given=True)
 
     return compiled if isinstance(fn, (Model, nn.Module)) else functools.wraps(fn)(compiled)

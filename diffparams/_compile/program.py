@@ -17,6 +17,7 @@ from diffparams._compile.tracing import Trace
 from diffparams._model import cotangents
 from diffparams._torch import engine, functorch, internals
 from diffparams._torch.dynamo import opaque
+from diffparams._utils import scope
 from diffparams._utils.accelerators import CPU_LOOP
 
 
@@ -63,7 +64,7 @@ class Program:
         self._forward: list[backends.Runner] = []
         """At most one. A copy with another skeleton shares it."""
         self._backward: dict[tuple[bool, ...], Backward] = {}
-        self._waits, self._tickets = not background.is_chosen.get(), list[Event]()
+        self._waits, self._tickets = not scope.compiles_in_background(), list[Event]()
 
     @property
     def is_linear(self) -> bool:
@@ -75,7 +76,9 @@ class Program:
 
         Its own runners never change: each backward graph is built for the residuals' strides.
         """
-        if self._waits != background.is_chosen.get() and not any(map(Event.is_set, self._tickets)):
+        if self._waits != scope.compiles_in_background() and not any(
+            map(Event.is_set, self._tickets)
+        ):
             return self
         if not self._tickets:
             self._waits = not self._waits

@@ -7,7 +7,6 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from diffparams._compile import background
 from diffparams._compile.background import Compile
 from diffparams._loops import inner
 from diffparams._loops.checkpoint import Checkpoint
@@ -16,16 +15,16 @@ from diffparams._loops.loop import Method
 from diffparams._loops.unroll import DEFAULT_METHOD
 from diffparams._map.executor import Chunk, Route
 from diffparams._model import trees
-from diffparams._model.batches import checks, inference
+from diffparams._model.batches import checks
 from diffparams._model.batches.steps import read
 from diffparams._model.gradient import Loss, Objective
 from diffparams._model.model import Model, check_single, functional
-from diffparams._torch.dynamo import opaque
+from diffparams._model.verb import verb
 from diffparams._utils import scope
 from diffparams.updaters._base import Updater
 
 
-@opaque
+@verb
 def adapt(
     loss: Loss,
     model: Model | nn.Module,
@@ -81,10 +80,6 @@ def adapt(
         >>> adapted.losses.tolist(), net.weight.grad
         ([0.5, 0.125], tensor([[0.2500]]))
     """
-    if compile == background.NAME:
-        return background.call(adapt, locals())
-    if torch.is_inference_mode_enabled():
-        return inference.outside(adapt, locals())
     model, objective = functional(model), Objective(loss, checks.check_args(args), has_aux)
     checks.check_loss(loss, model)
     checks.check_flags(compile=compile, progress=progress)
@@ -93,7 +88,7 @@ def adapt(
     check_single(model, "adapt()")
     batch = read(batch)
     checks.check_devices(model=model, updater=updater, batch=batch, args=args, state=state)
-    route, chunk = Route(False, compile_steps=compile), Chunk(model, batch, (), None)
+    route, chunk = Route(False, compile_steps=bool(compile)), Chunk(model, batch, (), None)
     # Checkpoint holds the first state until its backward pass has ended.
     writable = not isinstance(method, Checkpoint) or state is not None
     with scope.Scope(trains=True):

@@ -17,6 +17,7 @@ from diffparams._model import binding, trees
 from diffparams._model.batches import checks
 from diffparams._model.trees import TreeSpec
 from diffparams._model.vectorise import vectorise
+from diffparams._utils import scope
 
 
 class PES:
@@ -122,7 +123,7 @@ class PES:
                 own = [tensors[index] + shift for index, shift in zip(chosen, noise, strict=True)]
                 extra = (self._step, self._args, chosen, own)
                 loop = loop._replace(step=_all_particles, args=extra, compile=bool(self._compile))
-                with background.chosen(self._compile):
+                with scope.Scope(background=self._compile == background.NAME):
                     carry, losses = unroll.run(loop, unroll.DEFAULT_METHOD)
                 totals = losses.sum(0)
             # Within a pair, the common part of the loss cancels exactly.

@@ -16,15 +16,15 @@ from diffparams._loops.rollout import Rollout
 from diffparams._loops.tangents import Dual
 from diffparams._loops.unroll import checked_loop
 from diffparams._model import trees
-from diffparams._model.batches import checks, inference
+from diffparams._model.batches import checks
+from diffparams._model.verb import verb
 from diffparams._torch import functorch
-from diffparams._torch.dynamo import opaque
 from diffparams._utils import generators, memory, scope
 
 _SURELY_FITS = 2**26
 
 
-@opaque
+@verb
 def step_grads(
     step: Step,
     carry: Any,
@@ -65,11 +65,9 @@ def step_grads(
         >>> grads
         tensor([ 2.,  4.,  8., 16.])
     """
-    if compile == background.NAME:
-        return background.call(step_grads, locals())
-    if torch.is_inference_mode_enabled():
-        return inference.outside(step_grads, locals())
-    loop, basis = _checked(step, carry, xs, args, length, wrt, compile, "step_grads")
+    loop, basis = _checked(
+        step, carry, xs, args, length, wrt, checks.check_compile(compile), "step_grads"
+    )
     if not loop.length:
         return None, None
     with scope.Scope(differentiable=True):
@@ -120,8 +118,7 @@ def iter_step_grads(
             _check_mode("iter_step_grads")
             with (
                 torch.set_grad_enabled(recording),
-                scope.Scope(differentiable=True),
-                background.chosen(compile),
+                scope.Scope(differentiable=True, background=compile == background.NAME),
             ):
                 stacked, like, slopes = rollout.step()
                 ys = [y[0] for y in stacked]

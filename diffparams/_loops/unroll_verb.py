@@ -4,16 +4,15 @@ from __future__ import annotations
 
 from typing import Any
 
-from diffparams._compile import background
 from diffparams._compile.background import Compile
 from diffparams._loops.loop import Method, Step
 from diffparams._loops.unroll import DEFAULT_METHOD, check_method, checked_loop, run
 from diffparams._model.batches import checks
 from diffparams._model.batches.mistakes import explaining_lists
-from diffparams._torch.dynamo import opaque
+from diffparams._model.verb import forward_verb
 
 
-@opaque
+@forward_verb
 def unroll(
     step: Step,
     carry: Any,
@@ -53,10 +52,8 @@ def unroll(
         >>> ys.tolist(), rate.grad
         ([0.0, 1.0, 3.0], tensor(5.))
     """
-    if compile == background.NAME:
-        return background.call(unroll, locals())
     check_method(method)
     checks.check_flags(compile=compile, progress=progress)
     loop = checked_loop(step, carry, xs, args, length, "unroll")
     with explaining_lists(xs, "xs"):
-        return run(loop._replace(compile=compile, progress=progress), method)
+        return run(loop._replace(compile=bool(compile), progress=progress), method)

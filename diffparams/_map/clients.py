@@ -17,6 +17,7 @@ from diffparams._model.batches.per_step import PerStep
 from diffparams._model.batches.steps import Called, Listed, Unread, read_whole
 from diffparams._model.model import Model
 from diffparams._model.trees import Constant, TreeSpec
+from diffparams._model.verb import without_inference_tensors
 from diffparams._torch.dynamo import opaque
 from diffparams._utils import objects, pytrees
 
@@ -129,6 +130,11 @@ class Clients:
                 window, held = [], 0
         if window:
             yield window
+
+
+@without_inference_tensors.register
+def _(tree: Clients, *, as_models: bool = False) -> Clients:
+    return tree.mapped(without_inference_tensors)
 
 
 @opaque

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from diffparams._compile import backends, background, cache
+from diffparams._compile import backends, cache
 from diffparams._map import costs, sizes, stages, thresholds
 from diffparams._map.clients import Clients
 from diffparams._map.groups import ClientGroup
@@ -119,7 +119,7 @@ _CONVOLUTIONS = {nn.Conv1d, nn.Conv2d, nn.Conv3d}
 
 def can_run_each() -> bool:
     """Traced ops, which also stand in while a program is built in the background, are too slow."""
-    return not background.is_chosen.get() and bool(CPU_LOOP.get()) and backends.is_native(True)
+    return not scope.compiles_in_background() and bool(CPU_LOOP.get()) and backends.is_native(True)
 
 
 def looped_at_once(job: Job) -> int:

@@ -101,7 +101,7 @@ def _uncompiled(error: Exception, verb: Any, fn: Any, arguments: dict[str, Any])
 
 def _given(verb: Any, arguments: dict[str, Any], own: tuple[str, ...], fn: Any) -> _Given | None:
     """The arguments that are not the defaults, unless the verb must run."""
-    defaults = verb.__kwdefaults__ | {"compile": arguments["compile"]}
+    defaults = verb.__wrapped__.__kwdefaults__ | {"compile": arguments["compile"]}
     given = {key: value for key, value in arguments.items() if value is not defaults.get(key, ...)}
     watched = executor.listener.get() or torch.is_anomaly_enabled()
     if watched or given.keys() & _OUTSIDE or not cache.can_run_compiled():

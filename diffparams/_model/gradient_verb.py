@@ -5,17 +5,16 @@ from __future__ import annotations
 from collections.abc import Iterable
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
 from diffparams._model import model as models
-from diffparams._model.batches import checks, inference
+from diffparams._model.batches import checks
 from diffparams._model.gradient import Loss, differentiate, unaliased
 from diffparams._model.model import Model, functional
 from diffparams._model.taps import probe
 from diffparams._model.taps.names import check_names
 from diffparams._model.taps.probe import Records
-from diffparams._torch.dynamo import opaque
+from diffparams._model.verb import verb
 from diffparams._utils.pytrees import record
 
 
@@ -38,7 +37,7 @@ class Gradient:
     taps: Records
 
 
-@opaque
+@verb
 def gradient(
     loss: Loss,
     model: Model | nn.Module,
@@ -69,8 +68,6 @@ def gradient(
         >>> dp.gradient(loss, nn.Linear(2, 1), torch.tensor([3.0, 4.0])).grads
         {'weight': tensor([[3., 4.]]), 'bias': tensor([1.])}
     """
-    if torch.is_inference_mode_enabled():
-        return inference.outside(gradient, locals())
     model, args = functional(model), checks.check_args(args)
     checks.check_loss(loss, model)
     models.check_single(model, "gradient()")

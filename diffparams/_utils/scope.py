@@ -31,11 +31,18 @@ class Scope:
         differentiable: The client verbs called inside keep their graph without being asked to.
         tracing: The code inside runs on a trace's stand-ins.
         trains: The buffers that a loss leaves behind are passed on to its next step.
+        background: Compiled code does not wait for its native program.
     """
 
     def __init__(
-        self, *, differentiable: bool = False, tracing: bool = False, trains: bool = False
+        self,
+        *,
+        differentiable: bool = False,
+        tracing: bool = False,
+        trains: bool = False,
+        background: bool = False,
     ) -> None:
+        self.background = background
         self.trains = trains
         self.differentiable = differentiable
         self.tracing = tracing
@@ -59,6 +66,7 @@ class Scope:
             self.differentiable |= outer.differentiable
             self.tracing |= outer.tracing
             self.trains |= outer.trains
+            self.background |= outer.background
         self._token = _current.set(self)
         return self
 
@@ -129,6 +137,12 @@ def in_differentiable_scope() -> bool:
     return scope is not None and scope.differentiable
 
 
+def compiles_in_background() -> bool:
+    """Return whether the running call was given `compile="background"`."""
+    scope = _current.get()
+    return scope is not None and scope.background
+
+
 def is_eager() -> bool:
     """Whether tensors are just memory, which no transform or trace follows."""
     return not (functorch.transforms_active() or functorch.forward_mode_active() or tracing())
@@ -161,8 +175,8 @@ class Unsafe(RuntimeError):
 
     def __init__(self, fallback_reason: FallbackReason) -> None:
         super().__init__(
-            f"{fallback_reason.file}:{fallback_reason.line} cannot run under a transform or a second derivative: "
-            f"{fallback_reason.reason}"
+            f"{fallback_reason.file}:{fallback_reason.line} cannot run under a transform or a "
+            f"second derivative: {fallback_reason.reason}"
         )
         self.fallback_reason = fallback_reason
 

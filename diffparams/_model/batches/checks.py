@@ -43,6 +43,12 @@ def check_flags(**flags: Any) -> None:
             raise TypeError(f"{name} must be True or False{more}, not {value!r}.")
 
 
+def check_compile(compile: object) -> bool:
+    """Return a verb's `compile` option as a bool. `@verb` has already read "background"."""
+    check_flags(compile=compile)
+    return bool(compile)
+
+
 def check_args(args: Any, name: str = "args") -> tuple[Any, ...]:
     if not isinstance(args, (tuple, list)):
         raise TypeError(

@@ -10,9 +10,10 @@ import torch
 from torch import Tensor, nn
 
 from diffparams._model import trees
-from diffparams._model.batches import checks, inference
+from diffparams._model.batches import checks
 from diffparams._model.gradient import Loss, differentiate
 from diffparams._model.model import Model, check_single, functional, with_tensors
+from diffparams._model.verb import verb
 from diffparams._tools.check import differences
 from diffparams._tools.check.agreement import disagreements
 from diffparams._tools.check.differences import Params, Verdict
@@ -30,6 +31,7 @@ from diffparams._torch import functorch
 from diffparams._utils import scope
 
 
+@verb
 def check(
     loss: Loss, model: Model | nn.Module, batch: Any, *, args: tuple[Any, ...] = ()
 ) -> Report:
@@ -56,8 +58,6 @@ def check(
         >>> report.ok, report.vectorised, report.no_gradient
         (True, True, ('spare.weight',))
     """
-    if torch.is_inference_mode_enabled():
-        return inference.outside(check, locals())
     module, model, args = model, functional(model), checks.check_args(args)
     checks.check_loss(loss, model)
     check_single(model, "check()")

@@ -1,0 +1,81 @@
+"""`@verb`: what every public function does before its own body runs."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+from collections.abc import Callable
+from typing import ParamSpec, TypeVar
+
+import torch
+
+from diffparams._model import trees
+from diffparams._torch.dynamo import opaque
+from diffparams._utils import scope
+from diffparams._utils.pytrees import PyTree
+
+Params = ParamSpec("Params")
+Result = TypeVar("Result")
+
+
+def verb(function: Callable[Params, Result]) -> Callable[Params, Result]:
+    """Decorate a public function that takes gradients.
+
+    - `torch.compile` does not look into the call.
+    - The call runs in a `Scope`, which warns of each fallback once, at the end.
+    - `compile="background"` is noted in that scope, and the function receives `compile=True`.
+    - Under `torch.inference_mode()`, the function runs as it does under `torch.no_grad()`.
+    """
+    return _decorate(function, leave_inference_mode=True)
+
+
+def forward_verb(function: Callable[Params, Result]) -> Callable[Params, Result]:
+    """Decorate a public function as `verb` does, but let it run in inference mode."""
+    return _decorate(function, leave_inference_mode=False)
+
+
+def _decorate(
+    function: Callable[Params, Result], *, leave_inference_mode: bool
+) -> Callable[Params, Result]:
+    signature = inspect.signature(function)
+
+    @opaque
+    @functools.wraps(function)
+    def call_verb(*args: Params.args, **kwargs: Params.kwargs) -> Result:
+        background = kwargs.get("compile") == "background"
+        if background:
+            kwargs["compile"] = True
+        with scope.Scope(background=background):
+            if leave_inference_mode and torch.is_inference_mode_enabled():
+                return _call_outside_inference_mode(function, signature.bind(*args, **kwargs))
+            return function(*args, **kwargs)
+
+    return call_verb
+
+
+def _call_outside_inference_mode(
+    function: Callable[..., Result], call: inspect.BoundArguments
+) -> Result:
+    with torch.inference_mode(False), torch.no_grad():
+        for name, value in call.arguments.items():
+            # The result must go into the caller's own `out`, and not into a copy.
+            if name != "out":
+                call.arguments[name] = without_inference_tensors(value, as_models=name == "model")
+        return function(*call.args, **call.kwargs)
+
+
+@functools.singledispatch
+def without_inference_tensors(tree: PyTree, *, as_models: bool = False) -> PyTree:
+    """Return `tree` with copies of its inference tensors, which autograd may not save.
+
+    A container that is not a pytree registers its own version.
+
+    Args:
+        tree: An argument of a verb.
+        as_models: Whether a module that holds such a tensor comes back as a `Model`.
+    """
+    tensors, tree_spec = trees.split(tree, as_models=as_models)
+    if not any(tensor.is_inference() for tensor in tensors):
+        return tree
+    copies = [tensor.clone() if tensor.is_inference() else tensor for tensor in tensors]
+    return tree_spec.fill(copies)
