@@ -31,7 +31,7 @@ _FACTS = operator.attrgetter(
 )
 
 
-class Found(NamedTuple):
+class BoundProgram(NamedTuple):
     """A program, and the present values of its constants."""
 
     program: Program
@@ -91,7 +91,7 @@ def find(
     tree_spec: TreeSpec,
     name: str,
     is_wanted: Callable[[], bool] | None = None,
-) -> Found | None:
+) -> BoundProgram | None:
     """The program for `fn(*skeleton.fill(tensors))`.
 
     None means that the function must run uncompiled; the running call will warn of it. A caller
@@ -139,7 +139,7 @@ def find(
         outcome = copy.copy(outcome)
         outcome.tree_spec = _with_module_specs(outcome.tree_spec, entry.borrowed, roots)
     constants = [state.tensors[c] if isinstance(c, int) else c for c in entry.constants]
-    return Found(outcome, constants)
+    return BoundProgram(outcome, constants)
 
 
 def _is_laid_out(tensor: Tensor) -> bool:
@@ -225,3 +225,6 @@ def _new_entry(
     }
     program.tree_spec = _with_module_specs(program.tree_spec, borrowed, [None] * len(roots))
     return _Entry(reads, state.facts, program, constants, trace.reads_layout, borrowed), state
+
+
+Found = BoundProgram

@@ -21,6 +21,23 @@ from diffparams._torch import versions
 T = TypeVar("T")
 
 
+def enabled() -> bool:
+    """Return whether the code that exists only for speed may run."""
+    return obstacle() is None
+
+
+def obstacle() -> str | None:
+    """Return why the code that exists only for speed may not run, or None if it may."""
+    switch = os.environ.get("DIFFPARAMS_ACCELERATORS", "1")
+    if switch == "0":
+        return "DIFFPARAMS_ACCELERATORS is 0"
+    if switch != "1":
+        raise ValueError(f"DIFFPARAMS_ACCELERATORS must be '0' or '1', not {switch!r}.")
+    if versions.RUNNING not in versions.TESTED:
+        return f"it has not been tested on torch {versions.RUNNING}"
+    return None
+
+
 class Accelerator:
     """One package of `_accel/`."""
 
@@ -35,13 +52,8 @@ class Accelerator:
 
     def obstacle(self) -> str | None:
         """Why it is off, if it is."""
-        switch = os.environ.get("DIFFPARAMS_ACCELERATORS", "1")
-        if switch not in ("0", "1"):
-            raise ValueError(f"DIFFPARAMS_ACCELERATORS must be '0' or '1', not {switch!r}.")
-        if switch == "0":
-            return "DIFFPARAMS_ACCELERATORS is 0"
-        if versions.RUNNING not in versions.TESTED:
-            return f"it has not been tested on torch {versions.RUNNING}"
+        if reason := obstacle():
+            return reason
         package = self._package
         return self.failure or (None if package else "it is not available here")
 

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from diffparams._compile.backends import Runner, interpreter
-from diffparams._compile.cache import Found
+from diffparams._compile.cache import BoundProgram
 from diffparams._compile.native.cpu_loop.kernels import Kernels, check_equal
 from diffparams._compile.native.cpu_loop.wrapper import Extent
 from diffparams._compile.program import Program, laid_out, laid_out_grads, single_backward
@@ -32,7 +32,7 @@ def _may_be_bare(ops: frozenset[Any]) -> bool:
     return not (is_random or any(word in str(op) for op in ops for word in _LEFT_TO_TORCH))
 
 
-def for_each(found: Found, tensors: list[Tensor], firsts: list[Tensor]) -> Any:
+def for_each(found: BoundProgram, tensors: list[Tensor], firsts: list[Tensor]) -> Any:
     """The result for all clients, or None if the program cannot serve.
 
     The first of `tensors` have a client axis. The program was traced on their `firsts`, where that
