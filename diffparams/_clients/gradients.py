@@ -16,7 +16,6 @@ from diffparams._model.batches.rows import Part
 from diffparams._model.gradient import Objective, differentiate
 from diffparams._model.taps import probe
 from diffparams._model.vectorise import vmapped
-from diffparams._model.worker import Worker
 from diffparams._torch import engine
 from diffparams._utils.accelerators import FACTORED
 
@@ -37,10 +36,10 @@ class Gradients(NamedTuple):
     outputs: Outputs
 
 
-def dense(chunk: Chunk, objective: Objective, worker: Worker | None = None) -> Gradients:
+def dense(chunk: Chunk, objective: Objective) -> Gradients:
     """One client's gradient, as plain autograd gives it."""
     (loss, probes), args = probe.tapped(objective.loss, objective.taps), objective.args
-    options: Any = {"has_aux": objective.has_aux, "probes": probes, "worker": worker}
+    options: Any = {"has_aux": objective.has_aux, "probes": probes}
     found = differentiate(loss, chunk.model, chunk.batch, args + chunk.client_args, **options)
     terms = [[Dense(grad)] for grad in found.dense(chunk.model)]
     return Gradients(terms, found.buffers, Outputs(found.loss, found.aux, probe.records(found)))
@@ -73,7 +72,7 @@ def _together(route: Route, chunk: Chunk, objective: Objective, *rest: Any) -> A
 
 
 def _alone(route: Route, chunk: Chunk, objective: Objective, *_: Any) -> Gradients:
-    return dense(chunk, objective, route.worker)
+    return dense(chunk, objective)
 
 
 def _finish(found: Gradients, own: Any, _: Objective, finish: Any, shared: Any) -> Any:

@@ -159,7 +159,8 @@ def start(learner: Learner, model: Model, state: Any, *, writable: bool = True) 
     for first, second in module_spec.overlaps:
         if first < module_spec.params.stop and second < module_spec.buffers.stop:
             raise ValueError(
-                f"{module_spec.names[first]!r} and {module_spec.names[second]!r} share memory, so an "
+                f"{module_spec.names[first]!r} and {module_spec.names[second]!r} "
+                f"share memory, so an "
                 "optimiser's step on one moves the other, but an updater makes new tensors. Keep "
                 "one parameter and take the view in forward(), or clone() the second."
             )
@@ -209,7 +210,7 @@ def descend(
     carry, (initial, batch, client_args, _, own) = inputs
     (loss, args, has_aux, taps), updater, first_order, proximal = learner.using(own)
     model, (loss, probes) = carry.model(initial), probe.tapped(loss, taps)
-    options: Any = {"has_aux": has_aux, "first_order": first_order, "worker": worker}
+    options: Any = {"has_aux": has_aux, "first_order": first_order}
     found = differentiate(loss, model, batch, args + client_args, probes=probes, **options)
     params, value, state = model.params, found.loss, carry.state
     if worker and not is_on(proximal) and in_place.is_safe(updater, params, initial.params, found):

@@ -18,7 +18,6 @@ from diffparams._model.batches.per_step import PerStep
 from diffparams._model.batches.steps import Steps
 from diffparams._model.inspection import first_use
 from diffparams._model.model import Model
-from diffparams._model.worker import Worker
 from diffparams._ops import custom_functions
 from diffparams._ops.backward import Pass
 from diffparams._ops.mode import NeedsLevel
@@ -131,14 +130,18 @@ def evaluate(
     return found.loss, found.aux
 
 
-def called(fn: Loss, model: Model, batch: Any, args: tuple[Any, ...], worker: Worker | None) -> Any:
+def called(fn: Loss, model: Model, batch: Any, args: tuple[Any, ...], _: object) -> Any:
+    return evaluate_metric(fn, model, batch, args)
+
+
+def evaluate_metric(fn: Loss, model: Model, batch: Any, args: tuple[Any, ...]) -> Any:
     """Whatever `fn` returns, where no gradient follows."""
     if isinstance(batch, (MicroBatches, PerStep, Steps)):
         raise TypeError(f"evaluate() takes no steps or pieces. {checks.ONE_BATCH}")
-    call, copy = _call(fn, batch, args, True), None if worker is None else worker.holding(model)
+    call = _call(fn, batch, args, True)
     with scope.Scope():
         try:
-            return binding.run(*models.parts(model), call, 0, copy=copy)[0]
+            return binding.run(*models.parts(model), call, 0)[0]
         except NeedsLevel:
             return _with_a_level(model, call, 0)[0]
 
@@ -201,20 +204,17 @@ def differentiate(
     has_aux: bool | None = False,
     first_order: bool = False,
     probes: Sequence[Probe] = (),
-    worker: Worker | None = None,
     watched: list[Tensor] | None = None,
 ) -> Differentiated:
     """`gradient` on checked arguments. With `first_order`, the gradient alone is a constant.
 
-    A `worker` may be given where no graph is kept and no transform is active. Parameters that
+    Parameters that
     the innermost transform has just made its variables may be given as `watched`.
     """
     if isinstance(batch, MicroBatches):
         if probes:
             raise ValueError("taps cannot look into micro_batches(). Pass a whole batch.")
-        one = functools.partial(
-            differentiate, has_aux=has_aux, first_order=first_order, worker=worker
-        )
+        one = functools.partial(differentiate, has_aux=has_aux, first_order=first_order)
         return Differentiated(
             *pieces.summed(one, loss, model, batch, args, first_order=first_order)
         )
@@ -229,10 +229,9 @@ def differentiate(
         return functorch.through_vjp(again, [*model.params.values()], _map)
     factors: Any = next((probe for probe in probes if probe.covers_params), None)
     review = first_use.begin(loss, model, batch, args, grads="factored" if factors else "dense")
-    copy = None if worker is None else worker.holding(model)
     # An accelerator's backward thread would see none of this one's state, and number nodes anew.
     here = torch.autograd.set_multithreading_enabled(False)
-    variables = _on_a_level(model, watched) if transformed else _with_plain_autograd(model, copy)
+    variables = _on_a_level(model, watched) if transformed else _with_plain_autograd(model)
     with here, scope.Scope(differentiable=True), _running(probes), variables as (params, release):
         binding.dress(models.parts(model)[0], params, ours=True)
         with Pass(params, lambda: trees.split((batch, args))[0]) as step:
@@ -242,7 +241,6 @@ def differentiate(
                 _call(loss, batch, args, copy_batch=not transformed),
                 recording + (not transformed),
                 functools.partial(_watched, probes, params) if probes else contextlib.nullcontext,
-                copy,
             )
             value, aux = _scalar_loss(out, has_aux, "loss")
             groups: list[Sequence[Any]] = [params, *(probe.targets() for probe in probes)]
@@ -325,7 +323,7 @@ def _on_a_level(model: Model, watched: list[Tensor] | None) -> Iterator[_Variabl
 
 
 @contextlib.contextmanager
-def _with_plain_autograd(model: Model, copy: binding.Copy | None) -> Iterator[_Variables]:
+def _with_plain_autograd(model: Model) -> Iterator[_Variables]:
     """Takes whatever a training loop takes: hooks, checkpoints, any `autograd.Function`."""
     module_spec, tensors = models.parts(model)
     originals, recording = tensors[module_spec.params], torch.is_grad_enabled()
@@ -346,10 +344,7 @@ def _with_plain_autograd(model: Model, copy: binding.Copy | None) -> Iterator[_V
 
     with torch.enable_grad(), uncached_autocast():
         pairs = zip(originals, linked, strict=True)
-        if copy:
-            params = copy.tensors[module_spec.params]
-        else:
-            params = [_leaf(param) if link is None else link for param, link in pairs]
+        params = [_leaf(param) if link is None else link for param, link in pairs]
         yield params, release
 
 

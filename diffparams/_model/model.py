@@ -218,6 +218,21 @@ def parts(model: Model) -> tuple[ModuleSpec, Sequence[Tensor]]:
     return model._module_spec, model._tensors
 
 
+def spec_of(model: Model) -> ModuleSpec:
+    """Return all of the model's module but its tensors."""
+    return model._module_spec
+
+
+def tensors_of(model: Model) -> Sequence[Tensor]:
+    """Return the model's tensors as it stores them, in the order of its spec's names."""
+    return model._tensors
+
+
+def params_of(model: Model) -> Sequence[Tensor]:
+    """Return the trainable parameters as the model stores them, without their names."""
+    return model._tensors[model._module_spec.params]
+
+
 def with_tensors(
     model: Model, *, params: Sequence[Tensor] | None = None, buffers: Sequence[Tensor] | None = None
 ) -> Model:
@@ -311,8 +326,8 @@ def _check_replacement(model: Model, tensors: list[Tensor]) -> None:
     if len(devices) > 1 and (moved := [i for i in changed if _moved(model, tensors, i)]):
         index = moved[0]
         raise ValueError(
-            f"replace() got {module_spec.names[index]!r} on device {tensors[index].device}, but the "
-            f"model is on {model._tensors[index].device}. Move the whole model with to()."
+            f"replace() got {module_spec.names[index]!r} on device {tensors[index].device}, but "
+            f"the model is on {model._tensors[index].device}. Move the whole model with to()."
         )
 
 
