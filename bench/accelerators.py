@@ -5,7 +5,6 @@ from __future__ import annotations
 import argparse
 import dataclasses
 import functools
-import os
 from typing import Any
 
 import torch
@@ -16,11 +15,10 @@ from diffparams._utils import accelerators
 
 JOBS = {
     "factored": ["clipped/ours", "mlp/ours", "federated-mlp/ours"],
-    "cpu_matmul": ["workers/ours-compiled", "mlp/ours-compiled-out"],
+    "cpu_matmul": ["workers/ours-compiled"],
     "cpu_loop": ["maml1/ours-compiled", "maml5/ours-compiled", "unroll-adam/ours-compiled"],
     "bare_steps": ["rollout/ours", "epochs-mlp/ours"],
     "folded": ["hessian/ours"],
-    "cuda_graphs": ["maml1/ours-compiled", "unroll-adam/ours-compiled"],
 }
 """For each accelerator, some `workload/contender`."""
 
@@ -48,7 +46,6 @@ def main() -> int:
     options = parser.parse_args()
     if unknown := set(options.names) - JOBS.keys():
         parser.error(f"there is no accelerator {min(unknown)!r}. Choose from {', '.join(JOBS)}.")
-    os.environ.setdefault("DIFFPARAMS_CUDA_GRAPHS", "1")
     machine.confine(1, options.device)
     print("| accelerator | job | with, ms | without, ms | gain |\n|---|---|---:|---:|---:|")
     status, known = 0, discover()

@@ -34,19 +34,17 @@ class Job(NamedTuple):
 
     workload: str
     target: tuple[float, str] | None = None
-    graphs: bool = True
     tf32: bool = False
 
     @property
     def label(self) -> str:
-        return self.workload + ", no CUDA graphs" * (not self.graphs) + ", default TF32" * self.tf32
+        return f"{self.workload}, default TF32" if self.tf32 else self.workload
 
 
 JOBS = [
     Job("workers", (15, "loop")),
     Job("mlp", (20, "loop")),
     Job("maml5", (100, "higher")),
-    Job("maml5", graphs=False),
     Job("federated"),
     Job("cnn"),
     Job("cnn", tf32=True),
@@ -55,7 +53,7 @@ JOBS = [
 PLANNED = ["mlp-64x4", "mlp-1024x512", "resnet20", "charlstm", "--verbs", "grads", "round", "maml"]
 """On an accelerator the planner always vectorises. These show whether a loop would have won."""
 SUITES = {
-    "the device's own tests": ["tests/device/accelerated", "tests/accel/device"],
+    "the device's own tests": ["tests/device/accelerated"],
     "the other tests": ["tests", "--ignore-glob", "*/device", "-m", "not cpu"],
 }
 
@@ -116,7 +114,7 @@ def timed(job: Job, device: str, log: Path, deadline: float) -> tuple[list[str],
     options = ["--device", device, "--threads", str(min(4, _cores())), "--only", CONTENDERS]
     arguments = ["-m", "bench", job.workload, *options, "--seconds", "3", "--json"]
     arguments += ["--tf32"] * job.tf32
-    status = run(arguments, log, deadline, {"DIFFPARAMS_CUDA_GRAPHS": str(int(job.graphs))})
+    status = run(arguments, log, deadline, {})
     try:
         found = json.loads(log.read_text())["workloads"][job.workload]
     except json.JSONDecodeError:

@@ -18,7 +18,6 @@ from bench.workload import Contender, Result, Run, Workload
 
 _SAMPLE_SECONDS = 0.03
 _MAX_ROUNDS = 50
-_CALLS_BEFORE_REPLAY = 3
 
 
 @dataclasses.dataclass
@@ -114,10 +113,6 @@ def _check(
         first = _first_call(row, run, device)
         row.error = relative_error(contender.read(first), expected)
     if not contender.warm:
-        if device.type != "cpu":
-            # Only then does compiled code give the results of its CUDA graphs.
-            for _ in range(_CALLS_BEFORE_REPLAY):
-                run()
         second = relative_error(contender.read(_weighed(row, run, device)), expected)
         row.error = max(row.error, second)
 

@@ -24,7 +24,6 @@ from diffparams._model.model import Model, parts
 from diffparams._model.verb import verb
 from diffparams._torch import engine, functorch
 from diffparams._utils import scope
-from diffparams._utils.accelerators import FACTORED
 
 
 @verb
@@ -151,12 +150,11 @@ def _written(job: Job, templates: list[Tensor], out: ClientGrads | None) -> tupl
     found: Iterable[rows.Part] = gradients.run(job, _as_it_is, in_runs=job.expected is not None)
     found, count = (found, job.expected[0]) if job.expected else _read_to_end(found, templates)
     grads = memory.allocate(count, templates) if out is None else list(out.grads.values())
-    rest, factored = [], job.options.compile and FACTORED.get()
+    rest = []
     for positions, chunk in found:
         with engine.without_autocast():
             for own, grad in zip(chunk.terms, grads, strict=True):
-                if not (factored and factored.write_natively(own, grad, positions)):
-                    terms.write(own, grad, positions)
+                terms.write(own, grad, positions)
         rest.append((positions, chunk[1:]))
         del chunk, own
     return grads, *rows.in_order(rest, "result")

@@ -19,7 +19,7 @@ from diffparams._compile import bounds, inlining
 from diffparams._compile.partition import reshaping
 from diffparams._torch import engine, faking, functorch, inductor
 from diffparams._utils import accelerators
-from diffparams._utils.accelerators import CPU_LOOP, CPU_MATMUL, CUDA_GRAPHS
+from diffparams._utils.accelerators import CPU_LOOP, CPU_MATMUL
 
 Runner = Callable[[list[Tensor]], Sequence[Tensor]]
 """Takes over the list that it is given. Grad mode and autocast must be off."""
@@ -48,14 +48,6 @@ def build(graph: fx.GraphModule, inputs: Sequence[Tensor], results: int, name: s
 
     Its first `results` outputs are contiguous and share no memory; the rest are residuals.
     """
-    plain, job = functools.partial(_build, name=name), (graph, inputs, results)
-    on_host = all(tensor.is_cpu or tensor.is_meta for tensor in inputs)
-    if on_host or (graphs := CUDA_GRAPHS.get()) is None or not graphs.is_wanted():
-        return plain(*job)
-    return CUDA_GRAPHS.attempt(lambda: graphs.build(plain, *job), lambda: plain(*job))
-
-
-def _build(graph: fx.GraphModule, inputs: Sequence[Tensor], results: int, name: str) -> Runner:
     on_cpu = all(tensor.is_cpu for tensor in inputs)
     has_results = bool(graph.graph.output_node().all_input_nodes)
     if not (is_native(on_cpu) and has_results) or any(t.is_meta for t in inputs):

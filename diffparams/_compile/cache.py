@@ -132,8 +132,7 @@ def find(
             with scope.Scope() as call:
                 call.note(outcome, "uncompiled")
         return None
-    if copies.are_in_graph() and not outcome.is_linear:
-        raise copies.Unfit
+    copies.refuse()
     outcome = entry.outcome = outcome.current()
     if entry.borrowed:
         outcome = copy.copy(outcome)

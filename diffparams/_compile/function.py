@@ -48,13 +48,13 @@ def compile(fn: Callable[P, T], *, background: bool = False) -> Callable[P, T]:
     name = getattr(fn, "__name__", type(fn).__name__)
 
     @opaque
-    def compiled(*args: P.args, **kwargs: P.kwargs) -> T:
+    def wrapper(*args: P.args, **kwargs: P.kwargs) -> T:
         if not background:
-            return call(_apply, fn, args, kwargs, name=name, as_given=True)
+            return compiled(_apply, fn, args, kwargs, name=name, as_given=True)
         with scope.Scope(background=True):
-            return call(_apply, fn, args, kwargs, name=name, as_given=True)
+            return compiled(_apply, fn, args, kwargs, name=name, as_given=True)
 
-    return compiled if isinstance(fn, (Model, nn.Module)) else functools.wraps(fn)(compiled)
+    return wrapper if isinstance(fn, (Model, nn.Module)) else functools.wraps(fn)(wrapper)
 
 
 def _apply(fn: Callable[..., T], args: tuple[Any, ...], kwargs: dict[str, Any]) -> T:
@@ -89,7 +89,7 @@ def _marked(fn: Callable[..., T], marks: tuple[Any, ...], *args: Any) -> T:
     return fn(*args)
 
 
-def call(fn: Callable[..., T], *args: Any, name: str, as_given: bool = False) -> T:
+def compiled(fn: Callable[..., T], *args: Any, name: str, as_given: bool = False) -> T:
     """`fn(*args)`, compiled if it can be. `name` is what messages call the user's part of it.
 
     With `as_given`, the function may also ask which tensor an argument is.
@@ -110,3 +110,6 @@ def call(fn: Callable[..., T], *args: Any, name: str, as_given: bool = False) ->
                     running.note(scope.FallbackReason(error), "uncompiled")
         with binding.rewritten_under_transforms():
             return fn(*trees.isolated(args))
+
+
+call = compiled

@@ -6,7 +6,7 @@ torch's own formulas all are. A custom one may add a penalty, or divide by the g
 from __future__ import annotations
 
 import operator
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from torch import fx
@@ -34,22 +34,6 @@ _PRODUCTS = {"mul", "mm", "bmm", "mv", "dot", "convolution"}
 """These are linear in either of their first two arguments, if there is no bias."""
 _ZEROS = {"zeros", "zeros_like", "new_zeros", "zero", "_efficientzerotensor"}
 _FILLED = {"scalar_tensor": 0, "full": 1, "full_like": 1, "fill": 1, "new_full": 2}
-
-
-def is_linear(graph: fx.Graph, cotangents: Iterable[fx.Node], gradients: Sequence[fx.Node]) -> bool:
-    """Whether each gradient is linear in the cotangents. Any op that is not known says no."""
-    linear, zeros, other = set(cotangents), set[fx.Node](), set[fx.Node]()
-    for node in graph.nodes:
-        if node.op != "call_function":
-            continue
-        parents = operands(node)
-        if other.intersection(parents):
-            other.add(node)
-        elif linear.intersection(parents):
-            (linear if keeps_zero(node, linear, zeros) else other).add(node)
-        elif _is_zero(node) or (zeros.intersection(parents) and keeps_zero(node, zeros, zeros)):
-            zeros.add(node)
-    return (linear | zeros).issuperset(gradients)
 
 
 def operands(node: fx.Node) -> list[fx.Node]:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import operator
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain, compress
@@ -94,11 +93,6 @@ class Partition:
         residuals = [n for n in joint.graph.nodes if n in saved and n.op != "placeholder"]
         self._bundles = _bundles(residuals)
 
-    @functools.cached_property
-    def is_linear(self) -> bool:
-        """Whether the backward pass is known to be linear in the cotangents."""
-        return linearity.is_linear(self._joint.graph, self._cotangents, self._gradients)
-
     def _choose_saved(self) -> set[fx.Node]:
         """Save what autograd would, but redo views and such pointwise ops as need no more."""
         forward = _ancestors(self.outputs) | set(self.inputs)
@@ -130,14 +124,6 @@ class Partition:
         new = {node: graph.placeholder(f"input_{i}") for i, node in enumerate(self.inputs)}
         checked = [node.all_input_nodes[:1] for node in self.checks]
         return self._extract(graph, new, self.outputs, self._bundles + checked, zeros=set())
-
-    def later_inputs(self, present: Sequence[bool]) -> list[Tensor]:
-        """Stand-ins for the residuals, as the traced ops lay them out, and for the cotangents."""
-        bundles = [*self._bundles, *([node] for node in compress(self._cotangents, present))]
-        return [
-            first.new_empty(sum(map(Tensor.numel, (first, *rest)))) if rest else first
-            for first, *rest in ([*map(faking.fake_value, bundle)] for bundle in bundles)
-        ]
 
     def backward(self, present: Sequence[bool]) -> tuple[fx.GraphModule, list[bool]]:
         """The backward graph for the cotangents that are `present`, and which gradients it gives.

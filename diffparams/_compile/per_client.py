@@ -6,16 +6,17 @@ from collections.abc import Callable
 
 from torch import Tensor
 
-from diffparams._compile import backends, background, cache
+from diffparams._compile import backends, cache
 from diffparams._compile.accelerator import CPU_LOOP
 from diffparams._model.trees import TreeSpec
+from diffparams._utils import scope
 from diffparams._utils.pytrees import PyTree
 
 
 def is_available() -> bool:
     """Return whether native loops over clients can be built for CPU tensors."""
     # Traced ops stand in while a program is built in the background, and they are too slow.
-    if background.is_chosen.get():
+    if scope.compiles_in_background():
         return False
     return CPU_LOOP.get() is not None and backends.is_native(on_cpu=True)
 

@@ -18,7 +18,6 @@ from diffparams._model import cotangents
 from diffparams._torch import engine, functorch, internals
 from diffparams._torch.dynamo import opaque
 from diffparams._utils import scope
-from diffparams._utils.accelerators import CPU_LOOP
 
 
 class Backward(NamedTuple):
@@ -37,7 +36,6 @@ class Program:
         outputs: How many tensors it returns.
         size: How many nodes its graph has.
         ops: The ops among those.
-        likely: The outputs that will probably get a gradient: at first, one that is like a loss.
     """
 
     def __init__(self, trace: Trace, name: str) -> None:
@@ -45,7 +43,6 @@ class Program:
         self.differentiable = trace.differentiable
         self.outputs, self._reached, self._name = len(trace.outputs), trace.reached, name
         self._constant = [i for i in range(self.outputs) if i not in self.differentiable]
-        self.likely = [i for i in self.differentiable[:1] if trace.outputs[i].ndim < 2]
         self._partition = Partition(
             trace.graph, outputs=self.outputs, cotangents=len(self.differentiable)
         )
@@ -65,11 +62,6 @@ class Program:
         """At most one. A copy with another skeleton shares it."""
         self._backward: dict[tuple[bool, ...], Backward] = {}
         self._waits, self._tickets = not scope.compiles_in_background(), list[Event]()
-
-    @property
-    def is_linear(self) -> bool:
-        """As in `Partition`."""
-        return self._partition.is_linear
 
     def current(self) -> Program:
         """This program; or a new one, if it runs traced ops that now need not or may not run.
@@ -100,19 +92,10 @@ class Program:
         """What maps such inputs to the outputs and then the residuals."""
         if not self._forward:
             job = self._partition.forward(), inputs, self.outputs
-            if self._waits and self.likely and not backends.is_at_hand(*job):
-                self._build_ahead(inputs)
             runner = self._build(*job, self._name)
             checks = self._partition.checks
             self._forward.append(functools.partial(_checked, runner, checks) if checks else runner)
         return self._forward[0]
-
-    def _build_ahead(self, inputs: Sequence[Tensor]) -> None:
-        if all(tensor.is_cpu for tensor in inputs) and (loop := CPU_LOOP.get()):
-            present = [index in self.likely for index in self.differentiable]
-            graph, gives = self._partition.backward(present)
-            saved = [inputs[index] for index in self.saved_inputs]
-            loop.build_ahead(graph, saved + self._partition.later_inputs(present), sum(gives))
 
     def known_forward(self) -> backends.Runner | None:
         """What `forward_runner` has built, if it has."""

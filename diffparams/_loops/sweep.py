@@ -69,8 +69,6 @@ def find(tensors: list[Tensor], tree_spec: trees.TreeSpec, loop: Loop) -> Sweep 
         program, constants = found
         late = [i for i in program.differentiable if i < carried and not like[i].requires_grad]
         if not late:
-            # The losses of an inner loop are seldom differentiated.
-            program.likely = [i for i in program.differentiable if i < carried or not loop.is_ours]
             kind = fast.BlockSweep if (fast := CPU_LOOP.get()) else Sweep
             return kind(program, constants, carried, scanned, loop.progress)
         for index in late:

@@ -136,27 +136,13 @@ def settings() -> str:
     return repr(sorted(config.save_config_portable().items()))
 
 
-def load_cpp(source: str, *flags: str) -> ctypes.CDLL:
-    """Compile a shared library with Inductor's compiler and its cache on disk."""
-    from torch._inductor import config
-    from torch._inductor.codecache import CppCodeCache
-
-    with config.patch(_UNPROBED):
-        return CppCodeCache.load(source, "cpu", extra_flags=flags)
-
-
 def preamble(wrapper: str) -> str:
     """What the kernels in this generated code need before them."""
     return "\n".join([f"#include <{_PREFIX}>", *sorted(d for d in _declarations if d in wrapper)])
 
 
-def load_kernels(
-    caller: str, parts: Sequence[str], *, uses_torch: bool = False
-) -> list[ctypes.CDLL]:
-    """Compile these at once. The `parts` start with a `preamble`, whose header is precompiled.
-
-    A `caller` that `uses_torch` is linked to it, and is not optimised: its time goes to torch.
-    """
+def load_kernels(caller: str, parts: Sequence[str]) -> list[ctypes.CDLL]:
+    """Compile these at once. The `parts` start with a `preamble`, whose header is precompiled."""
     from torch._inductor.codecache import CppCodeCache
 
     class WithHeader(CppCodeCache):
@@ -164,44 +150,10 @@ def load_kernels(
         def _get_uncompiled_header(cls, device: str) -> str:
             return _PREFIX
 
-    class WithTorch(CppCodeCache):
-        cpp_compile_command_flags = {"include_pytorch": True}  # noqa: RUF012
-
-    cache, flags = (WithTorch, ["-O0", "-g0"]) if uses_torch else (CppCodeCache, [])
     with ThreadPoolExecutor(1 + len(parts)) as pool:
-        waits = [cache.load_async(caller, "cpu", pool.submit, flags)]
+        waits = [CppCodeCache.load_async(caller, "cpu", pool.submit)]
         waits += [WithHeader.load_async(part, "cpu", pool.submit) for part in parts]
         return [wait() for wait in waits]
-
-
-def to_handles(tensors: list[Tensor]) -> list[Any]:
-    """The tensors as a C++ wrapper takes them, which must then free them."""
-    return torch._C._aoti.unsafe_alloc_void_ptrs_from_tensors(tensors)
-
-
-def from_handles(handles: list[Any]) -> list[Tensor]:
-    return torch._C._aoti.alloc_tensors_by_stealing_from_void_ptrs(handles)
-
-
-@contextlib.contextmanager
-def strides_by(rule: Callable[[Any, Any], Any]) -> Iterator[None]:
-    """While this thread writes C++, `rule(index, variable)` is asked first for a loop's stride.
-
-    It takes and gives sympy expressions, or None to leave the answer to Inductor.
-    """
-    from torch._inductor.codegen import cpp
-
-    earlier, thread = cpp.stride_at_vec_range, threading.get_ident()
-
-    def stride(index: Any, variable: Any, *rest: Any) -> Any:
-        found = rule(index, variable) if threading.get_ident() == thread else None
-        return earlier(index, variable, *rest) if found is None else found
-
-    cpp.stride_at_vec_range = stride  # type: ignore[assignment]
-    try:
-        yield
-    finally:
-        cpp.stride_at_vec_range = earlier
 
 
 def file_of(library: ctypes.CDLL) -> Path:

@@ -105,10 +105,9 @@ class Accelerator:
 FACTORED = Accelerator("factored", "diffparams._clients")
 CPU_MATMUL = Accelerator("cpu_matmul")
 CPU_LOOP = Accelerator("cpu_loop")
-CUDA_GRAPHS = Accelerator("cuda_graphs")
 BARE_STEPS = Accelerator("bare_steps", "diffparams._loops")
 FOLDED = Accelerator("folded", "diffparams._curvature")
-ALL = (FACTORED, CPU_MATMUL, CPU_LOOP, CUDA_GRAPHS, BARE_STEPS, FOLDED)
+ALL = (FACTORED, CPU_MATMUL, CPU_LOOP, BARE_STEPS, FOLDED)
 
 
 def state() -> tuple[Any, ...]:

@@ -1,6 +1,5 @@
 """The native product against torch's, over the branches of its tiling."""
 
-import functools
 import itertools
 
 import pytest
@@ -12,12 +11,9 @@ from torch.testing import assert_close
 import diffparams as dp
 from diffparams._compile import backends
 from diffparams._compile.native import cpu_matmul
-from diffparams._compile.native.cpu_matmul import outer
 from diffparams._compile.native.cpu_matmul import products as native
 from diffparams._torch import faking, inductor
 from diffparams._utils.accelerators import CPU_MATMUL
-from tests import oracles
-from tests.clients import cases
 
 pytestmark = pytest.mark.cpu
 
@@ -113,36 +109,3 @@ def test_a_wrong_decomposition_is_noticed(monkeypatch):
     assert cpu_matmul.agrees()
     monkeypatch.setitem(native.DECOMPOSITIONS, torch.ops.aten.addmm.default, lambda _, a, b: a @ b)
     assert not cpu_matmul.agrees()
-
-
-@pytest.mark.cpu
-@pytest.mark.inductor
-@pytest.mark.parametrize(("dtype", "threads"), [(torch.float32, 1), (torch.float64, 2)])
-def test_the_kernel_for_factors_writes_its_rows_and_no_others(dtype, threads):
-    torch.set_num_threads(threads)
-    try:
-        for rows, m, n in [(1, 1, 32), (2, 2, 33), (17, 3, 47), (5, 10, 48), (96, 96, 70)]:
-            left, right = torch.randn(3, m, rows, dtype=dtype).mT, torch.randn(3, rows, n).to(dtype)
-            whole = torch.full((5, m * n + 3), 7.0, dtype=dtype)
-            expected, out = whole.clone(), whole[:, 1:-2].view(5, m, n)
-            assert not outer.write_outer(left, right, out, [3, 0, 5])
-            assert outer.write_outer(left, right, out, [3, 0, 2])
-            expected[[3, 0, 2], 1:-2] = (left.mT @ right).flatten(1)
-            torch.testing.assert_close(
-                whole, expected, atol=1e-4 if threads == 1 else 1e-12, rtol=0
-            )
-    finally:
-        torch.set_num_threads(1)
-
-
-@pytest.mark.cpu
-@pytest.mark.inductor
-def test_a_kernel_for_factors_that_fails_leaves_the_work_to_blas(monkeypatch):
-    net = torch.nn.Linear(17, 3).double()
-    data = cases.batches(2, 3, 2, example=(17,))
-    expected = oracles.plain_client_grads(cases.loss, net, data)[1]
-    call = functools.partial(dp.client_grads, cases.loss, net, dp.clients(data), compile=True)
-    torch.testing.assert_close(call().grads, expected)
-    monkeypatch.setattr(outer, "_kernel", lambda dtype: 1 / 0)
-    with pytest.warns(UserWarning, match="cpu_matmul failed"):
-        torch.testing.assert_close(call().grads, expected)

@@ -25,7 +25,7 @@ def folder(tmp_path, monkeypatch):
 
 @pytest.fixture
 def library():
-    return inductor.load_cpp('extern "C" int seven() { return 7; }')
+    return inductor.load_kernels('extern "C" int seven() { return 7; }', [])[0]
 
 
 def test_a_stored_program_runs_without_inductor(folder, monkeypatch):

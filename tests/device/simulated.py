@@ -9,9 +9,7 @@ own, and has a thread of its own for backward passes. It logs what would make th
 
 import contextlib
 import functools
-import math
 import types
-import weakref
 
 import torch
 from torch.utils.backend_registration import _setup_privateuseone_for_python_backend
@@ -36,7 +34,6 @@ _WAITING = {aten._linalg_check_errors.default, aten._linalg_eigh.default, aten._
 # Their generic kernels would ask for a back end's own entry points.
 _GENERIC = [aten.convolution.default, aten.convolution_backward.default, aten.clone.default]
 _GENERIC += [*_COPIES, aten._linalg_check_errors.default]
-_NO_KERNEL = {aten.empty.memory_format, aten.empty_strided.default}
 
 
 def _on_device(value):
@@ -90,13 +87,6 @@ def _to_device(value, tensor=None):
     return _flagged(tensor, value)
 
 
-def _wait(op):
-    if Graph.capturing:
-        Graph.capturing.invalid = True
-        raise RuntimeError(f"{op} is not permitted when the stream is capturing")
-    waits.append(op)
-
-
 def _check(op, args, kwargs):
     tensors = [t for t in _flat([*args, *kwargs.values()]) if isinstance(t, torch.Tensor)]
     hosts = [t for t in tensors if not _on_device(t)]
@@ -106,19 +96,19 @@ def _check(op, args, kwargs):
         leaves = kwargs.get("device") is not None and kwargs["device"].type != "sim"
         background = kwargs.get("non_blocking") or (len(args) > 2 and args[2])
         if leaves or (hosts and not (background and hosts[0] is tensors[-1])):
-            _wait(op)
+            waits.append(op)
     elif op in _INDEXING:
         if not _on_device(args[0]):
             raise RuntimeError(f"{op}: indices should be on the CPU, like the indexed tensor")
         indices = [index for index in args[1] if index is not None]
         if any(not _on_device(index) or index.dtype == torch.bool for index in indices):
-            _wait(op)
+            waits.append(op)
     elif op in _HOST_OPERANDS:
-        _wait(op)
+        waits.append(op)
     elif hosts and (any(t.ndim for t in hosts) or not _takes_scalars(op, args, hosts)):
         raise RuntimeError(f"{op}: expected all tensors on one device, but found sim and cpu")
     elif _reads_values(op) or (hosts and op is aten.where.self):
-        _wait(op)
+        waits.append(op)
 
 
 def _takes_scalars(op, args, hosts):
@@ -153,8 +143,6 @@ def _own_generator():
 def _launch(op, args, kwargs):
     if not _is_random(op) or kwargs.get("generator") is not None:
         return op(*args, **kwargs)
-    if Graph.holds_generator and not Graph.capturing:
-        raise RuntimeError("Offset increment outside graph capture encountered unexpectedly.")
     with _own_generator():
         return op(*args, **kwargs)
 
@@ -180,8 +168,7 @@ def _run(op, *args, **kwargs):
         return original if layouts[0] == layouts[1] else _to_device(result, original)
 
     own = [_map(down, arg) for arg in args], {k: _map(down, v) for k, v in kwargs.items()}
-    launch = Graph.capturing.record if Graph.capturing and op not in _NO_KERNEL else _launch
-    result = launch(op, *own)
+    result = _launch(op, *own)
     leaves = op is aten._to_copy.default and kwargs.get("device") == _HOST
     return result if leaves else _map(up, result)
 
@@ -197,87 +184,9 @@ def _kernel(op):
         ):
             if only_a_layout:
                 return op.redispatch(_CPU, *args, **kwargs)
-            if Graph.capturing:
-                freeze = functools.partial(_map, _frozen)
-                args, kwargs = [*map(freeze, args)], {k: freeze(v) for k, v in kwargs.items()}
             return _run(op, *args, **kwargs)
 
     return kernel
-
-
-def _frozen(value):
-    return value.clone() if isinstance(value, torch.Tensor) and not _on_device(value) else value
-
-
-class Stream:
-    """Kernels run at once, so a stream is only a name."""
-
-    def __init__(self, device=None):
-        pass
-
-    def wait_stream(self, other):
-        pass
-
-
-_streams = [Stream()]
-_graphs = weakref.WeakSet()
-
-
-@contextlib.contextmanager
-def _on_stream(stream):
-    _streams.append(stream)
-    try:
-        yield
-    finally:
-        _streams.pop()
-
-
-class Graph:
-    """Like `torch.cuda.CUDAGraph`, it keeps kernels with their addresses and the host's scalars.
-
-    A capture computes nothing of use. A replay spoils the memory of the other graphs in its pool.
-    A wait invalidates the capture, which then leaves the generator unusable.
-    """
-
-    capturing = None
-    holds_generator = False
-
-    def capture_begin(self, pool=None, capture_error_mode="global"):
-        if _streams[-1] is _streams[0]:
-            raise RuntimeError("CUDA graphs must be captured on a non-default stream.")
-        self._kernels, self._written, self._pool, self.invalid = [], [], pool or object(), False
-        Graph.capturing, Graph.holds_generator = self, True
-
-    def record(self, op, args, kwargs):
-        state = generator.get_state()
-        result = _launch(op, args, kwargs)
-        generator.set_state(state)
-        self._kernels.append((op, args, kwargs, result))
-        self._written += [t for t in _flat([result]) if t is not None and t.is_floating_point()]
-        return result
-
-    def capture_end(self):
-        Graph.capturing = None
-        if self.invalid:
-            raise RuntimeError("operation failed due to a previous error during capture")
-        Graph.holds_generator = False
-        _graphs.add(self)
-        self._spoil()
-
-    def _spoil(self):
-        for tensor in self._written:
-            tensor.fill_(math.nan)
-
-    def replay(self):
-        for other in _graphs:
-            if other._pool is self._pool:
-                other._spoil()
-        with torch._C.DisableTorchFunction():
-            for op, args, kwargs, result in self._kernels:
-                found = _launch(op, args, kwargs)
-                for old, new in zip(_flat([result]), _flat([found]), strict=True):
-                    if old is not new:
-                        old.copy_(new)
 
 
 class _AnyGenerator(type(torch.Generator)):
@@ -336,12 +245,6 @@ def _module():
         get_rng_state=lambda device=None: generator.get_state(),
         set_rng_state=lambda state, device=None: generator.set_state(state),
         get_device_properties=lambda device: types.SimpleNamespace(total_memory=2**34),
-        Stream=Stream,
-        stream=_on_stream,
-        default_stream=lambda device=None: _streams[0],
-        current_stream=lambda device=None: _streams[-1],
-        graph_pool_handle=object,
-        CUDAGraph=Graph,
     )
 
 

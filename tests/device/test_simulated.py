@@ -11,15 +11,11 @@ HERE = Path(__file__).parent
 QUICK = "not compiled or stacked or maml or Checkpoint or Forward or scheduled or PES"
 
 
-@pytest.mark.parametrize(
-    "folder",
-    ["device/accelerated", pytest.param("accel/device", marks=pytest.mark.accelerator)],
-)
-def test_the_tests_that_need_a_device_pass_on_the_simulated_one(folder, device):
+def test_the_tests_that_need_a_device_pass_on_the_simulated_one(device):
     if device.type != "cpu":
         pytest.skip("they run in this process")
     chosen = [] if os.environ["DIFFPARAMS_BACKEND"] == "inductor" else ["-k", QUICK]
     options = ["-q", "--tb=short", "-p", "no:cacheprovider", "--device", "sim", *chosen]
-    command = [sys.executable, "-m", "pytest", *options, HERE.parent / folder]
+    command = [sys.executable, "-m", "pytest", *options, HERE / "accelerated"]
     done = subprocess.run(command, cwd=HERE.parent.parent, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr

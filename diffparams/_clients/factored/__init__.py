@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from diffparams._clients import gradients, hashing, terms
-from diffparams._clients.factored.factors import Outer, Rows, Tied, write_natively
+from diffparams._clients.factored.factors import Outer, Rows, Tied
 from diffparams._clients.factored.packing import packed
 from diffparams._clients.factored.products import gram
 from diffparams._clients.factored.recorder import gradient, sharing
@@ -34,7 +34,6 @@ __all__ = [
     "rotated_squares",
     "sharing",
     "train",
-    "write_natively",
 ]
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -15,7 +15,6 @@ from diffparams._clients.hashing import Hashes
 from diffparams._clients.terms import Dense, T, Term
 from diffparams._ops.uses import Convolution
 from diffparams._utils import scope
-from diffparams._utils.accelerators import CPU_MATMUL
 from diffparams._utils.numerics import without_repeats
 
 _WORTH_A_CALL = 2**21
@@ -261,14 +260,6 @@ class Patches(NamedTuple):
 
     def is_small(self, like: Tensor) -> bool:
         return False
-
-
-def write_natively(own: terms.Terms, out: Tensor, positions: Sequence[int]) -> bool:
-    """`terms.write`, if a compiled kernel suits the terms. Return whether one does."""
-    only = own[0] if len(own) == 1 else None
-    if not (isinstance(only, Outer) and out.is_cpu and (matmul := CPU_MATMUL.get())):
-        return False
-    return CPU_MATMUL.attempt(lambda: matmul.write_outer(*only, out, positions), lambda: False)
 
 
 def _as_groups(tensor: Tensor) -> Tensor:

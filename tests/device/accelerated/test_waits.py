@@ -28,10 +28,8 @@ def tensors(result):
 
 @pytest.mark.parametrize(("name", "compile"), CASES)
 def test_results_are_the_cpus_and_waits_do_not_grow_with_the_work(
-    name, compile, device, counting_waits, monkeypatch
+    name, compile, device, counting_waits
 ):
-    # Checking a graph's first replay waits once. The replays have their own test.
-    monkeypatch.setenv("DIFFPARAMS_CUDA_GRAPHS", "0")
     counts = []
     for size in (1, 1, 2):
         run = built(name, device, size, compile)

@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import sys
 
-from diffparams._compile.native.cpu_loop.ahead import build_ahead
 from diffparams._compile.native.cpu_loop.building import is_stored, runner
 from diffparams._compile.native.cpu_loop.each import for_each
 from diffparams._compile.native.cpu_loop.scalars import store_scalars
@@ -18,7 +17,6 @@ __all__ = [
     "BACKWARD_DECOMPOSITIONS",
     "BlockSweep",
     "available",
-    "build_ahead",
     "for_each",
     "is_stored",
     "runner",

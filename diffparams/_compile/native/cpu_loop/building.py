@@ -12,7 +12,7 @@ from torch import Tensor, fx
 
 from diffparams._compile import backends
 from diffparams._compile.backends import Runner
-from diffparams._compile.native.cpu_loop import ahead, driver, indices, libraries, mixed, store
+from diffparams._compile.native.cpu_loop import driver, libraries, store
 from diffparams._compile.native.cpu_loop.kernels import Kernels
 from diffparams._compile.native.cpu_loop.wrapper import Extent
 from diffparams._torch import faking, inductor
@@ -23,11 +23,10 @@ def runner(graph: fx.GraphModule, inputs: Sequence[Tensor], results: int, name: 
     key = store.key(backends.facts(graph, inputs, results))
     templates = faking.stand_ins(inputs, keep_strides=True)
     wrapped = functools.cache(functools.partial(backends.wrapped, graph, templates, results, name))
-    ahead.wait(key, name)
     if (entry := store.load(key)) is None:
         made: list[Any] = []
         builder = functools.partial(_built, graph, inputs, results, made)
-        with backends.compiling(name), inductor.strides_by(indices.stride):
+        with backends.compiling(name):
             code = backends.native(graph, inputs, builder)
         if code.call is not None:
             return backends.Separated(code.call, results)
@@ -36,8 +35,6 @@ def runner(graph: fx.GraphModule, inputs: Sequence[Tensor], results: int, name: 
     addresses = [
         ctypes.cast(libraries.kernel(others, n), ctypes.c_void_p).value or 0 for n in names
     ]
-    if not bare:
-        return backends.Separated(mixed.Mixed(first, addresses), results)
     scratch, outputs = bare
     extents = [Extent(tuple(size), tuple(steps), getattr(torch, t)) for size, steps, t in outputs]
     return Kernels(first, addresses, scratch, extents, graph, wrapped)
@@ -47,17 +44,13 @@ def _built(
     graph: fx.GraphModule, inputs: Sequence[Tensor], results: int, made: list[Any], source: str
 ) -> Callable[[str], Any] | None:
     """The kernels by name, if the code is understood. `made` gets an entry to store."""
-    returned: Any = graph.graph.output_node().args[0]
-    bare = driver.write(source, inputs, results)
-    if (caller := bare or mixed.write(source, len(inputs), len(returned))) is None:
+    if (caller := driver.write(source, inputs, results)) is None:
         return None
     if (parts := libraries.sources(source, set(caller.kernels))) is None:
         return None
-    loaded = inductor.load_kernels(caller.source, parts, uses_torch=not bare)
-    description: list[Any] = [caller.kernels]
-    if bare:
-        outputs = [[e.shape, e.strides, str(e.dtype).removeprefix("torch.")] for e in bare.outputs]
-        description += [bare.scratch, outputs]
+    loaded = inductor.load_kernels(caller.source, parts)
+    outputs = [[e.shape, e.strides, str(e.dtype).removeprefix("torch.")] for e in caller.outputs]
+    description = [caller.kernels, caller.scratch, outputs]
     made.append((loaded, description))
     return functools.partial(libraries.kernel, loaded[1:])
 

@@ -14,12 +14,11 @@ import torch
 from torch import Tensor, fx
 
 from diffparams._compile import backends
-from diffparams._compile.native.cpu_matmul.outer import write_outer
 from diffparams._compile.native.cpu_matmul.products import DECOMPOSITIONS, integers, orient
 from diffparams._compile.partition import reshaping
 from diffparams._torch import faking, inductor
 
-__all__ = ["agrees", "available", "compiled", "write_outer"]
+__all__ = ["agrees", "available", "compiled"]
 
 _KERNEL = re.compile(
     r"void (\w+)\([^)]*\) \{ diffparams::matmul<(\w+), ([\d, ]+)>\(in0 \+ (\d+), in1 \+ (\d+),"
