@@ -11,118 +11,159 @@ import dataclasses
 import html
 import math
 import reprlib
-from collections.abc import Iterator, Mapping
-from typing import Any, NamedTuple
+from collections.abc import Iterator, Mapping, Sequence
+from typing import NamedTuple, TypeGuard
 
 import torch
 from torch import Tensor
 from torch.nn.parameter import is_lazy
 
 from diffparams._torch import functorch
-from diffparams._utils.numerics import is_differentiable
+from diffparams._utils.numerics import is_differentiable, widen
 
-_HEAD, _TAIL, _DEPTH, _WIDTH = 6, 2, 8, 60
+_HEAD = 6
+_TAIL = 2
+"""A long section shows so many of its first entries, and so many of its last."""
+_DEPTH = 8
+_WIDTH = 60
 _MOST_READ = 2**26
 """How many of a tensor's numbers are read, so that showing a huge result is quick."""
-_COLUMNS = ("", "shape", "dtype", "norm", "values", "autograd")
+
+
+class _TensorCells(NamedTuple):
+    """The cells of a tensor's row. The names of the fields are the table's headings."""
+
+    shape: str
+    dtype: str
+    norm: str
+    values: str
+    autograd: str
 
 
 class Entry(NamedTuple):
-    """A leaf; `stacked` if it has a client axis."""
+    """One row of a table: a leaf of a field. It is `stacked` if it has a client axis."""
 
     name: str
-    value: Any
+    value: object
     stacked: bool
 
 
 class Section(NamedTuple):
-    """A field. If it is a leaf itself, its one entry has no name."""
+    """One field of a record. If it is a leaf itself, its one entry has no name."""
 
     name: str
     entries: list[Entry]
 
 
-def line(record: Any) -> str:
-    """A record's `repr`: its fields' shapes and sizes."""
+def line(record: object) -> str:
+    """Return the `repr` of a record, which gives its fields' shapes and sizes."""
     fields = (f"{name}={_brief(value)}" for name, value in _fields(record))
     return f"{type(record).__name__}({', '.join(fields)})"
 
 
-def table(value: Any) -> str:
-    """The `_repr_html_` of a record or Model. It sets no colour, and so suits any theme."""
+def table(value: object) -> str:
+    """Return the `_repr_html_` of a record or Model. It sets no colour, and so suits any theme."""
     title = repr(value) if hasattr(value, "_sections") else type(value).__name__
-    rows = [f'<tr><th colspan="6" style="text-align:left">{_code(title, 200)}</th></tr>']
-    rows.append(_row(_COLUMNS[0], _COLUMNS[1:], tag="th"))
+    rows = [
+        f'<tr><th colspan="6" style="text-align:left">{_code(title, 200)}</th></tr>',
+        _row("", _TensorCells._fields, tag="th"),
+    ]
     for name, entries in _sections(value, stacked=False):
+        label = f"<b>{_code(name)}</b>"
         if len(entries) == 1 and not entries[0].name:
-            rows.append(_row(f"<b>{_code(name)}</b>", _cells(entries[0])))
+            rows.append(_row(label, _cells(entries[0])))
         elif entries:
-            rows.append(_row(f"<b>{_code(name)}</b>", [_total(entries)], note=True))
+            rows.append(_row(label, [_total(entries)], faint=True))
             rows += _entry_rows(entries)
     # The classes keep MathJax from typesetting a name with dollar signs.
     return f'<table class="tex2jax_ignore mathjax_ignore">{"".join(rows)}</table>'
 
 
 def shortened(text: str, width: int) -> str:
-    """`text` on one line of at most `width` characters, without its middle if need be."""
-    text = "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
+    """Return `text` on one line of at most `width` characters, without its middle if need be."""
+    text = "".join(map(_printable, text))
+    if len(text) <= width:
+        return text
     half = (width - 1) // 2
-    return text if len(text) <= width else f"{text[:half]}…{text[-half:]}"
+    return f"{text[:half]}…{text[-half:]}"
+
+
+def _printable(character: str) -> str:
+    if character.isprintable():
+        return character
+    return repr(character)[1:-1]
 
 
 def counted(number: int, noun: str) -> str:
-    """Such as "1 tensor" or "1,200 tensors"."""
-    return f"{number:,} {noun}{'s' * (number != 1)}"
+    """Return a phrase such as "1 tensor" or "1,200 tensors"."""
+    if number == 1:
+        return f"1 {noun}"
+    return f"{number:,} {noun}s"
 
 
-def _is_tensor(value: Any) -> bool:
+def _is_tensor(value: object) -> TypeGuard[Tensor]:
     return isinstance(value, Tensor) and not is_lazy(value)
 
 
-def _is_record(value: Any) -> bool:
-    return getattr(type(value), "__repr__", None) is line
+def _has_sections(value: object) -> bool:
+    """Return whether `value` is a record, or another object that can be shown as a table."""
+    is_record = getattr(type(value), "__repr__", None) is line
+    return is_record or hasattr(type(value), "_sections")
 
 
-def _fields(value: Any) -> list[tuple[str, Any]]:
+def _fields(value: object) -> list[tuple[str, object]]:
+    assert dataclasses.is_dataclass(value)
     return [(field.name, getattr(value, field.name, None)) for field in dataclasses.fields(value)]
 
 
-def _sections(value: Any, stacked: bool) -> Iterator[Section]:
+def _sections(value: object, *, stacked: bool) -> Iterator[Section]:
     if hasattr(value, "_sections"):
         yield from value._sections()
         return
     for name, field in _fields(value):
-        own = stacked or name in getattr(value, "_stacked", ())
-        if _is_record(field) or hasattr(type(field), "_sections"):
-            yield from (Section(f"{name}.{s.name}", s.entries) for s in _sections(field, own))
+        is_stacked = stacked or name in getattr(value, "_stacked", ())
+        if _has_sections(field):
+            for section in _sections(field, stacked=is_stacked):
+                yield Section(f"{name}.{section.name}", section.entries)
         else:
-            yield Section(name, list(_entries(field, "", own, ())))
+            yield Section(name, list(_entries(field, stacked=is_stacked)))
 
 
-def _entries(value: Any, path: str, stacked: bool, above: tuple[int, ...]) -> Iterator[Entry]:
-    """The leaves. `pytrees.flatten` would register the types that it meets, and fail on a cycle."""
-    children: Any = None
+def _children(value: object) -> list[tuple[str, object]] | None:
+    """Return each child of a container after its step in a path, or None for a leaf."""
     if isinstance(value, Mapping):
-        children = [(f".{key}", child) for key, child in value.items()]
-    elif isinstance(value, list | tuple) and not isinstance(value, torch.Size):
-        children = [(f"[{index}]", child) for index, child in enumerate(value)]
-    elif dataclasses.is_dataclass(type(value)):
-        children = [(f".{name}", child) for name, child in _fields(value)]
-    if children is not None and len(above) < _DEPTH and id(value) not in above:
+        return [(f".{key}", child) for key, child in value.items()]
+    if isinstance(value, list | tuple) and not isinstance(value, torch.Size):
+        return [(f"[{index}]", child) for index, child in enumerate(value)]
+    if dataclasses.is_dataclass(type(value)):
+        return [(f".{name}", child) for name, child in _fields(value)]
+    return None
+
+
+def _entries(
+    value: object, *, stacked: bool, path: str = "", ancestors: tuple[int, ...] = ()
+) -> Iterator[Entry]:
+    """Yield the leaves. `pytrees.flatten` would register the types it meets, and fail on cycles."""
+    children = _children(value)
+    if children is not None and len(ancestors) < _DEPTH and id(value) not in ancestors:
+        ancestors = (*ancestors, id(value))
         for step, child in children:
-            yield from _entries(child, path + step, stacked, (*above, id(value)))
+            yield from _entries(child, stacked=stacked, path=path + step, ancestors=ancestors)
     elif value is not None:
-        yield Entry(path.removeprefix("."), value, stacked)
+        yield Entry(name=path.removeprefix("."), value=value, stacked=stacked)
 
 
-def _brief(value: Any) -> str:
+def _brief(value: object) -> str:
+    """Describe one field in a few words."""
     if _is_tensor(value):
-        shape, dtype, _, values, _ = _facts(value, stacked=False, read=value.ndim == 0)
-        return values or f"{dtype}{shape}"
-    if _is_record(value) or hasattr(type(value), "_sections"):
+        cells = _tensor_cells(value, stacked=False, read=value.ndim == 0)
+        return cells.values or f"{cells.dtype}{cells.shape}"
+    if _has_sections(value):
         return repr(value)
-    tensors = sum(_is_tensor(entry.value) for entry in _entries(value, "", False, ()))
-    return f"<{counted(tensors, 'tensor')}>" if tensors else shortened(reprlib.repr(value), _WIDTH)
+    tensors = [entry for entry in _entries(value, stacked=False) if _is_tensor(entry.value)]
+    if tensors:
+        return f"<{counted(len(tensors), 'tensor')}>"
+    return shortened(reprlib.repr(value), _WIDTH)
 
 
 def _total(entries: list[Entry]) -> str:
@@ -140,51 +181,65 @@ def _entry_rows(entries: list[Entry]) -> list[str]:
     hidden = len(entries) - _HEAD - _TAIL
     if hidden < 2:
         return rows(entries)
-    gap = _row("&emsp;…", [f"{hidden:,} more"], note=True)
+    gap = _row("&emsp;…", [f"{hidden:,} more"], faint=True)
     return [*rows(entries[:_HEAD]), gap, *rows(entries[-_TAIL:])]
 
 
-def _cells(entry: Entry) -> list[str]:
+def _cells(entry: Entry) -> Sequence[str]:
     if _is_tensor(entry.value):
-        return _facts(entry.value, entry.stacked)
+        return _tensor_cells(entry.value, stacked=entry.stacked)
     return [shortened(reprlib.repr(entry.value), _WIDTH)]
 
 
-def _facts(tensor: Tensor, stacked: bool, *, read: bool = True) -> list[str]:
-    """A tensor's cells, in the order of `_COLUMNS`."""
+def _tensor_cells(tensor: Tensor, *, stacked: bool, read: bool = True) -> _TensorCells:
+    """Describe a tensor. Its values are looked at only if `read` is true."""
     shape = "nested" if tensor.is_nested else str(list(tensor.shape))
     dtype = str(tensor.dtype).removeprefix("torch.")
-    dtype += "" if tensor.is_cpu else f" on {tensor.device}"
-    autograd = "leaf" if tensor.is_leaf else "not a leaf"
+    if not tensor.is_cpu:
+        dtype += f" on {tensor.device}"
+
+    if not functorch.needs_grad(tensor):
+        autograd = "no grad"
+    elif tensor.is_leaf:
+        autograd = "leaf"
+    else:
+        autograd = "not a leaf"
+
     norm = values = ""
     if read and not functorch.is_abstract(tensor):
         # Sparse, quantised, meta and other exotic tensors lack some op; they show no numbers.
         with contextlib.suppress(RuntimeError, TypeError, ValueError):
-            norm, values = functorch.on_plain(lambda t: _numbers(t, stacked), tensor)
-    return [shape, dtype, norm, values, autograd if functorch.needs_grad(tensor) else "no grad"]
+            norm, values = functorch.on_plain(lambda plain: _numbers(plain, stacked), tensor)
+    return _TensorCells(shape=shape, dtype=dtype, norm=norm, values=values, autograd=autograd)
 
 
 def _numbers(tensor: Tensor, stacked: bool) -> tuple[str, str]:
-    """The norm, or the range of the clients' norms; and the range of the values."""
-    if not (tensor.ndim and tensor.numel()):
-        return "", _number(tensor.item()) if tensor.numel() else ""
-    part = ""
+    """Return the norm, or the range of the clients' norms; and the range of the values."""
+    if tensor.numel() == 0:
+        return "", ""
+    if tensor.ndim == 0:
+        return "", _number(tensor.item())
+
+    caveat = ""
     if tensor.numel() > _MOST_READ:
         rows = _MOST_READ // tensor[0].numel()
-        if not (stacked and rows):
+        if not stacked or rows == 0:
             return "too large", ""
-        tensor, part = tensor[:rows], f" (first {rows:,})"
-    values = "" if tensor.is_complex() else _range(tensor) + part
+        tensor = tensor[:rows]
+        caveat = f" (first {rows:,})"
+
+    values = "" if tensor.is_complex() else _range(tensor) + caveat
     if not is_differentiable(tensor) or (stacked and tensor.ndim == 1):
         return "", values
-    norms = row_norms(tensor if stacked else tensor[None])
-    return "each " * stacked + _range(norms) + part, values
+    if stacked:
+        return f"each {_range(row_norms(tensor))}{caveat}", values
+    return _range(row_norms(tensor[None])), values
 
 
 def row_norms(tensor: Tensor) -> Tensor:
-    """The norm of each `tensor[i]`, as float64 on the CPU, even where its square overflows."""
+    """Return the norm of each `tensor[i]` in float64 on the CPU, even if its square overflows."""
     rows = tensor.detach().reshape(len(tensor), math.prod(tensor.shape[1:]))
-    rows = rows.to(torch.promote_types(rows.dtype, torch.float32))
+    rows = widen(rows)
     norms = torch.linalg.vector_norm(rows, dim=1).cpu().double()
     doubtful = (norms.isinf() | (norms < 1e-15)).nonzero()[:, 0]
     if len(doubtful) and rows.shape[1]:
@@ -198,21 +253,29 @@ def _range(tensor: Tensor) -> str:
     low, high = (_number(end.item()) for end in torch.aminmax(tensor))
     if low == "nan":
         return "has NaN"
-    return low if low == high else f"{low} to {high}"
+    if low == high:
+        return low
+    return f"{low} to {high}"
 
 
 def _number(value: complex) -> str:
-    return str(value) if isinstance(value, int) else f"{value:.3g}"
+    if isinstance(value, int):
+        return str(value)
+    return f"{value:.3g}"
 
 
 def _code(text: str, width: int = _WIDTH) -> str:
     return f'<code style="background:none">{html.escape(shortened(text, width))}</code>'
 
 
-def _row(label: str, cells: Any, *, tag: str = "td", note: bool = False) -> str:
-    """`label` is HTML, and `cells` are text. A lone cell takes the rest of the row."""
-    left = f'<{tag} style="text-align:left"'
-    start = f'<{tag} style="text-align:left;opacity:0.7"' if note else left
-    start += ' colspan="5"' * (len(cells) == 1)
-    rest = "".join(f"{start}>{html.escape(cell)}</{tag}>" for cell in cells)
-    return f"<tr>{left}>{label}</{tag}>{rest}</tr>"
+def _row(label: str, cells: Sequence[str], *, tag: str = "td", faint: bool = False) -> str:
+    """Return one row. `label` is HTML, and `cells` are text. A lone cell takes the whole width."""
+    attributes = 'style="text-align:left"'
+    row = f"<{tag} {attributes}>{label}</{tag}>"
+    if faint:
+        attributes = 'style="text-align:left;opacity:0.7"'
+    if len(cells) == 1:
+        attributes += ' colspan="5"'
+    for cell in cells:
+        row += f"<{tag} {attributes}>{html.escape(cell)}</{tag}>"
+    return f"<tr>{row}</tr>"

@@ -17,14 +17,22 @@ def main(argv: Sequence[str] | None = None) -> None:
         prog="python -m diffparams",
         description="Take 25 workers' gradients in one pass, then meta-train an updater network.",
     )
-    add = parser.add_argument
-    add("--data", type=Path, metavar="DIR", help="the folder of mnist.npz (default: 8x8 digits)")
-    add("--meta-steps", type=int, default=400, metavar="N", help="for the updater (default: 400)")
+    parser.add_argument(
+        "--data", type=Path, metavar="DIR", help="the folder of mnist.npz (default: 8x8 digits)"
+    )
+    parser.add_argument(
+        "--meta-steps", type=int, default=400, metavar="N", help="for the updater (default: 400)"
+    )
     options = parser.parse_args(argv)
     if options.meta_steps < 1:
         parser.error(f"--meta-steps must be at least 1, not {options.meta_steps}.")
     try:
-        train, held_out = data.digits() if options.data is None else data.mnist(options.data)
+        if options.data is None:
+            name = "scikit-learn's digits"
+            train, held_out = data.digits()
+        else:
+            name = "MNIST"
+            train, held_out = data.mnist(options.data)
     except (ModuleNotFoundError, OSError, ValueError) as error:
         parser.error(str(error))
 
@@ -32,9 +40,11 @@ def main(argv: Sequence[str] | None = None) -> None:
     with ranks.joined() as device:
         if ranks.count() > learned.TUNING_TASKS:
             parser.error(f"the demo has work for at most {learned.TUNING_TASKS} ranks.")
-        train, held_out = train.to(device), held_out.to(device)
-        name = "scikit-learn's digits" if options.data is None else "MNIST"
-        where = device.type if ranks.count() == 1 else f"{ranks.count()} {device.type} ranks"
+        train = train.to(device)
+        held_out = held_out.to(device)
+        where = device.type
+        if ranks.count() > 1:
+            where = f"{ranks.count()} {device.type} ranks"
         print(f"{name}: {len(train.x)} training and {len(held_out.x)} held-out images, on {where}.")
         # Every rank makes the same problems from this seed, and takes its share of them.
         torch.manual_seed(0)

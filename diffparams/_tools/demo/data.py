@@ -30,7 +30,7 @@ class Images(NamedTuple):
 
 
 def digits() -> tuple[Images, Images]:
-    """The two halves of the 8x8 digits that come with scikit-learn."""
+    """Return the two halves of the 8x8 digits that come with scikit-learn."""
     try:
         from sklearn.datasets import load_digits
     except ModuleNotFoundError as error:
@@ -44,7 +44,7 @@ def digits() -> tuple[Images, Images]:
 
 
 def mnist(folder: Path) -> tuple[Images, Images]:
-    """The training and test sets in `folder/mnist.npz`."""
+    """Read the training and test sets in `folder/mnist.npz`."""
     path = folder / "mnist.npz"
     if not folder.is_dir():
         raise NotADirectoryError(f"--data must be the folder of mnist.npz; {folder} is no folder.")

@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 import math
 from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -16,8 +16,16 @@ from diffparams._tools.demo import ranks
 from diffparams._tools.demo.data import CLASSES, Images
 from diffparams._tools.demo.workers import loss
 
-STEPS, BATCH, HIDDEN, QUERY = 20, 32, 16, 256
-TUNING_TASKS, HELD_OUT_TASKS, SNAPSHOT_EVERY = 16, 64, 40
+STEPS = 20
+BATCH = 32
+HIDDEN = 16
+QUERY = 256
+TUNING_TASKS = 16
+HELD_OUT_TASKS = 64
+SNAPSHOT_EVERY = 40
+
+State = tuple[Tensor, Tensor, Tensor]
+"""The running means of each weight's gradient and of its square, and the time."""
 
 
 class Task(NamedTuple):
@@ -43,18 +51,22 @@ class LearnedUpdater(dp.Updater):
         super().__init__()
         self.net = nn.Sequential(nn.Linear(6, 8), nn.ReLU(), nn.Linear(8, 2))
 
-    def init(self, params: Mapping[str, Tensor]) -> Any:
-        """Running means of each weight's gradient and of its square, and the time."""
+    def init(self, params: Mapping[str, Tensor]) -> State:
         weights, _ = dp.ravel(params)
         return torch.zeros_like(weights), torch.zeros_like(weights), weights.new_zeros(())
 
     def update(
-        self, grads: Mapping[str, Tensor], state: Any, params: Mapping[str, Tensor], **extra: Any
-    ) -> tuple[dict[str, Tensor], Any]:
+        self,
+        grads: Mapping[str, Tensor],
+        state: State,
+        params: Mapping[str, Tensor],
+        **extra: object,
+    ) -> tuple[dict[str, Tensor], State]:
         weights, unravel = dp.ravel(params)
         grad, _ = dp.ravel(grads)
         mean, square, time = state
-        mean, square = 0.7 * mean + 0.3 * grad, 0.9 * square + 0.1 * grad**2
+        mean = 0.7 * mean + 0.3 * grad
+        square = 0.9 * square + 0.1 * grad**2
         # Dividing by the typical gradient of the weight and of its tensor leaves inputs near 1.
         shared, _ = dp.ravel([part.mean().expand_as(part) for part in unravel(square).values()])
         scale = (square + shared + 1e-12).rsqrt()
@@ -74,12 +86,12 @@ class LearnedUpdater(dp.Updater):
 
 
 def new_tasks(images: Images, count: int) -> Task:
-    """This rank's share of `count` tasks, as one stack."""
-    return dp.stack(ranks.own([new_task(images) for _ in range(count)]))
+    """Return this rank's share of `count` tasks, as one stack."""
+    return dp.stack(ranks.share([new_task(images) for _ in range(count)]))
 
 
 def meta_loss(updater: dp.Updater, images: Images) -> Tensor:
-    """The query loss after training on a new task; on several ranks, the mean over one each."""
+    """Return the query loss after training on a new task, or the mean over one task a rank."""
     if ranks.count() > 1:
         return query_losses(updater, new_tasks(images, ranks.count()), compile=True).mean()
     task = new_task(images)
@@ -88,13 +100,16 @@ def meta_loss(updater: dp.Updater, images: Images) -> Tensor:
 
 
 def query_losses(updater: dp.Updater, tasks: Task, *, compile: bool = False) -> Tensor:
-    """The query loss that `updater` reaches on each task of every rank."""
-    job = (loss, tasks.net, updater, dp.per_step(tasks.batches), tasks.query)
-    return dp.maml(*job, compile=compile, group=ranks.group()).losses
+    """Return the query loss that `updater` reaches on each task of every rank."""
+    support = dp.per_step(tasks.batches)
+    result = dp.maml(
+        loss, tasks.net, updater, support, tasks.query, compile=compile, group=ranks.group()
+    )
+    return result.losses
 
 
 def meta_train(images: Images, tuning: Task, meta_steps: int) -> LearnedUpdater:
-    """The snapshot that does best on `tuning`.
+    """Meta-train an updater, and return the snapshot of it that does best on `tuning`.
 
     Meta-training can stray to steps so large that the unroll is chaotic and its gradient useless.
     """
@@ -128,7 +143,7 @@ def mean_score(updater: dp.Updater, tasks: Task) -> float:
 def tune(
     name: str, make: Callable[[float, float], dp.Updater], tasks: Task
 ) -> tuple[str, dp.Updater]:
-    """The best `make(lr, momentum)` on `tasks`: a coarse grid, then a fine one around its best."""
+    """Find the best `make(lr, momentum)` on `tasks`, on a coarse grid and then on a fine one."""
 
     def best(rates: list[float]) -> tuple[float, float]:
         grid = [(lr, momentum) for lr in rates for momentum in (0.0, 0.5, 0.75, 0.9, 0.95)]

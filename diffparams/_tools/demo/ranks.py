@@ -6,7 +6,7 @@ import contextlib
 import io
 import os
 from collections.abc import Iterator
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import torch
 import torch.distributed as dist
@@ -14,28 +14,37 @@ import torch.distributed as dist
 T = TypeVar("T")
 
 
-def group() -> Any:
-    """All the processes, for `group=`; None if there is just this one."""
-    return dist.group.WORLD if dist.is_available() else None
+def group() -> dist.ProcessGroup | None:
+    """Return the group of all processes, or None if there is just this one."""
+    if not dist.is_available():
+        return None
+    return dist.group.WORLD
 
 
 def index() -> int:
-    return 0 if group() is None else dist.get_rank()
+    if group() is None:
+        return 0
+    return dist.get_rank()
 
 
 def count() -> int:
-    return 1 if group() is None else dist.get_world_size()
+    if group() is None:
+        return 1
+    return dist.get_world_size()
 
 
-def own(items: list[T]) -> list[T]:
-    """This rank's stretch of a list that every rank has."""
-    return items[len(items) * index() // count() : len(items) * (index() + 1) // count()]
+def share(items: list[T]) -> list[T]:
+    """Return this rank's part of a list that every rank has."""
+    start = len(items) * index() // count()
+    stop = len(items) * (index() + 1) // count()
+    return items[start:stop]
 
 
 @contextlib.contextmanager
 def joined() -> Iterator[torch.device]:
-    """Gives this process's device."""
-    local_rank, neighbours = (int(os.environ.get(f"LOCAL_{x}", 0)) for x in ("RANK", "WORLD_SIZE"))
+    """Join the other ranks, if `torchrun` has started any, and yield this process's device."""
+    local_rank = int(os.environ.get("LOCAL_RANK", 0))
+    neighbours = int(os.environ.get("LOCAL_WORLD_SIZE", 0))
     # NCCL needs a GPU for each rank.
     on_gpu = torch.cuda.device_count() >= max(1, neighbours)
     device = torch.device("cuda", local_rank) if on_gpu else torch.device("cpu")

@@ -13,7 +13,8 @@ import diffparams as dp
 from diffparams._tools.demo import ranks
 from diffparams._tools.demo.data import CLASSES, Images
 
-WORKERS, BATCH = 25, 32
+WORKERS = 25
+BATCH = 32
 
 
 def loss(net: nn.Module, batch: Images) -> Tensor:
@@ -26,8 +27,10 @@ def show(images: Images) -> None:
     print(f"\n1. {WORKERS} workers, each with its own Linear({pixels}, 10) and {BATCH} images")
     nets = [nn.Linear(pixels, CLASSES, device=images.x.device) for _ in range(WORKERS)]
     shares = torch.randperm(len(images.x))[: WORKERS * BATCH].split(BATCH)
-    nets, batches = ranks.own(nets), ranks.own([images.pick(share) for share in shares])
-    all_nets, all_batches = dp.stack(nets), dp.stack(batches)
+    nets = ranks.share(nets)
+    batches = ranks.share([images.pick(share) for share in shares])
+    all_nets = dp.stack(nets)
+    all_batches = dp.stack(batches)
 
     def one_pass() -> Tensor:
         return dp.client_grads(loss, all_nets, all_batches, compile=True).flat()
@@ -49,7 +52,8 @@ def show(images: Images) -> None:
     if ranks.count() > 1:
         print(f"For the {len(nets)} workers of rank 0:")
     print(f"Largest difference from a plain loop: {(vectors - plain_loop()).abs().max():.1e}")
-    ours, plain = _seconds(one_pass), _seconds(plain_loop)
+    ours = _seconds(one_pass)
+    plain = _seconds(plain_loop)
     print(f"One pass: {ours * 1e3:.2f} ms. The loop: {plain * 1e3:.2f} ms ({plain / ours:.1f}x).")
 
 

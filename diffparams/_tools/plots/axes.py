@@ -5,7 +5,7 @@ from __future__ import annotations
 import ast
 import re
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, TypedDict, cast
 
 from torch import Tensor
 
@@ -14,15 +14,26 @@ from diffparams._torch import functorch
 from diffparams._utils.tables import shortened
 
 if TYPE_CHECKING:
+    from matplotlib.artist import Artist
     from matplotlib.axes import Axes
+    from matplotlib.axis import Axis
+    from matplotlib.ticker import MaxNLocator
+
+
+class TextProperties(TypedDict):
+    """The properties of matplotlib's text that decide whether it is typeset."""
+
+    parse_math: bool
+    usetex: bool
+
 
 _KEY = re.compile(r"\[('(?:[^'\\\n]|\\[\\'nt])*')\]")
-PLAIN: dict[str, Any] = {"parse_math": False, "usetex": False}
+PLAIN: TextProperties = {"parse_math": False, "usetex": False}
 """The properties that keep a user's name from being typeset."""
 
 
 def axes(ax: Axes | None, width: float, height: float) -> Axes:
-    """`ax`, or the axes of a new figure with this size in inches."""
+    """Return `ax`, or the axes of a new figure with this size in inches."""
     try:
         from matplotlib.axes import Axes
     except ModuleNotFoundError as error:
@@ -39,18 +50,18 @@ def axes(ax: Axes | None, width: float, height: float) -> Axes:
     return ax
 
 
-def legend(ax: Axes, handles: Sequence[Any], labels: Sequence[str], title: str = "") -> None:
-    """A legend beside the axes. The labels are set afterwards, or `_name` would be left out."""
-    box = ax.legend(
-        handles, ["label"] * len(labels), loc="upper left", bbox_to_anchor=(1, 1), frameon=False
-    )
+def legend(ax: Axes, handles: Sequence[Artist], labels: Sequence[str], title: str = "") -> None:
+    """Draw a legend beside the axes, with the labels as plain text."""
+    # The labels are set afterwards, because matplotlib leaves out one that starts with "_".
+    placeholders = ["label"] * len(labels)
+    box = ax.legend(handles, placeholders, loc="upper left", bbox_to_anchor=(1, 1), frameon=False)
     box.set_title(title)
     for text, label in zip(box.get_texts(), labels, strict=True):
         text.set(text=label, **PLAIN)
 
 
 def paths(tree_spec: TreeSpec) -> list[str]:
-    """Each tensor's name in a tree. A dict's keys read better without their quotes."""
+    """Return the name of each tensor in a tree, with no quotes around a dict's keys."""
 
     def unquoted(key: re.Match[str]) -> str:
         return "." + ast.literal_eval(key[1])
@@ -59,41 +70,51 @@ def paths(tree_spec: TreeSpec) -> list[str]:
 
 
 def captions(names: Sequence[str], width: int) -> list[str]:
-    """Dotted names in about `width` characters, and still unlike each other.
+    """Shorten dotted names to about `width` characters, so that they still differ from each other.
 
     Long names first lose the parts that all of them have, such as `base_model.model` in LoRA.
     """
-    if all(len(name) <= width for name in names):
+    long_names = [name for name in names if len(name) > width]
+    if not long_names:
         return [shortened(name, width) for name in names]
-    split = [name.split(".") for name in names]
-    shared = set.intersection(*(set(name.split(".")) for name in names if len(name) > width))
-    own = [".".join(p for p in path if p not in shared or p.isdigit()) for path in split]
-    for choice in (own, names):
-        for most in (width, 2 * width):
-            if len(set(found := [shortened(name, most) for name in choice]) - {""}) == len(names):
-                return found
+
+    common_parts = set.intersection(*(set(name.split(".")) for name in long_names))
+    trimmed_names = []
+    for name in names:
+        parts = [part for part in name.split(".") if part not in common_parts or part.isdigit()]
+        trimmed_names.append(".".join(parts))
+
+    for candidates in (trimmed_names, names):
+        for allowed_width in (width, 2 * width):
+            short_names = [shortened(name, allowed_width) for name in candidates]
+            if all(short_names) and len(set(short_names)) == len(names):
+                return short_names
     return [f"{shortened(name, width)} ({index})" for index, name in enumerate(names)]
 
 
-def whole_ticks(*axis: Any) -> None:
-    """Clients and steps have no halves."""
-    for one in axis:
-        one.get_major_locator().set_params(integer=True, min_n_ticks=1)
+def whole_ticks(axis: Axis) -> None:
+    """Put ticks at whole numbers only, for an axis that counts clients or steps."""
+    locator = cast("MaxNLocator", axis.get_major_locator())
+    locator.set_params(integer=True, min_n_ticks=1)
 
 
-def log_ticks(axis: Any) -> None:
-    """On a short log axis, plain numbers: matplotlib's own labels would run into each other."""
+def log_ticks(axis: Axis) -> None:
+    """Label a short log axis with plain numbers. matplotlib's labels would run into each other."""
     from matplotlib import ticker
 
     low, high = axis.get_view_interval()
-    if high < 300 * low:
-        rounded = ticker.LogLocator(subs=(1, 2, 5)) if high > 5 * low else ticker.MaxNLocator(4)
-        axis.set(major_locator=rounded, minor_formatter=ticker.NullFormatter())
-        axis.set_major_formatter("{x:g}")
+    if high >= 300 * low:
+        return
+    if high > 5 * low:
+        axis.set_major_locator(ticker.LogLocator(subs=(1, 2, 5)))
+    else:
+        axis.set_major_locator(ticker.MaxNLocator(4))
+    axis.set_minor_formatter(ticker.NullFormatter())
+    axis.set_major_formatter("{x:g}")
 
 
 def readable(tensor: Tensor, verb: str) -> Tensor:
-    """`tensor` without its graph, if it has values."""
+    """Return `tensor` without its graph, or raise if the function `verb` cannot read its values."""
     if tensor.is_meta or functorch.is_abstract(tensor) or functorch.transforms_active():
         raise ValueError(
             f"plot.{verb}() needs values, and has none on the meta device, under a torch.func "

@@ -26,9 +26,15 @@ from diffparams._utils.tables import row_norms
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
+    from matplotlib.lines import Line2D
 
-_MARKED, _MOST_ROWS, _MOST_DOTS, _MOST_COSINES = 3, 80, 1000, 4096
-_ROW_INCHES, _RUNS = 0.17, 30
+_MARKED_CLIENTS = 3
+_LISTED_CLIENTS = 5
+_MOST_ROWS = 80
+_MOST_DOTS = 1000
+_MOST_COSINES = 4096
+_MOST_LABELS_OF_RANGES = 30
+_ROW_INCHES = 0.17
 
 
 def norms(
@@ -54,13 +60,15 @@ def norms(
         >>> found = dp.client_grads(lambda net, x: net(x).sum(), nn.Linear(2, 1), torch.rand(5, 2))
         >>> ax = dp.plot.norms(found)
     """
-    given = result.norms if isinstance(result, ClientStats | Round) else result
-    if isinstance(given, Tensor):
-        if given.ndim != 1 or not len(given):
-            raise ValueError(f"norms must have the shape [clients], not {list(given.shape)}.")
-        return _by_client(readable(given, "norms").cpu().double(), ax, _noun(result))
-    grads = given.grads if isinstance(given, ClientGrads) else given
-    return _by_layer(_layer_norms(named_tensors(grads, "plot.norms()'s gradients")), ax)
+    if isinstance(result, ClientStats | Round):
+        assert result.norms is not None
+        return _draw_by_client(result.norms, ax, _noun(result))
+    if isinstance(result, Tensor):
+        return _draw_by_client(result, ax, _noun(result))
+    if isinstance(result, ClientGrads):
+        result = result.grads
+    grads = named_tensors(result, "plot.norms()'s gradients")
+    return _draw_by_layer(_layer_norms(grads), ax)
 
 
 def gram(result: ClientGrads | ClientStats | Round | Tensor, *, ax: Axes | None = None) -> Axes:
@@ -80,34 +88,48 @@ def gram(result: ClientGrads | ClientStats | Round | Tensor, *, ax: Axes | None 
         >>> found = dp.client_grads(lambda net, x: net(x).sum(), nn.Linear(2, 1), torch.rand(5, 2))
         >>> ax = dp.plot.gram(found)
     """
-    products = _products(result).cpu().double()
+    products = _inner_products(result).cpu().double()
     lengths = products.diagonal().sqrt()
     lengths = torch.where(lengths == 0, 1, lengths)
-    side = 3.8 + min(len(products), 1000) / 250  # One odd client among many must stay visible.
+    cosines = products / lengths[:, None] / lengths
+
+    # The figure grows with the clients, so that one odd client among many stays visible.
+    side = 3.8 + min(len(cosines), 1000) / 250
     ax = axes(ax, side + 1, side)
-    image = ax.imshow((products / lengths[:, None] / lengths).numpy(), "RdBu_r", vmin=-1, vmax=1)
+    image = ax.imshow(cosines.numpy(), "RdBu_r", vmin=-1, vmax=1)
     image.set_cmap(image.get_cmap().with_extremes(bad="grey"))
     ax.figure.colorbar(image, ax=ax, label=f"cosine between {_noun(result)}s")
     ax.set(xlabel="client", ylabel="client")
-    whole_ticks(ax.xaxis, ax.yaxis)
+    whole_ticks(ax.xaxis)
+    whole_ticks(ax.yaxis)
     return ax
 
 
 def _noun(result: object) -> str:
-    return "update" if isinstance(result, Round) else "gradient"
-
-
-def _products(result: ClientGrads | ClientStats | Round | Tensor) -> Tensor:
     if isinstance(result, Round):
-        if result.clients is None or result.initial is None:
-            raise ValueError("plot.gram() needs the clients' models: pass keep_clients=True.")
-        last = result.clients.params
-        updates = {name: last[name].detach() - first for name, first in result.initial.items()}
-        result = ClientGrads(updates, result.losses[: result.clients.batch_shape[0]], {}, None, {})
+        return "update"
+    return "gradient"
+
+
+def _updates_as_grads(result: Round) -> ClientGrads:
+    """Return how far each client of a round has moved its weights."""
+    if result.clients is None or result.initial is None:
+        raise ValueError("plot.gram() needs the clients' models: pass keep_clients=True.")
+    trained = result.clients.params
+    updates = {name: trained[name].detach() - start for name, start in result.initial.items()}
+    (count,) = result.clients.batch_shape
+    return ClientGrads(grads=updates, losses=result.losses[:count], buffers={}, aux=None, taps={})
+
+
+def _inner_products(result: ClientGrads | ClientStats | Round | Tensor) -> Tensor:
+    """Return the Gram matrix that `result` holds or determines."""
+    if isinstance(result, Round):
+        result = _updates_as_grads(result)
     if isinstance(result, ClientGrads):
         _check_count(len(readable(result.losses, "gram")))
         with torch.no_grad():
             return result.gram()
+
     matrix = result.gram if isinstance(result, ClientStats) else result
     if matrix is None:
         raise ValueError("plot.gram() needs the inner products: pass gram=True to client_stats().")
@@ -116,7 +138,7 @@ def _products(result: ClientGrads | ClientStats | Round | Tensor) -> Tensor:
             f"plot.gram() takes ClientGrads, ClientStats, a Round or a tensor, not "
             f"{type(matrix).__name__}."
         )
-    if matrix.ndim != 2 or not 0 < len(matrix) == matrix.shape[1]:
+    if matrix.ndim != 2 or len(matrix) == 0 or matrix.shape[0] != matrix.shape[1]:
         raise ValueError(f"A Gram matrix is [clients, clients], not {list(matrix.shape)}.")
     _check_count(len(matrix))
     return readable(matrix, "gram")
@@ -131,90 +153,143 @@ def _check_count(clients: int) -> None:
 
 
 def _layer_norms(grads: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    """The clients' norms over each module's parameters. The root's own each stand alone."""
-    counts = {tuple(grad.shape[:1]) for grad in grads.values()}
-    if len(counts) != 1 or counts & {(), (0,)}:
+    """Return the clients' norms for each submodule, and for each parameter of the root module."""
+    leading_axes = {tuple(grad.shape[:1]) for grad in grads.values()}
+    if len(leading_axes) != 1 or leading_axes & {(), (0,)}:
         raise ValueError("plot.norms() needs gradients that all have the clients along axis 0.")
+
     layers: dict[str, Tensor] = {}
     for name, grad in grads.items():
-        layer, own = str(name).rpartition(".")[0] or str(name), row_norms(readable(grad, "norms"))
-        layers[layer] = own.hypot(layers[layer]) if layer in layers else own
+        layer = str(name).rpartition(".")[0] or str(name)
+        layer_norms = row_norms(readable(grad, "norms"))
+        if layer in layers:
+            layer_norms = layer_norms.hypot(layers[layer])
+        layers[layer] = layer_norms
     return layers
 
 
-def _label_rows(ax: Axes, names: list[str], empty: list[bool], room: int) -> None:
-    """Name every row. Without room for that, name the first and last of each run of layers."""
-    own = [name + " (zero)" * zero for name, zero in zip(names, empty, strict=True)]
-    last = len(names) - 1
-    size = 1 if len(names) <= room else math.ceil(last / max(min(room // 2, _RUNS) - 1, 1))
-    runs = [range(at, min(at + size, last)) for at in range(0, last, size)]
-    texts = [f"{own[run[0]]}\nto {own[run[-1]]}" if len(run) > 1 else own[run[0]] for run in runs]
-    ticks = [*((run[0] + run[-1]) / 2 for run in runs), last]
-    ax.set_yticks(ticks, [*texts, own[-1]], fontsize="small", **PLAIN)
-    if size > 1:
-        ax.set_yticks([run.stop - 0.5 for run in runs], minor=True)
+def _label_rows(ax: Axes, labels: list[str], room: int) -> None:
+    """Label every row. With `room` for fewer labels, name the ends of ranges of rows instead.
+
+    The last row is the total, and always has its label.
+    """
+    last = len(labels) - 1
+    rows_per_label = 1
+    if len(labels) > room:
+        range_count = min(room // 2, _MOST_LABELS_OF_RANGES) - 1
+        rows_per_label = math.ceil(last / max(range_count, 1))
+
+    ticks = []
+    texts = []
+    borders = []
+    for start in range(0, last, rows_per_label):
+        end = min(start + rows_per_label, last) - 1
+        ticks.append((start + end) / 2)
+        borders.append(end + 0.5)
+        if end > start:
+            texts.append(f"{labels[start]}\nto {labels[end]}")
+        else:
+            texts.append(labels[start])
+
+    ax.set_yticks([*ticks, last], [*texts, labels[last]], fontsize="small", **PLAIN)
+    if rows_per_label > 1:
+        ax.set_yticks(borders, minor=True)
         ax.grid(axis="y", which="minor", linewidth=0.4)
 
 
-def _by_layer(layers: dict[str, Tensor], ax: Axes | None) -> Axes:
-    rows = min(len(layers) + 1, _MOST_ROWS)
-    is_given, ax = ax is not None, axes(ax, 7.2, 1.6 + _ROW_INCHES * rows)
-    room = int(ax.bbox.height / ax.figure.dpi / _ROW_INCHES) if is_given else rows
-    table = torch.stack(list(layers.values()))
-    total = row_norms(table.T)
-    table, names = torch.cat([table, total[None]]), [*captions(list(layers), 32), "all layers"]
-    shown = torch.where(table.isfinite() & (table > 0), table, math.nan)
-    dots = [_ranks(row[~row.isnan()]) for row in shown]
-    x = torch.cat(dots)
-    y = torch.cat([torch.full_like(row, number) for number, row in enumerate(dots)])
-    many = len(x) > _MOST_DOTS
-    (others,) = ax.plot(x, y, "o", color="grey", alpha=0.3, mew=0, ms=3 if many else 6)
-    others.set_rasterized(many)
-    largest = _largest(total)
-    lines = [ax.plot(shown[:, i], range(len(names)), "o-", ms=4, lw=1)[0] for i in largest]
-    labels = [*(f"client {i}" for i in largest), f"all {len(total):,}"]
-    legend(ax, [*lines, others], labels, "largest first")
+def _draw_by_layer(layers: dict[str, Tensor], ax: Axes | None) -> Axes:
+    """Draw a row of dots for each layer, and one for all layers together."""
+    if ax is None:
+        room = min(len(layers) + 1, _MOST_ROWS)
+        ax = axes(None, 7.2, 1.6 + _ROW_INCHES * room)
+    else:
+        ax = axes(ax, 0, 0)
+        room = int(ax.bbox.height / ax.figure.dpi / _ROW_INCHES)
 
-    _label_rows(ax, names, (table == 0).all(1).tolist(), room)
-    ax.set(ylim=(len(names) - 0.5, -0.5), ylabel="layer")
-    if len(x):
+    table = torch.stack(list(layers.values()))
+    totals = row_norms(table.T)
+    table = torch.cat([table, totals[None]])
+    shown = torch.where(table.isfinite() & (table > 0), table, math.nan)
+
+    dots = _draw_dots(ax, shown)
+    largest = _largest_clients(totals)
+    lines = []
+    for client in largest:
+        lines += ax.plot(shown[:, client], range(len(table)), "o-", ms=4, lw=1)
+    names = [f"client {client}" for client in largest]
+    legend(ax, [*lines, dots], [*names, f"all {len(totals):,}"], "largest first")
+
+    labels = [*captions(list(layers), 32), "all layers"]
+    for row in _indices((table == 0).all(1)):
+        labels[row] += " (zero)"
+    _label_rows(ax, labels, room)
+    ax.set(ylim=(len(table) - 0.5, -0.5), ylabel="layer")
+    if not shown.isnan().all():
         ax.set_xscale("log")
         log_ticks(ax.xaxis)
-    ax.set_xlabel("gradient norm" + _left_out(total, zeros=True))
+    not_finite = _list_clients("not finite", ~totals.isfinite())
+    ax.set_xlabel("gradient norm" + not_finite + _list_clients("zero", totals == 0))
     return ax
 
 
-def _by_client(total: Tensor, ax: Axes | None, noun: str) -> Axes:
+def _draw_dots(ax: Axes, table: Tensor) -> Line2D:
+    """Draw a grey dot for each entry of a `[rows, clients]` table that is not NaN."""
+    rows = [_thinned(row[~row.isnan()]) for row in table]
+    x = torch.cat(rows)
+    y = torch.cat([torch.full_like(row, number) for number, row in enumerate(rows)])
+    is_crowded = len(x) > _MOST_DOTS
+    (dots,) = ax.plot(x, y, "o", color="grey", alpha=0.3, mew=0, ms=3 if is_crowded else 6)
+    dots.set_rasterized(is_crowded)
+    return dots
+
+
+def _draw_by_client(totals: Tensor, ax: Axes | None, noun: str) -> Axes:
+    """Draw each client's norm against its number."""
+    if totals.ndim != 1 or len(totals) == 0:
+        raise ValueError(f"norms must have the shape [clients], not {list(totals.shape)}.")
+    totals = readable(totals, "norms").cpu().double()
+
     ax = axes(ax, 6.4, 2.8)
-    ax.plot(total, "o", color="grey", mew=0, ms=6 if len(total) <= 100 else 2)
-    largest = _largest(total)
-    marks = [ax.plot([i], [total[i]], "o")[0] for i in largest]
+    ax.plot(totals, "o", color="grey", mew=0, ms=6 if len(totals) <= 100 else 2)
+    largest = _largest_clients(totals)
+    marks = []
+    for client in largest:
+        marks += ax.plot([client], [totals[client]], "o")
     if marks:
-        legend(ax, marks, [f"client {i}" for i in largest], "largest first")
+        legend(ax, marks, [f"client {client}" for client in largest], "largest first")
+
     ax.update_datalim([(0, 0)])
     ax.autoscale_view()
-    ax.set(xlabel="client" + _left_out(total, zeros=False), ylabel=f"{noun} norm")
+    ax.set_xlabel("client" + _list_clients("not finite", ~totals.isfinite()))
+    ax.set_ylabel(f"{noun} norm")
     whole_ticks(ax.xaxis)
     return ax
 
 
-def _ranks(values: Tensor) -> Tensor:
+def _thinned(values: Tensor) -> Tensor:
+    """Return at most `_MOST_DOTS` of the values, at evenly spaced ranks."""
     if len(values) <= _MOST_DOTS:
         return values
     ranks = torch.linspace(0, len(values) - 1, _MOST_DOTS, device=values.device)
     return values.sort().values[ranks.round().long()]
 
 
-def _largest(total: Tensor) -> list[int]:
-    order = total.argsort(descending=True, stable=True)
-    return order[total[order].isfinite()][:_MARKED].tolist()
+def _largest_clients(totals: Tensor) -> list[int]:
+    order = totals.argsort(descending=True, stable=True)
+    finite = order[totals[order].isfinite()]
+    return finite[:_MARKED_CLIENTS].tolist()
 
 
-def _left_out(total: Tensor, *, zeros: bool) -> str:
-    """The lines of an axis label that name the clients with no dot."""
-    text = ""
-    for kind, missing in (("not finite", ~total.isfinite()), ("zero", (total == 0) & zeros)):
-        if clients := missing.nonzero()[:, 0].tolist():
-            more = f" and {len(clients) - 5:,} more" * (len(clients) > 5)
-            text += f"\n{kind}: client {', '.join(map(str, clients[:5]))}{more}"
+def _indices(mask: Tensor) -> list[int]:
+    return mask.nonzero().flatten().tolist()
+
+
+def _list_clients(reason: str, missing: Tensor) -> str:
+    """Return a further line for an axis label, which names the clients that have no dot."""
+    clients = _indices(missing)
+    if not clients:
+        return ""
+    text = f"\n{reason}: client {', '.join(map(str, clients[:_LISTED_CLIENTS]))}"
+    if len(clients) > _LISTED_CLIENTS:
+        text += f" and {len(clients) - _LISTED_CLIENTS:,} more"
     return text

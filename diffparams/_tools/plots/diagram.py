@@ -5,23 +5,34 @@ from __future__ import annotations
 import itertools
 import statistics
 from collections.abc import Iterable
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from diffparams._tools.plots.axes import PLAIN, axes
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
-_FONT, _LINE, _PAD, _ACROSS, _DOWN = 9.0, 12.0, 6.0, 32.0, 10.0
+_FONT = 9.0
+_LINE = 12.0
+_PAD = 6.0
+_COLUMN_GAP = 32.0
+_ROW_GAP = 10.0
+_POINTS_PER_INCH = 72
 _CHARACTER = 0.64 * _FONT
 """The width of a character of the monospaced font that comes with matplotlib, hinted."""
 
-Slot = tuple[int, int]
-"""A column and a vertex: the vertex's box, or in a later column the lane that its edges take."""
+Point = tuple[float, float]
+
+
+class Cell(NamedTuple):
+    """A place in a column: the box of a vertex, or a lane by which its edges cross the column."""
+
+    column: int
+    vertex: int
 
 
 class Box(NamedTuple):
-    """Lines of text, of which the first is bold."""
+    """A box with lines of text, of which the first is bold."""
 
     lines: list[str]
     fill: str
@@ -37,69 +48,104 @@ class Box(NamedTuple):
 
 
 def draw(boxes: dict[int, Box], edges: Iterable[tuple[int, int]], ax: Axes | None) -> Axes:
-    """Every edge goes from a lower number to a higher. The last box stands right of the first."""
+    """Draw the boxes, which are keyed by vertex. Each edge goes from a lower vertex to a higher."""
     edges = sorted(edges)
-    column: dict[int, int] = {}
-    for vertex in boxes:
-        least = int(vertex == max(boxes) != min(boxes))
-        column[vertex] = max([least, *(column[a] + 1 for a, b in edges if b == vertex)])
-    routes = [[*((c, a) for c in range(column[a], column[b])), (column[b], b)] for a, b in edges]
-    links = sorted({link for route in routes for link in itertools.pairwise(route)})
-    placed = {(column[vertex], vertex): box for vertex, box in boxes.items()}
+    columns = _assign_columns(list(boxes), edges)
+    links = _links(edges, columns)
+    placed = {Cell(columns[vertex], vertex): box for vertex, box in boxes.items()}
 
-    widths = [
-        max(box.width for (c, _), box in placed.items() if c == number)
-        for number in range(max(column.values()) + 1)
-    ]
-    lefts = [0.0, *itertools.accumulate(width + _ACROSS for width in widths)]
-    y = _heights(placed, links)
-    top = min(y[slot] - _height(placed, slot) / 2 for slot in y) - _PAD
-    bottom = max(y[slot] + _height(placed, slot) / 2 for slot in y) + _PAD
-    ax, scale = _canvas(ax, -_PAD, lefts[-1] - _ACROSS + _PAD, top, bottom)
+    widths = [0.0] * (max(columns.values()) + 1)
+    for cell, box in placed.items():
+        widths[cell.column] = max(widths[cell.column], box.width)
+    lefts = [0.0, *itertools.accumulate(width + _COLUMN_GAP for width in widths)]
+    centres = _vertical_centres(placed, links)
+    top = min(y - _height(placed, cell) / 2 for cell, y in centres.items())
+    bottom = max(y + _height(placed, cell) / 2 for cell, y in centres.items())
+    right = lefts[-1] - _COLUMN_GAP
+    ax, scale = _canvas(ax, left=-_PAD, right=right + _PAD, top=top - _PAD, bottom=bottom + _PAD)
 
-    for slot, box in placed.items():
-        _draw_box(ax, box, lefts[slot[0]], y[slot], widths[slot[0]], scale)
-    for start, end in links:
-        points = [(lefts[start[0]] + widths[start[0]], y[start]), (lefts[end[0]], y[end])]
-        _draw_link(ax, points, 0 if end in placed else widths[end[0]], scale)
+    for cell, box in placed.items():
+        _draw_box(ax, box, lefts[cell.column], centres[cell], widths[cell.column], scale)
+    for source, target in links:
+        start = (lefts[source.column] + widths[source.column], centres[source])
+        end = (lefts[target.column], centres[target])
+        lane = 0.0 if target in placed else widths[target.column]
+        _draw_link(ax, start, end, lane, scale)
     return ax
 
 
-def _height(placed: dict[Slot, Box], slot: Slot) -> float:
-    return placed[slot].height if slot in placed else 0.0
+def _assign_columns(vertices: list[int], edges: list[tuple[int, int]]) -> dict[int, int]:
+    """Put each vertex to the right of its sources, and the last one to the right of the first."""
+    columns: dict[int, int] = {}
+    for vertex in vertices:
+        column = 0
+        if vertex == max(vertices) and len(vertices) > 1:
+            column = 1
+        for source, target in edges:
+            if target == vertex:
+                column = max(column, columns[source] + 1)
+        columns[vertex] = column
+    return columns
 
 
-def _heights(placed: dict[Slot, Box], links: list[tuple[Slot, Slot]]) -> dict[Slot, float]:
-    """Each slot's centre: level with what feeds it, as far as its neighbours leave room."""
-    y: dict[Slot, float] = {}
-    slots = sorted({*placed, *itertools.chain(*links)})
-    for _, members in itertools.groupby(slots, key=lambda slot: slot[0]):
-        wanted = {
-            slot: statistics.mean([y[a] for a, b in links if b == slot] or [*y.values()] or [0.0])
-            for slot in members
-        }
-        floor = -float("inf")
-        for slot in sorted(wanted, key=wanted.__getitem__):
-            half = _height(placed, slot) / 2
-            y[slot] = max(wanted[slot], floor + half)
-            floor = y[slot] + half + _DOWN
-        shift = statistics.mean(y[slot] - wanted[slot] for slot in wanted)
-        y |= {slot: y[slot] - shift for slot in wanted}
-    return y
+def _links(edges: list[tuple[int, int]], columns: dict[int, int]) -> list[tuple[Cell, Cell]]:
+    """Cut the edges into links between neighbouring columns."""
+    links: set[tuple[Cell, Cell]] = set()
+    for source, target in edges:
+        cells = [Cell(column, source) for column in range(columns[source], columns[target])]
+        cells.append(Cell(columns[target], target))
+        links.update(itertools.pairwise(cells))
+    return sorted(links)
+
+
+def _height(placed: dict[Cell, Box], cell: Cell) -> float:
+    if cell in placed:
+        return placed[cell].height
+    return 0.0
+
+
+def _vertical_centres(placed: dict[Cell, Box], links: list[tuple[Cell, Cell]]) -> dict[Cell, float]:
+    """Place each cell level with what feeds it, as far as its neighbours leave room."""
+    centres: dict[Cell, float] = {}
+    cells = sorted({*placed, *itertools.chain(*links)})
+    for _, column in itertools.groupby(cells, key=lambda cell: cell.column):
+        ideal = {}
+        for cell in column:
+            sources = [centres[source] for source, target in links if target == cell]
+            ideal[cell] = statistics.mean(sources or list(centres.values()) or [0.0])
+
+        free_from = -float("inf")
+        for cell in sorted(ideal, key=ideal.__getitem__):
+            half = _height(placed, cell) / 2
+            centres[cell] = max(ideal[cell], free_from + half)
+            free_from = centres[cell] + half + _ROW_GAP
+
+        # Making room has only pushed cells down, so the whole column moves back up.
+        shift = statistics.mean(centres[cell] - ideal[cell] for cell in ideal)
+        for cell in ideal:
+            centres[cell] -= shift
+    return centres
 
 
 def _canvas(
-    ax: Axes | None, left: float, right: float, top: float, bottom: float
+    ax: Axes | None, *, left: float, right: float, top: float, bottom: float
 ) -> tuple[Axes, float]:
-    """Axes for this area, and how far the text must shrink to fit in them."""
-    is_new, width, height = ax is None, right - left, bottom - top
-    ax = axes(ax, width / 72, height / 72)
+    """Return axes that show this area, and the factor by which text must shrink to fit in them."""
+    width = right - left
+    height = bottom - top
+    is_new = ax is None
+    ax = axes(ax, width / _POINTS_PER_INCH, height / _POINTS_PER_INCH)
     if is_new:
         ax.set_position((0, 0, 1, 1))
-    across, down = (pixels * 72 / ax.figure.dpi for pixels in ax.get_window_extent().size)
+
+    pixels = ax.get_window_extent()
+    across = pixels.width * _POINTS_PER_INCH / ax.figure.dpi
+    down = pixels.height * _POINTS_PER_INCH / ax.figure.dpi
     scale = min(1.0, across / width, down / height)
-    x, y = (across / scale - width) / 2, (down / scale - height) / 2
-    ax.set(xlim=(left - x, right + x), ylim=(bottom + y, top - y))
+    margin_x = (across / scale - width) / 2
+    margin_y = (down / scale - height) / 2
+    ax.set_xlim(left - margin_x, right + margin_x)
+    ax.set_ylim(bottom + margin_y, top - margin_y)
     ax.set_axis_off()
     return ax, scale
 
@@ -107,26 +153,38 @@ def _canvas(
 def _draw_box(ax: Axes, box: Box, left: float, centre: float, width: float, scale: float) -> None:
     from matplotlib.patches import FancyBboxPatch
 
-    top, shape = centre - box.height / 2, "round,pad=0,rounding_size=4"
+    top = centre - box.height / 2
+    shape = "round,pad=0,rounding_size=4"
     ax.add_patch(FancyBboxPatch((left, top), width, box.height, shape, fc=box.fill, ec=box.border))
-    font: dict[str, Any] = {"family": "DejaVu Sans Mono", "size": _FONT * scale, "color": "#1a1a1a"}
     for number, line in enumerate(box.lines):
-        y, weight = top + _PAD + _LINE * (number + 0.75), "normal" if number else "bold"
-        ax.text(left + _PAD, y, line, weight=weight, **font, **PLAIN)
+        ax.text(
+            left + _PAD,
+            top + _PAD + _LINE * (number + 0.75),
+            line,
+            weight="bold" if number == 0 else "normal",
+            family="DejaVu Sans Mono",
+            size=_FONT * scale,
+            color="#1a1a1a",
+            **PLAIN,
+        )
 
 
-def _draw_link(ax: Axes, ends: list[tuple[float, float]], lane: float, scale: float) -> None:
-    """A curve that ends in an arrow, or goes on through a lane of this length."""
+def _draw_link(ax: Axes, start: Point, end: Point, lane: float, scale: float) -> None:
+    """Draw a curve that ends in an arrow, or that goes on through a lane of this length."""
     from matplotlib.patches import FancyArrowPatch
     from matplotlib.path import Path
 
-    (x0, y0), (x1, y1) = ends
-    tip, x1 = x1 + lane, x1 - (0 if lane else _PAD)
-    points = [(x0, y0), ((x0 + x1) / 2, y0), ((x0 + x1) / 2, y1), (x1, y1), (tip, y1)]
-    path = Path(points, [Path.MOVETO, *[Path.CURVE4] * 3, Path.LINETO])
-    style = "-" if lane else "-|>"
-    ax.add_patch(
-        FancyArrowPatch(
-            path=path, arrowstyle=style, mutation_scale=10 * scale, ec="grey", fc="none"
-        )
+    x0, y0 = start
+    x1, y1 = end
+    tip = x1 + lane
+    style = "-"
+    if lane == 0:
+        x1 -= _PAD
+        style = "-|>"
+    middle = (x0 + x1) / 2
+    points = [(x0, y0), (middle, y0), (middle, y1), (x1, y1), (tip, y1)]
+    path = Path(points, [Path.MOVETO, Path.CURVE4, Path.CURVE4, Path.CURVE4, Path.LINETO])
+    arrow = FancyArrowPatch(
+        path=path, arrowstyle=style, mutation_scale=10 * scale, ec="grey", fc="none"
     )
+    ax.add_patch(arrow)

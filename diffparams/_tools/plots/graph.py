@@ -3,26 +3,32 @@
 from __future__ import annotations
 
 import collections
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from torch import Tensor
 
-from diffparams._tools.plots import diagram as _diagram
+from diffparams._tools.plots import diagram
 from diffparams._tools.plots.axes import captions
 from diffparams._tools.plots.diagram import Box
 from diffparams._tools.plots.reach import OPAQUE, Item, Status, examine, trainable
+from diffparams._utils.pytrees import PyTree
 from diffparams._utils.tables import counted, shortened
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
-_MOST_NAMES, _ROWS = 32, 4
-_GREEN, _RED, _AMBER = ("#d9f0dc", "#1b7837"), ("#fddbd5", "#b2182b"), ("#feefc3", "#a86a00")
-_GREY, _BLUE = ("#f2f2f2", "#808080"), ("#dbe9f6", "#2166ac")
+_MOST_NAMES = 32
+_ROWS = 4
+# The colours of a box: its fill, and its border.
+_GREEN = ("#d9f0dc", "#1b7837")
+_RED = ("#fddbd5", "#b2182b")
+_AMBER = ("#feefc3", "#a86a00")
+_GREY = ("#f2f2f2", "#808080")
+_BLUE = ("#dbe9f6", "#2166ac")
 _MARKS = {Status.REACHED: "✓", Status.CUT: "✗", Status.CONSTANT: "✗", Status.UNKNOWN: "?"}
 
 
-def graph(loss: Tensor, *, ax: Axes | None = None, **named: Any) -> Axes:
+def graph(loss: Tensor, *, ax: Axes | None = None, **named: PyTree) -> Axes:
     """Draw the autograd graph of `loss`, and whether it reaches each named thing.
 
     A name is green if `loss.backward()` would give all of its tensors a gradient, even one of
@@ -54,44 +60,82 @@ def graph(loss: Tensor, *, ax: Axes | None = None, **named: Any) -> Axes:
             f"plot.graph() takes at most {_MOST_NAMES} names, not {len(named)}. "
             "Pass a module, or a dict of tensors, under one name."
         )
-    cards, folded = examine(loss, {name: trainable(name, value) for name, value in named.items()})
-    others = Box([counted(folded.unnamed, "unnamed tensor")], *_GREY) if folded.unnamed else None
-    end = Box(["loss"], *_BLUE) if loss.requires_grad else Box(["loss", "has no graph"], *_RED)
-    boxes = [*map(_card, cards, cards.values()), others, *map(_ops, folded.boxes), end]
-    return _diagram.draw({i: box for i, box in enumerate(boxes) if box}, folded.edges, ax)
+    tensors = {name: trainable(name, value) for name, value in named.items()}
+    items, folded = examine(loss, tensors)
+
+    # The vertices are numbered as `Folded` says.
+    boxes = {vertex: _name_box(name, items[name]) for vertex, name in enumerate(items)}
+    if folded.unnamed:
+        boxes[len(items)] = Box([counted(folded.unnamed, "unnamed tensor")], *_GREY)
+    for vertex, counts in enumerate(folded.boxes, start=len(items) + 1):
+        boxes[vertex] = _ops_box(counts)
+    boxes[len(items) + 1 + len(folded.boxes)] = _loss_box(loss)
+    return diagram.draw(boxes, folded.edges, ax)
 
 
-def _card(name: str, items: list[Item]) -> Box:
+def _loss_box(loss: Tensor) -> Box:
+    if loss.requires_grad:
+        return Box(["loss"], *_BLUE)
+    return Box(["loss", "has no graph"], *_RED)
+
+
+def _verdict(items: list[Item]) -> tuple[str, tuple[str, str]]:
+    """Return what to say of the tensors under one name, and in which colours."""
     statuses = {item.status for item in items}
-    reached = sum(item.status is Status.REACHED for item in items)
+    reached = [item for item in items if item.status is Status.REACHED]
     if not items:
-        verdict, colours = "nothing to learn", _RED
-    elif reached:
-        partly = reached < len(items)
-        verdict = f"{reached:,} of {len(items):,} reached" if partly else "reached"
-        colours = _AMBER if partly else _GREEN
-    elif Status.UNKNOWN in statuses:
-        verdict, colours = Status.UNKNOWN.value, _AMBER
-    else:
-        verdict, colours = (statuses.pop() if len(statuses) == 1 else Status.CUT).value, _RED
+        return "nothing to learn", _RED
+    if len(reached) == len(items):
+        return Status.REACHED.value, _GREEN
+    if reached:
+        return f"{len(reached):,} of {len(items):,} reached", _AMBER
+    if Status.UNKNOWN in statuses:
+        return Status.UNKNOWN.value, _AMBER
+    if statuses == {Status.CONSTANT}:
+        return Status.CONSTANT.value, _RED
+    return Status.CUT.value, _RED
+
+
+def _name_box(name: str, items: list[Item]) -> Box:
+    verdict, colours = _verdict(items)
     # What is not reached comes first, since a long list is cut short.
     items = sorted(items, key=lambda item: item.status is Status.REACHED)
-    rows = list(map(_row, items, captions([item.path for item in items], 30)))
-    return Box([f"{shortened(name, 24)}: {verdict}", *_clipped(rows)], *colours)
+    labels = captions([item.path for item in items], 30)
+    rows = [_row(item, label) for item, label in zip(items, labels, strict=True)]
+    return Box([f"{shortened(name, 24)}: {verdict}", *_cut_short(rows, "more tensor")], *colours)
 
 
 def _row(item: Item, caption: str) -> str:
-    shape = str(list(item.tensor.shape)) if item.tensor.ndim else "scalar"
-    words = [_MARKS[item.status], caption, shape]
-    return " ".join(filter(None, words)) + ", not a leaf" * (not item.tensor.is_leaf)
+    words = [_MARKS[item.status]]
+    if caption:
+        words.append(caption)
+    if item.tensor.ndim == 0:
+        words.append("scalar")
+    else:
+        words.append(str(list(item.tensor.shape)))
+    row = " ".join(words)
+    if not item.tensor.is_leaf:
+        row += ", not a leaf"
+    return row
 
 
-def _ops(counts: collections.Counter[str]) -> Box:
-    kinds = counts.most_common() if len(counts) > _ROWS + 1 else counts.items()
-    kinds = sorted(kinds, key=lambda kind: kind[0] not in OPAQUE.values())
-    rows = [shortened(name, 20) + f" x{count:,}" * (count > 1) for name, count in kinds]
-    return Box([counted(counts.total(), "op"), *_clipped(rows, "other kind")], *_GREY)
+def _ops_box(counts: collections.Counter[str]) -> Box:
+    """List the ops in their order; or the commonest first, if the list will be cut short."""
+    names = list(counts)
+    if len(names) > _ROWS + 1:
+        names = [name for name, _ in counts.most_common()]
+    names.sort(key=lambda name: name not in OPAQUE.values())
+
+    rows = []
+    for name in names:
+        row = shortened(name, 20)
+        if counts[name] > 1:
+            row += f" x{counts[name]:,}"
+        rows.append(row)
+    return Box([counted(counts.total(), "op"), *_cut_short(rows, "other kind")], *_GREY)
 
 
-def _clipped(rows: list[str], noun: str = "more tensor") -> list[str]:
-    return rows if len(rows) <= _ROWS + 1 else [*rows[:_ROWS], counted(len(rows) - _ROWS, noun)]
+def _cut_short(rows: list[str], noun: str) -> list[str]:
+    if len(rows) <= _ROWS + 1:
+        return rows
+    return [*rows[:_ROWS], counted(len(rows) - _ROWS, noun)]

@@ -12,21 +12,29 @@ import enum
 import graphlib
 import re
 from collections.abc import Iterable, Mapping
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from torch.autograd.graph import get_gradient_edge
+from torch.autograd.graph import Node, get_gradient_edge
 
 from diffparams._model import trees
 from diffparams._tools.plots.axes import paths
 from diffparams._torch import engine, graphs
+from diffparams._utils.pytrees import PyTree
 
-_MOST_COLUMNS, _MOST_BOXES = 3, 9
+_MOST_COLUMNS = 3
+_MOST_BOXES = 9
 OPAQUE = {"diffparams._compile": "compiled code", "diffparams._loops": "a whole loop"}
 """What to call the one op that stands for many, by the package of its Function."""
-Edge = tuple[Any, int]
+Edge = tuple[Node, int]
 """An autograd node, and which of its outputs."""
+Parents = dict[Node, list[Edge]]
+"""For each node of a graph, the edges to its inputs. A node comes after all of its inputs."""
+BoxKey = frozenset[int]
+"""A box of ops, known by the numbers of the names that those ops depend on."""
+Vertex = int | BoxKey
+"""The number of a name, or a box."""
 
 
 class Status(enum.Enum):
@@ -60,38 +68,34 @@ class Folded(NamedTuple):
     edges: set[tuple[int, int]]
 
 
-def trainable(name: str, value: Any) -> list[tuple[str, Tensor]]:
-    """The tensors of `value` with their paths; of a module, those that are meant to be learned."""
+def trainable(name: str, value: PyTree) -> list[tuple[str, Tensor]]:
+    """Return the tensors of `value` with their paths. A module's constants are left out."""
     tensors, tree_spec = trees.split(value, as_models=True)
-    if not tensors and not any(isinstance(leaf, trees.Opened) for leaf in tree_spec.leaves):
+    has_module = any(isinstance(leaf, trees.Opened) for leaf in tree_spec.leaves)
+    if not tensors and not has_module:
         raise TypeError(
             f"plot.graph() got {name}={type(value).__name__}, which holds no tensor. "
             "Name a tensor, a module, a Model, an updater or a pytree of them."
         )
-    wanted = tree_spec.in_group("params", outside=True)
-    found = zip(paths(tree_spec), tensors, wanted, strict=True)
-    return [(path, t) for path, t, want in found if want or t.requires_grad]
+    flags = tree_spec.in_group("params", outside=True)
+    return [
+        (path, tensor)
+        for path, tensor, is_trainable in zip(paths(tree_spec), tensors, flags, strict=True)
+        if is_trainable or tensor.requires_grad
+    ]
 
 
 def examine(
     loss: Tensor, named: Mapping[str, list[tuple[str, Tensor]]]
 ) -> tuple[dict[str, list[Item]], Folded]:
-    """The status of each named tensor, and the folded graph."""
-    parents = {node: _parents(node) for node in graphs.nodes([loss])}
-    if loss.requires_grad:
-        parents.setdefault(_edge(loss)[0], [])
-    order = list(
-        graphlib.TopologicalSorter(
-            {n: [p for p, _ in e] for n, e in parents.items()}
-        ).static_order()
-    )
-    tensors = [tensor for items in named.values() for _, tensor in items]
-    statuses = iter(_statuses(loss, tensors, parents, order))
-    cards = {
-        name: [Item(path, tensor, next(statuses)) for path, tensor in items]
-        for name, items in named.items()
-    }
-    return cards, _fold(loss, list(cards.values()), parents, order)
+    """Return the status of each named tensor, and the folded graph."""
+    parents = _parents(loss)
+    tensors = [tensor for pairs in named.values() for _, tensor in pairs]
+    statuses = iter(_statuses(loss, tensors, parents))
+    items = {}
+    for name, pairs in named.items():
+        items[name] = [Item(path, tensor, next(statuses)) for path, tensor in pairs]
+    return items, _fold(loss, list(items.values()), parents)
 
 
 def _edge(tensor: Tensor) -> Edge:
@@ -99,35 +103,60 @@ def _edge(tensor: Tensor) -> Edge:
     return edge.node, edge.output_nr
 
 
-def _parents(node: Any) -> list[Edge]:
-    return [edge for edge in node.next_functions if edge[0] is not None]
+def _parents(loss: Tensor) -> Parents:
+    parents: Parents = {}
+    for node in graphs.nodes([loss]):
+        edges = node.next_functions
+        parents[node] = [(parent, output) for parent, output in edges if parent is not None]
+    for node, _ in _root_edges(loss):
+        parents.setdefault(node, [])
+
+    inputs = {node: [parent for parent, _ in edges] for node, edges in parents.items()}
+    return {node: parents[node] for node in graphlib.TopologicalSorter(inputs).static_order()}
 
 
-def _statuses(
-    loss: Tensor, tensors: list[Tensor], parents: dict[Any, list[Edge]], order: list[Any]
-) -> list[Status]:
-    """An edge from a custom Function, such as compiled code, does not say that it is used."""
-    start = {_edge(loss)} if loss.requires_grad else set()
-    linked, certain = start.union(*parents.values()), set(start)
-    sure_nodes = {node for node, _ in start}
-    for node in reversed(order):
-        if node in sure_nodes and engine.custom_function_of(node) is None:
-            certain.update(parents[node])
-            sure_nodes.update(parent for parent, _ in parents[node])
+def _root_edges(loss: Tensor) -> list[Edge]:
+    if loss.requires_grad:
+        return [_edge(loss)]
+    return []
+
+
+def _certain_edges(loss: Tensor, parents: Parents) -> set[Edge]:
+    """Return the edges that a gradient is sure to take.
+
+    An edge from a custom Function, such as compiled code, does not say that it is used.
+    """
+    edges = set(_root_edges(loss))
+    reached_nodes = {node for node, _ in edges}
+    for node in reversed(parents):
+        if node in reached_nodes and engine.custom_function_of(node) is None:
+            edges.update(parents[node])
+            reached_nodes.update(parent for parent, _ in parents[node])
+    return edges
+
+
+def _statuses(loss: Tensor, tensors: list[Tensor], parents: Parents) -> list[Status]:
+    """Read each tensor's status from the graph, and ask autograd where that leaves a doubt."""
+    linked = set(_root_edges(loss)).union(*parents.values())
+    certain = _certain_edges(loss, parents)
+    statuses = [Status.CUT] * len(tensors)
+    doubtful = []
+    for index, tensor in enumerate(tensors):
+        if not tensor.requires_grad:
+            statuses[index] = Status.CONSTANT
+        elif _edge(tensor) in certain:
+            statuses[index] = Status.REACHED
+        elif _edge(tensor) in linked:
+            doubtful.append(index)
+
+    answers = _ask_autograd(loss, [tensors[index] for index in doubtful])
+    for index, status in zip(doubtful, answers, strict=True):
+        statuses[index] = status
 
     # A reentrant checkpoint reaches its module's parameters with no edge to them.
-    hidden = any(_op_name(node) == "CheckpointFunction" for node in order)
-    edges = [_edge(t) if t.requires_grad else None for t in tensors]
-    doubtful = [i for i, edge in enumerate(edges) if edge in linked and edge not in certain]
-    asked = dict(zip(doubtful, _ask_autograd(loss, [tensors[i] for i in doubtful]), strict=True))
-
-    def status(index: int) -> Status:
-        if edges[index] is None:
-            return Status.CONSTANT
-        found = Status.REACHED if edges[index] in certain else asked.get(index, Status.CUT)
-        return Status.UNKNOWN if hidden and found is Status.CUT else found
-
-    return [status(index) for index in range(len(tensors))]
+    if any(_op_name(node) == "CheckpointFunction" for node in parents):
+        return [Status.UNKNOWN if status is Status.CUT else status for status in statuses]
+    return statuses
 
 
 def _ask_autograd(loss: Tensor, tensors: list[Tensor]) -> list[Status]:
@@ -144,59 +173,95 @@ def _ask_autograd(loss: Tensor, tensors: list[Tensor]) -> list[Status]:
     return [Status.CUT if grad is None else Status.REACHED for grad in grads]
 
 
-def _fold(
-    loss: Tensor, cards: list[list[Item]], parents: dict[Any, list[Edge]], order: list[Any]
-) -> Folded:
-    owners: dict[Edge, list[int]] = collections.defaultdict(list)
-    for number, items in enumerate(cards):
+def _name_numbers(names: list[list[Item]]) -> dict[Edge, list[int]]:
+    """Map the edge of each named tensor to the numbers of the names under which it is reached."""
+    numbers: dict[Edge, list[int]] = {}
+    for number, items in enumerate(names):
         for item in items:
-            if item.status is not Status.CONSTANT:
-                cut = item.status is Status.CUT
-                owners[_edge(item.tensor)] += [] if cut else [number]
-    unnamed = [n for n in order if hasattr(n, "variable") and (n, 0) not in owners]
-    owners |= {(node, 0): [len(cards)] for node in unnamed}
-
-    # A vertex is a name's number, or for a box the set of such numbers that its ops depend on.
-    box_of: dict[Any, frozenset[int]] = {}
-    links: dict[Any, set[Any]] = collections.defaultdict(set)
-    ops: dict[frozenset[int], collections.Counter[str]] = {}
-
-    def sources(edges: Iterable[Edge]) -> set[Any]:
-        found: set[Any] = set()
-        for edge in edges:
-            found.update(owners.get(edge, ()), [box_of[edge[0]]] if edge[0] in box_of else ())
-        return found
-
-    for node in order:
-        if inputs := sources(parents[node]):
-            box = box_of[node] = frozenset().union(*({s} if type(s) is int else s for s in inputs))
-            links[box] |= inputs - {box}
-            ops.setdefault(box, collections.Counter())[_op_name(node)] += 1
-
-    number_of = _numbered(sorted(ops, key=len), links, first=len(cards) + 1)
-    boxes: list[collections.Counter[str]] = [collections.Counter() for _ in set(number_of.values())]
-    for box, counts in ops.items():
-        boxes[number_of[box] - len(cards) - 1].update(counts)
-    edges = {(number_of.get(s, s), number_of[box]) for box in ops for s in links[box]}
-    last = sources([_edge(loss)] if loss.requires_grad else [])
-    edges |= {(number_of.get(s, s), len(cards) + 1 + len(boxes)) for s in last}
-    return Folded(len(unnamed), boxes, {(a, b) for a, b in edges if a != b})
+            if item.status is Status.CONSTANT:
+                continue
+            entry = numbers.setdefault(_edge(item.tensor), [])
+            if item.status is not Status.CUT:
+                entry.append(number)
+    return numbers
 
 
-def _numbered(boxes: list[Any], links: dict[Any, set[Any]], *, first: int) -> dict[Any, int]:
-    """A number for each box. Where they are too many, the deepest share the last."""
-    depth: dict[Any, int] = {}
+def _fold(loss: Tensor, names: list[list[Item]], parents: Parents) -> Folded:
+    """Put the ops that depend on the same names into one box."""
+    name_numbers = _name_numbers(names)
+    leaves = [node for node in parents if hasattr(node, "variable")]
+    unnamed = [node for node in leaves if (node, 0) not in name_numbers]
+    for node in unnamed:
+        name_numbers[node, 0] = [len(names)]
+
+    box_of: dict[Node, BoxKey] = {}
+
+    def vertices_of(edges: Iterable[Edge]) -> set[Vertex]:
+        vertices: set[Vertex] = set()
+        for node, output in edges:
+            vertices.update(name_numbers.get((node, output), ()))
+            if node in box_of:
+                vertices.add(box_of[node])
+        return vertices
+
+    sources: dict[BoxKey, set[Vertex]] = collections.defaultdict(set)
+    op_counts: dict[BoxKey, collections.Counter[str]] = collections.defaultdict(collections.Counter)
+    for node, edges in parents.items():
+        inputs = vertices_of(edges)
+        if inputs:
+            box = _box_key(inputs)
+            box_of[node] = box
+            sources[box] |= inputs - {box}
+            op_counts[box][_op_name(node)] += 1
+
+    first_box = len(names) + 1
+    numbers = _number_vertices(sources, first_box)
+    box_count = len({numbers[box] for box in sources})
+    boxes = [collections.Counter[str]() for _ in range(box_count)]
+    for box, counts in op_counts.items():
+        boxes[numbers[box] - first_box].update(counts)
+
+    links = {(numbers[source], numbers[box]) for box in sources for source in sources[box]}
+    for source in vertices_of(_root_edges(loss)):
+        links.add((numbers[source], first_box + box_count))
+    links = {(source, target) for source, target in links if source != target}
+    return Folded(unnamed=len(unnamed), boxes=boxes, edges=links)
+
+
+def _box_key(inputs: set[Vertex]) -> BoxKey:
+    numbers: set[int] = set()
+    for vertex in inputs:
+        if isinstance(vertex, int):
+            numbers.add(vertex)
+        else:
+            numbers.update(vertex)
+    return frozenset(numbers)
+
+
+def _number_vertices(sources: dict[BoxKey, set[Vertex]], first_box: int) -> dict[Vertex, int]:
+    """Give each vertex a number. If the boxes are too many, the deepest share the last one."""
+    boxes = sorted(sources, key=len)
+    depths: dict[Vertex, int] = {}
     for box in boxes:
-        depth[box] = 1 + max(depth.get(source, 0) for source in links[box])
-    limit = _MOST_COLUMNS
-    while len(kept := [box for box in boxes if depth[box] < limit]) >= _MOST_BOXES:
-        limit -= 1
-    own = {box: first + index for index, box in enumerate(kept)}
-    return {box: own.get(box, first + len(kept)) for box in boxes}
+        depths[box] = 1 + max(depths.get(source, 0) for source in sources[box])
+
+    for depth_limit in range(_MOST_COLUMNS, 0, -1):
+        separate = [box for box in boxes if depths[box] < depth_limit]
+        if len(separate) < _MOST_BOXES:
+            break
+
+    numbers: dict[Vertex, int] = {number: number for number in range(first_box)}
+    for box in boxes:
+        numbers[box] = first_box + len(separate)
+    for number, box in enumerate(separate, start=first_box):
+        numbers[box] = number
+    return numbers
 
 
-def _op_name(node: Any) -> str:
-    name = re.sub(r"Backward\d*$", "", node.name().rpartition("::")[2])
+def _op_name(node: Node) -> str:
     function = engine.custom_function_of(node)
-    package = getattr(function, "__module__", "").rpartition(".")[0]
-    return OPAQUE.get(package, name)
+    module = getattr(function, "__module__", "")
+    for package, name in OPAQUE.items():
+        if module.startswith(package):
+            return name
+    return re.sub(r"Backward\d*$", "", node.name().rpartition("::")[2])

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
@@ -23,11 +23,14 @@ from diffparams._utils.tables import counted, row_norms
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
+    from matplotlib.lines import Line2D
+
+    from diffparams._utils.pytrees import PyTree
 
 _MOST_LINES = 8
 
 
-def rollout(grads: Any, *, ax: Axes | None = None) -> Axes:
+def rollout(grads: PyTree, *, ax: Axes | None = None) -> Axes:
     """Draw the gradient's norm at each step of a rollout, on a log scale.
 
     Each tensor gets a line; of more than eight, the seven largest do, and the others share one.
@@ -45,26 +48,26 @@ def rollout(grads: Any, *, ax: Axes | None = None) -> Axes:
         >>> ys, grads = dp.step_grads(lambda y, _: (y**2, y**2), torch.tensor(1.0), length=100)
         >>> ax = dp.plot.rollout(grads)
     """
-    is_tap = isinstance(grads, list | tuple) and grads and all(isinstance(c, Call) for c in grads)
-    series = [("", _tap_norms(grads))] if is_tap else _fewer(_tree_norms(grads))
+    if _is_tap(grads):
+        series = [("", _tap_norms(grads))]
+    else:
+        series = _merge_smallest(_tree_norms(grads))
     table = torch.stack([norms for _, norms in series])
     shown = table.isfinite() & (table > 0)
 
     ax = axes(ax, 6.4, 3.2)
-    # A line shows nothing of a step whose neighbours are left out.
+    # A line alone shows nothing of a step whose neighbours are left out.
     marker = "." if table.shape[1] <= 50 or not shown.all() else ""
-    lines = [ax.plot(row, marker=marker, ms=4)[0] for row in torch.where(shown, table, math.nan)]
-    entries = [(line, name) for line, (name, _) in zip(lines, series, strict=True) if name]
-    for name, missing, height, style in (
-        ("zero", table == 0, 0.02, "C7v"),
-        ("not finite", ~table.isfinite(), 0.98, "rx"),
-    ):
-        if steps := missing.any(0).nonzero()[:, 0].tolist():
-            edge = ax.get_xaxis_transform()
-            (marks,) = ax.plot(steps, [height] * len(steps), style, ms=4, transform=edge)
-            entries.append((marks, f"{name}, first at step {steps[0]}"))
-    if entries:
-        legend(ax, [handle for handle, _ in entries], [name for _, name in entries])
+    labels: dict[Line2D, str] = {}
+    for (name, _), row in zip(series, torch.where(shown, table, math.nan), strict=True):
+        (line,) = ax.plot(row, marker=marker, ms=4)
+        if name:
+            labels[line] = name
+    labels |= _mark_steps(ax, "zero", table == 0, height=0.02, style="C7v")
+    labels |= _mark_steps(ax, "not finite", ~table.isfinite(), height=0.98, style="rx")
+
+    if labels:
+        legend(ax, list(labels), list(labels.values()))
     if not shown.any():
         ax.set_ylim(0.1, 10)
     ax.set(xlabel="step", ylabel="gradient norm", yscale="log")
@@ -73,7 +76,25 @@ def rollout(grads: Any, *, ax: Axes | None = None) -> Axes:
     return ax
 
 
-def _tree_norms(grads: Any) -> list[tuple[str, Tensor]]:
+def _is_tap(grads: PyTree) -> bool:
+    if not isinstance(grads, list | tuple) or not grads:
+        return False
+    return all(isinstance(call, Call) for call in grads)
+
+
+def _mark_steps(
+    ax: Axes, reason: str, missing: Tensor, *, height: float, style: str
+) -> dict[Line2D, str]:
+    """Mark the steps at which any line is `missing`, and return the marks' legend entry."""
+    steps = missing.any(0).nonzero().flatten().tolist()
+    if not steps:
+        return {}
+    heights = [height] * len(steps)
+    (marks,) = ax.plot(steps, heights, style, ms=4, transform=ax.get_xaxis_transform())
+    return {marks: f"{reason}, first at step {steps[0]}"}
+
+
+def _tree_norms(grads: PyTree) -> list[tuple[str, Tensor]]:
     tensors, tree_spec = trees.split(grads)
     if not tensors:
         raise TypeError(f"plot.rollout() found no tensor in its {type(grads).__name__}.")
@@ -98,9 +119,12 @@ def _tap_norms(calls: list[Call]) -> Tensor:
     return norms
 
 
-def _fewer(series: list[tuple[str, Tensor]]) -> list[tuple[str, Tensor]]:
+def _merge_smallest(series: list[tuple[str, Tensor]]) -> list[tuple[str, Tensor]]:
+    """Return at most `_MOST_LINES` named series, of which the last joins the smallest ones."""
     if len(series) <= _MOST_LINES:
         return series
     ranked = sorted(series, key=lambda item: -item[1].nan_to_num(math.inf).max().item())
-    rest = torch.stack([norms for _, norms in ranked[_MOST_LINES - 1 :]], dim=1)
-    return [*ranked[: _MOST_LINES - 1], (counted(rest.shape[1], "other"), row_norms(rest))]
+    largest = ranked[: _MOST_LINES - 1]
+    others = [norms for _, norms in ranked[_MOST_LINES - 1 :]]
+    joint_norms = row_norms(torch.stack(others, dim=1))
+    return [*largest, (counted(len(others), "other"), joint_norms)]
