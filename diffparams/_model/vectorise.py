@@ -36,7 +36,7 @@ def vmapped(fn: Callable[..., Any], inputs: Any, *shared: Any) -> Any:
         raise
     except Exception as error:
         scope.raise_interruption(error)
-        raise scope.Unvectorisable(str(error)) from error
+        raise scope.Unsupported(error) from error
     return shapes[0].fill(outputs)
 
 
@@ -76,8 +76,9 @@ class Attempt:
             return
         if required:
             raise RuntimeError(
-                f"vmap=True, but {fallback_reason.file}:{fallback_reason.line} cannot be vectorised: "
-                f"{fallback_reason.reason} Leave vmap out, or pass vmap=False to loop with no warning."
+                f"vmap=True, but {fallback_reason.file}:{fallback_reason.line} cannot be "
+                f"vectorised: {fallback_reason.text} Leave vmap out, or pass vmap=False to loop "
+                "with no warning."
             )
         if fallback_reason.accelerator is None:
             self._call.note(fallback_reason, "in a loop over the clients")
