@@ -91,6 +91,8 @@ def find(
     tree_spec: TreeSpec,
     name: str,
     is_wanted: Callable[[], bool] | None = None,
+    *,
+    trace: bool = True,
 ) -> BoundProgram | None:
     """The program for `fn(*skeleton.fill(tensors))`.
 
@@ -116,6 +118,8 @@ def find(
         if state.facts == entry.facts:
             break
     else:
+        if not trace:
+            return None
         if is_wanted and not is_wanted():
             declined = _Entry(reads := Reads(), reads.fingerprint(roots).facts, None, [])
             variants[_MAX_VARIANTS - 1 :] = [declined]

@@ -10,6 +10,7 @@ from diffparams._compile import backends, cache
 from diffparams._compile.accelerator import CPU_LOOP
 from diffparams._model.trees import TreeSpec
 from diffparams._utils import scope
+from diffparams._utils.fallbacks import Unsupported
 from diffparams._utils.pytrees import PyTree
 
 
@@ -28,7 +29,7 @@ def run(
     *,
     stacked: int,
     name: str,
-    is_wanted: Callable[[], bool] | None = None,
+    trace: bool = True,
 ) -> PyTree | None:
     """Return `fn(*tree_spec.fill(tensors))`, or None if a native loop cannot compute it.
 
@@ -36,16 +37,23 @@ def run(
         stacked: How many of the first `tensors` have the client axis. `fn` is traced with that
             axis cut to length one, and each tensor that it returns must have such an axis too.
         name: What messages call the user's part of `fn`.
-        is_wanted: Is asked before `fn` is traced. A refusal is remembered as a trace is.
+        trace: Whether to trace `fn` if it has no program yet.
+
+    Raises:
+        Unsupported: If a kernel fails, as on a bad label. The uncompiled run then raises the error
+            in torch's words, or has its own way to go on.
     """
     native = CPU_LOOP.get()
     if native is None:
         return None
     firsts = [tensor[:1] for tensor in tensors[:stacked]]
-    bound = cache.find(fn, firsts + tensors[stacked:], tree_spec, name, is_wanted or _always)
+    bound = cache.find(fn, firsts + tensors[stacked:], tree_spec, name, _always, trace=trace)
     if bound is None:
         return None
-    return native.for_each(bound, tensors, firsts)
+    try:
+        return native.for_each(bound, tensors, firsts)
+    except (RuntimeError, IndexError, MemoryError) as error:
+        raise Unsupported(error) from error
 
 
 def _always() -> bool:
