@@ -12,10 +12,10 @@ from diffparams._compile.function import compile
 from diffparams._curvature.curvature import Curvature, curvature
 from diffparams._curvature.kfac import KFAC
 from diffparams._loops.adapt import adapt
-from diffparams._loops.inner import Adapted
 from diffparams._loops.pes import PES
 from diffparams._loops.smoothness import smoothness
 from diffparams._loops.step_grads import iter_step_grads, step_grads
+from diffparams._loops.training import Adapted
 from diffparams._loops.unroll_verb import unroll
 from diffparams._map.clients import clients
 from diffparams._map.picking import put, take

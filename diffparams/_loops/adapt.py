@@ -2,25 +2,21 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import torch
 from torch import Tensor, nn
 
 from diffparams._compile.background import Compile
-from diffparams._loops import inner
 from diffparams._loops.checkpoint import Checkpoint
-from diffparams._loops.inner import Adapted, Learner, Schedule
-from diffparams._loops.loop import Method
-from diffparams._loops.unroll import DEFAULT_METHOD
-from diffparams._map.executor import Chunk, Route
+from diffparams._loops.method import DEFAULT_METHOD, Method
+from diffparams._loops.training import Adapted, InnerLoop, TrainInputs, initial_state, train
 from diffparams._model import trees
 from diffparams._model.batches import checks
-from diffparams._model.batches.steps import read
+from diffparams._model.batches.steps import Unread, read
 from diffparams._model.gradient import Loss, Objective
 from diffparams._model.model import Model, check_single, functional
 from diffparams._model.verb import verb
 from diffparams._utils import scope
+from diffparams._utils.pytrees import PyTree
 from diffparams.updaters._base import Updater
 
 
@@ -29,11 +25,11 @@ def adapt(
     loss: Loss,
     model: Model | nn.Module,
     updater: Updater,
-    batch: Any,
+    batch: PyTree,
     *,
-    args: tuple[Any, ...] = (),
+    args: tuple[PyTree, ...] = (),
     steps: int | None = None,
-    state: Any = None,
+    state: PyTree = None,
     first_order: bool = False,
     proximal: float | Tensor = 0.0,
     method: Method = DEFAULT_METHOD,
@@ -80,26 +76,52 @@ def adapt(
         >>> adapted.losses.tolist(), net.weight.grad
         ([0.5, 0.125], tensor([[0.2500]]))
     """
-    model, objective = functional(model), Objective(loss, checks.check_args(args), has_aux)
-    checks.check_loss(loss, model)
-    checks.check_flags(compile=compile, progress=progress)
-    learner = Learner(objective, updater, first_order, proximal)
-    inner.check(learner, schedule := Schedule(steps, method, progress))
-    check_single(model, "adapt()")
-    batch = read(batch)
-    checks.check_devices(model=model, updater=updater, batch=batch, args=args, state=state)
-    route, chunk = Route(False, compile_steps=bool(compile)), Chunk(model, batch, (), None)
-    # Checkpoint holds the first state until its backward pass has ended.
-    writable = not isinstance(method, Checkpoint) or state is not None
-    with scope.Scope(trains=True):
-        carry = inner.start(learner, model, state, writable=writable)
-        carry, found = inner.train(learner, schedule, route, chunk, carry)
-    state = carry.state if writable else trees.map_tensors(_written_out, carry.state)
-    return Adapted(carry.apart(model).model(model), state, found.losses, found.aux)
-
-
-def _written_out(tensor: Tensor) -> Tensor:
-    """The state of a parameter that took no step is still the first."""
-    return (
-        tensor.contiguous() if tensor.layout == torch.strided and 0 in tensor.stride() else tensor
+    model = functional(model)
+    inner_loop = InnerLoop(
+        objective=Objective(loss=loss, args=checks.check_args(args), has_aux=has_aux),
+        updater=updater,
+        steps=steps,
+        first_order=first_order,
+        proximal=proximal,
+        method=method,
+        compile=checks.check_compile(compile),
+        progress=progress,
     )
+    checks.check_loss(loss, model)
+    checks.check_flags(progress=progress)
+    inner_loop.check()
+    check_single(model, "adapt()")
+    batch = _read_batches(batch)
+    checks.check_devices(model=model, updater=updater, batch=batch, args=args, state=state)
+
+    inputs = TrainInputs(model=model, batch=batch)
+    # Checkpoint holds the first state until its backward pass has ended.
+    expand_zeros = isinstance(method, Checkpoint) and state is None
+    with scope.Scope(trains=True):
+        start = initial_state(inner_loop, inputs, state, expand_zeros=expand_zeros)
+        end, outputs = train(inner_loop, inputs, start)
+
+    state = end.updater_state
+    if expand_zeros:
+        # The state of a parameter that took no step is still the first one.
+        state = trees.map_tensors(_writable, state)
+    trained = end.unshared(model).to_model(model)
+    return Adapted(model=trained, state=state, losses=outputs.losses, aux=outputs.aux)
+
+
+def _read_batches(batch: PyTree) -> PyTree:
+    """Read a loader that was passed in `steps()`, and refuse one that has no batch."""
+    batches = read(batch)
+    if isinstance(batch, Unread) and batch.length is None and len(batches) == 0:
+        raise ValueError(
+            f"The {type(batch.source).__name__} in steps() gave no batch, so adapt() would take "
+            "no step. With drop_last=True, it needs at least batch_size examples. To take no "
+            "step on purpose, pass steps(source, length=0)."
+        )
+    return batches
+
+
+def _writable(tensor: Tensor) -> Tensor:
+    if tensor.layout == torch.strided and 0 in tensor.stride():
+        return tensor.contiguous()
+    return tensor

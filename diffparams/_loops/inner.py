@@ -14,6 +14,7 @@ from torch import Tensor
 from diffparams._clients.gradients import Outputs
 from diffparams._loops import in_place, unroll
 from diffparams._loops.loop import Loop, Method, like_first
+from diffparams._loops.training import Adapted as Adapted
 from diffparams._map import memory, ranks
 from diffparams._map.executor import Chunk, Route
 from diffparams._map.job import Job
@@ -31,27 +32,9 @@ from diffparams._model.worker import Worker
 from diffparams._torch.overrides import overriding
 from diffparams._utils import copies, scope
 from diffparams._utils.accelerators import BARE_STEPS
-from diffparams._utils.pytrees import record
 from diffparams.updaters._base import Updater, check_like_params, remark_if_coarse
 from diffparams.updaters._clip import is_ours
 from diffparams.updaters._rule import is_on
-
-
-@record
-class Adapted:
-    """A model after its inner steps. From `maml`, every field has the tasks along axis 0.
-
-    Attributes:
-        model: The Model with the new parameters and buffers.
-        state: The updater's state, to continue from.
-        losses: Shape `[steps]`: each step's loss before its update, with any proximal term.
-        aux: From `adapt` with `has_aux=True`, the loss's second outputs, stacked over the steps.
-    """
-
-    model: Model
-    state: Any
-    losses: Tensor
-    aux: Any = None
 
 
 class Learner(NamedTuple):

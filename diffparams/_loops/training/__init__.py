@@ -1,0 +1,29 @@
+"""The inner loop that the verbs share: a gradient, then an update, for one model or a stack.
+
+Make a state with `initial_state` or `initial_states`, and pass it to `train`.
+"""
+
+from diffparams._loops.training.in_place import can_use_factors
+from diffparams._loops.training.records import (
+    Adapted,
+    InnerLoop,
+    StepOutputs,
+    TrainInputs,
+    TrainState,
+)
+from diffparams._loops.training.run import count_inner_steps, last_step, train
+from diffparams._loops.training.start import initial_state, initial_states
+
+__all__ = [
+    "Adapted",
+    "InnerLoop",
+    "StepOutputs",
+    "TrainInputs",
+    "TrainState",
+    "can_use_factors",
+    "count_inner_steps",
+    "initial_state",
+    "initial_states",
+    "last_step",
+    "train",
+]

@@ -1,0 +1,154 @@
+"""The settings, inputs and results of an inner loop. All of them are pytrees."""
+
+from __future__ import annotations
+
+import numbers
+from typing import NamedTuple, cast
+
+import torch
+from torch import Tensor
+
+from diffparams._loops.method import DEFAULT_METHOD, Method, check_method
+from diffparams._map import memory
+from diffparams._model import binding, sharing
+from diffparams._model.batches import checks
+from diffparams._model.gradient import Objective
+from diffparams._model.model import Model, parts, tensors_of, with_tensors
+from diffparams._model.taps.probe import Records
+from diffparams._utils.pytrees import PyTree, record
+from diffparams.updaters._base import Updater
+
+_STEPS_THAT_SURELY_FIT = 10**6
+
+
+@record
+class Adapted:
+    """A model after its inner steps. From `maml`, every field has the tasks along axis 0.
+
+    Attributes:
+        model: The Model with the new parameters and buffers.
+        state: The updater's state, to continue from.
+        losses: Shape `[steps]`: each step's loss before its update, with any proximal term.
+        aux: From `adapt` with `has_aux=True`, the loss's second outputs, stacked over the steps.
+    """
+
+    model: Model
+    state: PyTree
+    losses: Tensor
+    aux: PyTree = None
+
+
+class InnerLoop(NamedTuple):
+    """The settings of the inner loop, which all clients or tasks share.
+
+    Attributes:
+        objective: The loss and its shared arguments.
+        updater: Makes new parameters from gradients.
+        steps: The number of steps, or None if the batch decides it.
+        first_order: Whether the inner gradients count as constants.
+        proximal: The weight of the squared distance from the initial parameters.
+        method: How the loop is differentiated.
+        compile: Whether the step is compiled.
+        progress: Whether each sweep shows a progress bar.
+    """
+
+    objective: Objective
+    updater: Updater
+    steps: int | None = None
+    first_order: bool = False
+    proximal: float | Tensor = 0.0
+    method: Method = DEFAULT_METHOD
+    compile: bool = False
+    progress: bool = False
+
+    def check(self) -> None:
+        """Raise if the user has passed a bad value for one of the settings."""
+        _check_updater(self.updater)
+        _check_proximal(self.proximal)
+        check_method(self.method)
+        checks.check_count(self.steps, "steps", least=0)
+        checks.check_flags(first_order=self.first_order)
+        if self.steps is not None and self.steps > _STEPS_THAT_SURELY_FIT:
+            # Each step leaves its loss, of four bytes.
+            memory.check_room(4 * self.steps, torch.device("cpu"), f"{self.steps:,} steps")
+
+    def with_updater(self, updater: Model | None) -> InnerLoop:
+        """Return the settings with one client's member of a stack of updaters, if there is one."""
+        if updater is None:
+            return self
+        module = binding.private_copy(*parts(updater))
+        return self._replace(updater=cast(Updater, module))
+
+
+class TrainInputs(NamedTuple):
+    """What one client trains with. For several clients together, each field is stacked.
+
+    Attributes:
+        model: The initial model. Its tensors may be shared by all clients.
+        batch: One batch for all steps, or `per_step(...)`, or steps that have been read.
+        client_args: The inputs of the loss that follow the shared ones.
+        updater: The client's updater, where each client has a different one.
+    """
+
+    model: Model
+    batch: PyTree
+    client_args: tuple[PyTree, ...] = ()
+    updater: Model | None = None
+
+
+class TrainState(NamedTuple):
+    """What a training step changes, and so the carry of the inner loop."""
+
+    params: list[Tensor]
+    buffers: list[Tensor]
+    updater_state: PyTree
+
+    def to_model(self, initial: Model) -> Model:
+        """Return the model `initial` with these parameters and buffers."""
+        return with_tensors(initial, params=self.params, buffers=self.buffers)
+
+    def unshared(self, initial: Model) -> TrainState:
+        """Copy the tensors of `initial` that no step has replaced, which may be the module's."""
+        originals = tensors_of(initial)
+        return TrainState(
+            params=sharing.apart(self.params, originals),
+            buffers=sharing.apart(self.buffers, originals),
+            updater_state=self.updater_state,
+        )
+
+
+class StepOutputs(NamedTuple):
+    """What the loss gave in one step, before the update. From `train`, it has a time axis."""
+
+    losses: Tensor
+    aux: PyTree
+    taps: Records
+
+
+def _check_proximal(proximal: object) -> None:
+    if isinstance(proximal, Tensor):
+        is_valid = proximal.ndim == 0
+    else:
+        is_valid = isinstance(proximal, (float, numbers.Real)) and float(proximal) >= 0
+    if not is_valid:
+        raise ValueError(f"proximal must be a number >= 0 or a 0-d tensor, not {proximal!r}.")
+
+
+def _check_updater(updater: object) -> None:
+    if isinstance(updater, Updater):
+        return
+    name = type(updater).__name__
+    if isinstance(updater, torch.optim.Optimizer):
+        mistake = (
+            f"a torch.optim optimiser ({name}). "
+            "Convert it: updater, state = updaters.from_torch(optimizer, module)."
+        )
+    elif isinstance(updater, tuple):
+        mistake = "a tuple. from_torch() returns (updater, state): pass the second as state=."
+    elif isinstance(updater, type):
+        mistake = f"the class {updater.__name__}."
+    elif callable(updater):
+        mistake = f"{name}. Put a network in a subclass that defines update()."
+    else:
+        mistake = f"{name}."
+    raise TypeError(f"updater must be an Updater, such as updaters.SGD(0.1), not {mistake}")

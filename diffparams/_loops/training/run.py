@@ -1,0 +1,114 @@
+"""Run the steps of an inner loop."""
+
+from __future__ import annotations
+
+from diffparams._loops import unroll
+from diffparams._loops.loop import Loop
+from diffparams._loops.training.records import InnerLoop, StepOutputs, TrainInputs, TrainState
+from diffparams._loops.training.step import training_step, vmapped_training_step
+from diffparams._model import trees
+from diffparams._model.batches import checks
+from diffparams._model.batches.micro_batches import has_pieces
+from diffparams._model.batches.mistakes import explaining_lists
+from diffparams._model.batches.per_step import PerStep
+from diffparams._model.batches.steps import Called, Listed, count_steps
+from diffparams._model.taps.probe import Records
+from diffparams._utils.pytrees import PyTree
+
+
+def train(
+    inner_loop: InnerLoop,
+    inputs: TrainInputs,
+    state: TrainState,
+    *,
+    vectorised: bool = False,
+    factored: bool = False,
+    overwrite: bool = False,
+) -> tuple[TrainState, StepOutputs]:
+    """Return the state after all steps, and the steps' outputs along a time axis.
+
+    Args:
+        vectorised: Whether `inputs` and `state` are stacks, so that time is axis 1 of the outputs.
+            `vmap` then runs inside each step, so the method and the compiler see plain tensors.
+        factored: Whether the gradients of a stack may stay factored; see `can_use_factors`.
+        overwrite: Whether steps that keep no graph may write to the tensors of `state`.
+    """
+    if vectorised:
+        time_axis = 1
+    else:
+        time_axis = 0
+        inner_loop = inner_loop.with_updater(inputs.updater)
+        inputs = inputs._replace(updater=None)
+
+    length = count_inner_steps(inputs.batch, inner_loop.steps, "batch", axis=time_axis)
+    if length == 0:
+        template = state.params[0].real
+        no_losses = template.new_zeros(*template.shape[:time_axis], 0)
+        return state, StepOutputs(losses=no_losses, aux=None, taps={})
+
+    loop = _training_loop(inner_loop, inputs, state, length, time_axis=time_axis)
+    with explaining_lists(inputs.batch, "batch"):
+        state, outputs = unroll.run(loop, inner_loop.method)
+
+    if vectorised:
+        outputs = trees.map_tensors(lambda tensor: tensor.transpose(0, 1), outputs)
+    return state, outputs
+
+
+def count_inner_steps(batch: PyTree, steps: int | None, name: str, *, axis: int) -> int:
+    """Return the number of inner steps: `steps`, or as many as the batch is marked to have.
+
+    Args:
+        name: What errors call the batch.
+        axis: The time axis of a `per_step` batch.
+    """
+    if isinstance(batch, (Listed, Called)):
+        return count_steps(batch, name, steps, "steps")
+    if not isinstance(batch, PerStep):
+        return 1 if steps is None else steps
+    expected = None if steps is None else (steps, "the argument steps")
+    tensors, tree_spec = trees.split(batch)
+    return checks.axis_length(tensors, tree_spec, name, "steps", axis=axis, expected=expected)
+
+
+def last_step(taps: Records, *, axis: int) -> Records:
+    """Return the last step's records, from `taps` that have time along `axis`."""
+    if not taps:
+        return {}
+    return trees.map_tensors(lambda tensor: tensor.select(axis, -1), taps)
+
+
+def _training_loop(
+    inner_loop: InnerLoop, inputs: TrainInputs, state: TrainState, length: int, *, time_axis: int
+) -> Loop:
+    """Describe the training as a loop of `training_step`."""
+    batch = inputs.batch
+    xs = None
+    if isinstance(batch, PerStep):
+        xs = trees.map_tensors(lambda tensor: tensor.movedim(time_axis, 0), batch.batches)
+    elif isinstance(batch, (Listed, Called)):
+        xs = batch
+    if xs is not None:
+        inputs = inputs._replace(batch=None)
+
+    # One compiled step must serve any number of steps and any method, so it does not see those.
+    settings = InnerLoop(
+        objective=inner_loop.objective,
+        updater=inner_loop.updater,
+        first_order=inner_loop.first_order,
+        proximal=inner_loop.proximal,
+    )
+    is_one_client = time_axis == 0
+    return Loop(
+        step=training_step if is_one_client else vmapped_training_step,
+        carry=state,
+        xs=xs,
+        args=(inputs, settings),
+        length=length,
+        # A compiled step would hold the graphs of all its micro-batches at once.
+        compile=inner_loop.compile and not has_pieces(batch),
+        progress=inner_loop.progress,
+        name=checks.TRAINING_STEP,
+        is_ours=True,
+        hands_over=is_one_client,
+    )

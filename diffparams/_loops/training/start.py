@@ -1,0 +1,92 @@
+"""The state of an inner loop before its first step."""
+
+from __future__ import annotations
+
+from typing import cast
+
+from diffparams._loops.training.records import InnerLoop, TrainInputs, TrainState
+from diffparams._model import binding, trees
+from diffparams._model.model import Model, parts
+from diffparams._model.module_spec import ModuleSpec
+from diffparams._model.vectorise import vmapped
+from diffparams._utils import scope
+from diffparams._utils.pytrees import PyTree
+from diffparams.updaters._base import Updater
+from diffparams.updaters._clip import is_ours
+from diffparams.updaters._rule import Rule
+
+
+def initial_state(
+    inner_loop: InnerLoop,
+    inputs: TrainInputs,
+    updater_state: PyTree = None,
+    *,
+    expand_zeros: bool = False,
+) -> TrainState:
+    """Return the state from which one client starts.
+
+    Args:
+        updater_state: The updater's state, or None for a fresh one.
+        expand_zeros: Let a fresh state's large tensors of zeros be views that take no memory.
+    """
+    module_spec, tensors = parts(inputs.model)
+    _check_no_overlap(module_spec)
+    if updater_state is None:
+        updater = inner_loop.with_updater(inputs.updater).updater
+        updater_state = _fresh_updater_state(updater, inputs.model, expand_zeros=expand_zeros)
+    return TrainState(
+        params=list(tensors[module_spec.params]),
+        buffers=list(tensors[module_spec.buffers]),
+        updater_state=updater_state,
+    )
+
+
+def initial_states(
+    inner_loop: InnerLoop,
+    inputs: TrainInputs,
+    count: int,
+    *,
+    shared_state: PyTree = None,
+    client_states: PyTree = None,
+) -> TrainState:
+    """Return the stacked states from which `count` clients start.
+
+    Args:
+        shared_state: An updater state for all clients.
+        client_states: A stack of updater states. With neither, each client gets a fresh one.
+    """
+    if client_states is not None:
+        # Anything but None keeps a fresh state from being made.
+        shared_state = ()
+    inputs = TrainInputs(model=inputs.model, batch=None, updater=inputs.updater)
+    if inputs.model.batch_shape or inputs.updater is not None:
+        states = vmapped(lambda client: initial_state(inner_loop, client, shared_state), inputs)
+    else:
+        states = _repeat(initial_state(inner_loop, inputs, shared_state), count)
+    if client_states is None:
+        return states
+    return states._replace(updater_state=client_states)
+
+
+def _repeat(state: TrainState, count: int) -> TrainState:
+    if any(buffer.is_sparse for buffer in state.buffers):
+        raise scope.Unvectorisable("vmap cannot give each client its own sparse buffer.")
+    return trees.map_tensors(lambda tensor: tensor.expand(count, *tensor.shape), state)
+
+
+def _fresh_updater_state(updater: Updater, model: Model, *, expand_zeros: bool) -> PyTree:
+    if is_ours(updater):
+        return cast(Rule, updater)._init(model.params, writable=not expand_zeros)
+    with binding.rewritten_under_transforms():
+        return trees.isolated(updater).init(model.params)
+
+
+def _check_no_overlap(module_spec: ModuleSpec) -> None:
+    names = module_spec.names
+    for first, second in module_spec.overlaps:
+        if first < module_spec.params.stop and second < module_spec.buffers.stop:
+            raise ValueError(
+                f"{names[first]!r} and {names[second]!r} share memory, so an optimiser's step on "
+                "one moves the other, but an updater makes new tensors. Keep one parameter and "
+                "take the view in forward(), or clone() the second."
+            )

@@ -1,0 +1,145 @@
+"""One training step that makes new tensors, and so can be differentiated and compiled."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from typing import cast
+
+from torch import Tensor
+
+from diffparams._loops.training.records import InnerLoop, StepOutputs, TrainInputs, TrainState
+from diffparams._model import binding, trees
+from diffparams._model.gradient import differentiate
+from diffparams._model.taps import probe
+from diffparams._model.vectorise import vmapped
+from diffparams._utils.pytrees import PyTree
+from diffparams.updaters._base import Updater, check_like_params, remark_if_coarse
+from diffparams.updaters._clip import is_ours
+from diffparams.updaters._hypers import is_on
+from diffparams.updaters._rule import Rule
+
+NamedTensors = dict[str, Tensor]
+Release = Callable[[Tensor], Tensor]
+
+
+def training_step(
+    state: TrainState,
+    batch: PyTree,
+    inputs: TrainInputs,
+    inner_loop: InnerLoop,
+    release: Release | None = None,
+) -> tuple[TrainState, StepOutputs]:
+    """Take a gradient and then an update, for one client.
+
+    The dict that holds the updater's state is updated entry by entry, so that each old tensor can
+    be freed as soon as its successor exists. `scan` gives every step containers of its own.
+
+    Args:
+        batch: The batch of this step, or None if all steps use `inputs.batch`.
+        release: Is applied to each new tensor as soon as it is made; see `Loop.takes_release`.
+    """
+    inner_loop = inner_loop.with_updater(inputs.updater)
+    objective = inner_loop.objective
+    model = state.to_model(inputs.model)
+    loss, probes = probe.tapped(objective.loss, objective.taps)
+    gradient = differentiate(
+        loss,
+        model,
+        inputs.batch if batch is None else batch,
+        objective.args + inputs.client_args,
+        has_aux=objective.has_aux,
+        first_order=inner_loop.first_order,
+        probes=probes,
+    )
+
+    params = model.params
+    grads = dict(zip(params, gradient.dense(model), strict=True))
+    if is_on(inner_loop.proximal):
+        value = _add_proximal_term(gradient.loss, grads, params, inputs.model.params, inner_loop)
+        unused = []
+    else:
+        value = gradient.loss
+        unused = [name for name, grad in zip(params, gradient.grads, strict=True) if grad is None]
+    # With `grads` as their only holder, the updater can free the gradients one by one.
+    gradient.grads.clear()
+
+    new_params, updater_state = _update(
+        inner_loop.updater, grads, state.updater_state, params, unused=unused, release=release
+    )
+    new_state = TrainState(params=new_params, buffers=gradient.buffers, updater_state=updater_state)
+    return new_state, StepOutputs(losses=value, aux=gradient.aux, taps=probe.records(gradient))
+
+
+def vmapped_training_step(
+    states: TrainState, batches: PyTree, inputs: TrainInputs, inner_loop: InnerLoop
+) -> tuple[TrainState, StepOutputs]:
+    """Take `training_step` for a stack of clients."""
+
+    def one_step(client: tuple[TrainState, PyTree, TrainInputs]) -> tuple[TrainState, StepOutputs]:
+        state, batch, client_inputs = client
+        return training_step(state, batch, client_inputs, inner_loop)
+
+    return vmapped(one_step, (states, batches, inputs))
+
+
+def _add_proximal_term(
+    loss: Tensor,
+    grads: NamedTensors,
+    params: NamedTensors,
+    anchors: NamedTensors,
+    inner_loop: InnerLoop,
+) -> Tensor:
+    """Return `loss + proximal / 2 * |params - anchors|^2`, and add its gradient to `grads`."""
+    for name, param in params.items():
+        offset = param - anchors[name]
+        loss = loss + inner_loop.proximal / 2 * (offset * offset.conj()).real.sum()
+        if inner_loop.first_order:
+            offset = offset.detach()
+        grads[name] = grads[name] + inner_loop.proximal * offset
+    return loss
+
+
+def _update(
+    updater: Updater,
+    grads: NamedTensors,
+    state: PyTree,
+    params: NamedTensors,
+    *,
+    unused: list[str],
+    release: Release | None,
+) -> tuple[list[Tensor], PyTree]:
+    """Return the new parameters, in order, and the new state.
+
+    As in `torch.optim`, an `unused` parameter keeps its value and its state.
+    """
+    kept_params = {name: params[name] for name in unused}
+    kept_state = {}
+    if unused and isinstance(state, Mapping) and state.keys() >= params.keys():
+        kept_state = {name: state[name] for name in unused}
+
+    if is_ours(updater):
+        if isinstance(state, Mapping) and type(state) is not dict:
+            state = dict(state)
+        cast(Rule, updater)._advance(grads, state, params, done=release)
+        new_params = params
+    else:
+        new_params, state = _call_custom_updater(updater, grads, state, params)
+
+    new_params = {**new_params, **kept_params}
+    if kept_state:
+        state = {**state, **kept_state}
+    return [new_params[name] for name in params], state
+
+
+def _call_custom_updater(
+    updater: Updater, grads: NamedTensors, state: PyTree, params: NamedTensors
+) -> tuple[NamedTensors, PyTree]:
+    remark_if_coarse(grads)
+    with binding.rewritten_under_transforms():
+        result = trees.isolated(updater).update(grads, state, dict(params))
+    name = f"{type(updater).__name__}.update()"
+    if not isinstance(result, tuple) or len(result) != 2:
+        raise TypeError(f"{name} must return a pair (params, state).")
+    new_params, new_state = result
+    check_like_params(new_params, params, f"The result of {name}")
+    return new_params, new_state
