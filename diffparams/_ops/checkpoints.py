@@ -17,7 +17,7 @@ from torch.utils.checkpoint import checkpoint
 
 from diffparams._ops import attention
 from diffparams._ops.mode import Rewrites
-from diffparams._ops.recomputation import reattached
+from diffparams._ops.recompute import recompute
 from diffparams._ops.tape import Playback, Slot, Tape
 from diffparams._torch import engine, functorch, internals, mode_stack, overrides, references
 
@@ -69,7 +69,7 @@ def _drop_graph(tape: Tape, box: list[Any]) -> None:
     if outputs and not references.any_held_elsewhere(values) and tape.is_current():
         inputs, results = [t for t, _ in tape.inputs.values()], [values[slot] for slot in outputs]
         if _are_apart(results, inputs):
-            new = reattached(Playback(tape, list(outputs)), inputs, results)
+            new = recompute(Playback(tape, list(outputs)), inputs, outputs=results)
             values = dict(zip(outputs, new, strict=True))
     _swap(box, Slot, values.__getitem__)
 

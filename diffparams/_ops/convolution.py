@@ -18,7 +18,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from diffparams._ops import derivatives
+from diffparams._ops import batching, derivatives
 from diffparams._ops.autocast import lowered
 from diffparams._ops.mode import Rewrites, rewrites
 from diffparams._ops.tape import Tape
@@ -100,7 +100,7 @@ class _Differentiable(torch.autograd.Function):
     def vmap(info: Any, axes: Any, partials: _Partials, *tensors: Any) -> tuple[Any, Any]:
         size, chosen = info.batch_size, partials.chosen
         pairs = zip(tensors, axes[1:], strict=True)
-        y, x, w = (derivatives.mapped_first(*pair, size) for pair in pairs)
+        y, x, w = (None if pair[0] is None else batching.batch_first(*pair, size) for pair in pairs)
         found: list[Any] = [None] * 3
         places: list[Any] = [None] * 3
 

@@ -8,102 +8,153 @@ from __future__ import annotations
 import functools
 import itertools
 from collections.abc import Callable, Sequence
-from typing import Any, TypeVar, cast
+from typing import Any, ParamSpec, TypeVar
 
 import torch
 from torch import Tensor
 from torch.overrides import handle_torch_function, has_torch_function
 
 from diffparams._torch import engine, faking, functorch
+from diffparams._torch.engine import FunctionContext
 
-Flat = Callable[..., Sequence[Any]]
+FlatFunction = Callable[..., Sequence[Any]]
 """Takes tensors or Nones, and returns a sequence of those."""
-F = TypeVar("F", bound=Callable[..., Any])
+Grads = list[Tensor | None]
+"""A gradient or a cotangent for each of some tensors. None stands for zero."""
+
+MaybeTensor = TypeVar("MaybeTensor", Tensor, Tensor | None)
+Parameters = ParamSpec("Parameters")
+Result = TypeVar("Result")
 
 
-def one_op(function: F) -> F:
+def one_op(function: Callable[Parameters, Result]) -> Callable[Parameters, Result]:
     """Have function modes see a call, whose first argument is a tensor, and nothing inside it."""
 
     @functools.wraps(function)
-    def op(*args: Any) -> Any:
+    def op(*args: Parameters.args, **kwargs: Parameters.kwargs) -> Result:
         if has_torch_function(args[:1]):
-            return handle_torch_function(op, args[:1], *args)
-        return function(*args)
+            return handle_torch_function(op, args[:1], *args, **kwargs)
+        return function(*args, **kwargs)
 
-    return cast(F, op)
+    return op
 
 
 def is_dense(tensor: Tensor) -> bool:
-    """Whether a tensor, or what a trace has in its place, is just strided memory."""
+    """Return whether a tensor, or what a trace has in its place, is just strided memory."""
     plain = functorch.unwrapped(tensor)
-    usual = type(plain) in (Tensor, torch.nn.Parameter) or faking.is_fake(plain)
-    return usual and plain.layout == torch.strided and not plain.is_nested
+    has_usual_class = type(plain) in (Tensor, torch.nn.Parameter) or faking.is_fake(plain)
+    return has_usual_class and plain.layout == torch.strided and not plain.is_nested
 
 
 def functions_fail() -> bool:
-    """Whether an `autograd.Function` would silently lose a derivative here."""
+    """Return whether an `autograd.Function` would silently lose a derivative here."""
     return functorch.transforms().jvp > 1 or functorch.in_legacy_vmap()
 
 
-def wanted(ctx: Any, tensors: Sequence[Tensor | None]) -> list[bool]:
-    """Which of a Function's tensor arguments the running backward pass has a use for.
+def wanted(ctx: FunctionContext, tensors: Sequence[Tensor | None]) -> list[bool]:
+    """Return which of a Function's first tensor arguments the running backward pass has a use for.
 
     `ctx.needs_input_grad` also names those that `torch.autograd.grad` was not asked about.
     """
-    nodes = (node for node, _ in ctx.next_functions)
-    own = [None if tensor is None else next(nodes) for tensor in tensors]
-    return [node is not None and engine.will_run(node) for node in own]
+    edges = iter(ctx.next_functions)
+    flags = []
+    for tensor in tensors:
+        if tensor is None:
+            flags.append(False)
+        else:
+            node, _ = next(edges)
+            flags.append(node is not None and engine.will_run(node))
+    return flags
 
 
-def pullback(function: Flat, chosen: Sequence[bool]) -> Flat:
-    """From the arguments, then the results' cotangents, to a gradient or None per argument."""
+def leaf(tensor: Tensor) -> Tensor:
+    """Return the tensor as the start of a new graph."""
+    return tensor.detach().requires_grad_()
 
-    def pulled(*tensors: Any) -> list[Any]:
-        arguments, cotangents = tensors[: len(chosen)], tensors[len(chosen) :]
-        again = torch.is_grad_enabled() or functorch.forward_mode_active()
+
+def detached(tensors: Sequence[MaybeTensor]) -> list[MaybeTensor]:
+    """Detach each tensor, and let None pass."""
+    return [tensor if tensor is None else tensor.detach() for tensor in tensors]
+
+
+def with_cotangents(
+    outputs: Sequence[Tensor | None], cotangents: Sequence[Tensor | None]
+) -> tuple[list[Tensor], list[Tensor]]:
+    """Return the outputs that have both a graph and a cotangent, and those cotangents."""
+    roots = []
+    seeds = []
+    for output, cotangent in zip(outputs, cotangents, strict=True):
+        if cotangent is not None and output is not None and output.requires_grad:
+            roots.append(output)
+            seeds.append(cotangent)
+    return roots, seeds
+
+
+def vjp(
+    outputs: Sequence[Tensor | None],
+    variables: Sequence[Tensor],
+    cotangents: Sequence[Tensor | None],
+    *,
+    create_graph: bool = False,
+    retain_graph: bool | None = None,
+) -> Grads:
+    """Return `torch.autograd.grad`, where outputs may be constant and cotangents may be None."""
+    roots, seeds = with_cotangents(outputs, cotangents)
+    if not roots:
+        return [None] * len(variables)
+    grads = torch.autograd.grad(
+        roots,
+        variables,
+        seeds,
+        retain_graph=retain_graph,
+        create_graph=create_graph,
+        allow_unused=True,
+    )
+    return list(grads)
+
+
+def pullback(function: FlatFunction, chosen: Sequence[bool]) -> FlatFunction:
+    """Return the vector-Jacobian product of `function` by its `chosen` arguments.
+
+    The result takes the arguments and then a cotangent for each output. It returns a gradient or
+    None for each argument, with a graph if grad mode is on.
+    """
+
+    def pulled(*tensors: Tensor) -> Grads:
         if not any(chosen):
             return [None] * len(chosen)
+        arguments = tensors[: len(chosen)]
+        cotangents = tensors[len(chosen) :]
+        create_graph = torch.is_grad_enabled() or functorch.forward_mode_active()
+        if functorch.forward_mode_active() or _needs_grad_level(arguments):
+            differentiate = _vjp_on_grad_level
+        else:
+            differentiate = _plain_vjp
 
-        def by(variables: list[Tensor]) -> list[Any]:
-            rest = iter(variables)
-            inputs = [
-                next(rest) if own else t if again or t is None else t.detach()
-                for t, own in zip(arguments, chosen, strict=True)
-            ]
-            pairs = zip(function(*inputs), cotangents, strict=True)
-            used = [(y, c) for y, c in pairs if c is not None and y is not None and y.requires_grad]
-            if not used:
-                return [None] * len(chosen)
-            roots, seeds = zip(*used, strict=True)
-            options: Any = {"create_graph": again, "allow_unused": True}
-            found = iter(torch.autograd.grad(roots, variables, seeds, **options))
-            return [next(found) if own else None for own in chosen]
+        constants = list(arguments) if create_graph else detached(arguments)
 
-        given = list(itertools.compress(arguments, chosen))
-        if not (functorch.transforms_active() or functorch.forward_mode_active()):
-            with torch.enable_grad():
-                return by(list(map(_alias if again else leaf, given)))
-        if not functorch.has_grad_levels():
-            return functorch.through_vjp(by, given, _each)
-        with functorch.grad_level() as level:
-            return _each(level.unwrap, by(list(map(level.variable, given))))
+        def of_chosen(variables: list[Tensor]) -> Sequence[Tensor | None]:
+            return function(*_substituted(constants, chosen, variables))
+
+        primals = list(itertools.compress(arguments, chosen))
+        grads = differentiate(of_chosen, primals, cotangents, create_graph=create_graph)
+        return _substituted([None] * len(chosen), chosen, grads)
 
     return pulled
 
 
-def pushforward(function: Flat, chosen: Sequence[bool]) -> Flat:
-    """From the arguments, their tangents, then zeros like the results, to the results' tangents.
+def pushforward(function: FlatFunction, chosen: Sequence[bool]) -> FlatFunction:
+    """Return the Jacobian-vector product of `function` by its `chosen` arguments.
 
-    It transposes the pullback, since torch cannot enter forward mode from inside a `jvp` rule.
+    The result takes the arguments, their tangents, and then zeros shaped as the outputs. It
+    transposes the pullback, since torch cannot enter forward mode from inside a `jvp` rule.
     """
     count = len(chosen)
 
-    def pushed(*tensors: Any) -> Sequence[Any]:
-        arguments, tangents, zeros = (
-            tensors[:count],
-            tensors[count : 2 * count],
-            tensors[2 * count :],
-        )
+    def pushed(*tensors: Tensor | None) -> Sequence[Tensor | None]:
+        arguments = tensors[:count]
+        tangents = tensors[count : 2 * count]
+        zeros = tensors[2 * count :]
         by_cotangents = [False] * count + [zero is not None for zero in zeros]
         transposed = pullback(pullback(function, chosen), by_cotangents)
         return transposed(*arguments, *zeros, *tangents)[count:]
@@ -111,22 +162,95 @@ def pushforward(function: Flat, chosen: Sequence[bool]) -> Flat:
     return pushed
 
 
-def _each(function: Callable[[Tensor], Tensor], tensors: list[Any]) -> list[Any]:
-    return [t if t is None else function(t) for t in tensors]
+def _substituted(
+    values: Sequence[Tensor | None], chosen: Sequence[bool], new: Sequence[Tensor | None]
+) -> Grads:
+    """Return `values` with the `new` ones in the `chosen` places."""
+    remaining = iter(new)
+    pairs = zip(values, chosen, strict=True)
+    return [next(remaining) if is_chosen else value for value, is_chosen in pairs]
 
 
-def leaf(tensor: Tensor) -> Tensor:
-    return tensor.detach().requires_grad_()
+def _needs_grad_level(arguments: Sequence[Tensor | None]) -> bool:
+    """Return whether a transform concerns the function, and not just its cotangents."""
+    if not functorch.transforms_active():
+        return False
+    if functorch.transforms().grad > 0 or torch.is_grad_enabled():
+        return True
+    return any(tensor is not None and functorch.is_batched(tensor) for tensor in arguments)
+
+
+def _plain_vjp(
+    function: Callable[[list[Tensor]], Sequence[Tensor | None]],
+    primals: list[Tensor],
+    cotangents: Sequence[Tensor | None],
+    *,
+    create_graph: bool,
+) -> Grads:
+    if functorch.transforms_active():
+        # A `vmap` maps only the cotangents, so one run of the function serves them all.
+        with torch.enable_grad(), functorch.untransformed():
+            variables = [leaf(primal) for primal in primals]
+            outputs = function(variables)
+        return vjp(outputs, variables, cotangents)
+
+    make_variable = _alias if create_graph else leaf
+    with torch.enable_grad():
+        variables = [make_variable(primal) for primal in primals]
+        if create_graph or functorch.in_legacy_vmap():
+            return vjp(function(variables), variables, cotangents, create_graph=create_graph)
+        root = seeded_root(list(function(variables)), list(cotangents))
+    if root is None:
+        return [None] * len(variables)
+    return list(torch.autograd.grad(root, variables, allow_unused=True))
+
+
+def _vjp_on_grad_level(
+    function: Callable[[list[Tensor]], Sequence[Tensor | None]],
+    primals: list[Tensor],
+    cotangents: Sequence[Tensor | None],
+    *,
+    create_graph: bool,
+) -> Grads:
+    def gradients(variables: list[Tensor]) -> Grads:
+        return vjp(function(variables), variables, cotangents, create_graph=create_graph)
+
+    return functorch.through_vjp(gradients, primals, _map_present)
+
+
+def _map_present(function: Callable[[Tensor], Tensor], tensors: Grads) -> Grads:
+    return [None if tensor is None else function(tensor) for tensor in tensors]
 
 
 def _alias(tensor: Tensor) -> Tensor:
-    """A variable of its own, even if the tensor is given twice or is computed from another."""
+    """Return a separate variable, even if the tensor is given twice or is made from another."""
     alias = tensor.view_as(tensor)
     return alias if alias.requires_grad else leaf(tensor)
 
 
-def mapped_first(tensor: Any, axis: int | None, size: int) -> Any:
-    """A `vmap` rule's argument, with the mapped axis at the front whether or not it had one."""
-    if tensor is None:
+def seeded_root(outputs: list[MaybeTensor], cotangents: Grads) -> Tensor | None:
+    """Return a scalar whose backward pass gives each output its cotangent, and empty both lists.
+
+    `torch.autograd.grad` holds its arguments until it returns. From this root, each output and each
+    cotangent is freed as soon as it has been used. It is for plain autograd only.
+    """
+    roots, seeds = with_cotangents(outputs, cotangents)
+    outputs.clear()
+    cotangents.clear()
+    if not roots:
         return None
-    return tensor.expand(size, *tensor.shape) if axis is None else tensor.movedim(axis, 0)
+    with torch.enable_grad():
+        return _Seed.apply(seeds, *roots)
+
+
+class _Seed(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: FunctionContext, cotangents: list[Tensor], *outputs: Tensor) -> Tensor:
+        ctx.cotangents = cotangents
+        return torch.zeros((), device=outputs[0].device)
+
+    @staticmethod
+    def backward(ctx: FunctionContext, *_: Tensor) -> tuple[Tensor | None, ...]:
+        cotangents = ctx.cotangents
+        ctx.cotangents = None
+        return None, *cotangents

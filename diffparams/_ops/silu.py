@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from diffparams._ops import derivatives
+from diffparams._ops import batching, derivatives
 from diffparams._ops.mode import Rewrites, rewrites
 from diffparams._torch import functorch, kernels
 
@@ -73,4 +73,4 @@ class _Slope(_Pointwise):
     @staticmethod
     def vmap(info: Any, axes: Any, *tensors: Tensor) -> tuple[Tensor, int]:
         pairs = zip(tensors, axes, strict=True)
-        return _Slope.apply(*(derivatives.mapped_first(*p, info.batch_size) for p in pairs)), 0
+        return _Slope.apply(*(batching.batch_first(*p, info.batch_size) for p in pairs)), 0

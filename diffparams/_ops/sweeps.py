@@ -14,7 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from diffparams._ops import derivatives, fused_attention
+from diffparams._ops import batching, derivatives, fused_attention
 from diffparams._ops.tile_formulas import Formulas
 from diffparams._ops.tiles import Axes, tiles
 from diffparams._torch import engine, faking
@@ -73,11 +73,11 @@ class Sweep:
             takes = takes * (1 + (mode == _FORWARD)) + gives
         return takes, templates
 
-    def _on_tile(self, start: int) -> derivatives.Flat:
+    def _on_tile(self, start: int) -> derivatives.FlatFunction:
         modes = tuple(mode for mode, _ in self.steps)
         known = max(count for count in range(len(modes) + 1) if modes[:count] in _FORMULAS)
         formulas = Formulas(self.scale, self.causal, self.dropout, start)
-        function: derivatives.Flat = functools.partial(_FORMULAS[modes[:known]], formulas)
+        function: derivatives.FlatFunction = functools.partial(_FORMULAS[modes[:known]], formulas)
         for mode, chosen in self.steps[known:]:
             derive = derivatives.pullback if mode == _BACKWARD else derivatives.pushforward
             function = derive(function, chosen)
@@ -163,7 +163,14 @@ class _Swept(torch.autograd.Function):
     @staticmethod
     def vmap(info: Any, axes: Any, sweep: Sweep, *tensors: Any) -> tuple[Any, Any]:
         pairs = zip(tensors, axes[1:], strict=True)
-        results = tuple(sweep(*(derivatives.mapped_first(*p, info.batch_size) for p in pairs)))
+        results = tuple(
+            sweep(
+                *(
+                    None if p[0] is None else batching.batch_first(*p, info.batch_size)
+                    for p in pairs
+                )
+            )
+        )
         return results, tuple(None if result is None else 0 for result in results)
 
 

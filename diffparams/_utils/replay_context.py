@@ -5,54 +5,87 @@ from __future__ import annotations
 import contextlib
 import contextvars
 from collections.abc import Iterable, Iterator
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from diffparams._torch import functorch, internals
+from diffparams._utils import random_state
+from diffparams._utils.random_state import RandomState
 
 _CPU = torch.device("cpu")
 
 
+class _Autocast(NamedTuple):
+    device_type: str
+    dtype: torch.dtype
+    enabled: bool
+
+
 class ReplayContext:
-    """The generators of some tensors' devices, and the settings of this moment."""
+    """The settings and the random state of this moment, on the devices of some tensors.
+
+    Attributes:
+        devices: The devices of the tensors.
+        initial_random_state: Where their generators and the CPU's stand at this moment.
+    """
 
     def __init__(self, tensors: Iterable[Tensor]) -> None:
-        devices = {tensor.device for tensor in tensors if not tensor.is_meta}
-        self._accelerators = [device for device in devices if device.type != "cpu"]
-        self._autocast = [
-            (kind, torch.get_autocast_dtype(kind), torch.is_autocast_enabled(kind))
-            for kind in {device.type for device in devices}
+        self.devices = {tensor.device for tensor in tensors if not tensor.is_meta}
+        self.initial_random_state = RandomState.capture(self.devices)
+        self._autocasts = [
+            _Autocast(
+                device_type=device_type,
+                dtype=torch.get_autocast_dtype(device_type),
+                enabled=torch.is_autocast_enabled(device_type),
+            )
+            for device_type in {device.type for device in self.devices}
         ]
-        self._default_device = internals.default_device()
-        context = contextvars.copy_context().items()
-        self._context = [pair for pair in context if not pair[0].name.startswith("diffparams.")]
+        self._default_device = internals.default_device() or _CPU
+        self._context_variables = {
+            variable: value
+            for variable, value in contextvars.copy_context().items()
+            if not variable.name.startswith("diffparams.")
+        }
 
     @contextlib.contextmanager
     def restored(self) -> Iterator[None]:
-        """Autocast, the default device and the caller's context variables, as they were."""
+        """Run a block with autocast, the default device and context variables as they were."""
         with contextlib.ExitStack() as stack:
-            for variable, value in self._context:
-                stack.callback(variable.reset, variable.set(value))
-            if (device := self._default_device or _CPU) != (internals.default_device() or _CPU):
-                stack.enter_context(device)
-            for kind, dtype, enabled in self._autocast:
-                if enabled or torch.is_autocast_enabled(kind):
-                    stack.enter_context(torch.autocast(kind, dtype, enabled, cache_enabled=False))
+            for variable, value in self._context_variables.items():
+                token = variable.set(value)
+                stack.callback(variable.reset, token)
+            if self._default_device != (internals.default_device() or _CPU):
+                stack.enter_context(self._default_device)
+            for device_type, dtype, enabled in self._autocasts:
+                if enabled or torch.is_autocast_enabled(device_type):
+                    autocast = torch.autocast(device_type, dtype, enabled, cache_enabled=False)
+                    stack.enter_context(autocast)
+            yield
+
+    @contextlib.contextmanager
+    def rewound(self) -> Iterator[None]:
+        """Run a block that draws the same random numbers again, and uses up none."""
+        with random_state.preserved(self.devices):
+            self.initial_random_state.restore()
             yield
 
     def random_state(self) -> list[Tensor]:
         """The generators' states, on the CPU and on the devices."""
 
         def read() -> list[Tensor]:
-            own = [torch.get_device_module(d).get_rng_state(d) for d in self._accelerators]
+            own = [
+                torch.get_device_module(d).get_rng_state(d)
+                for d in self.initial_random_state.accelerators
+            ]
             return [torch.get_rng_state(), *own]
 
         return functorch.on_plain(read)
 
     def set_random_state(self, state: list[Tensor]) -> None:
         torch.set_rng_state(state[0])
-        for device, own in zip(self._accelerators, state[1:], strict=True):
+        for device, own in zip(self.initial_random_state.accelerators, state[1:], strict=True):
             torch.get_device_module(device).set_rng_state(own, device)
 
     @contextlib.contextmanager

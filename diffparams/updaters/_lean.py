@@ -1,129 +1,130 @@
-"""A formula on one large parameter, which keeps no intermediate result for its backward pass.
+"""Run an update's formula on one large parameter, and keep no intermediate result for `backward`.
 
 Adam's graph holds some ten tensors of the parameter's size. Here the backward pass runs the
-formula again, and an elementwise one runs on a slice at a time, in both directions.
+formula again, and an elementwise formula runs on a slice at a time, in both directions.
 """
 
 from __future__ import annotations
 
-import dataclasses
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+import functools
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
 
 from diffparams._ops import derivatives
+from diffparams._ops.derivatives import Grads
+from diffparams._ops.recompute import BackwardPass, recompute
 from diffparams._torch import functorch
 from diffparams._utils import scope
 from diffparams._utils.numerics import added, is_large
 from diffparams._utils.replay_context import ReplayContext
 
-Grads = list[Tensor | None]
+Formula = Callable[..., list[Tensor]]
+"""A function of flat tensors, of which the first is the parameter."""
 
-_SLICE_ON_CPU, _SLICE_ELSEWHERE = 2**16, 2**23
-"""In entries: what stays in a CPU's cache, and what keeps an accelerator busy."""
-
-
-@dataclasses.dataclass
-class Formula:
-    """A function of flat tensors, of which the first is the parameter.
-
-    If it is `elementwise`, each result has the parameter's shape or is a scalar.
-    """
-
-    function: Callable[[Sequence[Tensor]], list[Tensor]]
-    elementwise: bool
-    replay_context: ReplayContext
+_SLICE_ON_CPU = 2**16
+"""The number of entries that stay in a CPU's cache."""
+_SLICE_ELSEWHERE = 2**23
+"""The number of entries that keep an accelerator busy."""
 
 
 def suits(tensor: Tensor) -> bool:
-    """Whether its memory is worth a second run of a formula's Python."""
+    """Return whether the memory of `tensor` is worth a second run of a formula's Python."""
     return is_large(tensor, calls=8)
 
 
-def apply(formula: Formula, tensors: list[Tensor]) -> Sequence[Tensor]:
-    """The formula's results."""
-    if any(map(functorch.needs_grad, tensors)) and torch.is_grad_enabled():
-        return _Recomputed.apply(formula, *tensors)
-    return _evaluated(formula, tensors)
+def apply(formula: Formula, tensors: list[Tensor], *, elementwise: bool) -> list[Tensor]:
+    """Return `formula(*tensors)`, with a graph that holds only `tensors`.
+
+    Args:
+        elementwise: Whether the formula may run on some rows of the parameter at a time. Each of
+            its results must then have the parameter's shape or be a scalar.
+    """
+    slices = _row_slices(tensors[0]) if elementwise else []
+    function = functools.partial(_evaluate, formula, slices)
+    if not _is_recorded(tensors):
+        return function(*tensors)
+    if not slices or not scope.is_eager():
+        return recompute(function, tensors)
+    context = ReplayContext(tensors)
+    schedule = functools.partial(_backward_by_slices, formula, slices, context)
+    return recompute(function, tensors, context=context, schedule=schedule)
 
 
-def _slices(formula: Formula, param: Tensor) -> Iterator[slice] | None:
+def _is_recorded(tensors: Sequence[Tensor]) -> bool:
+    return torch.is_grad_enabled() and any(map(functorch.needs_grad, tensors))
+
+
+def _row_slices(param: Tensor) -> list[slice]:
+    """Cut the rows of a parameter into slices. A small parameter gets none."""
     size = _SLICE_ON_CPU if param.is_cpu else _SLICE_ELSEWHERE
-    if not (formula.elementwise and param.numel() > 2 * size and scope.is_eager()):
-        return None
-    rows = max(1, size * len(param) // param.numel())
-    return (slice(start, start + rows) for start in range(0, len(param), rows))
+    if param.numel() <= 2 * size:
+        return []
+    row_count = max(1, size * len(param) // param.numel())
+    return [slice(start, start + row_count) for start in range(0, len(param), row_count)]
 
 
 def _has_rows(tensor: Tensor, param: Tensor) -> bool:
-    """Whether it is cut with the parameter. The others are broadcast along its axis 0."""
+    """Return whether a tensor is cut with the parameter. The others are broadcast along axis 0."""
     return tensor.ndim == param.ndim and len(tensor) == len(param)
 
 
-def _evaluated(formula: Formula, tensors: Sequence[Tensor]) -> list[Tensor]:
+def _cut(tensors: Sequence[Tensor], rows: slice) -> list[Tensor]:
     param = tensors[0]
-    if (slices := _slices(formula, param)) is None:
-        return formula.function(tensors)
+    return [tensor[rows] if _has_rows(tensor, param) else tensor for tensor in tensors]
+
+
+def _evaluate(formula: Formula, slices: list[slice], *tensors: Tensor) -> list[Tensor]:
+    """Run the formula, slice by slice unless a graph or a transform follows it."""
+    if not slices or not scope.is_eager() or _is_recorded(tensors):
+        return formula(*tensors)
     results: list[Tensor] = []
     for rows in slices:
-        parts = formula.function([t[rows] if _has_rows(t, param) else t for t in tensors])
-        results = results or [
-            torch.empty_like(param, dtype=part.dtype) if part.ndim else part for part in parts
-        ]
+        parts = formula(*_cut(tensors, rows))
+        if not results:
+            results = [_whole_for(part, tensors[0]) for part in parts]
         for result, part in zip(results, parts, strict=True):
-            if part.ndim:
+            if part.ndim > 0:
                 result[rows] = part
     return results
 
 
-class _Recomputed(torch.autograd.Function):
-    generate_vmap_rule = True
-
-    @staticmethod
-    def forward(formula: Formula, *tensors: Tensor) -> tuple[Tensor, ...]:
-        given = set(map(id, tensors))
-        return tuple(t.clone() if id(t) in given else t for t in _evaluated(formula, tensors))
-
-    @staticmethod
-    def setup_context(ctx: Any, inputs: Any, output: Any) -> None:
-        ctx.formula, *tensors = inputs
-        ctx.wanted = list(map(functorch.needs_grad, tensors))
-        ctx.save_for_backward(*tensors)
-        ctx.set_materialize_grads(False)
-
-    @staticmethod
-    def backward(ctx: Any, *cotangents: Tensor | None) -> tuple[Tensor | None, ...]:
-        formula, tensors = ctx.formula, ctx.saved_tensors
-        param, whole = tensors[0], torch.is_grad_enabled() or functorch.in_legacy_vmap()
-        if whole or (slices := _slices(formula, param)) is None:
-            return None, *_pulled(formula, tensors, ctx.wanted, cotangents)
-        grads: list[Any] = [None] * len(tensors)
-        for rows in slices:
-            own = [t[rows] if _has_rows(t, param) else t for t in tensors]
-            # Every slice gives the same scalars, whose cotangents must count once.
-            seeds = [
-                c if c is None else c[rows] if c.ndim else None if rows.start else c
-                for c in cotangents
-            ]
-            for index, grad in enumerate(_pulled(formula, own, ctx.wanted, seeds)):
-                if grad is None or not _has_rows(tensors[index], param):
-                    grads[index] = added(grads[index], grad)
-                    continue
-                if grads[index] is None:
-                    grads[index] = torch.empty_like(tensors[index])
-                grads[index][rows] = grad
-        return None, *grads
+def _whole_for(part: Tensor, param: Tensor) -> Tensor:
+    """Return the tensor that collects one result of all slices. They agree on a scalar."""
+    if part.ndim == 0:
+        return part
+    return torch.empty_like(param, dtype=part.dtype)
 
 
-def _pulled(
-    formula: Formula, tensors: Sequence[Tensor], wanted: list[bool], seeds: Sequence[Tensor | None]
+def _backward_by_slices(
+    formula: Formula, slices: list[slice], context: ReplayContext, backward: BackwardPass
 ) -> Grads:
-    """The formula's vector-Jacobian product, which has a graph if grad mode is on."""
+    def replay(*tensors: Tensor) -> list[Tensor]:
+        with context.restored():
+            return formula(*tensors)
 
-    def function(*own: Tensor) -> list[Tensor]:
-        with formula.replay_context.restored():
-            return formula.function(own)
+    inputs = backward.inputs
+    pullback = derivatives.pullback(replay, backward.wanted)
+    grads: Grads = [None] * len(inputs)
+    for rows in slices:
+        cotangents = [_cut_cotangent(cotangent, rows) for cotangent in backward.cotangents]
+        for index, part in enumerate(pullback(*_cut(inputs, rows), *cotangents)):
+            grad = grads[index]
+            if part is not None and _has_rows(inputs[index], inputs[0]):
+                if grad is None:
+                    grad = torch.empty_like(inputs[index])
+                grad[rows] = part
+            else:
+                grad = added(grad, part)
+            grads[index] = grad
+    return grads
 
-    return list(derivatives.pullback(function, wanted)(*tensors, *seeds))
+
+def _cut_cotangent(cotangent: Tensor | None, rows: slice) -> Tensor | None:
+    if cotangent is None:
+        return None
+    if cotangent.ndim > 0:
+        return cotangent[rows]
+    # Every slice gives the same scalars, whose cotangents must count once.
+    return cotangent if rows.start == 0 else None

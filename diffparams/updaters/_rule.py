@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from types import SimpleNamespace
 from typing import Any, ClassVar
 
@@ -14,7 +14,6 @@ from diffparams._model.model import named_tensors
 from diffparams._torch import functorch
 from diffparams._utils import scope
 from diffparams._utils.numerics import as_real
-from diffparams._utils.replay_context import ReplayContext
 from diffparams.updaters import _lean
 from diffparams.updaters._base import (
     Tensors,
@@ -196,13 +195,11 @@ class Rule(Updater):
             return self._formula(*inputs)
         slots = [slot for slot in inputs[2] if slot != "step"]
 
-        def function(own: Sequence[Tensor]) -> list[Tensor]:
-            new, found = self._formula(*tree_spec.fill(own))
+        def function(*flat: Tensor) -> list[Tensor]:
+            new, found = self._formula(*tree_spec.fill(flat))
             return [new, *(found[slot] for slot in slots)]
 
-        new, *values = _lean.apply(
-            _lean.Formula(function, self._ELEMENTWISE, ReplayContext(tensors)), tensors
-        )
+        new, *values = _lean.apply(function, tensors, elementwise=self._ELEMENTWISE)
         return new, dict(zip(slots, values, strict=True))
 
     def _options(self) -> dict[str, Any]:

@@ -34,8 +34,10 @@ def randn(*shapes):
 @pytest.fixture
 def dropped(monkeypatch):
     """An entry for each block whose activations were dropped."""
-    calls, original = [], checkpoints.reattached
-    monkeypatch.setattr(checkpoints, "reattached", lambda *a: calls.append(1) or original(*a))
+    calls, original = [], checkpoints.recompute
+    monkeypatch.setattr(
+        checkpoints, "recompute", lambda *a, **named: calls.append(1) or original(*a, **named)
+    )
     return calls
 
 
