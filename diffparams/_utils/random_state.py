@@ -1,32 +1,46 @@
-"""A snapshot of torch's default random generators, for code that runs twice or leaves no trace."""
+"""A snapshot of random generators, for code that runs twice or leaves no trace."""
 
 from __future__ import annotations
 
 import contextlib
 import dataclasses
+import pickle
+import random
 from collections.abc import Iterable, Iterator
+from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from diffparams._torch import functorch
 
+Generator = random.Random | np.random.RandomState | np.random.Generator | torch.Generator
+
+# The functions of these modules are the methods of one hidden generator each.
+PYTHON_GENERATOR: random.Random = vars(random)["random"].__self__
+NUMPY_GENERATOR: np.random.RandomState = vars(np.random)["random"].__self__
+
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class RandomState:
-    """Where torch's default generators stood at one moment.
+    """Where torch's default generators, and any others that were asked for, stood at one moment.
 
     Attributes:
         accelerators: The devices other than the CPU whose generators it covers.
         states: The state of the CPU's generator, and then that of each accelerator's.
+        others: The state of each further generator.
     """
 
     accelerators: tuple[torch.device, ...]
     states: tuple[Tensor, ...]
+    others: dict[Generator, Any] = dataclasses.field(default_factory=dict)
 
     @classmethod
-    def capture(cls, devices: Iterable[torch.device] = ()) -> RandomState:
-        """Take a snapshot of the CPU's generator and of those of `devices`."""
+    def capture(
+        cls, devices: Iterable[torch.device] = (), others: Iterable[Generator] = ()
+    ) -> RandomState:
+        """Take a snapshot of torch's generators for the CPU and for `devices`, and of `others`."""
         distinct = dict.fromkeys(devices)
         accelerators = tuple(device for device in distinct if device.type not in ("cpu", "meta"))
 
@@ -37,18 +51,73 @@ class RandomState:
             return tuple(states)
 
         # A transform would wrap the states, and they could then not outlive it.
-        return cls(accelerators=accelerators, states=functorch.on_plain(read_states))
+        snapshot = cls(accelerators=accelerators, states=functorch.on_plain(read_states))
+        for generator in others:
+            snapshot.include(generator)
+        return snapshot
+
+    def include(self, generator: Generator) -> None:
+        """Cover `generator` too, from where it stands now, unless it is covered already."""
+        # The operating system's generator has no state.
+        if generator not in self.others and not isinstance(generator, random.SystemRandom):
+            self.others[generator] = _state_of(generator)
 
     def restore(self) -> None:
-        """Put the generators back to where they stood."""
+        """Put all the generators back to where they stood."""
+        self.restore_defaults()
+        for generator in self.others:
+            self.restore_other(generator)
+
+    def restore_defaults(self) -> None:
+        """Put torch's default generators back."""
         torch.set_rng_state(self.states[0])
         for device, state in zip(self.accelerators, self.states[1:], strict=True):
             torch.get_device_module(device).set_rng_state(state, device)
 
+    def restore_other(self, generator: Generator) -> None:
+        """Put one of `others` back."""
+        state = self.others[generator]
+        if isinstance(generator, random.Random):
+            generator.setstate(state)
+        elif isinstance(generator, np.random.Generator):
+            generator.bit_generator.state = state
+        else:
+            generator.set_state(state)
+
     def has_moved(self) -> bool:
-        """Return whether any of the generators has been drawn from or seeded since the snapshot."""
+        """Return whether one of torch's default generators has been drawn from or seeded since."""
         now = RandomState.capture(self.accelerators)
         return not functorch.on_plain(lambda: all(map(torch.equal, self.states, now.states)))
+
+    def moved_others(self) -> list[Generator]:
+        """Return those of `others` that have been drawn from or seeded since."""
+        return [other for other, state in self.others.items() if not _stands_at(other, state)]
+
+
+def _state_of(generator: Generator) -> Any:
+    if isinstance(generator, random.Random):
+        return generator.getstate()
+    if isinstance(generator, np.random.Generator):
+        return generator.bit_generator.state
+    if isinstance(generator, np.random.RandomState):
+        return generator.get_state(legacy=False)
+    return functorch.on_plain(generator.get_state)
+
+
+def _stands_at(generator: Generator, state: Any) -> bool:
+    now = _state_of(generator)
+    if isinstance(now, Tensor):
+        return functorch.on_plain(torch.equal, now, state)
+    # NumPy's states hold arrays, whose `==` gives no single answer.
+    return pickle.dumps(now) == pickle.dumps(state)
+
+
+def default_generators(device: torch.device) -> list[torch.Generator]:
+    """Return torch's default generator for the CPU, and the one for `device` if it shows it."""
+    backend = getattr(torch, device.type, None)
+    generators = getattr(backend, "default_generators", ())
+    index = device.index or 0
+    return [torch.default_generator, *generators[index : index + 1]]
 
 
 @contextlib.contextmanager

@@ -1,4 +1,4 @@
-"""Which Python code this thread runs, whatever profiler or debugger is watching it too."""
+"""Record which Python code this thread runs, whatever profiler or debugger is watching it too."""
 
 from __future__ import annotations
 
@@ -6,21 +6,22 @@ import contextlib
 import gc
 import os
 import sys
-import types
 from collections.abc import Callable, Iterator
+from types import CodeType, FrameType
 from typing import Any, TypeVar
 
-from diffparams._utils import objects
+from diffparams._utils import bytecode, objects
 
-T = TypeVar("T")
-F = TypeVar("F", bound=Callable[..., Any])
+Result = TypeVar("Result")
+Function = TypeVar("Function", bound=Callable[..., object])
+Globals = dict[str, Any]
 
 _IMPORTER = "<frozen importlib._bootstrap>"
-_ENVIRONMENT = type(os.environ).__getitem__.__code__
-_unrecorded: set[types.CodeType] = set()
+_ENVIRONMENT_LOOKUP = type(os.environ).__getitem__.__code__
+_unrecorded: set[CodeType] = set()
 
 
-def unrecorded(function: F) -> F:
+def unrecorded(function: Function) -> Function:
     """Keep a trial run of ours out of any recording that encloses it."""
     _unrecorded.add(function.__code__)
     return function
@@ -30,67 +31,83 @@ class Recording:
     """Notes the functions that start while it is `on`.
 
     Attributes:
-        ran: Their code, with its globals.
-        variables: The names that they looked up in the environment.
+        ran: The code of each, with its globals.
+        variables: The names that the user's code looked up in the environment.
     """
 
     def __init__(self) -> None:
-        self.ran: dict[types.CodeType, dict[str, Any]] = {}
+        self.ran: dict[CodeType, Globals] = {}
         self.variables: set[str] = set()
-        self._aside: types.FrameType | None = None
-        self._skipped = _unrecorded | {getattr(hook, "__code__", None) for hook in gc.callbacks}
-
-    def _on_event(self, frame: types.FrameType, event: str, _: Any) -> Any:
-        if self._aside is not None:
-            if event == "return" and frame is self._aside:
-                self._aside = None
-        elif event == "call":
-            code = frame.f_code
-            # torch imports packages on first use, and its checkpoint rewinds the generator.
-            if code.co_filename == _IMPORTER or code in self._skipped or _is_replay(frame):
-                self._aside = frame
-            elif code is _ENVIRONMENT:
-                self._note_variable(frame)
-            else:
-                self.ran[code] = frame.f_globals
-        # A trace function hears of a return only from the frames for which it returns itself.
-        return self._on_event if frame is self._aside else None
-
-    def _note_variable(self, frame: Any) -> None:
-        name = frame.f_locals["key"]
-        while frame and frame.f_globals.get("__name__") in ("os", "collections.abc"):
-            frame = frame.f_back
-        if frame and isinstance(name, str) and _is_users(frame.f_globals):
-            self.variables.add(name)
+        self._skipped_frame: FrameType | None = None
+        collector_hooks = {getattr(hook, "__code__", None) for hook in gc.callbacks}
+        self._skipped_code = _unrecorded | collector_hooks
 
     @contextlib.contextmanager
     def on(self) -> Iterator[None]:
+        """Record the code in the block."""
+        if sys.getprofile() is None:
+            sys.setprofile(self._on_event)
+            try:
+                yield
+            finally:
+                sys.setprofile(None)
+            return
+
         # A profiler that is written in C cannot be put back, but a debugger can.
-        free = sys.getprofile() is None
-        install: Any = sys.setprofile if free else sys.settrace
-        outer = None if free else sys.gettrace()
-        install(self._on_event)
+        debugger = sys.gettrace()
+        sys.settrace(self._on_event)
         try:
             yield
         finally:
-            install(outer)
+            sys.settrace(debugger)
 
-    def users_code(self) -> list[tuple[types.CodeType, dict[str, Any]]]:
-        """What ran, apart from the libraries that we know."""
-        return [(code, scope) for code, scope in self.ran.items() if _is_users(scope)]
+    def users_code(self) -> list[tuple[CodeType, Globals]]:
+        """Return the code that ran, with its globals, apart from the libraries that we know."""
+        return [(code, namespace) for code, namespace in self.ran.items() if _is_users(namespace)]
 
     def names(self) -> set[str]:
-        """Every global and attribute that this code may name."""
-        return set().union(*(objects.names_in(code) for code, _ in self.users_code()))
+        """Return every global and attribute that the user's code that ran may name."""
+        names: set[str] = set()
+        for code, _ in self.users_code():
+            names |= bytecode.names_in(code)
+        return names
+
+    def _on_event(self, frame: FrameType, event: str, _: object) -> Callable[..., Any] | None:
+        if self._skipped_frame is not None:
+            if event == "return" and frame is self._skipped_frame:
+                self._skipped_frame = None
+        elif event == "call":
+            code = frame.f_code
+            # torch imports packages on first use, and its checkpoint rewinds the generator.
+            if code.co_filename == _IMPORTER or code in self._skipped_code or _is_replay(frame):
+                self._skipped_frame = frame
+            elif code is _ENVIRONMENT_LOOKUP:
+                self._note_variable(frame)
+            else:
+                self.ran[code] = frame.f_globals
+
+        # A trace function hears of a return only from the frames for which it returns itself.
+        if frame is self._skipped_frame:
+            return self._on_event
+        return None
+
+    def _note_variable(self, lookup: FrameType) -> None:
+        name = lookup.f_locals["key"]
+        caller = lookup.f_back
+        while caller and caller.f_globals.get("__name__") in ("os", "collections.abc"):
+            caller = caller.f_back
+        if caller and isinstance(name, str) and _is_users(caller.f_globals):
+            self.variables.add(name)
 
 
-def _is_users(scope: dict[str, Any]) -> bool:
-    return not objects.is_library(scope.get("__name__"))
+def _is_users(namespace: Globals) -> bool:
+    return not objects.is_library(namespace.get("__name__"))
 
 
-def _is_replay(frame: types.FrameType) -> bool:
-    name = frame.f_code.co_name
-    return name == "recompute_fn" and frame.f_globals["__name__"] == "torch.utils.checkpoint"
+def _is_replay(frame: FrameType) -> bool:
+    if frame.f_code.co_name != "recompute_fn":
+        return False
+    return frame.f_globals["__name__"] == "torch.utils.checkpoint"
 
 
 @contextlib.contextmanager
@@ -107,12 +124,14 @@ def paused() -> Iterator[None]:
         sys.setprofile(hook)
 
 
-def recordable(fn: Callable[..., T], *args: Any) -> T:
-    """`fn(*args)`, where a recording works. At a debugger's prompt, Python reports no calls."""
-    with (trial := Recording()).on():
+def recordable(fn: Callable[..., Result], *args: object) -> Result:
+    """Call `fn(*args)` where a recording works. At a debugger's prompt, Python reports no calls."""
+    probe = Recording()
+    with probe.on():
         _is_users({})
-    if trial.ran:
+    if probe.ran:
         return fn(*args)
+
     debugger = sys.gettrace()
     sys.settrace(None)
     try:

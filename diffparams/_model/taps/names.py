@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import difflib
-import dis
 import functools
 import inspect
 from collections.abc import Iterable, Iterator
@@ -11,7 +10,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
-from diffparams._utils import objects
+from diffparams._utils import bytecode, objects
 
 
 def check_names(names: Any, what: str) -> tuple[str, ...]:
@@ -119,8 +118,14 @@ def _source(cls: type) -> _Source:
     functions = (f for base in bases for f in vars(base).values() if inspect.isfunction(f))
     codes = [getattr(inspect.unwrap(f), "__code__", f.__code__) for f in functions]
     codes = [code for code in codes if code.co_name != "__init__"]
-    ops = (op for code in codes for op in dis.get_instructions(code))
-    assigned = tuple(op.argval for op in ops if op.opname == "STORE_ATTR")
-    words = [(objects.names_in(code), code) for code in codes]
-    marks = frozenset().union(*(own - set(code.co_names) for own, code in words if "tap" in own))
-    return _Source(assigned, marks, any(own & {"tap", "setattr"} for own, _ in words))
+    assigned: list[str] = []
+    marks: set[str] = set()
+    makes_up_names = False
+    for code in codes:
+        assigned += bytecode.assigned_attributes(code)
+        names = bytecode.names_in(code)
+        if "tap" in names:
+            marks |= bytecode.strings_in(code)
+        if "tap" in names or "setattr" in names:
+            makes_up_names = True
+    return _Source(assigned=tuple(assigned), marks=frozenset(marks), makes_up_names=makes_up_names)
