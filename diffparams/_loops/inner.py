@@ -236,10 +236,10 @@ def _update(updater: Updater, grads: Any, state: Any, params: Any) -> tuple[Any,
 
 
 def _step(
-    carry: Carry, x: Any, chunk: Chunk, learner: Learner, together: bool, done: Any = None
+    carry: Carry, x: Any, chunk: Chunk, learner: Learner, together: bool, release: Any = None
 ) -> Any:
     inputs = carry, chunk if x is None else chunk._replace(batch=x)
-    return vmapped(descend, inputs, learner) if together else descend(inputs, learner, done=done)
+    return vmapped(descend, inputs, learner) if together else descend(inputs, learner, done=release)
 
 
 def batches(batch: Any, steps: int, *, axis: int = 0) -> Iterable[Any]:

@@ -131,7 +131,7 @@ class Replay:
             loop = Loop(compiled_step, carry, xs, (step, args, self._loop.name), len(steps), False)
         else:
             if receipts and self._loop.hands_over and len(steps) == 1:
-                step = functools.partial(step, done=receipts.take)
+                step = functools.partial(step, release=receipts.take)
             loop = Loop(pure_step, carry, xs, (step, args), len(steps), compile=False)
         with self._as_first_run():
             outputs, self.result = trees.split(plain_loop(loop))
