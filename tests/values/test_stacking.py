@@ -169,3 +169,16 @@ def test_ravel_takes_a_models_params_in_order_and_is_differentiable():
     assert vector.grad.tolist() == [0] * 6 + [1]
     with pytest.raises(ValueError, match=r"shape \(7,\)"):
         unravel(torch.ones(8))
+
+
+def test_ravel_gives_each_member_of_a_stack_its_own_row():
+    nets = [nn.Linear(3, 2) for _ in range(4)]
+    rows, unravel = dp.ravel(dp.stack(nets))
+    expected = torch.stack([nn.utils.parameters_to_vector(net.parameters()) for net in nets])
+    assert torch.equal(rows, expected)
+    assert torch.equal(unravel(rows.flip(0)).params["weight"][0], nets[-1].weight)
+
+
+def test_ravel_refuses_a_stack_inside_another_tree():
+    with pytest.raises(ValueError, match="Pass the stack on its own"):
+        dp.ravel({"nodes": dp.stack([nn.Linear(3, 2), nn.Linear(3, 2)])})

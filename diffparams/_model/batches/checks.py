@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import numbers
 from collections.abc import Iterator, Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -15,32 +14,36 @@ from diffparams._model.batches.per_step import PerStep
 from diffparams._model.model import Model, parts
 from diffparams._model.trees import Constant, TreeSpec
 from diffparams._utils import objects, pytrees
+from diffparams._utils.pytrees import PyTree
 
 TRAINING_STEP = "the training step"
 """What messages call a verb's step, which holds the user's loss and updater."""
 
 
-def check_callable(fn: Any, name: str, signature: str) -> None:
+def check_callable(fn: object, name: str, signature: str) -> None:
     if isinstance(fn, Model) or not callable(fn):
         raise TypeError(f"{name} must be a function {signature}, not {type(fn).__name__}.")
 
 
-def check_count(value: Any, name: str, *, least: int) -> None:
-    """`value` is None or a whole number."""
+def check_count(value: object, name: str, *, least: int) -> None:
+    """Refuse a value that is neither None nor a whole number of at least `least`."""
     if value is None:
         return
     if isinstance(value, bool) or not isinstance(value, (int, numbers.Integral)):
         raise TypeError(f"{name} must be an int, not {type(value).__name__}.")
-    if value < least:
+    if int(value) < least:
         raise ValueError(f"{name} must be at least {least}, not {value}.")
 
 
-def check_flags(**flags: Any) -> None:
-    """A string such as "no" would count as True."""
+def check_flags(**flags: object) -> None:
+    """Refuse a flag that is not a bool or None. A string such as "no" would count as True."""
     for name, value in flags.items():
-        if value not in (True, False, None):
-            more = ', or "background"' * (name == "compile")
-            raise TypeError(f"{name} must be True or False{more}, not {value!r}.")
+        if value in (True, False, None):
+            continue
+        choices = "True or False"
+        if name == "compile":
+            choices += ', or "background"'
+        raise TypeError(f"{name} must be {choices}, not {value!r}.")
 
 
 def check_compile(compile: object) -> bool:
@@ -49,7 +52,8 @@ def check_compile(compile: object) -> bool:
     return bool(compile)
 
 
-def check_args(args: Any, name: str = "args") -> tuple[Any, ...]:
+def check_args(args: object, name: str = "args") -> tuple[PyTree, ...]:
+    """Return `args` as a tuple, or raise if it is neither a tuple nor a list."""
     if not isinstance(args, (tuple, list)):
         raise TypeError(
             f"{name} must be a tuple, not {type(args).__name__}. Write {name}=(value,)."
@@ -57,8 +61,8 @@ def check_args(args: Any, name: str = "args") -> tuple[Any, ...]:
     return tuple(args)
 
 
-def check_loss(loss: Any, model: Model) -> None:
-    """`loss` can be called, and `model` has something to differentiate by."""
+def check_loss(loss: object, model: Model) -> None:
+    """Refuse a `loss` that cannot be one, and a `model` with nothing to differentiate by."""
     check_callable(loss, "loss", "(net, batch) -> scalar")
     is_functional = vars(torch.nn.functional).get(getattr(loss, "__name__", "")) is loss
     if is_functional or type(loss).__module__ == "torch.nn.modules.loss":
@@ -80,15 +84,15 @@ ONE_BATCH = (
 )
 
 
-def how_to_pass(value: Any) -> str:
-    """The way out for an object that stands in a batch where a tensor should."""
+def how_to_pass(value: object) -> str:
+    """Return advice for an object that stands in a batch where a tensor should."""
     if isinstance(value, (DataLoader, Dataset, Iterator)):
         return f"To train with one step per batch, pass steps(loader) in its place. {ONE_BATCH}"
     return "Convert it to a tensor, or pass it in args."
 
 
 def list_hint(spec: pytrees.PyTreeSpec) -> str:
-    """What to add to an error about a tree that looks like a list of batches."""
+    """Return what to add to an error about a tree that looks like a list of batches."""
     if spec.type is PerStep:
         spec = spec.child(0)
     if spec.type is not list or any(child.is_leaf() for child in spec.children()):
@@ -105,47 +109,67 @@ def axis_length(
     axis: int = 0,
     expected: tuple[int, str] | None = None,
 ) -> int:
-    """The length of `axis`, on which every tensor of the tree `name` must agree.
+    """Return the length of `axis`, on which every tensor of a tree must agree.
 
-    `expected` is a length known from elsewhere, with the name of its source.
+    Args:
+        tensors, tree_spec: The tree, split.
+        name: What messages call the tree.
+        unit: What the axis counts, such as "clients" or "steps".
+        expected: A length that is known from elsewhere, with the name of its source.
     """
-    for index, leaf in enumerate(tree_spec.leaves):
-        if isinstance(leaf, Constant) and not (objects.is_atom(leaf.value) or callable(leaf.value)):
-            raise TypeError(
-                f"{name}{pytrees.leaf_paths(tree_spec.spec)[index]} is a "
-                f"{type(leaf.value).__name__}, which cannot be split into {unit}. "
-                f"{how_to_pass(leaf.value)}"
-                + f" For a list with an item for each of the {unit}, pass clients({name})."
-                * (tree_spec.spec.type is list and unit != "steps")
-            )
-    length, source = expected or (None, None)
-    for index, (tensor, mapped) in enumerate(zip(tensors, tree_spec.mapped(tensors), strict=True)):
-        if not mapped:
-            continue
-        if tensor.ndim <= axis:
+    _check_splittable(tree_spec, name, unit)
+    indices = [index for index, is_mapped in enumerate(tree_spec.mapped(tensors)) if is_mapped]
+    length = None
+    if expected is not None:
+        length = expected[0]
+
+    for index in indices:
+        shape = tensors[index].shape
+        if len(shape) <= axis:
             raise ValueError(
-                f"{tree_spec.paths(name)[index]} has shape {tuple(tensor.shape)}, with no axis "
+                f"{tree_spec.paths(name)[index]} has shape {tuple(shape)}, with no axis "
                 f"{axis} for the {unit}. Pass what they all share in args."
             )
         if length is None:
-            length, first = tensor.shape[axis], index
-        elif tensor.shape[axis] != length:
+            length = shape[axis]
+        elif shape[axis] != length:
             paths = tree_spec.paths(name)
-            hint = list_hint(tree_spec.spec)
-            alike = hint or len({(t.ndim, t.dtype) for t in tensors}) == 1
-            if alike and tree_spec.spec.type is list and unit != "steps":
-                hint = f" If each item of the list is one of the {unit}, pass clients({name})."
+            source = paths[indices[0]] if expected is None else expected[1]
             raise ValueError(
-                f"{paths[index]} has {tensor.shape[axis]} {unit} along axis {axis} "
-                f"but {source or paths[first]} has {length}.{hint}"
+                f"{paths[index]} has {shape[axis]} {unit} along axis {axis} but {source} has "
+                f"{length}.{_unequal_lengths_hint(tensors, tree_spec, name, unit)}"
             )
     if length is None:
         raise ValueError(f"{name} holds no tensor, so it has no {unit}.")
     return length
 
 
-def check_devices(**named: Any) -> None:
-    """All tensors of the named trees share a device, apart from scalars on the CPU."""
+def _check_splittable(tree_spec: TreeSpec, name: str, unit: str) -> None:
+    """Refuse a leaf that may hold data of its own, and is not a tensor."""
+    for index, leaf in enumerate(tree_spec.leaves):
+        if not isinstance(leaf, Constant) or objects.is_atom(leaf.value) or callable(leaf.value):
+            continue
+        advice = how_to_pass(leaf.value)
+        if tree_spec.spec.type is list and unit != "steps":
+            advice += f" For a list with an item for each of the {unit}, pass clients({name})."
+        raise TypeError(
+            f"{name}{pytrees.leaf_paths(tree_spec.spec)[index]} is a "
+            f"{type(leaf.value).__name__}, which cannot be split into {unit}. {advice}"
+        )
+
+
+def _unequal_lengths_hint(
+    tensors: Sequence[Tensor], tree_spec: TreeSpec, name: str, unit: str
+) -> str:
+    hint = list_hint(tree_spec.spec)
+    are_alike = len({(tensor.ndim, tensor.dtype) for tensor in tensors}) == 1
+    if tree_spec.spec.type is list and unit != "steps" and (hint or are_alike):
+        return f" If each item of the list is one of the {unit}, pass clients({name})."
+    return hint
+
+
+def check_devices(**named: PyTree) -> None:
+    """Refuse trees whose tensors are on several devices. Scalars on the CPU do not count."""
     tensors, _ = trees.split(tuple(named.values()))
     if len({tensor.device for tensor in tensors}) < 2:
         return
@@ -163,8 +187,8 @@ def check_devices(**named: Any) -> None:
         )
 
 
-def capture_error(name: str, loser: str) -> RuntimeError:
-    """The code called `name` has closed over a tensor, whose gradient `loser` cannot give."""
+def capture_error(name: str, runner: str) -> RuntimeError:
+    """Return the error for code `name` that closes over a tensor that `runner` cannot reach."""
     advice = "Pass the tensor or its module in, as in args=(lr,), or detach it."
     if name == TRAINING_STEP:
         advice = (
@@ -174,6 +198,6 @@ def capture_error(name: str, loser: str) -> RuntimeError:
             "self.table[t]."
         )
     return RuntimeError(
-        f"{name} uses a tensor that requires grad but is not among its arguments, so {loser} would "
-        f"lose its gradient. {advice}"
+        f"{name} uses a tensor that requires grad but is not among its arguments, so {runner} "
+        f"would lose its gradient. {advice}"
     )

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import math
 import numbers
+import operator
 from collections.abc import Iterable, Mapping
-from typing import Any
 
 from torch import Tensor
 
@@ -14,18 +15,21 @@ from diffparams._model import trees
 from diffparams._model.batches.per_step import PerStep
 from diffparams._model.batches.steps import Listed, Steps
 from diffparams._torch import functorch
+from diffparams._utils.pytrees import PyTree
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class MicroBatches:
     """The result of `micro_batches`. It is a pytree of its pieces and of their weights."""
 
-    pieces: tuple[Any, ...]
+    pieces: tuple[PyTree, ...]
     shares: tuple[float | Tensor, ...]
     """The weights, which sum to one."""
 
 
-def micro_batches(batches: Iterable[Any], *, weights: Any = None) -> MicroBatches:
+def micro_batches(
+    batches: Iterable[PyTree], *, weights: Iterable[float | Tensor] | None = None
+) -> MicroBatches:
     """Mark some batches as the pieces of one, whose loss is the weighted mean of theirs.
 
     One piece's activations exist at a time, in a backward pass through the step too. Buffers pass
@@ -67,16 +71,19 @@ def micro_batches(batches: Iterable[Any], *, weights: Any = None) -> MicroBatche
     return MicroBatches(pieces, _shares(weights, len(pieces)))
 
 
-def has_pieces(batch: Any) -> bool:
-    """Whether a batch, or that of any of its steps, is `micro_batches`."""
+def has_pieces(batch: PyTree) -> bool:
+    """Return whether a batch, or that of any of its steps, is `micro_batches`."""
     if isinstance(batch, Listed):
-        return any(isinstance(one, MicroBatches) for one in batch)
-    return isinstance(batch.batches if isinstance(batch, PerStep) else batch, MicroBatches)
+        return any(isinstance(step_batch, MicroBatches) for step_batch in batch)
+    if isinstance(batch, PerStep):
+        batch = batch.batches
+    return isinstance(batch, MicroBatches)
 
 
-def _check_equal(pieces: tuple[Any, ...]) -> None:
-    first, *others = ([tuple(t.shape) for t in trees.split(piece)[0]] for piece in pieces)
-    for index, shapes in enumerate(others, 1):
+def _check_equal(pieces: tuple[PyTree, ...]) -> None:
+    first = _shapes(pieces[0])
+    for index, piece in enumerate(pieces):
+        shapes = _shapes(piece)
         if shapes != first:
             raise ValueError(
                 f"micro_batches() got pieces of unequal length: batches[{index}] has the shapes "
@@ -85,28 +92,36 @@ def _check_equal(pieces: tuple[Any, ...]) -> None:
             )
 
 
-def _shares(weights: Any, count: int) -> tuple[float | Tensor, ...]:
+def _shapes(piece: PyTree) -> list[tuple[int, ...]]:
+    tensors, _ = trees.split(piece)
+    return [tuple(tensor.shape) for tensor in tensors]
+
+
+def _shares(weights: object, count: int) -> tuple[float | Tensor, ...]:
+    """Check the weights of `count` pieces, and scale them to a sum of one."""
     if not isinstance(weights, Iterable) or getattr(weights, "ndim", 1) == 0:
         raise TypeError(f"weights must have an entry for each piece, but is {weights!r}.")
     values = [_weight(weight) for weight in weights]
     if len(values) != count:
         raise ValueError(f"micro_batches() got {len(values)} weights for {count} pieces.")
-    total: Any = sum(values)
-    sound: Any = (total > 0) & (total < math.inf)
-    for value in values:
-        sound = sound & (value >= 0)
+
+    total = sum(values)
     rule = "The weights of micro_batches() must be finite, at least 0 and not all 0."
-    if isinstance(sound, Tensor):
-        functorch.assert_all(sound, rule)
-    elif not sound:
+    conditions = [total > 0, total < math.inf, *(value >= 0 for value in values)]
+    is_valid = functools.reduce(operator.and_, conditions)
+    if isinstance(is_valid, Tensor):
+        functorch.assert_all(is_valid, rule)
+    elif not is_valid:
         raise ValueError(f"{rule} They are {values}.")
     return tuple(value / total for value in values)
 
 
-def _weight(weight: Any) -> float | Tensor:
+def _weight(weight: object) -> float | Tensor:
     if isinstance(weight, numbers.Real):
         return float(weight)
     if not isinstance(weight, Tensor) or weight.ndim or weight.is_complex():
         raise TypeError(f"Each weight must be a number or a real 0-d tensor, not {weight!r:.60}.")
+    if weight.is_floating_point() or weight.is_mps:
+        return weight
     # Counts would divide in the default dtype, which may be narrower than the loss's.
-    return weight if weight.is_floating_point() or weight.is_mps else weight.double()
+    return weight.double()

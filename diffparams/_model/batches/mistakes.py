@@ -7,47 +7,54 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Iterator
-from typing import Any
 
 from torch.utils.data import DataLoader
 
 from diffparams._model import trees
+from diffparams._utils.pytrees import PyTree
 
-_AS_ONE = "which counts as one batch"
+_MARK = "_diffparams_several_batches"
+"""The attribute by which `of_several` knows an error that it has made itself."""
 
 
 @contextlib.contextmanager
-def explaining_lists(batch: Any, name: str) -> Iterator[None]:
-    """Encloses the code that gets `batch`, which the verb calls `name`."""
+def explaining_lists(batch: PyTree, name: str) -> Iterator[None]:
+    """Add advice to an error from the code that gets `batch`, which the verb calls `name`."""
     try:
         yield
     except Exception as error:
         advice = f"To take a step on each of its batches, pass steps({name})."
-        if better := of_several(error, batch, name, advice):
-            raise better from error
+        explained = of_several(error, batch, name, advice)
+        if explained is not None:
+            raise explained from error
         raise
 
 
-def of_several(error: BaseException, batch: Any, name: str, advice: str) -> TypeError | None:
-    """An error with `advice`, if `error` may have come from taking several batches for one."""
-    if _AS_ONE in str(error) and error.__cause__:
+def of_several(error: BaseException, batch: PyTree, name: str, advice: str) -> TypeError | None:
+    """Return an error with `advice`, if `error` may come from taking several batches for one."""
+    # A verb over clients has better advice than the training loop inside it.
+    if hasattr(error, _MARK) and error.__cause__ is not None:
         error = error.__cause__
-    unpacks = isinstance(error, ValueError) and "values to unpack" in str(error)
-    if not (unpacks or isinstance(error, (TypeError, AttributeError, IndexError))):
+    failed_to_unpack = isinstance(error, ValueError) and "values to unpack" in str(error)
+    if not (failed_to_unpack or isinstance(error, (TypeError, AttributeError, IndexError))):
         return None
-    if not _is_several(batch):
+    if not _looks_like_several(batch):
         return None
-    return TypeError(
-        f"{name} is a {type(batch).__name__}, {_AS_ONE}, and that raised "
+    explained = TypeError(
+        f"{name} is a {type(batch).__name__}, which counts as one batch, and that raised "
         f"{type(error).__name__}: {error}\n{advice}"
     )
+    setattr(explained, _MARK, True)
+    return explained
 
 
-def _is_several(batch: Any) -> bool:
+def _looks_like_several(batch: PyTree) -> bool:
     if isinstance(batch, (DataLoader, Iterator)):
         return True
     if type(batch) is not list:
         return False
-    found = map(trees.split, batch)
-    forms = {(own.spec, tuple((t.ndim, t.dtype) for t in tensors)) for tensors, own in found}
-    return len(forms) == 1
+    structures = set()
+    for item in batch:
+        tensors, tree_spec = trees.split(item)
+        structures.add((tree_spec.spec, *((tensor.ndim, tensor.dtype) for tensor in tensors)))
+    return len(structures) == 1

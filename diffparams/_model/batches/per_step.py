@@ -2,19 +2,17 @@
 
 from __future__ import annotations
 
-from typing import Any
-
-from diffparams._utils.pytrees import record
+from diffparams._utils.pytrees import PyTree, record
 
 
 @record
 class PerStep:
     """The result of `per_step`."""
 
-    batches: Any
+    batches: PyTree
 
 
-def per_step(batches: Any) -> PerStep:
+def per_step(batches: PyTree) -> PerStep:
     """Mark a pytree as holding one batch for each step. Unmarked, every step would get all of it.
 
     The time axis comes first, or second after a client or task axis.
@@ -28,4 +26,6 @@ def per_step(batches: Any) -> PerStep:
         >>> dp.adapt(lambda net, x: net(x).mean(), nn.Linear(2, 1), sgd, batches).losses.shape
         torch.Size([5])
     """
-    return batches if isinstance(batches, PerStep) else PerStep(batches)
+    if isinstance(batches, PerStep):
+        return batches
+    return PerStep(batches)

@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterable
-from typing import Any
+from collections.abc import Callable, Iterable, Sequence
 
 import torch
 from torch import Tensor, nn
@@ -12,12 +11,13 @@ from torch import Tensor, nn
 from diffparams._model import compare
 from diffparams._model.batches import checks, rows
 from diffparams._model.model import Model
-from diffparams._model.trees import split, split_like
+from diffparams._model.trees import TreeSpec, split, split_like
 from diffparams._torch.dynamo import opaque
+from diffparams._utils.pytrees import PyTree
 
 
 @opaque
-def stack(trees: Iterable[Any]) -> Any:
+def stack(trees: Iterable[PyTree]) -> PyTree:
     """Stack like modules, Models or batches along a new axis 0, keeping the graph.
 
     Modules become a Model. A frozen parameter that is one object in all inputs is not copied.
@@ -35,39 +35,56 @@ def stack(trees: Iterable[Any]) -> Any:
         raise ValueError("stack() got no trees, and needs at least one.")
     first, tree_spec = split(items[0], as_models=True)
     table = [first]
-    for index, item in enumerate(items[1:], 1):
-        tensors, other = split_like(item, tree_spec.spec, as_models=True)
-        name = f"trees[{index}]"
-        if how := compare.tree_spec_difference(tree_spec, other, name):
-            raise ValueError(
-                f"stack() needs trees that differ only in their tensors' values, but {how}. "
-                "Hold what varies in a tensor or a buffer."
-            )
-        if how := compare.tensor_difference(first, tensors, tree_spec, name):
-            hint = " For unequal batches, use steps(); for unequal clients, use clients()."
-            hint *= not isinstance(item, (Model, nn.Module))
-            raise ValueError(f"stack() needs tensors like those of trees[0], but {how}.{hint}")
-        table.append(tensors)
+    for index in range(1, len(items)):
+        table.append(_split_like_first(items[index], first, tree_spec, f"trees[{index}]"))
+    columns = list(zip(*table, strict=True))
 
     frozen = tree_spec.in_group("frozen", outside=False)
     attributes = tree_spec.in_group("attributes", outside=False)
+    stacked = []
+    for column, is_frozen, is_attribute in zip(columns, frozen, attributes, strict=True):
+        if (is_frozen and _are_one_object(column)) or (is_attribute and _are_one_constant(column)):
+            stacked.append(column[0])
+        else:
+            stacked.append(torch.stack(column))
 
-    def join(column: tuple[Tensor, ...], is_frozen: bool, is_attribute: bool) -> Tensor:
-        head = column[0]
-        if (is_frozen or is_attribute) and all(t is head for t in column):
-            return head
-        if is_attribute and all(not t.requires_grad and torch.equal(t, head) for t in column):
-            return head
-        return torch.stack(column)
-
-    columns = list(zip(*table, strict=True))
-    joined = list(map(join, columns, frozen, attributes))
-    if not any(tree_spec.mapped(joined)):
-        joined = [torch.stack(column) for column in columns]
-    return tree_spec.fill(joined)
+    # If the trees shared everything, nothing would show how many they are.
+    if not any(tree_spec.mapped(stacked)):
+        stacked = [torch.stack(column) for column in columns]
+    return tree_spec.fill(stacked)
 
 
-def unstack(tree: Any) -> list[Any]:
+def _split_like_first(
+    tree: PyTree, first: list[Tensor], first_spec: TreeSpec, name: str
+) -> list[Tensor]:
+    """Return the tensors of `tree`, or raise if it differs from the first in more than values."""
+    tensors, tree_spec = split_like(tree, first_spec.spec, as_models=True)
+    difference = compare.tree_spec_difference(first_spec, tree_spec, name)
+    if difference:
+        raise ValueError(
+            f"stack() needs trees that differ only in their tensors' values, but {difference}. "
+            "Hold what varies in a tensor or a buffer."
+        )
+    difference = compare.tensor_difference(first, tensors, first_spec, name)
+    if difference:
+        message = f"stack() needs tensors like those of trees[0], but {difference}."
+        if not isinstance(tree, (Model, nn.Module)):
+            message += " For unequal batches, use steps(); for unequal clients, use clients()."
+        raise ValueError(message)
+    return tensors
+
+
+def _are_one_object(tensors: Sequence[Tensor]) -> bool:
+    return all(tensor is tensors[0] for tensor in tensors)
+
+
+def _are_one_constant(tensors: Sequence[Tensor]) -> bool:
+    if _are_one_object(tensors):
+        return True
+    return all(not tensor.requires_grad and torch.equal(tensor, tensors[0]) for tensor in tensors)
+
+
+def unstack(tree: PyTree) -> list[PyTree]:
     """Split a pytree along axis 0 into views: the inverse of `stack`.
 
     Returns:
@@ -85,7 +102,7 @@ def unstack(tree: Any) -> list[Any]:
 
 
 @opaque
-def detach(tree: Any) -> Any:
+def detach(tree: PyTree) -> PyTree:
     """Copy a pytree without its graph: a snapshot, or a cut between two unrolls.
 
     Modules become Models, whose `params` are still the ones that verbs differentiate by. Frozen
@@ -103,13 +120,15 @@ def detach(tree: Any) -> Any:
     return tree_spec.fill([t.detach() if frozen else t.detach().clone() for t, frozen in pairs])
 
 
-def ravel(tree: Any) -> tuple[Tensor, Callable[[Tensor], Any]]:
+def ravel(tree: PyTree) -> tuple[Tensor, Callable[[Tensor], PyTree]]:
     """Join a pytree's tensors into one vector; also return the differentiable inverse.
 
-    Of a Model or a module, only the trainable parameters go into the vector.
+    Of a Model or a module, only the trainable parameters go into the vector. A stack of models
+    gives a row for each member, as its `flat()` does.
 
     Returns:
-        The vector, of shape `[numbers]`, and a function from such a vector to a pytree like `tree`.
+        The vector, of shape `[numbers]` or for a stack `[members, numbers]`, and a function from
+        such a tensor to a pytree like `tree`.
 
     Example:
         >>> vector, unravel = dp.ravel(nn.Linear(3, 2))
@@ -117,22 +136,42 @@ def ravel(tree: Any) -> tuple[Tensor, Callable[[Tensor], Any]]:
         (torch.Size([8]), tensor([6., 7.]))
     """
     tensors, tree_spec = split(tree, as_models=True)
-    chosen = [i for i, on in enumerate(tree_spec.in_group("params", outside=True)) if on]
+    flags = tree_spec.in_group("params", outside=True)
+    chosen = [index for index, is_trainable in enumerate(flags) if is_trainable]
     if not chosen:
         raise ValueError("ravel() got a tree with no tensor or trainable parameter.")
     checks.check_devices(tree=tree)
-    dtype = functools.reduce(torch.promote_types, (tensors[i].dtype for i in chosen))
-    sizes = [tensors[i].numel() for i in chosen]
 
-    def unravel(vector: Tensor) -> Any:
-        if vector.shape != (sum(sizes),):
+    batch_shape: tuple[int, ...] = ()
+    is_stacked = tree_spec.mapped(tensors, outside=False)
+    if isinstance(tree, Model):
+        batch_shape = tree.batch_shape
+        for index in chosen:
+            if batch_shape and not is_stacked[index]:
+                tensors[index] = tensors[index].expand(*batch_shape, *tensors[index].shape)
+    elif any(is_stacked):
+        raise ValueError(
+            "ravel() got a stack of models inside another tree, so it cannot give each member a "
+            "row. Pass the stack on its own."
+        )
+
+    dtype = functools.reduce(torch.promote_types, (tensors[index].dtype for index in chosen))
+    sizes = [tensors[index].shape[len(batch_shape) :].numel() for index in chosen]
+    shape = (*batch_shape, sum(sizes))
+
+    def unravel(vector: Tensor) -> PyTree:
+        if vector.shape != shape:
             raise ValueError(
-                f"unravel() takes a vector of shape ({sum(sizes)},), not {tuple(vector.shape)}."
+                f"unravel() takes a vector of shape {shape}, not {tuple(vector.shape)}."
             )
         new = list(tensors)
-        for index, piece in zip(chosen, vector.split(sizes), strict=True):
-            piece = piece.reshape(tensors[index].shape)
-            new[index] = piece if tensors[index].dtype == dtype else piece.to(tensors[index].dtype)
+        for index, piece in zip(chosen, vector.split(sizes, dim=-1), strict=True):
+            new[index] = piece.reshape(tensors[index].shape)
+            if tensors[index].dtype != dtype:
+                new[index] = new[index].to(tensors[index].dtype)
         return tree_spec.fill(new)
 
-    return torch.cat([tensors[i].reshape(-1).to(dtype) for i in chosen]), unravel
+    pieces = []
+    for index, size in zip(chosen, sizes, strict=True):
+        pieces.append(tensors[index].reshape(*batch_shape, size).to(dtype))
+    return torch.cat(pieces, dim=-1), unravel

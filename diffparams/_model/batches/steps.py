@@ -5,7 +5,6 @@ from __future__ import annotations
 import dataclasses
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -14,45 +13,54 @@ from torch.utils.data import Dataset, IterableDataset
 from diffparams._model import trees
 from diffparams._model.batches import checks
 from diffparams._model.batches.per_step import PerStep
+from diffparams._utils.pytrees import PyTree
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Listed:
     """Steps whose batches are at hand. It is a pytree of them."""
 
-    batches: list[Any]
+    batches: list[PyTree]
 
     def __len__(self) -> int:
         return len(self.batches)
 
-    def __iter__(self) -> Iterator[Any]:
+    def __iter__(self) -> Iterator[PyTree]:
         return iter(self.batches)
 
 
 class Called:
     """Steps whose batches a function of the step's number makes, each when its turn comes."""
 
-    def __init__(self, function: Callable[[int], Any], times: range) -> None:
-        self.function, self.times = function, times
+    def __init__(self, function: Callable[[int], PyTree], times: range) -> None:
+        self.function = function
+        self.times = times
 
     def __len__(self) -> int:
         return len(self.times)
 
-    def __iter__(self) -> Iterator[Any]:
+    def __iter__(self) -> Iterator[PyTree]:
         return (self.function(time) for time in self.times)
 
 
 class Unread:
     """Steps from an iterable, which each call reads anew."""
 
-    def __init__(self, source: Iterable[Any], length: int | None, epochs: int) -> None:
-        self.source, self.length, self.epochs = source, length, epochs
+    def __init__(self, source: Iterable[PyTree], length: int | None, epochs: int) -> None:
+        self.source = source
+        self.length = length
+        self.epochs = epochs
 
 
 Steps = Listed | Called | Unread
 
 
-def steps(source: Any, *, length: int | None = None, epochs: int = 1) -> Steps:
+def steps(
+    source: Iterable[PyTree] | Callable[[int], PyTree],
+    *,
+    length: int | None = None,
+    epochs: int = 1,
+) -> Steps:
     """Mark a source as giving one batch per step. The batches may differ in shape.
 
     Args:
@@ -84,7 +92,7 @@ def steps(source: Any, *, length: int | None = None, epochs: int = 1) -> Steps:
     if isinstance(source, Dataset) and not isinstance(source, IterableDataset):
         raise TypeError("steps() takes batches, and a Dataset holds examples. Pass a DataLoader.")
     if isinstance(source, Sequence):
-        return _listed(itertools.chain(*[source] * epochs), length)
+        return _listed(_repeated(source, epochs), length)
     if isinstance(source, Iterator) and epochs > 1:
         raise ValueError(
             f"source is an iterator, which can be read once and not for {epochs} epochs. "
@@ -102,30 +110,30 @@ def steps(source: Any, *, length: int | None = None, epochs: int = 1) -> Steps:
     return Called(source, range(length))
 
 
-def read(batch: Any) -> Any:
-    """`batch`, with `Unread` steps made `Listed`, and anything else as it is."""
+def read(batch: PyTree) -> PyTree:
+    """Read `Unread` steps into `Listed` ones. Return any other batch as it is."""
     if not isinstance(batch, Unread):
         return batch
-    epochs = itertools.chain.from_iterable(itertools.repeat(batch.source, batch.epochs))
     # A loader may fill one buffer again and again, and each tensor of its workers holds a file.
-    found = _listed((trees.map_tensors(torch.clone, one) for one in epochs), batch.length)
-    if not found and batch.length is None and isinstance(batch.source, Iterator):
+    copies = (trees.map_tensors(torch.clone, one) for one in _repeated(batch.source, batch.epochs))
+    listed = _listed(copies, batch.length)
+    if not listed and batch.length is None and isinstance(batch.source, Iterator):
         raise ValueError(
             "steps() got an iterator that is used up. Pass a list or a DataLoader, which every "
             "call can read."
         )
-    return found
+    return listed
 
 
-def read_whole(batch: Any) -> Any:
-    """`read`, for the verbs over clients, which take even a function's batches apart."""
+def read_whole(batch: PyTree) -> PyTree:
+    """Do as `read`, and also make all batches of a function, so that they can be split up."""
     if isinstance(batch, Called):
-        batch = Unread(batch, None, 1)
+        batch = Unread(batch, length=None, epochs=1)
     return read(batch)
 
 
 def count_steps(batch: Listed | Called, name: str, expected: int | None, option: str) -> int:
-    """The number of steps, which must be the `expected` value of the verb's `option`, if any."""
+    """Return the number of steps. It must equal `expected`, the verb's `option`, if that is set."""
     if expected not in (None, len(batch)):
         raise ValueError(
             f"{name} has {len(batch)} steps but the argument {option} is {expected}. Leave it out, "
@@ -134,11 +142,16 @@ def count_steps(batch: Listed | Called, name: str, expected: int | None, option:
     return len(batch)
 
 
-def _listed(batches: Iterable[Any], length: int | None) -> Listed:
-    found = list(itertools.islice(batches, length))
-    if length is not None and len(found) < length:
+def _repeated(source: Iterable[PyTree], epochs: int) -> Iterator[PyTree]:
+    for _ in range(epochs):
+        yield from source
+
+
+def _listed(batches: Iterable[PyTree], length: int | None) -> Listed:
+    taken = list(itertools.islice(batches, length))
+    if length is not None and len(taken) < length:
         raise ValueError(
-            f"steps() has length={length}, but its source ended after {len(found)} batches. "
+            f"steps() has length={length}, but its source ended after {len(taken)} batches. "
             "Pass more epochs, or a smaller length."
         )
-    return Listed(found)
+    return Listed(taken)

@@ -1,16 +1,18 @@
-"""Function modes that only look on: every op runs as it would without them."""
+"""Notice assignments to a module's attributes, and uses of its parameters, as its ops run."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from diffparams._ops.watch import Arguments, Keywords, TorchFunction, Watch
 from diffparams._torch import functorch, internals
 from diffparams._utils import pytrees
+from diffparams._utils.pytrees import PyTree
 
 
 def inside_attention(mode: TorchFunctionMode, func: Any, args: Any, kwargs: Any) -> Any:
@@ -21,72 +23,95 @@ def inside_attention(mode: TorchFunctionMode, func: Any, args: Any, kwargs: Any)
         return internals.see_through(func)(*args, **kwargs)
 
 
-class Assignments(TorchFunctionMode):
+class Assignments:
     """Notices a new value of a module's attribute before any op can write to it.
 
     Args:
-        attributes: The attribute for each name.
-        assigned: Gets the name and the value.
+        attributes: The attribute that each watched name stands for.
+        on_assignment: Is called with the name and the new value.
     """
 
     def __init__(
-        self, module: nn.Module, attributes: Mapping[str, str], assigned: Callable[[str, Any], None]
+        self,
+        module: nn.Module,
+        attributes: Mapping[str, str],
+        on_assignment: Callable[[str, PyTree], None],
     ) -> None:
-        self._module, self._attributes, self._assigned = module, attributes, assigned
-        self._values = {name: getattr(module, own, None) for name, own in attributes.items()}
+        self._module = module
+        self._attributes = attributes
+        self._on_assignment = on_assignment
+        self._values = {name: self._read(name) for name in attributes}
 
-    def look(self) -> None:
-        for name, own in self._attributes.items():
-            if (value := getattr(self._module, own, None)) is not self._values[name]:
+    def _read(self, name: str) -> PyTree:
+        return getattr(self._module, self._attributes[name], None)
+
+    def report_changes(self) -> None:
+        """Report each attribute whose value is another than when this was last called."""
+        for name in self._attributes:
+            value = self._read(name)
+            if value is not self._values[name]:
                 self._values[name] = value
-                self._assigned(name, value)
+                self._on_assignment(name, value)
 
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        self.look()
-        return func(*args, **(kwargs or {}))
+    def watching(self) -> Watch:
+        """Return a context in which the changes are reported before each op."""
+        return Watch(before=lambda *_: self.report_changes())
 
 
-class ParameterUses(TorchFunctionMode):
+class _Weight(NamedTuple):
+    """A parameter or a view of one, and the names under which it is watched."""
+
+    tensor: Tensor
+    """It is held because its id could otherwise pass to another tensor."""
+    names: list[str]
+
+
+class ParameterUses:
     """Reports each op that computes something from a watched parameter, or from a view of it.
 
     Args:
         watched: The parameters by name.
-        parameters: All of the module's, none of which counts as an input.
-        used: Gets a name, the op's other tensors and its result.
+        parameters: All parameters of the module. None of them counts as an op's input.
+        on_use: Is called with a name, the op's other tensors and its result.
     """
 
     def __init__(
         self,
         watched: Mapping[str, Tensor],
         parameters: Iterable[Tensor],
-        used: Callable[[str, tuple[Tensor, ...], Any], None],
+        on_use: Callable[[str, tuple[Tensor, ...], PyTree], None],
     ) -> None:
-        self._used = used
-        # Each entry holds its tensor, whose id could otherwise pass to another.
-        self._known: dict[int, tuple[Tensor, list[str]]] = {id(p): (p, []) for p in parameters}
+        self._on_use = on_use
+        self._weights = {id(parameter): _Weight(parameter, []) for parameter in parameters}
         for name, parameter in watched.items():
-            self._known.setdefault(id(parameter), (parameter, []))[1].append(name)
+            weight = self._weights.setdefault(id(parameter), _Weight(parameter, []))
+            weight.names.append(name)
 
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
-        if (result := inside_attention(self, func, args, kwargs)) is not NotImplemented:
-            return result
-        result = func(*args, **kwargs)
+    def watching(self) -> Watch:
+        """Return a context in which the uses are reported."""
+        return Watch(after=self._after_op, inside_attention=True)
+
+    def _after_op(
+        self, func: TorchFunction, args: Arguments, kwargs: Keywords, result: PyTree
+    ) -> None:
         operands = _tensors([*args, *kwargs.values()])
-        found = [self._known[id(t)] for t in operands if id(t) in self._known]
-        if not found or not (outputs := _tensors([result])):
-            return result
-        source, names = found[0]
-        if all(functorch.storage_id(t) == functorch.storage_id(source) for t in outputs):
-            self._known |= {id(t): (t, names) for t in outputs if t.requires_grad}
-        elif any(t.requires_grad for t in outputs):
-            inputs = tuple(t for t in operands if id(t) not in self._known)
-            for name in dict.fromkeys(name for _, names in found for name in names):
-                self._used(name, inputs, result)
-        return result
+        weights = [self._weights[id(tensor)] for tensor in operands if id(tensor) in self._weights]
+        if not weights:
+            return
+        outputs = _tensors([result])
+
+        storage = functorch.storage_id(weights[0].tensor)
+        if all(functorch.storage_id(output) == storage for output in outputs):
+            for view in outputs:
+                if view.requires_grad:
+                    self._weights[id(view)] = _Weight(view, weights[0].names)
+        elif any(output.requires_grad for output in outputs):
+            inputs = tuple(tensor for tensor in operands if id(tensor) not in self._weights)
+            for name in dict.fromkeys(name for weight in weights for name in weight.names):
+                self._on_use(name, inputs, result)
 
 
-def _tensors(values: Sequence[Any]) -> list[Tensor]:
+def _tensors(values: Sequence[PyTree]) -> list[Tensor]:
     if any(isinstance(value, (list, tuple)) for value in values):
         values = pytrees.flatten(values)[0]
     return [value for value in values if isinstance(value, Tensor)]

@@ -4,44 +4,59 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.autograd.graph import GradientEdge
 
 from diffparams._model import trees
 from diffparams._model.gradient import Differentiated, Loss
 from diffparams._model.taps.names import Names
-from diffparams._model.taps.records import Call, copied, copies, grad_tree
+from diffparams._model.taps.records import Call, copy_leaves, copy_tree, grad_tree
 from diffparams._model.taps.sites import Site
-from diffparams._model.taps.watcher import Arguments, Watcher
+from diffparams._model.taps.watcher import CallArguments, Watcher
 from diffparams._torch import engine, functorch
 from diffparams._utils import pytrees
 from diffparams._utils.numerics import is_differentiable
+from diffparams._utils.pytrees import PyTree
 
 Records = dict[str, list[Call]]
 
 
 def tapped(loss: Loss, names: tuple[str, ...]) -> tuple[Loss, list[TapProbe]]:
-    """The loss and the probes to `differentiate` with, for the records of `names`."""
+    """Return the loss and the probes with which `differentiate` also records `names`."""
     if not names:
         return loss, []
     probe = TapProbe(loss, names)
     return probe.loss, [probe]
 
 
-def records(found: Differentiated) -> Records:
-    """The records of a gradient that was `tapped`."""
-    return found.probed[0] if found.probed else {}
+def records(result: Differentiated) -> Records:
+    """Return the records from the gradient of a loss that was `tapped`."""
+    if not result.probed:
+        return {}
+    return result.probed[0]
 
 
-class _Pending(NamedTuple):
+class _TappedTensor(NamedTuple):
+    """A tensor of a recorded value, and where its gradient arrives."""
+
+    position: int
+    """Its place among the leaves of the value."""
+    copy: Tensor
+    site: Site
+    edges: list[GradientEdge]
+
+
+class _PendingCall(NamedTuple):
+    """A recorded call that still lacks its gradient."""
+
     name: str
-    arguments: Arguments
-    leaves: list[Any]
+    arguments: CallArguments
+    leaves: list[object]
     spec: pytrees.PyTreeSpec
-    sites: list[tuple[Site, list[Any]] | None]
-    """For each leaf that has a gradient, its site and the site's edges."""
+    tensors: list[_TappedTensor]
 
 
 class TapProbe:
@@ -51,47 +66,61 @@ class TapProbe:
     watcher: _Collector
 
     def __init__(self, loss: Loss, names: tuple[str, ...]) -> None:
-        self.untapped, self._names = loss, names
+        self.untapped = loss
+        self._names = names
 
-    def watch(self, params: list[Tensor]) -> contextlib.AbstractContextManager[Any]:
+    def watch(self, params: list[Tensor]) -> contextlib.AbstractContextManager[object]:
         self._start = engine.next_node_number()
         # A zero that is a variable on the parameters' level, whichever transform that is.
         self._zero = params[0].flatten()[:0].sum().real
         return contextlib.nullcontext()
 
-    def loss(self, net: nn.Module, *rest: Any) -> Any:
+    def loss(self, net: nn.Module, *rest: PyTree) -> PyTree:
         self.watcher = _Collector(net, self._names, self._zero, self._start)
-        with self.watcher.reading():
+        with self.watcher.recording_uses():
             return trees.isolated(self.untapped)(net, *rest)
 
-    def targets(self) -> list[Any]:
-        watcher = self.watcher
-        # A checkpoint may still replay calls, which must not add records.
-        self._pending = list(watcher.pending)
+    def targets(self) -> list[GradientEdge]:
+        # The list is copied because a checkpoint may still replay calls, which must add no records.
+        self._pending = list(self.watcher.pending)
         for name in self._names:
-            watcher.check(name)
-        return [edge for p in self._pending for site in p.sites if site for edge in site[1]]
+            self.watcher.check(name)
+        edges = []
+        for call in self._pending:
+            for tensor in call.tensors:
+                edges += tensor.edges
+        return edges
 
     def read(self, grads: Sequence[Tensor | None]) -> Records:
         records: Records = {name: [] for name in self._names}
-        rest = iter(grads)
-        for name, (inputs, kwargs), leaves, spec, sites in self._pending:
-            own: list[Tensor | None] = []
-            for leaf, found in zip(leaves, sites, strict=True):
-                grad = found and found[0].gradient([next(rest) for _ in found[1]])
-                own.append(found and (torch.zeros_like(leaf) if grad is None else grad.clone()))
-            records[name].append(
-                Call(inputs, spec.unflatten(leaves), grad_tree(spec, leaves, own), kwargs)
+        remaining = iter(grads)
+        for call in self._pending:
+            leaf_grads: list[Tensor | None] = [None] * len(call.leaves)
+            for tensor in call.tensors:
+                grad = tensor.site.gradient([next(remaining) for _ in tensor.edges])
+                if grad is None:
+                    leaf_grads[tensor.position] = torch.zeros_like(tensor.copy)
+                else:
+                    leaf_grads[tensor.position] = grad.clone()
+            record = Call(
+                inputs=call.arguments.args,
+                value=call.spec.unflatten(call.leaves),
+                grad=grad_tree(call.spec, call.leaves, leaf_grads),
+                kwargs=call.arguments.kwargs,
             )
+            records[call.name].append(record)
         return records
 
 
 class _Collector(Watcher):
+    """Collects the calls of one forward pass, whose first autograd node has the number `start`."""
+
     def __init__(self, net: nn.Module, names: tuple[str, ...], zero: Tensor, start: int) -> None:
         super().__init__(net, Names(net, names))
-        self._zero, self._start = zero, start
+        self._zero = zero
+        self._start = start
         self._levels = functorch.transforms()
-        self.pending: list[_Pending] = []
+        self.pending: list[_PendingCall] = []
 
     def is_recording(self) -> bool:
         if torch.is_grad_enabled() and functorch.transforms() != self._levels:
@@ -101,19 +130,30 @@ class _Collector(Watcher):
             )
         return torch.is_grad_enabled()
 
-    def copy_arguments(self, arguments: Arguments) -> Arguments:
-        return copied(arguments, torch.clone)
+    def copy_arguments(self, arguments: CallArguments) -> CallArguments:
+        return copy_tree(arguments, torch.clone)
 
     def _is_inside(self, tensor: Tensor) -> bool:
-        """Whether the tensor has a node that was made by this very loss."""
+        """Return whether the tensor has a node that was made by this very loss."""
         return tensor.grad_fn is not None and engine.node_number(tensor.grad_fn) >= self._start
 
     def variable(self, tensor: Tensor) -> Tensor:
-        return tensor if self._is_inside(tensor) else tensor + self._zero.to(tensor)
+        if self._is_inside(tensor):
+            return tensor
+        return tensor + self._zero.to(tensor)
 
-    def begin(self, name: str, arguments: Arguments, value: Any) -> Callable[[], None]:
+    def prepare_record(
+        self, name: str, arguments: CallArguments, value: PyTree
+    ) -> Callable[[], None]:
         leaves, spec = pytrees.flatten(value)
-        sites = [Site(t) if is_differentiable(t) and self._is_inside(t) else None for t in leaves]
-        pairs = [site and (site, site.edges(t)) for site, t in zip(sites, leaves, strict=True)]
-        pending = _Pending(name, arguments, copies(leaves, torch.clone), spec, pairs)  # type: ignore[arg-type]
-        return lambda: self.pending.append(pending)
+        copies = copy_leaves(leaves, torch.clone)
+        tensors = []
+        for position, (leaf, copy) in enumerate(zip(leaves, copies, strict=True)):
+            if isinstance(copy, Tensor) and is_differentiable(leaf) and self._is_inside(leaf):
+                site = Site(leaf)
+                edges = site.edges(leaf)
+                tensors.append(_TappedTensor(position=position, copy=copy, site=site, edges=edges))
+        call = _PendingCall(
+            name=name, arguments=arguments, leaves=copies, spec=spec, tensors=tensors
+        )
+        return lambda: self.pending.append(call)

@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from diffparams._utils import objects, pytrees
 from diffparams._utils.numerics import is_differentiable
-from diffparams._utils.pytrees import record
+from diffparams._utils.pytrees import PyTree, record
 
 
 @record
@@ -24,34 +24,46 @@ class Call:
         kwargs: The keyword arguments of the module.
     """
 
-    inputs: tuple[Any, ...]
-    value: Any
-    grad: Any
-    kwargs: dict[str, Any]
+    inputs: tuple[PyTree, ...]
+    value: PyTree
+    grad: PyTree
+    kwargs: dict[str, PyTree]
 
 
-def copies(leaves: Sequence[Any], copy: Callable[[Tensor], Tensor]) -> list[Any]:
-    """The leaves with copies of the tensors. Other objects may hide a graph, and become None."""
-    return [copy(x) if isinstance(x, Tensor) else x if objects.is_atom(x) else None for x in leaves]
+def copy_leaves(leaves: Sequence[object], copy: Callable[[Tensor], Tensor]) -> list[object]:
+    """Copy the tensors among the leaves. Mutable objects may hide a graph, and become None."""
+    copies: list[object] = []
+    for leaf in leaves:
+        if isinstance(leaf, Tensor):
+            copies.append(copy(leaf))
+        elif objects.is_atom(leaf):
+            copies.append(leaf)
+        else:
+            copies.append(None)
+    return copies
 
 
-def copied(tree: Any, copy: Callable[[Tensor], Tensor]) -> Any:
-    """`copies`, for a pytree."""
+def copy_tree(tree: PyTree, copy: Callable[[Tensor], Tensor]) -> PyTree:
+    """Apply `copy_leaves` to the leaves of a pytree."""
     if isinstance(tree, Tensor):
         return copy(tree)
     leaves, spec = pytrees.flatten(tree)
-    return spec.unflatten(copies(leaves, copy))
+    return spec.unflatten(copy_leaves(leaves, copy))
 
 
-def grad_tree(spec: pytrees.PyTreeSpec, leaves: Sequence[Any], grads: Sequence[Any]) -> Any:
-    """The tree of `grads`, which has a tensor or None for each of a value's `leaves`."""
-    try:
+def grad_tree(
+    spec: pytrees.PyTreeSpec, leaves: Sequence[object], grads: Sequence[Tensor | None]
+) -> PyTree:
+    """Arrange `grads`, one for each of a value's `leaves`, in the structure of that value."""
+    # A container such as `PackedSequence` insists on its tensors, and refuses None.
+    with contextlib.suppress(AssertionError, AttributeError, TypeError, ValueError):
         return spec.unflatten(grads)
-    except (AssertionError, AttributeError, TypeError, ValueError):
-        # A container such as `PackedSequence` insists on its tensors.
-        pairs = zip(leaves, grads, strict=True)
-        return spec.unflatten([_stand_in(leaf) if grad is None else grad for leaf, grad in pairs])
-
-
-def _stand_in(leaf: Any) -> Any:
-    return torch.zeros_like(leaf) if is_differentiable(leaf) else leaf
+    filled: list[object] = []
+    for leaf, grad in zip(leaves, grads, strict=True):
+        if grad is not None:
+            filled.append(grad)
+        elif isinstance(leaf, Tensor) and is_differentiable(leaf):
+            filled.append(torch.zeros_like(leaf))
+        else:
+            filled.append(leaf)
+    return spec.unflatten(filled)

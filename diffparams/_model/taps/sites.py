@@ -4,20 +4,21 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from torch.autograd.graph import get_gradient_edge
+from torch.autograd.graph import GradientEdge, get_gradient_edge
 
 from diffparams._torch import engine
 
 _unheard: set[int] = set()
+"""The ids of the running backward passes that are the library's, and not the user's."""
 
 
 @contextlib.contextmanager
 def unheard(loss: Tensor) -> Iterator[None]:
-    """Keep a backward pass from `loss`, which is not the user's, from every listener."""
+    """Hide the backward passes from `loss` inside this block from every `Site.listen`."""
     pass_ids: list[int] = []
 
     def note(_: Tensor) -> None:
@@ -32,7 +33,34 @@ def unheard(loss: Tensor) -> Iterator[None]:
 
 
 def _is_heard(grad: Tensor | None) -> bool:
-    return grad is not None and not (_unheard and engine.backward_pass_id() in _unheard)
+    if grad is None:
+        return False
+    return not _unheard or engine.backward_pass_id() not in _unheard
+
+
+class _Layout(NamedTuple):
+    """Where a tensor's entries lie in its storage."""
+
+    shape: torch.Size
+    strides: tuple[int, ...]
+    offset: int
+
+    @classmethod
+    def of(cls, tensor: Tensor) -> _Layout:
+        return cls(shape=tensor.shape, strides=tensor.stride(), offset=int(tensor.storage_offset()))
+
+    def is_contiguous(self) -> bool:
+        for axis, (size, stride) in enumerate(zip(self.shape, self.strides, strict=True)):
+            if size != 1 and stride != self.shape[axis + 1 :].numel():
+                return False
+        return True
+
+    def addresses(self, device: torch.device) -> Tensor:
+        """Return the place of each entry in the storage, as one vector."""
+        addresses = torch.full((), self.offset, device=device)
+        for size, stride in zip(self.shape, self.strides, strict=True):
+            addresses = addresses[..., None] + stride * torch.arange(size, device=device)
+        return addresses.flatten()
 
 
 class Site:
@@ -44,78 +72,72 @@ class Site:
 
     def __init__(self, tensor: Tensor) -> None:
         base = engine.view_base(tensor)
-        self._alias = None
+        self._view: Tensor | None = None
         if base is not None and base.grad_fn is not None and base.dtype == tensor.dtype:
-            self._alias, self._version = tensor.detach(), engine.version(tensor)
-            self._own, self._base = _geometry(tensor), _geometry(base)
+            self._view = tensor.detach()
+            self._version = engine.version(tensor)
+            self._layout = _Layout.of(tensor)
+            self._base_layout = _Layout.of(base)
 
-    def _sources(self, tensor: Tensor) -> list[Any]:
-        return [tensor] if self._alias is None else [tensor, engine.view_base(tensor)]
+    def _base(self, tensor: Tensor) -> Tensor | None:
+        if self._view is None:
+            return None
+        return engine.view_base(tensor)
 
     def _was_written(self) -> bool:
-        return self._alias is not None and engine.version(self._alias) != self._version
+        return self._view is not None and engine.version(self._view) != self._version
 
-    def edges(self, tensor: Tensor) -> list[Any]:
-        """What to differentiate by, for `gradient`."""
-        return list(map(get_gradient_edge, self._sources(tensor)))
+    def edges(self, tensor: Tensor) -> list[GradientEdge]:
+        """Return what to differentiate by: the tensor's edge, and for a view its base's."""
+        base = self._base(tensor)
+        if base is None:
+            return [get_gradient_edge(tensor)]
+        return [get_gradient_edge(tensor), get_gradient_edge(base)]
 
     def gradient(self, grads: Sequence[Tensor | None]) -> Tensor | None:
-        """The tensor's gradient, from those by `edges`."""
+        """Return the tensor's gradient, given the gradients by its `edges`."""
         if not self._was_written():
             return grads[0]
-        return None if grads[1] is None else self._from_base(grads[1])
+        if grads[1] is None:
+            return None
+        return self._from_base(grads[1])
 
     def listen(self, tensor: Tensor, receive: Callable[[Tensor], None]) -> None:
         """Have each backward pass that reaches the tensor call `receive` with its gradient."""
         if tensor.is_leaf:
             # A leaf outlives its graph, and would keep the hook for good.
-            def once(grad: Tensor) -> None:
+            def on_leaf_grad(grad: Tensor) -> None:
                 if _is_heard(grad):
                     handle.remove()
                     receive(grad)
 
-            handle = tensor.register_hook(once)
+            handle = tensor.register_hook(on_leaf_grad)
             return
 
-        def own(grad: Tensor) -> None:
+        def on_grad(grad: Tensor) -> None:
             if _is_heard(grad) and not self._was_written():
                 receive(grad)
 
-        def of_base(grad: Tensor) -> None:
+        def on_base_grad(grad: Tensor) -> None:
             if _is_heard(grad) and self._was_written():
                 receive(self._from_base(grad))
 
-        for source, hook in zip(self._sources(tensor), (own, of_base), strict=False):
-            source.register_hook(hook)
+        tensor.register_hook(on_grad)
+        base = self._base(tensor)
+        if base is not None:
+            base.register_hook(on_base_grad)
 
     def _from_base(self, grad: Tensor) -> Tensor:
-        (shape, strides, start), (base_shape, base_strides, base_start) = self._own, self._base
-        if shape.numel() == base_shape.numel() and all(map(_is_dense, (self._own, self._base))):
-            return grad.reshape(shape)
-        # Offsets, not `as_strided`: under `vmap` the memory holds other clients' values too.
-        places = _offsets(base_shape, base_strides, 0, grad.device).flatten()
-        wanted = _offsets(shape, strides, start - base_start, grad.device)
-        ordered, order = places.sort()
-        return grad.flatten()[order[torch.searchsorted(ordered, wanted.flatten())]].reshape(shape)
-
-
-_Geometry = tuple[torch.Size, tuple[int, ...], int]
-
-
-def _geometry(tensor: Tensor) -> _Geometry:
-    return tensor.shape, tensor.stride(), int(tensor.storage_offset())
-
-
-def _is_dense(geometry: _Geometry) -> bool:
-    shape, strides, _ = geometry
-    return all(
-        n == 1 or s == shape[i + 1 :].numel()
-        for i, (n, s) in enumerate(zip(shape, strides, strict=True))
-    )
-
-
-def _offsets(shape: torch.Size, strides: Sequence[int], start: int, device: torch.device) -> Tensor:
-    offsets = torch.full((), start, device=device)
-    for size, stride in zip(shape, strides, strict=True):
-        offsets = offsets[..., None] + stride * torch.arange(size, device=device)
-    return offsets
+        """Pick the view's entries out of the gradient of its base."""
+        view = self._layout
+        base = self._base_layout
+        if (
+            view.shape.numel() == base.shape.numel()
+            and view.is_contiguous()
+            and base.is_contiguous()
+        ):
+            return grad.reshape(view.shape)
+        # `as_strided` would not do: under `vmap` the memory holds other clients' values too.
+        addresses, order = base.addresses(grad.device).sort()
+        indices = order[torch.searchsorted(addresses, view.addresses(grad.device))]
+        return grad.flatten()[indices].reshape(view.shape)

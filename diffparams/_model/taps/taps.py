@@ -7,7 +7,7 @@ import itertools
 import warnings
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -17,17 +17,22 @@ from diffparams._model.model import did_you_mean
 from diffparams._model.taps import calls
 from diffparams._model.taps.names import Names, check_names
 from diffparams._model.taps.probe import TapProbe
-from diffparams._model.taps.records import Call, copied, copies, grad_tree
+from diffparams._model.taps.records import Call, copy_leaves, copy_tree, grad_tree
 from diffparams._model.taps.sites import Site
-from diffparams._model.taps.watcher import Arguments, Watcher
+from diffparams._model.taps.watcher import CallArguments, Watcher
 from diffparams._torch import engine, functorch, internals
 from diffparams._utils import pytrees, scope
 from diffparams._utils.numerics import is_differentiable
+from diffparams._utils.pytrees import PyTree
 
 T = TypeVar("T")
 
-_MANY_PASSES, _MANY_CALLS, _MANY_BYTES = 256, 10_000, 2**30
-_open: list[weakref.ref[_Recorder]] = []
+# Past any of these, the user has probably forgotten to clear the records.
+_MANY_PASSES = 256
+_MANY_CALLS = 10_000
+_MANY_BYTES = 2**30
+
+_open_recorders: list[weakref.ref[_TrainingRecorder]] = []
 
 
 def tap(tensor: T, name: str) -> T:
@@ -51,14 +56,22 @@ def tap(tensor: T, name: str) -> T:
         raise TypeError(f"name must be a str, not {type(name).__name__}. Write tap(tensor, name).")
     if torch.compiler.is_dynamo_compiling():
         return tensor
-    if (probes := gradient.running_probes()) is not None:
-        watchers: list[Watcher] = [p.watcher for p in probes if isinstance(p, TapProbe)]
-    else:
-        recorders = [reference() for reference in tuple(_open)]
-        watchers = [r for r in recorders if r is not None and r.owns_running_code()]
-    for watcher in watchers:
+    for watcher in _active_watchers():
         tensor = watcher.mark(name, tensor)
     return tensor
+
+
+def _active_watchers() -> list[Watcher]:
+    """Return the watchers of `taps=` inside a verb's loss, and elsewhere those of each `Taps`."""
+    probes = gradient.running_probes()
+    if probes is not None:
+        return [probe.watcher for probe in probes if isinstance(probe, TapProbe)]
+    watchers: list[Watcher] = []
+    for reference in tuple(_open_recorders):
+        recorder = reference()
+        if recorder is not None and recorder.owns_running_code():
+            watchers.append(recorder)
+    return watchers
 
 
 class Taps(Mapping[str, list[Call]]):
@@ -94,7 +107,7 @@ class Taps(Mapping[str, list[Call]]):
         self._names = check_names(names, "names")
         kinds = Names(module, self._names)
         kinds.refuse_misspelt()
-        self._recorder = _Recorder(module, kinds)
+        self._recorder = _TrainingRecorder(module, kinds)
         self._close = weakref.finalize(self, calls.undo_all, self._recorder.undo)
 
     def __getitem__(self, name: str) -> list[Call]:
@@ -128,11 +141,13 @@ class Taps(Mapping[str, list[Call]]):
     def __repr__(self) -> str:
         return f"Taps({list(self._names)}, {'open' if self._close.alive else 'closed'})"
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         # A module that holds its own Taps must still be copied and saved.
         return _closed, (self._names,)
 
-    __eq__, __hash__ = object.__eq__, object.__hash__
+    # A Mapping would compare its records, and could not be hashed.
+    __eq__ = object.__eq__
+    __hash__ = object.__hash__
 
 
 def _closed(names: tuple[str, ...]) -> Taps:
@@ -143,7 +158,7 @@ def _closed(names: tuple[str, ...]) -> Taps:
 
 
 def is_plain_training() -> bool:
-    """Whether ops record autograd's own graph, on tensors that may outlive the running call."""
+    """Return whether ops record autograd's own graph, on tensors that outlive the call."""
     return torch.is_grad_enabled() and not (functorch.transforms_active() or scope.tracing())
 
 
@@ -151,21 +166,29 @@ def _copy(tensor: Tensor) -> Tensor:
     return tensor.detach().clone()
 
 
-class _Recorder(Watcher):
+class _TrainingRecorder(Watcher):
+    """Keeps the records of a `Taps`, and has hooks fill in their gradients.
+
+    Attributes:
+        pass_ids: The backward passes that have reached a record since the last `clear`.
+    """
+
     def __init__(self, root: nn.Module | None, names: Names) -> None:
         super().__init__(root, names)
-        self._root = None if root is None else weakref.ref(root)
-        self._modules = None if root is None else set(map(id, root.modules()))
+        self._root: weakref.ref[nn.Module] | None = None
+        self._module_ids: set[int] = set()
+        if root is not None:
+            self._root = weakref.ref(root)
+            self._module_ids = set(map(id, root.modules()))
         self._order = itertools.count()
-        self.records: dict[str, list[_Record]] = {}
         self.clear()
         if self.names.marks:
             reference = weakref.ref(self)
-            _open.append(reference)
-            self.undo.append(functools.partial(_open.remove, reference))
+            _open_recorders.append(reference)
+            self.undo.append(functools.partial(_open_recorders.remove, reference))
 
     def clear(self) -> None:
-        self.records = {}
+        self.records: dict[str, list[_Record]] = {}
         self.pass_ids: set[int] = set()
         self._bytes = 0
         self._warned = False
@@ -176,51 +199,66 @@ class _Recorder(Watcher):
         return [record.call for record in records]
 
     def owns_running_code(self) -> bool:
-        """A mark in another module's forward pass is that module's; any other is everyone's."""
-        running = set(map(id, internals.running_modules())) if self._modules else None
-        return not running or not running.isdisjoint(self._modules or ())
+        """Return False inside the forward pass of a module that is not the watched one."""
+        if not self._module_ids:
+            return True
+        running = set(map(id, internals.running_modules()))
+        return not running or not running.isdisjoint(self._module_ids)
 
     def is_recording(self) -> bool:
         return is_plain_training()
 
-    def copy_arguments(self, arguments: Arguments) -> Arguments:
-        args, kwargs = arguments
-        return tuple([copied(arg, self._counted) for arg in args]), kwargs and copied(
-            kwargs, self._counted
-        )
+    def copy_arguments(self, arguments: CallArguments) -> CallArguments:
+        args = tuple(copy_tree(arg, self._copy_and_count) for arg in arguments.args)
+        if not arguments.kwargs:
+            return CallArguments(args, {})
+        return CallArguments(args, copy_tree(arguments.kwargs, self._copy_and_count))
 
-    def _counted(self, tensor: Tensor) -> Tensor:
+    def _copy_and_count(self, tensor: Tensor) -> Tensor:
         self._bytes += tensor.numel() * tensor.element_size()
         return _copy(tensor)
 
     def variable(self, tensor: Tensor) -> Tensor:
         if tensor.grad_fn is not None:
             return tensor
+        if not tensor.requires_grad:
+            tensor = tensor.detach().requires_grad_()
         # A leaf can be neither written in place, nor told from itself in another call.
-        return (tensor if tensor.requires_grad else tensor.detach().requires_grad_()).clone()
+        return tensor.clone()
 
-    def begin(self, name: str, arguments: Arguments, value: Any) -> Callable[[], None]:
+    def prepare_record(
+        self, name: str, arguments: CallArguments, value: PyTree
+    ) -> Callable[[], None]:
         self._warn_if_forgotten(name)
         leaves, spec = pytrees.flatten(value)
+
         # A checkpoint's second forward pass takes the place of the node that runs it.
-        node = engine.running_node()
-        place = engine.next_node_number() if node is None else engine.node_number(node)
-        record = _Record((place, next(self._order)), arguments, copies(leaves, self._counted), spec)
-        entry = _Entry(self, name, record, node is not None)
+        replaying_node = engine.running_node()
+        is_replay = replaying_node is not None
+        if replaying_node is None:
+            node_number = engine.next_node_number()
+        else:
+            node_number = engine.node_number(replaying_node)
+
+        copies = copy_leaves(leaves, self._copy_and_count)
+        record = _Record((node_number, next(self._order)), arguments, copies, spec)
+        listener = _Listener(self, name, record, is_replay=is_replay)
         for index, leaf in enumerate(leaves):
             if is_differentiable(leaf) and leaf.requires_grad:
-                Site(leaf).listen(leaf, functools.partial(entry.receive, index))
-        root = None if self._root is None else self._root()
-        return functools.partial(entry.finish, node is None and (root is None or root.training))
+                Site(leaf).listen(leaf, functools.partial(listener.receive, index))
+        return functools.partial(listener.activate, list_now=self._is_training() and not is_replay)
+
+    def _is_training(self) -> bool:
+        if self._root is None:
+            return True
+        root = self._root()
+        return root is None or root.training
 
     def _warn_if_forgotten(self, name: str) -> None:
-        passes, count = len(self.pass_ids), len(self.records.get(name, ()))
-        much = (
-            passes >= _MANY_PASSES
-            or count > _MANY_CALLS
-            or (passes >= 8 and self._bytes > _MANY_BYTES)
-        )
-        if much and not self._warned:
+        passes = len(self.pass_ids)
+        count = len(self.records.get(name, ()))
+        is_large = passes >= 8 and self._bytes > _MANY_BYTES
+        if not self._warned and (passes >= _MANY_PASSES or count > _MANY_CALLS or is_large):
             self._warned = True
             warnings.warn(
                 f"diffparams: Taps holds {count:,} records of {name!r}, from {passes} backward "
@@ -229,48 +267,70 @@ class _Recorder(Watcher):
             )
 
 
-class _Entry:
-    """A record on its way. The graph holds it; its recorder does once it is listed."""
+class _Listener:
+    """Receives a record's gradients. Autograd's graph holds it, through its hooks.
 
-    def __init__(self, recorder: _Recorder, name: str, record: _Record, replayed: bool) -> None:
+    It holds the record until that is listed in the recorder: at once in training, and otherwise
+    when the first gradient arrives.
+    """
+
+    def __init__(
+        self, recorder: _TrainingRecorder, name: str, record: _Record, *, is_replay: bool
+    ) -> None:
         self._recorder = weakref.ref(recorder)
-        self._name, self._replayed = name, replayed
-        self._record: Callable[[], _Record | None] = lambda: record
-        self._finished = self._listed = False
+        self._name = name
+        self._is_replay = is_replay
+        self._is_active = False
+        self._record = weakref.ref(record)
+        self._unlisted: _Record | None = record
 
-    def finish(self, list_now: bool) -> None:
-        self._finished = True
+    def activate(self, *, list_now: bool) -> None:
+        self._is_active = True
         if list_now:
             self._list()
 
     def _list(self) -> None:
-        recorder, record = self._recorder(), self._record()
-        if recorder is not None and record is not None:
-            recorder.records.setdefault(self._name, []).append(record)
+        recorder = self._recorder()
+        if recorder is not None and self._unlisted is not None:
+            recorder.records.setdefault(self._name, []).append(self._unlisted)
             # A graph that lives on must not keep what `clear` has dropped.
-            self._record, self._listed = weakref.ref(record), True
+            self._unlisted = None
 
     def receive(self, index: int, grad: Tensor) -> None:
-        record, recorder = self._record(), self._recorder()
-        if record is None or not self._finished or functorch.transforms_active():
+        record = self._record()
+        if record is None or not self._is_active or functorch.transforms_active():
             return
-        if not self._listed:
-            self._list()
-        if recorder is not None and not self._replayed:
+        self._list()
+        recorder = self._recorder()
+        if recorder is not None and not self._is_replay:
             recorder.pass_ids.add(engine.backward_pass_id())
         record.add(index, grad)
 
 
 class _Record:
-    """A `Call`, and what it takes to fill in its gradient."""
+    """A `Call`, and what it takes to fill in its gradient. Records sort by their `place`."""
 
-    def __init__(self, place: Any, arguments: Arguments, leaves: list[Any], spec: Any) -> None:
+    def __init__(
+        self,
+        place: tuple[int, int],
+        arguments: CallArguments,
+        leaves: list[object],
+        spec: pytrees.PyTreeSpec,
+    ) -> None:
         self.place = place
-        self.call = Call(arguments[0], spec.unflatten(leaves), None, arguments[1])
-        self._leaves, self._spec = leaves, spec
-        self._grads: list[Any] = [None] * len(leaves)
+        self.call = Call(
+            inputs=arguments.args, value=spec.unflatten(leaves), grad=None, kwargs=arguments.kwargs
+        )
+        self._leaves = leaves
+        self._spec = spec
+        self._grads: list[Tensor | None] = [None] * len(leaves)
 
     def add(self, index: int, grad: Tensor) -> None:
-        before = self._grads[index]
-        self._grads[index] = _copy(grad) if before is None else before + grad.detach()
+        """Add to the gradient of the value's leaf `index`."""
+        total = self._grads[index]
+        if total is None:
+            self._grads[index] = _copy(grad)
+        else:
+            self._grads[index] = total + grad.detach()
+        # The user may already hold the frozen record.
         object.__setattr__(self.call, "grad", grad_tree(self._spec, self._leaves, self._grads))

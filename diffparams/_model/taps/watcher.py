@@ -7,7 +7,7 @@ import contextlib
 import threading
 import weakref
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import NamedTuple
 
 from torch import Tensor, nn
 
@@ -16,9 +16,16 @@ from diffparams._model.taps.modes import Assignments, ParameterUses
 from diffparams._model.taps.names import Names
 from diffparams._utils import pytrees
 from diffparams._utils.numerics import is_differentiable
+from diffparams._utils.pytrees import PyTree
 
-Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 _MAX_OTHER_MARKS = 1000
+
+
+class CallArguments(NamedTuple):
+    """The arguments of one call of a module or an op."""
+
+    args: tuple[PyTree, ...]
+    kwargs: dict[str, PyTree]
 
 
 class Watcher(abc.ABC):
@@ -26,67 +33,93 @@ class Watcher(abc.ABC):
 
     Attributes:
         seen: The names that have turned out to stand for something.
-        other_marks: What `tap` was given besides, for the error about a misspelt name.
+        other_marks: The unwatched names that `tap` was given, for the error about a misspelt name.
+        undo: Functions that, together, leave the modules as they were.
     """
 
     def __init__(self, root: nn.Module | None, names: Names) -> None:
         self.names = names
         self.seen: set[str] = set()
         self.other_marks: set[str] = set()
-        self._outputs: dict[int, list[str]] = {}
+        self._this_thread = threading.local()
+
+        # These three tables are keyed by the id of a module.
+        self._output_names: dict[int, list[str]] = {}
         self._attributes: dict[int, dict[str, str]] = {}
-        self._reading = threading.local()
-        self._parameters = (
-            list(root.parameters()) if root is not None and self.names.parameters else []
-        )
-        for name, module in self.names.modules.items():
-            self._outputs.setdefault(id(module), []).append(name)
-        self._first: dict[str, Callable[[], Any]] = {}
-        for name, (module, own) in self.names.attributes.items():
-            first = getattr(module, own, None)
-            self._first[name] = weakref.ref(first) if isinstance(first, Tensor) else type(None)
-            self._attributes.setdefault(id(module), {})[name] = own
-        watched = set(map(id, self.names.parameters.values()))
-        modules = list(root.modules()) if root is not None else []
-        # A checkpoint or the user may call a submodule on its own.
-        self._users = {
-            id(m) for m in modules if watched and not watched.isdisjoint(map(id, m.parameters()))
-        }
-        wanted = {*self._outputs, *self._attributes, *self._users}
-        self.undo = [calls.intercept(m, self._around) for m in modules if id(m) in wanted]
+        self._holds_watched_parameter: set[int] = set()
+        self._initial_values: dict[str, weakref.ref[Tensor]] = {}
+        self._parameters: list[Tensor] = []
+
+        for name, module in names.modules.items():
+            self._output_names.setdefault(id(module), []).append(name)
+        for name, (module, attribute) in names.attributes.items():
+            self._attributes.setdefault(id(module), {})[name] = attribute
+            value = getattr(module, attribute, None)
+            if isinstance(value, Tensor):
+                self._initial_values[name] = weakref.ref(value)
+
+        self.undo: list[Callable[[], None]] = []
+        if root is not None:
+            self._intercept(root)
+
+    def _intercept(self, root: nn.Module) -> None:
+        watched_parameters = set(map(id, self.names.parameters.values()))
+        if watched_parameters:
+            self._parameters = list(root.parameters())
+            # The root alone would not do: a checkpoint or the user may call a submodule.
+            for module in root.modules():
+                if not watched_parameters.isdisjoint(map(id, module.parameters())):
+                    self._holds_watched_parameter.add(id(module))
+
+        wanted = {*self._output_names, *self._attributes, *self._holds_watched_parameter}
+        for module in root.modules():
+            if id(module) in wanted:
+                self.undo.append(calls.intercept(module, self._around_call))
 
     @abc.abstractmethod
     def is_recording(self) -> bool:
-        """Whether the running code is part of a pass to record."""
+        """Return whether the running code is part of a pass to record."""
 
     @abc.abstractmethod
-    def copy_arguments(self, arguments: Arguments) -> Arguments:
-        """A copy that later writes do not reach."""
+    def copy_arguments(self, arguments: CallArguments) -> CallArguments:
+        """Return a copy of the arguments that later writes do not reach."""
 
     @abc.abstractmethod
     def variable(self, tensor: Tensor) -> Tensor:
-        """`tensor`, or an equal one if autograd would not give its gradient."""
+        """Return `tensor`, or an equal one if autograd would not give its gradient."""
 
     @abc.abstractmethod
-    def begin(self, name: str, arguments: Arguments, value: Any) -> Callable[[], None]:
-        """Prepare a record of `value` as it is now. It counts once the result is called."""
+    def prepare_record(
+        self, name: str, arguments: CallArguments, value: PyTree
+    ) -> Callable[[], None]:
+        """Make a record of `value` as it is now, and return the function that adds the record."""
+
+    def _record(self, name: str, arguments: CallArguments, value: PyTree) -> None:
+        add_record = self.prepare_record(name, arguments, value)
+        add_record()
 
     def check(self, name: str) -> None:
         """Raise if there are no records of `name` because it is wrong."""
         if name in self.seen:
             return
-        if name in self._first:
-            now = getattr(*self.names.attributes[name], None)
-            if isinstance(now, Tensor) and now.requires_grad and now is not self._first[name]():
-                raise ValueError(
-                    f"{name!r} was assigned outside a call of its module, where it cannot be "
-                    "watched. Call the module itself, or mark the tensor with tap()."
-                )
+        if name in self.names.attributes and self._was_assigned(name):
+            raise ValueError(
+                f"{name!r} was assigned outside a call of its module, where it cannot be "
+                "watched. Call the module itself, or mark the tensor with tap()."
+            )
         if not self.names.is_expected(name):
             raise self.names.unknown(name, self.other_marks)
 
-    def mark(self, name: str, value: Any) -> Any:
-        """What `tap` does."""
+    def _was_assigned(self, name: str) -> bool:
+        module, attribute = self.names.attributes[name]
+        value = getattr(module, attribute, None)
+        if not isinstance(value, Tensor) or not value.requires_grad:
+            return False
+        initial = self._initial_values.get(name)
+        return initial is None or value is not initial()
+
+    def mark(self, name: str, value: PyTree) -> PyTree:
+        """Record what `tap` was given, if its name is watched. Return the value to go on with."""
         if name not in self.names.marks:
             if len(self.other_marks) < _MAX_OTHER_MARKS:
                 self.other_marks.add(name)
@@ -94,74 +127,81 @@ class Watcher(abc.ABC):
         self.seen.add(name)
         if self.is_recording():
             value = self._with_variables(value)
-            self.begin(name, ((), {}), value)()
+            self._record(name, CallArguments((), {}), value)
         return value
 
-    def _with_variables(self, value: Any) -> Any:
-        if isinstance(value, Tensor):
-            return self.variable(value) if is_differentiable(value) else value
+    def _with_variables(self, value: PyTree) -> PyTree:
+        """Apply `variable` to each tensor. The container stays the same if no tensor changes."""
+        if isinstance(value, Tensor) and is_differentiable(value):
+            return self.variable(value)
         leaves, spec = pytrees.flatten(value)
-        new = [self.variable(leaf) if is_differentiable(leaf) else leaf for leaf in leaves]
-        return (
-            value if all(a is b for a, b in zip(leaves, new, strict=True)) else spec.unflatten(new)
-        )
+        variables = [self.variable(leaf) if is_differentiable(leaf) else leaf for leaf in leaves]
+        if all(new is old for new, old in zip(variables, leaves, strict=True)):
+            return value
+        return spec.unflatten(variables)
 
-    def _around(self, call: Callable[[], Any], module: nn.Module, args: Any, kwargs: Any) -> Any:
-        outputs, attributes = self._outputs.get(id(module), ()), self._attributes.get(id(module))
-        self.seen.update(outputs)
+    def _around_call(
+        self,
+        call: Callable[[], PyTree],
+        module: nn.Module,
+        args: tuple[PyTree, ...],
+        kwargs: dict[str, PyTree],
+    ) -> PyTree:
+        output_names = self._output_names.get(id(module), [])
+        has_attributes = id(module) in self._attributes
+        self.seen.update(output_names)
         if not self.is_recording():
             return call()
-        arguments = self.copy_arguments((args, kwargs)) if outputs or attributes else ((), {})
-        if attributes or id(module) in self._users:
-            with self._reads(module), self._assignments(module, attributes, arguments):
-                value = call()
-        else:
+
+        arguments = CallArguments((), {})
+        if output_names or has_attributes:
+            arguments = self.copy_arguments(CallArguments(args, kwargs))
+        with contextlib.ExitStack() as stack:
+            if id(module) in self._holds_watched_parameter:
+                stack.enter_context(self.recording_uses())
+            if has_attributes:
+                stack.enter_context(self._recording_assignments(module, arguments))
             value = call()
-        if outputs:
+
+        if output_names:
             value = self._with_variables(value)
-        for name in outputs:
-            self.begin(name, arguments, value)()
+        for name in output_names:
+            self._record(name, arguments, value)
         return value
 
     @contextlib.contextmanager
-    def _assignments(
-        self, module: nn.Module, attributes: Any, arguments: Arguments
-    ) -> Iterator[None]:
-        """Record the last value that this call gives to each attribute."""
-        if not attributes:
-            yield
-            return
-        last: dict[str, Callable[[], None]] = {}
+    def _recording_assignments(self, module: nn.Module, arguments: CallArguments) -> Iterator[None]:
+        """Record the last value that the code inside gives to each watched attribute."""
+        latest: dict[str, Callable[[], None]] = {}
 
-        def assigned(name: str, value: Any) -> None:
-            if any(isinstance(leaf, Tensor) for leaf in pytrees.flatten(value)[0]):
+        def on_assignment(name: str, value: PyTree) -> None:
+            leaves, _ = pytrees.flatten(value)
+            if any(isinstance(leaf, Tensor) for leaf in leaves):
                 self.seen.add(name)
-                last[name] = self.begin(name, arguments, value)
+                latest[name] = self.prepare_record(name, arguments, value)
 
-        mode = Assignments(module, attributes, assigned)
-        with mode:
+        assignments = Assignments(module, self._attributes[id(module)], on_assignment)
+        with assignments.watching():
             yield
-        mode.look()
-        for finish in last.values():
-            finish()
-
-    def _reads(self, module: nn.Module) -> contextlib.AbstractContextManager[Any]:
-        return self.reading() if id(module) in self._users else contextlib.nullcontext()
+        assignments.report_changes()
+        for add_record in latest.values():
+            add_record()
 
     @contextlib.contextmanager
-    def reading(self) -> Iterator[None]:
+    def recording_uses(self) -> Iterator[None]:
         """Record the uses of the watched parameters, unless an enclosing call already does."""
-        if not self.names.parameters or getattr(self._reading, "active", False):
+        if not self.names.parameters or getattr(self._this_thread, "records_uses", False):
             yield
             return
-        self._reading.active = True
+        uses = ParameterUses(self.names.parameters, self._parameters, self._on_use)
+        self._this_thread.records_uses = True
         try:
-            with ParameterUses(self.names.parameters, self._parameters, self._used):
+            with uses.watching():
                 yield
         finally:
-            self._reading.active = False
+            self._this_thread.records_uses = False
 
-    def _used(self, name: str, inputs: tuple[Tensor, ...], value: Any) -> None:
+    def _on_use(self, name: str, inputs: tuple[Tensor, ...], value: PyTree) -> None:
         self.seen.add(name)
         if self.is_recording():
-            self.begin(name, self.copy_arguments((inputs, {})), value)()
+            self._record(name, self.copy_arguments(CallArguments(inputs, {})), value)
