@@ -10,12 +10,13 @@ from typing import Any, NamedTuple, Protocol
 import torch
 from torch import Tensor
 
-from diffparams._clients import terms, transforms, weighting
-from diffparams._clients.terms import Dense, Term
+from diffparams._clients import transforms, weighting
 from diffparams._clients.transforms import Transform
 from diffparams._map.job import Job
 from diffparams._model.batches.rows import Positions, select
 from diffparams._model.model import Model, parts, stacked_flags
+from diffparams._ops import terms
+from diffparams._ops.terms import Dense, Term
 from diffparams._torch import engine
 from diffparams._utils.numerics import as_real, is_differentiable, safe_sqrt
 
@@ -96,7 +97,7 @@ class Average:
 
         def measured(change: _Change) -> _Change:
             if change.is_update:
-                squares.append(change.term.squared_norms())
+                squares.append(terms.squared_norms(change.term))
             else:
                 witnesses.append(_witness(change.term))
             return change
@@ -120,12 +121,12 @@ class Average:
                     factors = shares * weighting.clip_factors(norms, self.server.clip)
             for slot, term, is_update in changes:
                 if ignored is not None:
-                    term = terms.apply(partial(weighting.zeroed, chosen=ignored), term)
+                    term = terms.map_tensors(partial(weighting.zeroed, chosen=ignored), term)
                 weights = factors if is_update else shares
                 # BatchNorm's statistics are constants, and its kernel refuses ones with a graph.
                 if slot >= self._module_spec.buffers.start and not own[slot].requires_grad:
                     weights = weights.detach()
-                self._totals[slot] = terms.accumulated(self._totals.get(slot), term, weights)
+                self._totals[slot] = terms.accumulate(self._totals.get(slot), term, weights)
         return Received(*verdict(), kept, local)
 
     def _changes(self, own: dict[int, Any], firsts: dict[int, Tensor]) -> Iterator[_Change]:
@@ -165,8 +166,8 @@ class Average:
             # A buffer that got its shape in the first forward pass is counted from zero.
             if slot in self._totals:
                 raise ValueError(
-                    f"The clients leave the buffer {self._module_spec.names[slot]!r} with different "
-                    "shapes, so it has no mean. Run the module on one batch first."
+                    f"The clients leave the buffer {self._module_spec.names[slot]!r} with "
+                    "different shapes, so it has no mean. Run the module on one batch first."
                 )
             self._origins[slot] = stacked.new_zeros(stacked.shape[1:])
         first = self._origins[slot] if first is None else first

@@ -8,9 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from diffparams._clients import features, gradients, terms
+from diffparams._clients import features, gradients
 from diffparams._clients.gradients import Gradients, Outputs
 from diffparams._clients.results import ClientGrads, RankGrads
+from diffparams._clients.term_rows import write_rows
 from diffparams._compile.background import Compile
 from diffparams._map import jobs, memory, ranks, whole
 from diffparams._map.clients import held_tensors
@@ -22,6 +23,7 @@ from diffparams._model.batches import rows
 from diffparams._model.gradient import Loss, Objective, unaliased
 from diffparams._model.model import Model, parts
 from diffparams._model.verb import verb
+from diffparams._ops import terms
 from diffparams._torch import engine, functorch
 from diffparams._utils import scope
 
@@ -154,7 +156,7 @@ def _written(job: Job, templates: list[Tensor], out: ClientGrads | None) -> tupl
     for positions, chunk in found:
         with engine.without_autocast():
             for own, grad in zip(chunk.terms, grads, strict=True):
-                terms.write(own, grad, positions)
+                write_rows(own, grad, positions)
         rest.append((positions, chunk[1:]))
         del chunk, own
     return grads, *rows.in_order(rest, "result")

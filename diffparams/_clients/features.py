@@ -10,12 +10,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from diffparams._clients import gradients, terms, weighting
+from diffparams._clients import gradients, term_sketch, weighting
 from diffparams._clients.gradients import Gradients, Outputs
 from diffparams._clients.hashing import Hashes
 from diffparams._map.executor import Copies
 from diffparams._map.job import Job
 from diffparams._model.batches import rows
+from diffparams._ops import terms
 from diffparams._utils.numerics import added, safe_sqrt
 
 
@@ -88,7 +89,7 @@ def _features(
     own: Sequence[terms.Compact | None], like: Tensor, wanted: Wanted
 ) -> tuple[Features, Tensor | None]:
     """Also the norm of each parameter's gradient, if it is needed. `like` has a number a client."""
-    squared = [None if term is None else term.squared_norms() for term in own]
+    squared = [None if term is None else terms.squared_norms(term) for term in own]
     used = [part for part in squared if part is not None] or [like]
     norms = safe_sqrt(sum(used[1:], used[0]))
     apart = dots = sketch = None
@@ -98,11 +99,11 @@ def _features(
     if wanted.queries:
         pairs = zip(own, wanted.queries, strict=True)
         zeros = norms.new_zeros(len(norms), len(wanted.queries[0]))
-        dots = sum((term.dots(queries) for term, queries in pairs if term), zeros)
+        dots = sum((terms.dots(term, queries) for term, queries in pairs if term), zeros)
     if wanted.hashes:
         maps = zip(own, wanted.hashes, strict=True)
         zeros = norms.new_zeros(len(norms), wanted.hashes[0].size)
-        sketch = sum((term.sketched(hashes) for term, hashes in maps if term), zeros)
+        sketch = sum((term_sketch.sketch(term, hashes) for term, hashes in maps if term), zeros)
     return Features(norms, apart if wanted.per_parameter else None, dots, sketch), apart
 
 
@@ -115,7 +116,7 @@ def _reduce(
     totals: Sequence[Tensor | None] | None,
 ) -> Totals:
     kept = compacted(found, templates)
-    wide = [terms.widened(own[0]) if own else None for own in kept]
+    wide = [terms.widen(own[0]) if own else None for own in kept]
     features, apart = _features(wide, found.outputs.losses, wanted)
     norms, clip = features.norms, wanted.clip
     shares = torch.ones_like(norms) if weights is None else weights
@@ -127,17 +128,17 @@ def _reduce(
     if has_zeros and weights is not None:
         ignored = weighting.ignored(weights, norms.isfinite())
         factors = factors.masked_fill(ignored, 0)
-        wide = [t and terms.apply(partial(weighting.zeroed, chosen=ignored), t) for t in wide]
+        wide = [t and terms.map_tensors(partial(weighting.zeroed, chosen=ignored), t) for t in wide]
     old = totals or [None] * 2 * len(wide)
     each = factors.unbind() if factors.ndim == 2 else [factors] * len(wide)
     sums = [
-        total if term is None else terms.accumulated(total, term, own)
+        total if term is None else terms.accumulate(total, term, own)
         for term, total, own in zip(wide, old, each, strict=False)
     ]
     if wanted.squares:
         pairs = zip(wide, old[len(wide) :], strict=True)
         sums += [
-            total if term is None else added(total, term.weighted_squares(shares))
+            total if term is None else added(total, terms.weighted_squares(term, shares))
             for term, total in pairs
         ]
     return Totals(found.outputs, features, sums, kept if wanted.gram else None)

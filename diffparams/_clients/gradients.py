@@ -2,22 +2,23 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from diffparams._clients.terms import Dense, Terms
 from diffparams._map import executor
 from diffparams._map.executor import Chunk, Copies, Route, Work
 from diffparams._map.job import Job
 from diffparams._model.batches.per_step import PerStep
 from diffparams._model.batches.rows import Part
-from diffparams._model.gradient import Objective, differentiate
+from diffparams._model.gradient import Objective
+from diffparams._model.gradient_terms import gradient_terms, share_data
 from diffparams._model.taps import probe
 from diffparams._model.vectorise import vmapped
+from diffparams._ops.terms import Terms
 from diffparams._torch import engine
-from diffparams._utils.accelerators import FACTORED
 
 
 class Outputs(NamedTuple):
@@ -38,11 +39,15 @@ class Gradients(NamedTuple):
 
 def dense(chunk: Chunk, objective: Objective) -> Gradients:
     """One client's gradient, as plain autograd gives it."""
-    (loss, probes), args = probe.tapped(objective.loss, objective.taps), objective.args
-    options: Any = {"has_aux": objective.has_aux, "probes": probes}
-    found = differentiate(loss, chunk.model, chunk.batch, args + chunk.client_args, **options)
-    terms = [[Dense(grad)] for grad in found.dense(chunk.model)]
-    return Gradients(terms, found.buffers, Outputs(found.loss, found.aux, probe.records(found)))
+    found = gradient_terms(chunk, objective)
+    return Gradients(found.terms, found.buffers, Outputs(found.loss, found.aux, found.taps))
+
+
+def factored(chunks: Chunk, objective: Objective) -> Gradients:
+    """Some clients' gradients, as factors where those are exact."""
+    found = vmapped(functools.partial(gradient_terms, factored=True), chunks, objective)
+    found = share_data(found, chunks.batch)
+    return Gradients(found.terms, found.buffers, Outputs(found.loss, found.aux, found.taps))
 
 
 def run(
@@ -64,8 +69,8 @@ def run(
 
 def _together(route: Route, chunk: Chunk, objective: Objective, *rest: Any) -> Any:
     inputs = chunk._replace(own=None)
-    if route.factored and (accelerator := FACTORED.get()):
-        found = accelerator.sharing(vmapped(accelerator.gradient, inputs, objective), chunk.batch)
+    if route.factored:
+        found = factored(inputs, objective)
     else:
         found = vmapped(dense, inputs, objective)
     return _finish(found, chunk.own, objective, *rest)

@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from functools import partial
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -21,7 +20,6 @@ from diffparams._model.gradient import Objective, evaluate
 from diffparams._model.vectorise import vmapped
 from diffparams._torch import engine
 from diffparams._utils import scope
-from diffparams._utils.accelerators import FACTORED
 from diffparams._utils.numerics import is_differentiable
 from diffparams.updaters._sgd import SGD
 
@@ -123,15 +121,7 @@ def _together(
     steps = inner.step_count(chunk.batch, schedule.steps, "batches", axis=1)
     if not steps:
         return carry, vmapped(_untrained, chunk, learner.objective)
-    plain = partial(inner.train, learner, schedule, route, chunk, carry)
-    if route.factored and (accelerator := FACTORED.get()):
-        fast = partial(accelerator.train, learner, chunk, carry, steps, spends)
-        return FACTORED.attempt(fast, _start_again if spends else plain)
-    return plain()
-
-
-def _start_again() -> NoReturn:
-    raise scope.Unvectorisable("a stage failed after it had begun to write the clients' weights.")
+    return inner.train(learner, schedule, route, chunk, carry)
 
 
 def _untrained(chunk: Chunk, objective: Objective) -> Outputs:

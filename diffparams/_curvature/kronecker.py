@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from diffparams._clients import features, gradients, terms, weighting
+from diffparams._clients import features, gradients, weighting
 from diffparams._clients.gradients import Gradients
 from diffparams._curvature import blocks, eigen
 from diffparams._curvature.blocks import Layout
@@ -16,14 +16,15 @@ from diffparams._curvature.eigen import Basis, Eigen, Spectrum
 from diffparams._curvature.moments import Moments
 from diffparams._curvature.probe import Seen, UseProbe
 from diffparams._curvature.products import losses_of
+from diffparams._curvature.rotation import rotated_squares
 from diffparams._map import executor
 from diffparams._map.executor import Chunk, Route, Work
 from diffparams._map.job import Demand, Job
 from diffparams._model import trees
 from diffparams._model.gradient import Objective, differentiate
 from diffparams._model.vectorise import vmapped
+from diffparams._ops import terms
 from diffparams._torch import engine
-from diffparams._utils.accelerators import FACTORED
 
 Mask = Callable[[Any], Tensor] | None
 
@@ -115,7 +116,7 @@ def _corrected(job: Job, found: dict[Layout, Spectrum]) -> dict[Layout, Spectrum
     def add(chunk: Gradients, _: None) -> Tensor:
         count, kept = len(chunk.outputs.losses), features.compacted(chunk, job.templates)
         named = {
-            name: list(map(terms.widened, own)) for name, own in zip(templates, kept, strict=True)
+            name: list(map(terms.widen, own)) for name, own in zip(templates, kept, strict=True)
         }
 
         def formed(name: str) -> Tensor:
@@ -127,9 +128,9 @@ def _corrected(job: Job, found: dict[Layout, Spectrum]) -> dict[Layout, Spectrum
 
         for layout, (basis, total) in found.items():
             squares = None
-            if named[layout.weight] and (accelerator := FACTORED.get()):
+            if named[layout.weight]:
                 bias = None if layout.bias is None else formed(layout.bias)
-                squares = accelerator.rotated_squares(named[layout.weight][0], bias, layout, basis)
+                squares = rotated_squares(named[layout.weight][0], bias, layout, basis)
             total.add_(plain(layout, basis) if squares is None else squares)
         return chunk.outputs.losses
 

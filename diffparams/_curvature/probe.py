@@ -69,7 +69,7 @@ class UseProbe:
     def read(self, grads: Sequence[Tensor | None]) -> list[Seen]:
         """In the order of the backward pass."""
         rest, seen = iter(grads), []
-        for (op, _, input, _, _), layout, flipped, site, edges in self._found:
+        for (op, _, input, *_), layout, flipped, site, edges in self._found:
             if (grad := site.gradient([next(rest) for _ in edges])) is None:
                 continue
             grad, real = grad.mT if flipped and grad.ndim > 1 else grad, None

@@ -10,13 +10,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from diffparams._clients import features, gradients, terms
+from diffparams._clients import features, gradients
 from diffparams._clients.gradients import Gradients
 from diffparams._map import executor, planner, thresholds
 from diffparams._map.job import Demand, Job
 from diffparams._model import cotangents
 from diffparams._model.batches import rows
 from diffparams._model.model import with_tensors
+from diffparams._ops import terms
 from diffparams._utils.accelerators import FOLDED
 
 _SECOND_ORDER = Demand(graphs=2)
@@ -28,10 +29,10 @@ def fisher(job: Job, vectors: list[Tensor]) -> tuple[Tensor, list[Tensor]]:
 
     def add(found: Gradients, _: None) -> Tensor:
         kept = zip(features.compacted(found, job.templates), vectors, totals, strict=True)
-        used = [(terms.widened(own[0]), vector, total) for own, vector, total in kept if own]
-        dots = functools.reduce(torch.add, (term.dots(vector) for term, vector, _ in used))
+        used = [(terms.widen(own[0]), vector, total) for own, vector, total in kept if own]
+        dots = functools.reduce(torch.add, (terms.dots(term, vector) for term, vector, _ in used))
         for term, _vector, total in used:
-            total.add_(term.combined(dots))
+            total.add_(terms.weighted_sums(term, dots))
         return found.outputs.losses
 
     with torch.no_grad():
@@ -46,7 +47,7 @@ def hessian(job: Job, vectors: list[Tensor], at_once: int) -> tuple[Tensor, list
 
     def add(found: Gradients, _: None) -> Tensor:
         ones = torch.ones_like(losses := found.outputs.losses.detach())
-        sums = [[term.weighted_sum(ones) for term in own] for own in found.terms]
+        sums = [[terms.weighted_sum(term, ones) for term in own] for own in found.terms]
         pairs = zip(sums, vectors, strict=True)
         roots = [(part, v) for own, v in pairs for part in own if part.requires_grad]
 

@@ -20,11 +20,12 @@ from diffparams._model.batches.micro_batches import has_pieces
 from diffparams._model.batches.mistakes import explaining_lists
 from diffparams._model.batches.per_step import PerStep
 from diffparams._model.batches.steps import Listed
+from diffparams._model.gradient_terms import factoring_obstacle
 from diffparams._model.inspection.survey import Profile, survey
 from diffparams._model.model import Model, parts
 from diffparams._torch import engine
 from diffparams._utils import memory, scope
-from diffparams._utils.accelerators import CPU_LOOP, FACTORED
+from diffparams._utils.accelerators import CPU_LOOP
 
 UNCOMPILED = (
     "compile=True has no effect under a torch.func transform or forward mode, in another loss or "
@@ -210,7 +211,7 @@ def _obstacle(job: Job) -> str | None:
         return "taps and autocast need the whole gradients"
     if job.demand.unfactored:
         return job.demand.unfactored
-    return (off := FACTORED.obstacle()) and f"the accelerator for it is off, as {off}"
+    return factoring_obstacle()
 
 
 def _factors(job: Job, why: list[str]) -> bool:

@@ -12,12 +12,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from diffparams._clients import gradients
 from diffparams._clients.client_grads import client_grads
 from diffparams._clients.client_stats import client_stats
 from diffparams._clients.evaluate import evaluate, one_client
 from diffparams._clients.federated_round import federated_round
 from diffparams._clients.maml import maml
-from diffparams._clients.terms import Dense
 from diffparams._compile import cache
 from diffparams._loops.adapt import adapt
 from diffparams._loops.unroll_verb import unroll
@@ -29,11 +29,11 @@ from diffparams._map.job import Job
 from diffparams._map.plan import Plan
 from diffparams._model import trees
 from diffparams._model.batches.micro_batches import has_pieces
-from diffparams._model.vectorise import vectorise, vmapped
+from diffparams._model.vectorise import vectorise
+from diffparams._ops.terms import Dense
 from diffparams._tools.check import rehearsal
 from diffparams._tools.check.precise import rewinding
 from diffparams._utils import scope
-from diffparams._utils.accelerators import FACTORED
 
 _VERBS = (client_grads, client_stats, federated_round, maml, evaluate, adapt, unroll)
 
@@ -100,8 +100,9 @@ def _plan(job: Job, client_groups: list[ClientGroup]) -> Plan:
             )
         elif len(client_groups) > 1:
             why.append(
-                f"The clients have {len(client_groups)} shapes, each with a plan of its own. This is "
-                f"that of client {client_group.positions[0]} and {len(client_group.positions) - 1} more."
+                f"The clients have {len(client_groups)} shapes, each with a plan of its own. "
+                f"This is that of client {client_group.positions[0]} and "
+                f"{len(client_group.positions) - 1} more."
             )
         plan = dataclasses.replace(plan, reasons=tuple(why))
         return _rehearsed(job, client_group, plan) if scope.is_eager() else plan
@@ -136,7 +137,6 @@ def _evaluated(job: Job, chunk: Chunk, plan: Plan) -> Plan:
 
 
 def _has_factors(job: Job, chunk: Chunk) -> bool:
-    accelerator: Any = FACTORED.get()
     stacked = trees.map_tensors(lambda tensor: tensor[None], chunk)
-    found = vmapped(accelerator.gradient, stacked, job.objective)
+    found = gradients.factored(stacked, job.objective)
     return any(type(term) is not Dense for own in found.terms for term in own)

@@ -1,6 +1,7 @@
 """Ways to use a weight that a factored gradient could get wrong."""
 
 import contextlib
+import functools
 
 import pytest
 import torch
@@ -11,9 +12,9 @@ from torch import nn
 from torch.testing import assert_close
 
 import diffparams as dp
-from diffparams._clients import factored
 from diffparams._map.executor import Chunk
 from diffparams._model.gradient import Objective
+from diffparams._model.gradient_terms import gradient_terms
 from diffparams._model.vectorise import vmapped
 from tests.clients.cases import as_matrix, batches, loss, mlp
 from tests.oracles import assert_gradient, flat, plain_client_grads
@@ -34,7 +35,7 @@ def assert_exact(loss, net, data):
 def kinds(loss, net, data):
     with torch.no_grad():
         chunk = Chunk(dp.functional(net), dp.stack(data), (), None)
-        found = vmapped(factored.gradient, chunk, Objective(loss))
+        found = vmapped(functools.partial(gradient_terms, factored=True), chunk, Objective(loss))
     return [[type(term).__name__ for term in own] for own in found.terms]
 
 
@@ -62,16 +63,16 @@ def _partly_without_grad(w, x):
 
 IDS = torch.tensor([[1, 4], [4, -1]])
 USES = {
-    "linear": (lambda w, x: F.linear(x, w, w[0]), ["Outer", "Dense"]),
-    "both sides": (lambda w, x: (w @ (x @ w).T).T @ w.T, ["Outer"]),
-    "itself": (lambda w, x: x @ (w @ w), ["Outer", "Dense"]),
-    "decay": (lambda w, x: x @ w + w.square().sum(), ["Outer", "Dense"]),
-    "constant input": (lambda w, x: x.sum() * (torch.ones(2, 16).double() @ w), ["Outer"]),
-    "in place": (lambda w, x: F.linear(x[None], w, x[0]).relu_().mul(2), ["Outer"]),
-    "dropped": (lambda w, x: (x @ w, x @ w.T)[1], ["Outer"]),
+    "linear": (lambda w, x: F.linear(x, w, w[0]), ["LowRank", "Dense"]),
+    "both sides": (lambda w, x: (w @ (x @ w).T).T @ w.T, ["LowRank"]),
+    "itself": (lambda w, x: x @ (w @ w), ["LowRank", "Dense"]),
+    "decay": (lambda w, x: x @ w + w.square().sum(), ["LowRank", "Dense"]),
+    "constant input": (lambda w, x: x.sum() * (torch.ones(2, 16).double() @ w), ["LowRank"]),
+    "in place": (lambda w, x: F.linear(x[None], w, x[0]).relu_().mul(2), ["LowRank"]),
+    "dropped": (lambda w, x: (x @ w, x @ w.T)[1], ["LowRank"]),
     "lookup": (lambda w, x: w[IDS] * x, ["Rows"]),
     "tied lookup": (lambda w, x: F.linear(w[(x[:, 0] > 0).long()], w), ["Tied"]),
-    "no_grad": (_partly_without_grad, ["Outer"]),
+    "no_grad": (_partly_without_grad, ["LowRank"]),
     "inner vmap": (lambda w, x: torch.vmap(lambda row: w @ row)(x), ["Dense"]),
     "hook": (_hooked, ["Dense"]),
     "gradient penalty": (_penalised, ["Dense"]),
@@ -233,35 +234,3 @@ def test_an_index_out_of_range_raises(wrong):
     for model in (nn.Embedding(3, 2), dp.stack([nn.Embedding(3, 2)] * 2)):
         with pytest.raises(IndexError):
             dp.client_grads(lambda net, ids: net(ids).sum(), model, ids)
-
-
-def _stats(net, data):
-    found = dp.client_stats(loss, net, dp.stack(data), gram=True)
-    return found.gram, found.sum
-
-
-def _round(net, data):
-    return dp.federated_round(loss, net, dp.updaters.SGD(0.1), dp.stack(data)).model.params
-
-
-def _packed(net, data):
-    return dp.client_grads(loss, net, dp.clients(data, separable=True)).grads
-
-
-@pytest.mark.parametrize(
-    ("call", "owner", "name"),
-    [
-        (_stats, factored.recorder, "_term"),
-        (_stats, factored.products, "_bands"),
-        (_round, factored.recorder, "_term"),
-        (_round, factored.sgd, "_Weight"),
-        (_packed, factored.recorder, "_term"),
-    ],
-)
-def test_a_fault_of_ours_is_owned_up_to_and_changes_no_result(call, owner, name, monkeypatch):
-    net, data = mlp(), batches(2, 2, 2)
-    expected = call(net, data)
-    monkeypatch.setattr(owner, name, None)
-    with pytest.warns(UserWarning, match="factored failed.*The fault is ours"):
-        assert_close(call(net, data), expected)
-    assert_close(call(net, data), expected)

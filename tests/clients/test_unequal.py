@@ -74,8 +74,8 @@ def test_sequences_of_any_length(separable):
 @pytest.mark.accelerator
 def test_small_budgets_change_no_result(monkeypatch):
     monkeypatch.setattr(planner, "examples_per_pack", lambda *_: 8)
-    monkeypatch.setattr("diffparams._clients.factored.products._BAND_ROWS", 3)
-    monkeypatch.setattr("diffparams._clients.factored.products._BAND_BYTES", 2000)
+    monkeypatch.setattr("diffparams._ops.terms.gram_matrix._BAND_ROWS", 3)
+    monkeypatch.setattr("diffparams._ops.terms.gram_matrix._BAND_BYTES", 2000)
     net, data = mlp(), batches(1, 4, 3, 30, 1, 4, 4, 2, 1, 1, 1)
     found = dp.client_stats(loss, net, dp.clients(data, separable=True), gram=True)
     assert_stats(found, *plain_client_grads(loss, net, data))

@@ -49,7 +49,7 @@ def test_a_convolution_called_once_per_client_is_exact(kind, options):
     net = getattr(nn, kind)(2, 4, 3, **options).double()
     data = torch.randn(3, 2, 2, *[5] * int(kind[-2])).double()
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("diffparams._clients.factored.factors._WORTH_A_CALL", 0)
+        patch.setattr("diffparams._ops.terms.kinds._MULTIPLICATIONS_WORTH_A_CALL", 0)
         found = dp.client_grads(loss, net, data)
     assert_close(found.grads, plain_client_grads(loss, net, list(data))[1])
 

@@ -11,8 +11,8 @@ from torch.testing import assert_close
 import diffparams as dp
 from diffparams._map.executor import Chunk
 from diffparams._model.gradient import Objective
+from diffparams._model.gradient_terms import gradient_terms
 from diffparams._model.vectorise import vmapped
-from diffparams._utils.accelerators import FACTORED
 from diffparams._utils.scope import Scope
 from tests import oracles
 from tests.attribution.cases import directions, hessian_products
@@ -230,7 +230,9 @@ def test_a_tied_head_conv1d_and_adapters_stay_factored(adapters):
     net, each = with_lora("gpt2") if adapters else build("gpt2")
     chunk = Chunk(dp.functional(net), dp.stack(each), (), None)
     with Scope(), torch.no_grad():
-        found = vmapped(FACTORED.get().gradient, chunk, Objective(loss)).terms
+        found = vmapped(
+            functools.partial(gradient_terms, factored=True), chunk, Objective(loss)
+        ).terms
     pairs = zip(chunk.model.params.values(), found, strict=True)
     kinds = {type(term).__name__ for param, own in pairs if param.ndim == 2 for term in own}
-    assert kinds == ({"Outer"} if adapters else {"Outer", "Rows", "Tied"})
+    assert kinds == ({"LowRank"} if adapters else {"LowRank", "Rows", "Tied"})

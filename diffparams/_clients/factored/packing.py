@@ -4,16 +4,13 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from diffparams._clients import gradients, terms
-from diffparams._clients.factored import recorder
-from diffparams._clients.factored.factors import Outer, merged
+from diffparams._clients import gradients
 from diffparams._clients.gradients import Gradients, Outputs
-from diffparams._clients.terms import Dense, Term
 from diffparams._map import planner
 from diffparams._map.clients import Client
 from diffparams._map.executor import Chunk
@@ -22,37 +19,12 @@ from diffparams._map.job import Job
 from diffparams._model.batches import rows
 from diffparams._model.gradient import Loss, Objective
 from diffparams._model.model import Model
-from diffparams._model.vectorise import vmapped
+from diffparams._ops import terms
 from diffparams._utils import generators, scope
-
-_FEW = 6
-"""Up to so many clients per size, a call for each client costs less than those for each size."""
-
-
-class _Runs(NamedTuple):
-    """An entry per example, of which the clients have `sizes`. It can only be written."""
-
-    term: Term
-    sizes: list[int]
-
-    def add_to(self, out: Tensor, *, keep: bool) -> None:
-        term, targets = self.term, out.unbind()
-        if isinstance(term, Outer):
-            spans = [size * term.left.shape[1] for size in self.sizes]
-            left, right = term.left.flatten(0, 1).t().split(spans, 1), term.right.flatten(0, 1)
-            for target, *factors in zip(targets, left, right.split(spans), strict=True):
-                target.addmm_(*factors, beta=int(keep))
-        elif isinstance(term, Dense) and not keep:
-            for target, part in zip(targets, term.grad.split(self.sizes), strict=True):
-                torch.sum(part, 0, out=target)
-        else:
-            starts = itertools.accumulate(self.sizes, initial=0)
-            for target, start, size in zip(targets, starts, self.sizes, strict=False):
-                merged(term, start, 1, size).add_to(target[None], keep=keep)
 
 
 def packed(job: Job, window: Sequence[Client], in_runs: bool) -> Iterator[rows.Part]:
-    """The gradients of the clients worth packing. With `in_runs`, terms may be `_Runs`."""
+    """The gradients of the clients worth packing."""
     found = client_groups(window, unequal="examples")
     if candidates := sorted((client for client in window if length(client) > 1), key=length):
         with torch.no_grad(), generators.forked(job.templates[0].device):
@@ -62,9 +34,8 @@ def packed(job: Job, window: Sequence[Client], in_runs: bool) -> Iterator[rows.P
         sample = ClientGroup([first.position], members=[_first_example(first)])
         most = planner.examples_per_pack(job, sample, sum(sizes))
         small = [client for client in client_group.members if length(client) <= most / 2]
-        runs = in_runs and job.templates[0].is_cpu and len(sizes) <= _FEW * len(set(sizes))
-        for pack in _packs(sorted(small) if runs else small, most, job.options.chunk_size):
-            yield from _summed(job, pack, runs)
+        for pack in _packs(small, most, job.options.chunk_size):
+            yield from _summed(job, pack)
 
 
 def _packs(clients: Sequence[Client], most: int, count: int | None) -> Iterator[list[Client]]:
@@ -80,23 +51,17 @@ def _packs(clients: Sequence[Client], most: int, count: int | None) -> Iterator[
         yield pack
 
 
-def _summed(job: Job, pack: Sequence[Client], runs: bool) -> Iterator[rows.Part]:
-    """A part for each stretch of consecutive clients, with `runs`; otherwise for each size."""
+def _summed(job: Job, pack: Sequence[Client]) -> Iterator[rows.Part]:
+    """A part for each size."""
     examples, start = _examples(job, job.model, pack), 0
-    keys = [c.position - i if runs else length(c) for i, c in enumerate(pack)]
+    keys = [length(c) for c in pack]
     for _, keyed in itertools.groupby(zip(keys, pack, strict=True), lambda pair: pair[0]):
         members = [client for _, client in keyed]
         count, sizes = len(members), list(map(length, members))
         losses = examples.outputs.losses[start : (stop := start + sum(sizes))]
-        found: Any
-        if runs:
-            found = [
-                [_Runs(terms.some(t, start, stop), sizes) for t in ts] for ts in examples.terms
-            ]
-            losses = torch.stack([part.sum() for part in losses.split(sizes)])
-        else:
-            found = [[merged(t, start, count, sizes[0]) for t in ts] for ts in examples.terms]
-            losses = losses.view(count, -1).sum(1)
+        parts = [[terms.select(t, start, stop) for t in ts] for ts in examples.terms]
+        found = [[terms.merge_clients(t, count=count, size=sizes[0]) for t in ts] for ts in parts]
+        losses = losses.view(count, -1).sum(1)
         buffers = [buffer.expand(count, *buffer.shape) for buffer in job.model.buffers.values()]
         yield [c.position for c in members], Gradients(found, buffers, Outputs(losses, None, {}))
         start = stop
@@ -109,7 +74,7 @@ def _examples(job: Job, model: Model, pack: Sequence[Client]) -> Gradients:
     like = job.templates[0]
     counts = torch.cat([like.new_full((n,), n, dtype=torch.int64) for n in map(length, pack)])
     objective = Objective(_share, (job.objective.loss, *job.objective.args))
-    return vmapped(recorder.gradient, Chunk(model, (batches, counts), (), None), objective)
+    return gradients.factored(Chunk(model, (batches, counts), (), None), objective)
 
 
 def _check(job: Job, client: Client, model: Model, *, may_be_random: bool = True) -> None:
@@ -118,7 +83,9 @@ def _check(job: Job, client: Client, model: Model, *, may_be_random: bool = True
     def summary(found: Gradients) -> tuple[Tensor, Tensor]:
         shares = torch.ones_like(found.outputs.losses)
         sums = [
-            sum((term.weighted_sum(shares) for term in own), torch.zeros_like(like)).reshape(-1)
+            sum((terms.weighted_sum(term, shares) for term in own), torch.zeros_like(like)).reshape(
+                -1
+            )
             for own, like in zip(found.terms, job.templates, strict=True)
         ]
         return found.outputs.losses.sum(), torch.cat(sums)

@@ -11,7 +11,6 @@ from torch.testing import assert_close
 
 import diffparams as dp
 from diffparams._tools.check import precise
-from diffparams._utils.accelerators import FACTORED
 from tests import oracles
 
 pytestmark = pytest.mark.filterwarnings("ignore:RNN module weights are not part of single")
@@ -163,10 +162,11 @@ def test_interleaved_clients_launch_no_more_products_than_sorted_ones(device, mo
     net, launches = nn.Linear(80, 80), []
     batches = [torch.randn(2 + client % 2, 80) for client in range(20)]
     expected = oracles.plain_client_grads(loss, net, batches)[1]
-    term = FACTORED.get().factors.Outer
-    for name in ("add_to", "dense"):
-        op = getattr(term, name)
-        monkeypatch.setattr(term, name, lambda *a, op=op, **k: launches.append(op) or op(*a, **k))
+    for name in ("baddbmm_", "__matmul__"):
+        op = getattr(torch.Tensor, name)
+        monkeypatch.setattr(
+            torch.Tensor, name, lambda *a, op=op, **k: launches.append(op) or op(*a, **k)
+        )
     found = dp.client_grads(loss, net.to(device), dp.clients([x.to(device) for x in batches]))
     assert_close(found.grads, expected, check_device=False)
     assert len(launches) == 2

@@ -1,0 +1,5 @@
+"""A backward pass that leaves the gradients of linear maps, convolutions and lookups factored."""
+
+from diffparams._model.factoring.recorder import FactorRecorder
+
+__all__ = ["FactorRecorder"]

@@ -1,0 +1,314 @@
+"""Recognise the calls of torch functions that are uses of a weight."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple, TypeGuard
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from diffparams._ops import convolution
+from diffparams._ops.uses.use import Convolution, Linear, Lookup, Use
+from diffparams._torch import engine
+
+_TRANSPOSES = frozenset(
+    {
+        torch.t,
+        torch.transpose,
+        Tensor.t,
+        Tensor.transpose,
+        *(getattr(Tensor, name).__get__ for name in ("T", "mT")),
+    }
+)
+
+
+GRAPH_ACCESS = frozenset(
+    {
+        torch.autograd.grad,
+        torch.autograd.backward,
+        Tensor.backward,
+        Tensor.register_hook,
+        inspect.getattr_static(Tensor, "grad_fn").__get__,
+    }
+)
+"""The functions by which a loss could tell that the gradient of a use does not reach its weight."""
+
+
+class _Matrix(NamedTuple):
+    """A watched matrix, as an operand that is either the matrix itself or its transpose."""
+
+    slot: int
+    weight: Tensor
+    is_transpose: bool
+
+
+class _Transpose(NamedTuple):
+    """The transpose of a watched matrix. It is held, so that its id passes to no other tensor."""
+
+    tensor: Tensor
+    slot: int
+    version: int
+
+
+class UseFinder:
+    """Tells which calls are uses of `weights`. A function mode shows it each call.
+
+    The mode should see the ops that `Rewrites` makes of recurrent layers, attention and
+    embeddings, or else look inside those itself.
+
+    Attributes:
+        weights: The very tensors that the watched code reads.
+    """
+
+    def __init__(self, weights: Sequence[Tensor]) -> None:
+        self.weights = list(weights)
+        self._slots = {id(weight): slot for slot, weight in enumerate(weights)}
+        self._transposes: dict[int, _Transpose] = {}
+
+    def slot_of(self, value: object) -> int | None:
+        """Return the position of `value` among the weights, or None if it is none of them."""
+        return self._slots.get(id(value))
+
+    def add_weight(self, weight: Tensor) -> None:
+        """Watch one more tensor, in the next slot."""
+        self._slots[id(weight)] = len(self.weights)
+        self.weights.append(weight)
+
+    def find(
+        self, func: object, args: Sequence[object], kwargs: Mapping[str, object]
+    ) -> Use | None:
+        """Return the use that `func(*args, **kwargs)` is, or None for any other call.
+
+        A call that is unusual or malformed is no use, and so is left to the function itself.
+        """
+        parse = _PARSERS.get(func)
+        if parse is None or "out" in kwargs:
+            return None
+        return parse(self, *args, **kwargs)
+
+    def follow(
+        self, func: object, args: Sequence[object], kwargs: Mapping[str, object], result: object
+    ) -> None:
+        """Remember the `result` of a call if it is a weight's transpose, for its later uses."""
+        if func not in _TRANSPOSES or not args or not torch.is_grad_enabled():
+            return
+        slot = self.slot_of(args[0])
+        if slot is None or not _is_matrix(result):
+            return
+        options = (*args[1:], *kwargs.values())
+        axes = {axis % 2 for axis in options if isinstance(axis, int)}
+        # `transpose(0, 0)` changes nothing.
+        if len(axes) != 1:
+            version = engine.version(result)
+            self._transposes[id(result)] = _Transpose(tensor=result, slot=slot, version=version)
+
+    def matrix(self, value: object) -> _Matrix | None:
+        """Return the watched matrix that `value` is or transposes, if there is one."""
+        slot = self.slot_of(value)
+        if slot is not None:
+            weight = self.weights[slot]
+            if weight.ndim != 2:
+                return None
+            return _Matrix(slot=slot, weight=weight, is_transpose=False)
+
+        known = self._transposes.get(id(value))
+        if known is None or engine.version(known.tensor) != known.version:
+            return None
+        return _Matrix(slot=known.slot, weight=self.weights[known.slot], is_transpose=True)
+
+
+def _is_strided(value: object) -> TypeGuard[Tensor]:
+    """Return whether `value` is an ordinary tensor with at least one axis."""
+    if not isinstance(value, Tensor):
+        return False
+    return value.layout == torch.strided and not value.is_nested and value.ndim > 0
+
+
+def _is_matrix(value: object) -> TypeGuard[Tensor]:
+    return _is_strided(value) and value.ndim == 2
+
+
+def _is_vector(value: object, size: int) -> bool:
+    return _is_strided(value) and value.shape == (size,)
+
+
+# Each parser below takes the arguments of its torch function, under the same names.
+
+
+def _parse_linear(
+    finder: UseFinder, input: object, weight: Tensor, bias: Tensor | None = None
+) -> Use | None:
+    matrix = finder.matrix(weight)
+    if matrix is None or not _is_strided(input) or input.shape[-1] != weight.shape[1]:
+        return None
+    if bias is not None and not _is_vector(bias, weight.shape[0]):
+        return None
+    op = Linear(transposed=matrix.is_transpose)
+    return Use(op=op, slot=matrix.slot, input=input, weight=matrix.weight, bias=bias)
+
+
+def _parse_matmul(finder: UseFinder, input: object = None, other: object = None) -> Use | None:
+    if not (_is_strided(input) and _is_strided(other)):
+        return None
+
+    matrix = finder.matrix(other)
+    if matrix is not None and input.shape[-1] == other.shape[0]:
+        op = Linear(transposed=not matrix.is_transpose)
+        return Use(op=op, slot=matrix.slot, input=input, weight=matrix.weight)
+
+    matrix = finder.matrix(input)
+    if matrix is None:
+        return None
+    # `W @ X` is `(X' W')'`, so the rows that the weight maps are the columns of `X`.
+    flipped = other.ndim > 1
+    rows = other.mT if flipped else other
+    if rows.shape[-1] != input.shape[1]:
+        return None
+    op = Linear(transposed=matrix.is_transpose)
+    return Use(op=op, slot=matrix.slot, input=rows, weight=matrix.weight, flipped=flipped)
+
+
+def _parse_mm(
+    finder: UseFinder, input: object = None, mat2: object = None, *rest: object, **options: object
+) -> Use | None:
+    if rest or options or not (_is_matrix(input) and _is_matrix(mat2)):
+        return None
+    return _parse_matmul(finder, input, mat2)
+
+
+def _parse_addmm(
+    finder: UseFinder,
+    input: object = None,
+    mat1: object = None,
+    mat2: object = None,
+    *rest: object,
+    **options: object,
+) -> Use | None:
+    if rest or options or not (_is_strided(input) and _is_matrix(mat1) and _is_matrix(mat2)):
+        return None
+    use = _parse_matmul(finder, mat1, mat2)
+    if use is None:
+        return None
+    if not use.flipped and _is_vector(input, mat2.shape[1]):
+        return use._replace(bias=input)
+
+    # A separate addition would broadcast and promote where `addmm` refuses, or casts.
+    shape = (mat1.shape[0], mat2.shape[1])
+    sizes = zip(reversed(input.shape), reversed(shape), strict=False)
+    fits = input.ndim <= 2 and all(size in (1, wanted) for size, wanted in sizes)
+    if not fits or input.dtype != mat1.dtype or engine.any_autocast():
+        return None
+    return use._replace(addend=input)
+
+
+def _parse_convolution(
+    rank: int, finder: UseFinder, *args: object, transposed: bool, **kwargs: object
+) -> Use | None:
+    arguments = convolution.named(transposed, args, kwargs)
+    input = arguments.get("input")
+    slot = finder.slot_of(arguments.get("weight"))
+    if slot is None or not _is_strided(input) or input.ndim - rank not in (1, 2):
+        return None
+
+    weight = finder.weights[slot]
+    stride, padding, dilation, output_padding = convolution.sizes(arguments, rank)
+    op = Convolution(
+        stride=stride,
+        padding=padding,
+        dilation=dilation,
+        transposed=transposed,
+        output_padding=output_padding,
+        groups=arguments.get("groups", 1),
+    )
+    if isinstance(padding[0], str):
+        sizes = _padding_sizes(padding[0], op, weight.shape[2:])
+        if sizes is None:
+            return None
+        op = op._replace(padding=sizes)
+
+    unbatched = input.ndim == rank + 1
+    if unbatched:
+        input = input[None]
+    bias = arguments.get("bias")
+    return Use(op=op, slot=slot, input=input, weight=weight, bias=bias, unbatched=unbatched)
+
+
+def _padding_sizes(name: str, op: Convolution, kernel: Sequence[int]) -> tuple[int, ...] | None:
+    """Return the padding "valid" or "same" in numbers, or None if it is not equal on both sides."""
+    if op.transposed:
+        return None
+    if name == "valid":
+        return (0,) * len(kernel)
+    spans = [(size - 1) * gap for size, gap in zip(kernel, op.dilation, strict=False)]
+    if name != "same" or set(op.stride) != {1} or any(span % 2 for span in spans):
+        return None
+    return tuple(span // 2 for span in spans)
+
+
+def _parse_lookup(
+    finder: UseFinder, table: object, ids: object, padding_idx: int | None = None
+) -> Use | None:
+    matrix = finder.matrix(table)
+    if matrix is None or matrix.is_transpose:
+        return None
+    if not _is_strided(ids) or ids.dtype not in (torch.int32, torch.int64):
+        return None
+    return Use(op=Lookup(padding_idx), slot=matrix.slot, input=ids, weight=matrix.weight)
+
+
+def _parse_embedding(
+    finder: UseFinder,
+    input: object,
+    weight: object,
+    padding_idx: int | None = None,
+    max_norm: float | None = None,
+    norm_type: float = 2.0,
+    scale_grad_by_freq: bool = False,
+    sparse: bool = False,
+) -> Use | None:
+    if max_norm is not None or scale_grad_by_freq or sparse:
+        return None
+    return _parse_lookup(finder, weight, input, padding_idx)
+
+
+def _parse_index_select(
+    finder: UseFinder, input: object = None, dim: object = None, index: object = None
+) -> Use | None:
+    if dim != 0 or not _is_strided(index) or index.ndim != 1:
+        return None
+    return _parse_lookup(finder, input, index)
+
+
+def _parse_subscript(finder: UseFinder, table: Tensor, ids: object) -> Use | None:
+    if finder.slot_of(table) is None or not _is_strided(ids) or ids.dtype != torch.int64:
+        return None
+    if table.ndim != 2 or ids.device != table.device:
+        return None
+    from_start = torch.where(ids < 0, ids + len(table), ids)
+    return _parse_lookup(finder, table, from_start)
+
+
+_PARSERS: dict[object, Callable[..., Use | None]] = {
+    F.linear: _parse_linear,
+    torch.matmul: _parse_matmul,
+    Tensor.matmul: _parse_matmul,
+    Tensor.__matmul__: _parse_matmul,
+    torch.mm: _parse_mm,
+    Tensor.mm: _parse_mm,
+    torch.addmm: _parse_addmm,
+    Tensor.addmm: _parse_addmm,
+    F.conv1d: functools.partial(_parse_convolution, 1, transposed=False),
+    F.conv2d: functools.partial(_parse_convolution, 2, transposed=False),
+    F.conv3d: functools.partial(_parse_convolution, 3, transposed=False),
+    F.conv_transpose1d: functools.partial(_parse_convolution, 1, transposed=True),
+    F.conv_transpose2d: functools.partial(_parse_convolution, 2, transposed=True),
+    F.conv_transpose3d: functools.partial(_parse_convolution, 3, transposed=True),
+    F.embedding: _parse_embedding,
+    torch.index_select: _parse_index_select,
+    Tensor.index_select: _parse_index_select,
+    Tensor.__getitem__: _parse_subscript,
+}

@@ -1,0 +1,101 @@
+"""The standard form of a weight's use: `op(input, weight, bias)`, for three kinds of op."""
+
+from __future__ import annotations
+
+from typing import NamedTuple, TypeAlias
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+
+class Linear(NamedTuple):
+    """A map of the input's last axis. The weight is `[out, in]`, or `[in, out]` if `transposed`."""
+
+    transposed: bool
+
+    def __call__(self, input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        if self.transposed:
+            weight = weight.t()
+        return F.linear(input, weight, bias)
+
+
+class Convolution(NamedTuple):
+    """The options of `torch.convolution`, in its order. The input always has a batch axis."""
+
+    stride: tuple[int, ...]
+    padding: tuple[int, ...]
+    dilation: tuple[int, ...]
+    transposed: bool
+    output_padding: tuple[int, ...]
+    groups: int
+
+    def __call__(self, input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        return torch.convolution(input, weight, bias, *self)
+
+
+class Lookup(NamedTuple):
+    """A lookup of the rows that the input names. The row `padding_idx` gets no gradient."""
+
+    padding_idx: int | None = None
+
+    def __call__(self, input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        if self.padding_idx is not None:
+            return F.embedding(input, weight, self.padding_idx)
+        rows = weight.index_select(0, input.reshape(-1))
+        return rows.reshape(*input.shape, weight.shape[1])
+
+
+Op: TypeAlias = Linear | Convolution | Lookup
+
+
+class Use(NamedTuple):
+    """One call of a torch function that applies a weight.
+
+    The use's *output* is `op(input, weight, bias)`. The last three fields say how the call's
+    *result* differs from that.
+
+    Attributes:
+        slot: The weight's position among those that are watched.
+        bias: A vector that the same call adds. It may be watched too.
+        flipped: Whether the weight was the left operand, so that the result is `output.mT`.
+        unbatched: Whether a convolution got one image, so that the result is `output[0]`.
+        addend: What `addmm` adds to the output, if that is no bias.
+    """
+
+    op: Op
+    slot: int
+    input: Tensor
+    weight: Tensor
+    bias: Tensor | None = None
+    flipped: bool = False
+    unbatched: bool = False
+    addend: Tensor | None = None
+
+    def result(self, output: Tensor) -> Tensor:
+        """Return what the call gives, from the output of the standard form."""
+        if self.flipped:
+            output = output.mT.contiguous()
+        if self.unbatched:
+            output = output[0]
+        if self.addend is not None:
+            output = output + self.addend
+        return output
+
+    def output_grad(self, result_grad: Tensor) -> Tensor:
+        """Return the gradient of the standard form's output, from that of the call's result."""
+        if self.flipped:
+            return result_grad.mT
+        if self.unbatched:
+            return result_grad[None]
+        return result_grad
+
+
+def channels_last(images: Tensor) -> Tensor:
+    """Return `images` with the channels last in memory.
+
+    Unlike `contiguous(memory_format=...)` it works under `vmap`, and gives the strides of that
+    format even for one channel.
+    """
+    moved = images.movedim(1, -1)
+    return moved.contiguous().view(-1).view(moved.shape).movedim(-1, 1)
