@@ -18,7 +18,7 @@ from diffparams._map.executor import Chunk, Route, Work
 from diffparams._map.job import Demand, Job, Options
 from diffparams._model import trees
 from diffparams._model.batches import rows
-from diffparams._model.gradient import Objective, called
+from diffparams._model.gradient import Objective, evaluate_metric
 from diffparams._model.model import Model, functional
 from diffparams._model.vectorise import vmapped
 from diffparams._model.verb import verb
@@ -87,7 +87,7 @@ def _together(route: Route, chunk: Chunk, objective: Objective) -> Any:
 
 def one_client(route: Route, chunk: Chunk, objective: Objective) -> Any:
     args = objective.args + chunk.client_args
-    out = called(objective.loss, chunk.model, chunk.batch, args, route.worker)
+    out = evaluate_metric(objective.loss, chunk.model, chunk.batch, args)
     if objective.has_aux and not (isinstance(out, tuple) and len(out) == 2):
         raise TypeError("fn must return a pair, since has_aux=True.")
     tensors, tree_spec = trees.split(out)

@@ -1,145 +1,241 @@
-"""Run the user's code on a private copy of a module, whose buffers it may write."""
+"""Run the user's code on a private copy of a module that holds a Model's tensors."""
 
 from __future__ import annotations
 
 import contextlib
+import functools
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from diffparams._model.module_spec import ModuleSpec
-from diffparams._ops import HigherOrder, Rewrites, prepare
+from diffparams._model import module_copy
+from diffparams._model.module_copy import Call, ReusableCopy
+from diffparams._model.module_spec import Mark, ModuleSpec
+from diffparams._ops import Rewrites
+from diffparams._ops.needs import NO_NEEDS, Needs
+from diffparams._ops.protection import Protection
 from diffparams._torch import engine, faking, functorch
+from diffparams._torch.modules import separate_parametrization_cache
+from diffparams._utils import call_context, pytrees
+from diffparams._utils.pytrees import PyTree
+from diffparams._utils.random_state import RandomState
 
-_SMALL = 2**14
-"""Under `vmap`, floating buffers up to this size get a copy per client without being asked.
-Larger ones are mostly constant masks and tables."""
+_SMALL_BUFFER = 2**14
+"""Under `vmap`, floating buffers with up to so many entries get a copy per client unasked. Larger
+ones are mostly constant masks and tables."""
 
-Call = Callable[[bool], tuple[Callable[..., Any], Sequence[Any]]]
-"""Gives the user's function and what follows `net` among its arguments. If it is told so, those
-are copies that the function may write to."""
-
-
-def _writable(module_spec: ModuleSpec, tensors: Sequence[Tensor], batch_all: bool) -> list[Tensor]:
-    """`tensors` with copies of the buffers and plain attributes."""
-    tensors = list(tensors)
-    state = range(module_spec.buffers.start, module_spec.attributes.stop)
-    mapped = bool(state) and functorch.transforms().vmap > 0
-    zeros: dict[torch.device, Tensor] = {}
-    for index in state:
-        old = tensors[index]
-        likely = (
-            index < module_spec.buffers.stop and old.is_floating_point() and old.numel() <= _SMALL
-        )
-        if mapped and (likely or batch_all) and old.layout == torch.strided:
-            if old.device not in zeros:
-                zeros[old.device] = functorch.batched_scalar(old.device)
-            tensors[index] = old + zeros[old.device].to(old.dtype)
-        else:
-            tensors[index] = old.clone()
-    return tensors
+Context = contextlib.AbstractContextManager[object]
 
 
-def dress(module_spec: ModuleSpec, tensors: list[Tensor], *, ours: bool = False) -> None:
-    """Give the tensors that stand for parameters the class and the attributes of those.
+class Outcome(NamedTuple):
+    """What a run of the user's code has given.
 
-    Unless they are `ours` to change, the list gets aliases in their places.
+    Attributes:
+        output: What the function returned.
+        buffers: The buffers that it left behind.
+        used_params: Whether any op was given a trainable parameter.
+        needs: What the code has turned out to need, and has been given.
+        op_count: How many ops it called. Another count shows that it took another branch.
     """
-    for index, (tensor, (cls, attributes)) in enumerate(
-        zip(tensors, module_spec.marks, strict=False)
-    ):
-        if type(tensor) is cls:
-            continue
-        if type(tensor) is Tensor and (cls is nn.Parameter or issubclass(cls, nn.Parameter)):
-            if not ours and (attributes or not functorch.is_vmap_wrapper(tensor)):
-                if tensor.layout != torch.strided:
-                    continue
-                with torch.enable_grad():
-                    tensors[index] = tensor = tensor.view_as(tensor)
-            tensor.__class__ = cls
-        elif not (faking.is_fake(tensor) and faking.pose_as(tensor, cls)):
-            continue
-        if attributes:
-            vars(tensor).update(attributes)
 
-
-class Copy:
-    """A private copy of a module tree, with buffers of its own."""
-
-    def __init__(
-        self, module_spec: ModuleSpec, tensors: Sequence[Tensor], batch_all: bool = False
-    ) -> None:
-        self.tensors = _writable(module_spec, tensors, batch_all)
-        dress(module_spec, self.tensors)
-        self.modules = module_spec.build(self.tensors)
-        prepare(self.modules, module_spec.is_plain)
-
-
-def _check_unshared(module_spec: ModuleSpec, tensors: Sequence[Tensor]) -> None:
-    """A write to the copy of a buffer does not reach what shares the memory of the original."""
-    for pair in module_spec.overlaps:
-        own = (functorch.unwrapped(tensors[i]) for i in pair if i >= module_spec.frozen.stop)
-        if any(map(engine.version, own)):
-            first, second = (module_spec.names[index] for index in pair)
-            raise RuntimeError(
-                f"{first!r} and {second!r} share memory, and the code writes to one of them, but "
-                "a call holds a separate copy of each. Keep one, and take the view in forward()."
-            )
-
-
-def private_copy(module_spec: ModuleSpec, tensors: Sequence[Tensor]) -> nn.Module:
-    """A copy of a module that is not the model: an updater, or a module among the arguments."""
-    return Copy(module_spec, tensors).modules[0]
-
-
-def rewritten_under_transforms() -> contextlib.AbstractContextManager[Any]:
-    """The rewrites for user code that is not a loss, such as an updater or a loop's step."""
-    if not functorch.transforms_active():
-        return contextlib.nullcontext()
-    return Rewrites(int(torch.is_grad_enabled())).applied()
+    output: PyTree
+    buffers: list[Tensor]
+    used_params: bool
+    needs: Needs
+    op_count: int
 
 
 def run(
-    module_spec: ModuleSpec,
+    spec: ModuleSpec,
     tensors: Sequence[Tensor],
-    call: Call,
+    make_call: Callable[[Needs], Call],
+    *,
     passes: int,
-    around: Callable[[], contextlib.AbstractContextManager[Any]] = contextlib.nullcontext,
-    copy: Copy | None = None,
-) -> tuple[Any, list[Tensor], bool]:
-    """The result of `call` on a copy, the buffers after it, and whether it used a parameter.
+    needs: Needs = NO_NEEDS,
+    around: Callable[[], Context] = contextlib.nullcontext,
+) -> Outcome:
+    """Run a function of the user's on the cached copy of a module, through `functional_call`.
 
-    `passes` is how many backward passes of plain autograd may follow. The code starts again if it
-    turns out to take a gradient itself, or to write where a transform needs a copy to be made
-    first. `around()` encloses each start, and the first may use a `copy` that exists.
+    If the code meets a need that is not among `needs`, it starts again with that need prepared.
+    That happens where nothing has inspected it, as in a Model's call, or if it takes a new branch.
+
+    Args:
+        spec: The spec of the module.
+        tensors: Its tensors. The code gets copies of those that are no parameters.
+        make_call: Returns the function and its arguments, anew for each start.
+        passes: How many backward passes of plain autograd may follow, one through another.
+        needs: What the code is known to need.
+        around: Returns a context for each start, which sees the ops that the rewrites call.
     """
-    writes = batch_all = batch_new = False
-    has_state = len(tensors) > module_spec.frozen.stop
+    random_state = _random_state_for_restarts(tensors)
     while True:
-        copy = copy or Copy(module_spec, tensors, batch_all)
-        parameters = copy.tensors[: module_spec.frozen.stop]
-        mode = Rewrites(passes, module_spec.names, parameters, module_spec.params.stop, batch_new)
-        prepared = None if writes else call(False)
+        if needs.inner_gradient and _lacks_grad_level():
+            run_with = functools.partial(
+                run, spec, make_call=make_call, passes=passes, needs=needs, around=around
+            )
+            return _on_a_grad_level(run_with, spec, tensors)
+
+        private = _private_tensors(spec, tensors, per_client=needs.per_client_state)
+        protection = Protection(spec.names, private[: spec.frozen.stop], spec.params.stop)
+        mode = Rewrites(passes, protection, needs)
+        # A copy of the batch is made under the rewrites, which may give it a client axis.
+        call = None if needs.copied_batch else make_call(needs)
+        copy = ReusableCopy.take(spec)
+        named = copy.name_tensors(private)
         try:
-            with around(), mode.applied():
-                fn, args = prepared or call(True)
-                out = fn(copy.modules[0], *args)
-        except HigherOrder as signal:
-            if signal.args[0] is not mode:
+            with around(), separate_parametrization_cache(), mode.applied():
+                arguments = (spec, private, call or make_call(needs))
+                output = torch.func.functional_call(copy, named, arguments, tie_weights=False)
+        except Exception:
+            if mode.wanted == needs:
                 raise
-            passes += 1
-        except RuntimeError as error:
-            culprit, shared = mode.refused or (None, False)
-            if culprit != id(error) or not functorch.transforms_active():
-                raise
-            if shared or writes:
-                if batch_new or not mode.batched:
-                    raise
-                batch_all, batch_new = True, batch_all or not has_state
-            writes = True
         else:
-            _check_unshared(module_spec, copy.tensors)
-            return out, module_spec.read_buffers(copy.modules, copy.tensors), mode.used
-        copy = None
+            if mode.wanted == needs:
+                break
+        finally:
+            copy.release(spec)
+        needs = mode.wanted
+        if random_state is not None:
+            random_state.restore()
+
+    buffers = copy.read_buffers(spec, private, named)
+    if copy.may_be_read_later:
+        # A checkpointed block will update the copy's buffers a second time when it is recomputed.
+        buffers = [buffer.clone() for buffer in buffers]
+    _check_no_overlap_was_written(spec, private)
+    return Outcome(
+        output=output,
+        buffers=buffers,
+        used_params=mode.used_params,
+        needs=needs,
+        op_count=mode.op_count,
+    )
+
+
+def _random_state_for_restarts(tensors: Sequence[Tensor]) -> RandomState | None:
+    """Return the state from which the code must start again, if earlier calls could matter.
+
+    Only the first call of a loss learns the needs that show under a transform. Later calls start
+    just once, and must draw the same numbers.
+    """
+    if not functorch.transforms_active() or call_context.is_tracing():
+        return None
+    return RandomState.capture(tensor.device for tensor in tensors[:1])
+
+
+def _lacks_grad_level() -> bool:
+    levels = functorch.transforms()
+    return levels.vmap > 0 and levels.grad == 0
+
+
+def _on_a_grad_level(
+    run_with: Callable[[list[Tensor]], Outcome], spec: ModuleSpec, tensors: Sequence[Tensor]
+) -> Outcome:
+    """Call `run_with(tensors)` with the trainable ones as the variables of `torch.func.vjp`."""
+
+    def run_with_params(params: list[Tensor]) -> Outcome:
+        return run_with([*params, *tensors[spec.params.stop :]])
+
+    with engine.without_checkpointing():
+        return functorch.through_vjp(run_with_params, tensors[spec.params], _map_outcome)
+
+
+def _map_outcome(fn: Callable[[Tensor], Tensor], outcome: Outcome) -> Outcome:
+    leaves, structure = pytrees.flatten(outcome.output)
+    leaves = [fn(leaf) if isinstance(leaf, Tensor) else leaf for leaf in leaves]
+    buffers = [fn(buffer) for buffer in outcome.buffers]
+    return outcome._replace(output=structure.unflatten(leaves), buffers=buffers)
+
+
+def _private_tensors(
+    spec: ModuleSpec, tensors: Sequence[Tensor], *, per_client: bool = False
+) -> list[Tensor]:
+    """Return the tensors for a private copy: the parameters, and copies of the rest to write to.
+
+    With `per_client`, all those copies get a client axis under `vmap`, not just the likely ones.
+    """
+    private = list(tensors)
+    for index, mark in enumerate(spec.marks):
+        if type(private[index]) is not mark.cls:
+            private[index] = _posing_alias(private[index], mark)
+
+    state = range(spec.buffers.start, spec.attributes.stop)
+    is_mapped = bool(state) and functorch.transforms().vmap > 0
+    zeros: dict[torch.device, Tensor] = {}
+    for index in state:
+        tensor = tensors[index]
+        is_buffer = index < spec.buffers.stop
+        is_likely = is_buffer and tensor.is_floating_point() and tensor.numel() <= _SMALL_BUFFER
+        if is_mapped and (is_likely or per_client) and tensor.layout == torch.strided:
+            if tensor.device not in zeros:
+                zeros[tensor.device] = functorch.batched_scalar(tensor.device)
+            private[index] = tensor + zeros[tensor.device].to(tensor.dtype)
+        else:
+            private[index] = tensor.clone()
+    return private
+
+
+def as_parameters(spec: ModuleSpec, variables: Sequence[Tensor]) -> None:
+    """Give tensors that we have just made the classes and attributes of the module's parameters.
+
+    The user's code may test `isinstance(p, nn.Parameter)`, or read a flag that it has set on `p`.
+    """
+    for variable, mark in zip(variables, spec.marks, strict=False):
+        if type(variable) is not mark.cls:
+            _pose_as(variable, mark)
+
+
+def _posing_alias(tensor: Tensor, mark: Mark) -> Tensor:
+    """Return a tensor with the value of `tensor` that poses as a parameter, if one can."""
+    is_private = functorch.is_vmap_wrapper(tensor) and not mark.attributes
+    if _can_change_class(tensor, mark) and not is_private:
+        if tensor.layout != torch.strided:
+            return tensor
+        with torch.enable_grad():
+            tensor = tensor.view_as(tensor)
+    _pose_as(tensor, mark)
+    return tensor
+
+
+def _can_change_class(tensor: Tensor, mark: Mark) -> bool:
+    """Return whether `tensor` may take the class. A subclass with ops of its own must keep them."""
+    return type(tensor) is Tensor and (
+        mark.cls is nn.Parameter or issubclass(mark.cls, nn.Parameter)
+    )
+
+
+def _pose_as(tensor: Tensor, mark: Mark) -> None:
+    if _can_change_class(tensor, mark):
+        tensor.__class__ = mark.cls
+    elif not (faking.is_fake(tensor) and faking.pose_as(tensor, mark.cls)):
+        return
+    if mark.attributes:
+        vars(tensor).update(mark.attributes)
+
+
+def _check_no_overlap_was_written(spec: ModuleSpec, private: Sequence[Tensor]) -> None:
+    """Raise if a write to the copy of a buffer has missed a tensor that shares its memory."""
+    for first, second in spec.overlaps:
+        copies = [private[index] for index in (first, second) if index >= spec.frozen.stop]
+        if any(engine.version(functorch.unwrapped(copy)) for copy in copies):
+            raise RuntimeError(
+                f"{spec.names[first]!r} and {spec.names[second]!r} share memory, and the code "
+                "writes to one of them, but a call holds a separate copy of each. Keep one, and "
+                "take the view in forward()."
+            )
+
+
+def private_copy(spec: ModuleSpec, tensors: Sequence[Tensor]) -> nn.Module:
+    """Return a lasting copy of a module that is not the model: an updater, or one in `args`."""
+    copies = spec.build(_private_tensors(spec, tensors))
+    module_copy.adjust(spec, copies)
+    return copies[0]
+
+
+def rewritten_under_transforms() -> Context:
+    """Apply the rewrites to user code that is not a loss, such as an updater or a loop's step."""
+    if not functorch.transforms_active():
+        return contextlib.nullcontext()
+    return Rewrites(passes=1 if torch.is_grad_enabled() else 0).applied()

@@ -23,7 +23,8 @@ import torch
 from torch import Tensor
 
 from diffparams._model.model import Model, parts
-from diffparams._model.module_spec import ModuleSpec, take_apart
+from diffparams._model.module_spec import ModuleSpec
+from diffparams._model.take_apart import take_apart
 from diffparams._utils import generators, objects
 
 _SCALARS = frozenset({type(None), bool, int, str, torch.dtype})

@@ -11,27 +11,31 @@ import torch
 from torch import Tensor
 
 from diffparams._model import binding, pieces, sharing, trees
-from diffparams._model import model as models
 from diffparams._model.batches import checks
 from diffparams._model.batches.micro_batches import MicroBatches
 from diffparams._model.batches.per_step import PerStep
 from diffparams._model.batches.steps import Steps
 from diffparams._model.inspection import first_use
-from diffparams._model.model import Model
+from diffparams._model.model import Model, params_of, spec_of, tensors_of
+from diffparams._model.module_copy import Call
 from diffparams._ops import custom_functions
 from diffparams._ops.backward import Pass
-from diffparams._ops.mode import NeedsLevel
-from diffparams._torch import engine, functorch, references
-from diffparams._utils import scope
+from diffparams._ops.needs import NO_NEEDS, Needs
+from diffparams._torch import engine, functorch, internals, references
+from diffparams._utils import call_context
+from diffparams._utils.call_context import CallContext
+from diffparams._utils.pytrees import PyTree
 
 Loss = Callable[..., Any]
+"""`loss(net, batch, *args)` returns a scalar, or a scalar and an `aux`."""
+Grads = list[Tensor | None]
 
 
 class Objective(NamedTuple):
     """A loss, and what a verb was told about it. With `has_aux=None`, an `aux` is dropped."""
 
     loss: Loss
-    args: tuple[Any, ...] = ()
+    args: tuple[PyTree, ...] = ()
     has_aux: bool | None = False
     taps: tuple[str, ...] = ()
 
@@ -39,14 +43,14 @@ class Objective(NamedTuple):
 class Probe(Protocol):
     """Takes gradients by more than the parameters, in the same backward pass."""
 
-    def watch(self, params: list[Tensor]) -> contextlib.AbstractContextManager[Any]:
+    def watch(self, params: list[Tensor]) -> contextlib.AbstractContextManager[object]:
         """Start afresh, and return what encloses the forward pass on these variables."""
 
     def targets(self) -> Sequence[Any]:
-        """The tensors or gradient edges to differentiate by."""
+        """Return the tensors or gradient edges to differentiate by."""
 
-    def read(self, grads: Sequence[Tensor | None]) -> Any:
-        """Any pytree, from the gradients by `targets`."""
+    def read(self, grads: Sequence[Tensor | None]) -> PyTree:
+        """Return the probe's result, given the gradients by its `targets`."""
 
     @property
     def covers_params(self) -> bool:
@@ -58,298 +62,306 @@ class Probe(Protocol):
 
 
 def running_probes() -> Sequence[Probe] | None:
-    """Those of the innermost gradient that is being taken, or None if none is."""
-    return scope.probes.get()
+    """Return the probes of the innermost gradient that is being taken, or None if none is."""
+    return call_context.probes.get()
 
 
 class Differentiated(NamedTuple):
-    """A loss and its gradient, which is None for each parameter that the loss does not use."""
+    """A loss and its gradient.
+
+    Attributes:
+        loss: The scalar loss.
+        grads: The gradient by each trainable parameter, or None if the loss does not use it.
+        buffers: The buffers that the forward pass left behind.
+        aux: The loss's second result, if it has one.
+        probed: What each probe read.
+    """
 
     loss: Tensor
-    grads: list[Tensor | None]
+    grads: Grads
     buffers: list[Tensor]
-    aux: Any
-    probed: tuple[Any, ...] = ()
-    """What each probe read."""
+    aux: PyTree
+    probed: tuple[PyTree, ...] = ()
 
     def dense(self, model: Model) -> list[Tensor]:
-        pairs = zip(self.grads, models.parts(model)[1], strict=False)
+        """Return the gradients, with zeros for the unused parameters of `model`."""
+        pairs = zip(self.grads, params_of(model), strict=False)
         return [torch.zeros_like(param) if grad is None else grad for grad, param in pairs]
-
-
-def unaliased(grads: Sequence[Tensor]) -> list[Tensor]:
-    """Gradients that are safe to edit in place; autograd may hand out one tensor, or expansions."""
-    seen: set[int] = set()
-    result = []
-    for grad in grads:
-        storage = functorch.storage_id(grad)
-        result.append(grad.clone() if storage in seen or 0 in grad.stride() else grad)
-        seen.add(storage)
-    return result
-
-
-def _unused(name: str) -> ValueError:
-    return ValueError(
-        f"{name} does not use any trainable parameter of its first argument. "
-        "Call that argument, not the original module, and do not detach the result."
-    )
-
-
-def _copied(tensor: Tensor) -> Tensor:
-    """A tensor of the batch that requires grad also does so on the innermost level."""
-    copy = tensor.clone()
-    watched = functorch.needs_grad(tensor) and functorch.is_on_a_grad_level(copy)
-    return functorch.watch(copy) if watched else copy
-
-
-def _call(loss: Loss, batch: Any, args: tuple[Any, ...], copy_batch: bool) -> binding.Call:
-    if isinstance(batch, Steps):
-        raise TypeError(
-            "A loss takes one batch, and steps() is for adapt(), maml()'s support and "
-            "federated_round(). For one batch in pieces, use micro_batches()."
-        )
-
-    def call(writes: bool) -> tuple[Loss, tuple[Any, ...]]:
-        own_loss, own_args = trees.isolated((loss, args))
-        copy = _copied if functorch.transforms_active() else torch.clone
-        own = trees.map_tensors(copy, batch) if copy_batch or writes else batch
-        return own_loss, (own, *own_args)
-
-    return call
-
-
-def evaluate(
-    loss: Loss, model: Model, batch: Any, args: tuple[Any, ...], *, has_aux: bool, name: str
-) -> tuple[Tensor, Any]:
-    """A loss's value and `aux`, checked as `differentiate` checks them."""
-    one = functools.partial(_evaluated, has_aux=has_aux, name=name)
-    if isinstance(batch, MicroBatches):
-        found = pieces.summed(one, loss, model, batch, args, first_order=False)
-    else:
-        found = one(loss, model, batch, args)
-    return found.loss, found.aux
-
-
-def called(fn: Loss, model: Model, batch: Any, args: tuple[Any, ...], _: object) -> Any:
-    return evaluate_metric(fn, model, batch, args)
-
-
-def evaluate_metric(fn: Loss, model: Model, batch: Any, args: tuple[Any, ...]) -> Any:
-    """Whatever `fn` returns, where no gradient follows."""
-    if isinstance(batch, (MicroBatches, PerStep, Steps)):
-        raise TypeError(f"evaluate() takes no steps or pieces. {checks.ONE_BATCH}")
-    call = _call(fn, batch, args, True)
-    with scope.Scope():
-        try:
-            return binding.run(*models.parts(model), call, 0)[0]
-        except NeedsLevel:
-            return _with_a_level(model, call, 0)[0]
-
-
-def _evaluated(
-    loss: Loss, model: Model, batch: Any, args: tuple[Any, ...], *, has_aux: bool, name: str
-) -> pieces.Found:
-    passes, call = int(torch.is_grad_enabled()), _call(loss, batch, args, True)
-    review = first_use.begin(loss, model, batch, args)
-    # A gradient that the loss takes must number its nodes on this thread, as in `differentiate`.
-    with scope.Scope(differentiable=True), torch.autograd.set_multithreading_enabled(False):
-        try:
-            out, buffers, used = binding.run(*models.parts(model), call, passes)
-        except NeedsLevel:
-            out, buffers, used = _with_a_level(model, call, passes)
-    value, aux = _scalar_loss(out, has_aux, name)
-    if review:
-        review.compare(value)
-    if not used:
-        raise _unused(name)
-    return pieces.Found(value, [], buffers, _apart(aux, model))
-
-
-def _with_a_level(model: Model, call: binding.Call, passes: int) -> Any:
-    """`binding.run` under `vmap`, for a loss that takes a gradient of its own."""
-
-    def run(params: list[Tensor]) -> Any:
-        own = models.parts(models.with_tensors(model, params=params))
-        return binding.run(*own, call, passes)
-
-    return functorch.through_vjp(run, [*model.params.values()], trees.map_tensors)
-
-
-def _scalar_loss(out: Any, has_aux: bool | None, name: str) -> tuple[Tensor, Any]:
-    """Split what a loss returned. With `has_aux=None`, an `aux` is allowed and dropped."""
-    if has_aux is None:
-        return _scalar_loss(out, isinstance(out, tuple), name)[0], None
-    if has_aux and not (isinstance(out, tuple) and len(out) == 2):
-        raise TypeError(f"{name} must return a pair (loss, aux), since has_aux=True.")
-    value, aux = out if has_aux else (out, None)
-    if not isinstance(value, Tensor):
-        hint = " To return (loss, aux), pass has_aux=True." * isinstance(value, tuple)
-        raise TypeError(f"{name} must return a scalar tensor, not {type(value).__name__}.{hint}")
-    if value.ndim:
-        raise ValueError(
-            f"{name} must return a scalar, but returned shape {tuple(value.shape)}. "
-            "Reduce it with mean() or sum()."
-        )
-    if not value.is_floating_point():
-        raise TypeError(f"{name} must return a real floating-point scalar, not {value.dtype}.")
-    return value, aux
 
 
 def differentiate(
     loss: Loss,
     model: Model,
-    batch: Any,
-    args: tuple[Any, ...],
+    batch: PyTree,
+    args: tuple[PyTree, ...],
     *,
     has_aux: bool | None = False,
     first_order: bool = False,
     probes: Sequence[Probe] = (),
-    watched: list[Tensor] | None = None,
+    needs: Needs | None = None,
 ) -> Differentiated:
-    """`gradient` on checked arguments. With `first_order`, the gradient alone is a constant.
+    """Differentiate `loss(net, batch, *args)` by the model's trainable parameters.
 
-    Parameters that
-    the innermost transform has just made its variables may be given as `watched`.
+    The result has a graph if grad mode is on.
+
+    Args:
+        loss: The user's loss.
+        model: One Model, or under `vmap` one client's.
+        batch: Any pytree, or `micro_batches`.
+        args: The further arguments of the loss.
+        has_aux: Whether the loss returns a pair. With None it may, and the `aux` is dropped.
+        first_order: Make the gradient a constant, while the loss keeps its graph.
+        probes: What else to differentiate by.
+        needs: What the loss needs. If it is not given, the loss is inspected.
     """
     if isinstance(batch, MicroBatches):
         if probes:
             raise ValueError("taps cannot look into micro_batches(). Pass a whole batch.")
-        one = functools.partial(differentiate, has_aux=has_aux, first_order=first_order)
-        return Differentiated(
-            *pieces.summed(one, loss, model, batch, args, first_order=first_order)
+        return _differentiate_pieces(
+            loss, model, batch, args, has_aux=has_aux, first_order=first_order
         )
-    recording, transformed = torch.is_grad_enabled(), functorch.transforms_active()
-    if transformed and not (watched or functorch.has_grad_levels()):
-        options: Any = {"has_aux": has_aux, "first_order": first_order, "probes": probes}
 
-        def again(params: list[Tensor]) -> Differentiated:
-            with torch.set_grad_enabled(recording):
-                return differentiate(loss, model, batch, args, watched=params, **options)
-
-        return functorch.through_vjp(again, [*model.params.values()], _map)
     factors: Any = next((probe for probe in probes if probe.covers_params), None)
-    review = first_use.begin(loss, model, batch, args, grads="factored" if factors else "dense")
-    # An accelerator's backward thread would see none of this one's state, and number nodes anew.
-    here = torch.autograd.set_multithreading_enabled(False)
-    variables = _on_a_level(model, watched) if transformed else _with_plain_autograd(model)
-    with here, scope.Scope(differentiable=True), _running(probes), variables as (params, release):
-        binding.dress(models.parts(model)[0], params, ours=True)
-        with Pass(params, lambda: trees.split((batch, args))[0]) as step:
-            out, buffers, _ = binding.run(
-                *models.parts(models.with_tensors(model, params=params)),
-                # A transform refuses a write to the batch, which is copied only then.
-                _call(loss, batch, args, copy_batch=not transformed),
-                recording + (not transformed),
-                functools.partial(_watched, probes, params) if probes else contextlib.nullcontext,
-            )
-            value, aux = _scalar_loss(out, has_aux, "loss")
-            groups: list[Sequence[Any]] = [params, *(probe.targets() for probe in probes)]
-            twice = not first_order and (recording or functorch.forward_mode_active())
-            found = _backward(step, value, [t for group in groups for t in group], twice, recording)
-        if twice:
-            found = custom_functions.guard_second_order(value, found, step.fault, step.start)
-        elif first_order:
-            found = [None if grad is None else grad.detach() for grad in found]
-        rest = iter(found)
-        grads, *extra = ([next(rest) for _ in group] for group in groups)
-        pairs = list(zip(probes, extra, strict=True))
-        evidence = [grads, *(own for probe, own in pairs if probe.covers_params)]
-        if all(grad is None for own in evidence for grad in own):
-            raise _unused("loss")
-        probed = tuple(probe.read(own) for probe, own in pairs)
-        if review:
-            review.compare(value, factors.first(probed[-1], grads) if factors else grads)
-        return release(Differentiated(value, grads, buffers, _apart(aux, model), probed))
+    review = None
+    if needs is None:
+        needs = NO_NEEDS
+        review = first_use.begin(loss, model, batch, args, grads="factored" if factors else "dense")
 
-
-def _apart(aux: Any, model: Model) -> Any:
-    """A loss may return a parameter, and a write to that result must not reach the module."""
-    if aux is None:
-        return None
-    module_spec, tensors = models.parts(model)
-    found, tree_spec = trees.split(aux)
-    return tree_spec.fill(sharing.apart(found, tensors[: module_spec.frozen.stop]))
-
-
-def _backward(
-    step: Pass, value: Tensor, targets: list[Any], twice: bool, recording: bool
-) -> list[Any]:
-    if not value.requires_grad:
-        return [None] * len(targets)
-    with engine.without_autocast():
-        grads = step.gradients(value, targets, create_graph=twice, retain_graph=twice or recording)
-    return [grad.to_dense() if grad is not None and grad.is_sparse else grad for grad in grads]
-
-
-@contextlib.contextmanager
-def _running(probes: Sequence[Probe]) -> Iterator[None]:
-    token = scope.probes.set(probes)
-    try:
-        yield
-    finally:
-        scope.probes.reset(token)
-
-
-@contextlib.contextmanager
-def _watched(probes: Sequence[Probe], params: list[Tensor]) -> Iterator[None]:
-    with contextlib.ExitStack() as watching:
-        for probe in probes:
-            watching.enter_context(probe.watch(params))
-        yield
-
-
-def _map(fn: Callable[[Tensor], Tensor], found: Differentiated) -> Differentiated:
-    return Differentiated(
-        fn(found.loss),
-        [None if grad is None else fn(grad) for grad in found.grads],
-        [fn(buffer) for buffer in found.buffers],
-        None if found.aux is None else trees.map_tensors(fn, found.aux),
-        found.probed and trees.map_tensors(fn, found.probed),
+    passes = _ForwardAndBackward(
+        loss,
+        model,
+        batch,
+        args,
+        has_aux=has_aux,
+        first_order=first_order,
+        probes=probes,
+        needs=needs,
     )
+    if functorch.transforms_active():
+        # The backward pass happens inside, where it sees which parameters are unused, and builds a
+        # graph only if one is wanted. So the function that `vjp` returns is not needed.
+        with engine.without_checkpointing():
+            outputs: Sequence[Any] = torch.func.vjp(passes, *params_of(model), has_aux=True)
+        result = outputs[-1].result
+    else:
+        # Plain autograd takes whatever a training loop takes: hooks, checkpoints, any Function.
+        variables = _Variables(params_of(model))
+        with torch.enable_grad(), uncached_autocast():
+            _, wrapped = passes(*variables.tensors)
+        result = variables.release(wrapped.result)
+
+    if review:
+        grads = factors.first(result.probed[-1], result.grads) if factors else result.grads
+        review.compare(result.loss, grads)
+    return result
 
 
-_Variables = tuple[list[Tensor], Callable[[Differentiated], Differentiated]]
-"""Fresh variables with the parameters' values, and what frees a result of them."""
+def _differentiate_pieces(
+    loss: Loss,
+    model: Model,
+    batch: MicroBatches,
+    args: tuple[PyTree, ...],
+    *,
+    has_aux: bool | None,
+    first_order: bool,
+) -> Differentiated:
+    differentiate_piece = functools.partial(differentiate, has_aux=has_aux, first_order=first_order)
+    total = pieces.summed(differentiate_piece, loss, model, batch, args, first_order=first_order)
+    return Differentiated(loss=total.loss, grads=total.grads, buffers=total.buffers, aux=total.aux)
+
+
+class _Wrapped:
+    """A result as a pytree of nothing but tensors, which is all that `vjp` lets out."""
+
+    def __init__(self, result: Differentiated) -> None:
+        self.result = result
+
+
+internals.register_torch_pytree(
+    _Wrapped,
+    flatten=lambda wrapped: trees.split(wrapped.result),
+    unflatten=lambda tensors, tree_spec: _Wrapped(tree_spec.fill(list(tensors))),
+    names=lambda tree_spec: tree_spec.paths("result"),
+    by_attribute=False,
+)
+
+
+class _ForwardAndBackward:
+    """The two passes of `differentiate`, as a function of the variables for the parameters.
+
+    It is made outside the level of `vjp`, and so knows the caller's grad mode.
+
+    Attributes:
+        needs: What the loss needs. After the call, that includes what the forward pass has met.
+        op_count: How many ops the loss has called.
+    """
+
+    def __init__(
+        self,
+        loss: Loss,
+        model: Model,
+        batch: PyTree,
+        args: tuple[PyTree, ...],
+        *,
+        has_aux: bool | None,
+        first_order: bool,
+        probes: Sequence[Probe],
+        needs: Needs,
+    ) -> None:
+        self._model = model
+        self._inputs = (batch, args)
+        self._has_aux = has_aux
+        self._first_order = first_order
+        self._probes = probes
+        self.needs = needs
+        self.op_count = 0
+        self._keeps_graph = torch.is_grad_enabled()
+        self._create_graph = not first_order and (
+            self._keeps_graph or functorch.forward_mode_active()
+        )
+
+        is_transformed = functorch.transforms_active()
+        # A transform refuses a write to the batch, so under one the batch is copied only on demand.
+        self._make_call = _call_maker(loss, batch, args, always_copy_batch=not is_transformed)
+        self._plain_passes = 1 if self._keeps_graph else 0
+        if not is_transformed:
+            self._plain_passes += 1
+
+    def __call__(self, *variables: Tensor) -> tuple[Tensor, _Wrapped]:
+        spec = spec_of(self._model)
+        params = list(variables)
+        binding.as_parameters(spec, params)
+        token = call_context.probes.set(self._probes)
+        try:
+            with (
+                _on_this_thread(),
+                CallContext(differentiable=True),
+                self._new_pass(params) as step,
+            ):
+                outcome = binding.run(
+                    spec,
+                    [*params, *tensors_of(self._model)[spec.params.stop :]],
+                    self._make_call,
+                    passes=self._plain_passes,
+                    needs=self.needs,
+                    around=functools.partial(_watched_by, self._probes, params),
+                )
+                value, aux = _split_output(outcome.output, has_aux=self._has_aux, name="loss")
+                grads, probed = self._backward(step, value)
+        finally:
+            call_context.probes.reset(token)
+
+        self.needs = outcome.needs
+        self.op_count = outcome.op_count
+        aux = _apart_from_parameters(aux, self._model)
+        result = Differentiated(
+            loss=value, grads=grads, buffers=outcome.buffers, aux=aux, probed=probed
+        )
+        return value, _Wrapped(result)
+
+    def _new_pass(self, params: list[Tensor]) -> Pass:
+        return Pass(params, functools.partial(trees.tensors_in, self._inputs))
+
+    def _backward(self, step: Pass, value: Tensor) -> tuple[Grads, tuple[PyTree, ...]]:
+        """Return the gradients by the parameters, and what each probe reads of its own."""
+        probe_targets = [probe.targets() for probe in self._probes]
+        targets = list(step.params)
+        for group in probe_targets:
+            targets.extend(group)
+        every_grad = self._gradients(step, value, targets)
+
+        grads = every_grad[: len(step.params)]
+        uses_params = any(grad is not None for grad in grads)
+        probe_grads = []
+        start = len(grads)
+        for probe, group in zip(self._probes, probe_targets, strict=True):
+            probe_grads.append(every_grad[start : start + len(group)])
+            start += len(group)
+            if probe.covers_params and any(grad is not None for grad in probe_grads[-1]):
+                uses_params = True
+        if not uses_params:
+            raise _unused_error("loss")
+        pairs = zip(self._probes, probe_grads, strict=True)
+        return grads, tuple(probe.read(group) for probe, group in pairs)
+
+    def _gradients(self, step: Pass, value: Tensor, targets: list[Tensor]) -> Grads:
+        if not value.requires_grad:
+            raise _unused_error("loss")
+        with engine.without_autocast():
+            grads = step.gradients(
+                value,
+                targets,
+                create_graph=self._create_graph,
+                retain_graph=self._create_graph or self._keeps_graph,
+            )
+        grads = [grad.to_dense() if grad is not None and grad.is_sparse else grad for grad in grads]
+        if self._create_graph:
+            return custom_functions.guard_second_order(value, grads, step.fault, step.start)
+        if self._first_order:
+            return [None if grad is None else grad.detach() for grad in grads]
+        return grads
+
+
+def _on_this_thread() -> contextlib.AbstractContextManager[object]:
+    """Keep backward passes here. An accelerator's thread lacks our state, and renumbers nodes."""
+    return torch.autograd.set_multithreading_enabled(mode=False)
+
+
+def _watched_by(probes: Sequence[Probe], params: list[Tensor]) -> binding.Context:
+    if not probes:
+        return contextlib.nullcontext()
+    if len(probes) == 1:
+        return probes[0].watch(params)
+    return _watched_by_all(probes, params)
 
 
 @contextlib.contextmanager
-def _on_a_level(model: Model, watched: list[Tensor] | None) -> Iterator[_Variables]:
-    if watched:
-        with torch.enable_grad():
-            yield watched, lambda found: found
-        return
-    with functorch.grad_level() as level:
-        yield [*map(level.variable, model.params.values())], functools.partial(_map, level.unwrap)
+def _watched_by_all(probes: Sequence[Probe], params: list[Tensor]) -> Iterator[None]:
+    with contextlib.ExitStack() as stack:
+        for probe in probes:
+            stack.enter_context(probe.watch(params))
+        yield
 
 
-@contextlib.contextmanager
-def _with_plain_autograd(model: Model) -> Iterator[_Variables]:
-    """Takes whatever a training loop takes: hooks, checkpoints, any `autograd.Function`."""
-    module_spec, tensors = models.parts(model)
-    originals, recording = tensors[module_spec.params], torch.is_grad_enabled()
-    # Inside another loss, the parameters themselves always claim to require grad.
-    aliases = [param.view_as(param) if recording else None for param in originals]
-    linked = [alias if alias is not None and alias.requires_grad else None for alias in aliases]
+class _Variables:
+    """Fresh variables of plain autograd, with the values of some parameters.
 
-    start = engine.next_node_number()
+    Attributes:
+        tensors: A view of each parameter whose graph is to be kept, and a new leaf for each other.
+    """
 
-    def release(found: Differentiated) -> Differentiated:
-        if any(link is not None for link in linked):
-            return found
-        if recording and references.reach_outside(trees.split(tuple(found))[0], params, start):
-            return found
-        if recording or functorch.forward_mode_active():
-            return _map(_without_graph, found)
-        return _map(Tensor.detach, found._replace(grads=[]))._replace(grads=found.grads)
+    def __init__(self, params: Sequence[Tensor]) -> None:
+        self._keeps_graph = torch.is_grad_enabled()
+        self._is_linked = False
+        self.tensors: list[Tensor] = []
+        for param in params:
+            # Inside another loss a parameter always claims to require grad, so ask its view.
+            view = param.view_as(param) if self._keeps_graph else None
+            if view is not None and view.requires_grad:
+                self._is_linked = True
+                self.tensors.append(view)
+            else:
+                self.tensors.append(_without_graph(param).requires_grad_())
+        self._first_node = engine.next_node_number()
 
-    with torch.enable_grad(), uncached_autocast():
-        pairs = zip(originals, linked, strict=True)
-        params = [_leaf(param) if link is None else link for param, link in pairs]
-        yield params, release
-
-
-def _leaf(param: Tensor) -> Tensor:
-    return _without_graph(param).requires_grad_()
+    def release(self, result: Differentiated) -> Differentiated:
+        """Return `result` without its graph, if that leads to nothing but the new leaves."""
+        if self._is_linked:
+            return result
+        if self._keeps_graph or functorch.forward_mode_active():
+            tensors, tree_spec = trees.split(result)
+            if self._keeps_graph and references.reach_outside(
+                tensors, self.tensors, self._first_node
+            ):
+                return result
+            return tree_spec.fill([_without_graph(tensor) for tensor in tensors])
+        return Differentiated(
+            loss=result.loss.detach(),
+            grads=result.grads,
+            buffers=[buffer.detach() for buffer in result.buffers],
+            aux=None if result.aux is None else trees.map_tensors(Tensor.detach, result.aux),
+            probed=result.probed and trees.map_tensors(Tensor.detach, result.probed),
+        )
 
 
 def _without_graph(tensor: Tensor) -> Tensor:
@@ -362,10 +374,141 @@ def _without_graph(tensor: Tensor) -> Tensor:
 
 @contextlib.contextmanager
 def uncached_autocast() -> Iterator[None]:
-    """Autocast would keep a cast of each of our short-lived leaves until its block ends."""
-    was = torch.is_autocast_cache_enabled()
+    """Keep autocast from holding a cast of each of our short-lived leaves until its block ends."""
+    was_enabled = torch.is_autocast_cache_enabled()
     torch.set_autocast_cache_enabled(False)
     try:
         yield
     finally:
-        torch.set_autocast_cache_enabled(was)
+        torch.set_autocast_cache_enabled(was_enabled)
+
+
+def unaliased(grads: Sequence[Tensor]) -> list[Tensor]:
+    """Return gradients that are safe to edit in place.
+
+    Autograd may hand out one tensor for several parameters, or an expanded one.
+    """
+    seen: set[int] = set()
+    result = []
+    for grad in grads:
+        storage = functorch.storage_id(grad)
+        if storage in seen or 0 in grad.stride():
+            result.append(grad.clone())
+        else:
+            result.append(grad)
+        seen.add(storage)
+    return result
+
+
+def evaluate(
+    loss: Loss, model: Model, batch: PyTree, args: tuple[PyTree, ...], *, has_aux: bool, name: str
+) -> tuple[Tensor, PyTree]:
+    """Return the value and the `aux` of a loss, checked as in `differentiate`.
+
+    Errors call the loss `name`.
+    """
+    evaluate_whole = functools.partial(_evaluate_whole, has_aux=has_aux, name=name)
+    if isinstance(batch, MicroBatches):
+        result = pieces.summed(evaluate_whole, loss, model, batch, args, first_order=False)
+    else:
+        result = evaluate_whole(loss, model, batch, args)
+    return result.loss, result.aux
+
+
+def _evaluate_whole(
+    loss: Loss, model: Model, batch: PyTree, args: tuple[PyTree, ...], *, has_aux: bool, name: str
+) -> pieces.PieceResult:
+    make_call = _call_maker(loss, batch, args, always_copy_batch=True)
+    review = first_use.begin(loss, model, batch, args)
+    passes = 1 if torch.is_grad_enabled() else 0
+    # The loss may take a gradient of its own.
+    with _on_this_thread(), CallContext(differentiable=True):
+        outcome = binding.run(spec_of(model), tensors_of(model), make_call, passes=passes)
+    value, aux = _split_output(outcome.output, has_aux=has_aux, name=name)
+    if review:
+        review.compare(value)
+    if not outcome.used_params:
+        raise _unused_error(name)
+    aux = _apart_from_parameters(aux, model)
+    return pieces.PieceResult(loss=value, grads=[], buffers=outcome.buffers, aux=aux)
+
+
+def evaluate_metric(fn: Loss, model: Model, batch: PyTree, args: tuple[PyTree, ...]) -> PyTree:
+    """Return whatever `fn(net, batch, *args)` returns."""
+    if isinstance(batch, MicroBatches | PerStep | Steps):
+        raise TypeError(f"evaluate() takes no steps or pieces. {checks.ONE_BATCH}")
+    make_call = _call_maker(fn, batch, args, always_copy_batch=True)
+    passes = 1 if torch.is_grad_enabled() else 0
+    with CallContext():
+        return binding.run(spec_of(model), tensors_of(model), make_call, passes=passes).output
+
+
+def _call_maker(
+    loss: Loss, batch: PyTree, args: tuple[PyTree, ...], *, always_copy_batch: bool
+) -> Callable[[Needs], Call]:
+    """Return what gives `binding.run` a call of the loss that cannot change the caller's inputs."""
+    if isinstance(batch, Steps):
+        raise TypeError(
+            "A loss takes one batch, and steps() is for adapt(), maml()'s support and "
+            "federated_round(). For one batch in pieces, use micro_batches()."
+        )
+
+    def make_call(needs: Needs) -> Call:
+        private_loss, private_args = trees.isolated((loss, args))
+        private_batch = batch
+        if always_copy_batch or needs.copied_batch:
+            copy = _copy_on_this_level if functorch.transforms_active() else torch.clone
+            private_batch = trees.map_tensors(copy, batch)
+        return Call(private_loss, (private_batch, *private_args))
+
+    return make_call
+
+
+def _copy_on_this_level(tensor: Tensor) -> Tensor:
+    """Copy a tensor. If it requires grad, the copy does so on the innermost level too."""
+    copy = tensor.clone()
+    if functorch.needs_grad(tensor) and functorch.is_on_a_grad_level(copy):
+        return functorch.watch(copy)
+    return copy
+
+
+def _split_output(output: object, *, has_aux: bool | None, name: str) -> tuple[Tensor, PyTree]:
+    """Check what the loss called `name` has returned, and split it into the value and the `aux`."""
+    value = output
+    aux = None
+    if has_aux or (has_aux is None and isinstance(output, tuple)):
+        if not (isinstance(output, tuple) and len(output) == 2):
+            raise TypeError(f"{name} must return a pair (loss, aux), since has_aux=True.")
+        value = output[0]
+        if has_aux:
+            aux = output[1]
+
+    if not isinstance(value, Tensor):
+        message = f"{name} must return a scalar tensor, not {type(value).__name__}."
+        if isinstance(value, tuple):
+            message += " To return (loss, aux), pass has_aux=True."
+        raise TypeError(message)
+    if value.ndim > 0:
+        raise ValueError(
+            f"{name} must return a scalar, but returned shape {tuple(value.shape)}. "
+            "Reduce it with mean() or sum()."
+        )
+    if not value.is_floating_point():
+        raise TypeError(f"{name} must return a real floating-point scalar, not {value.dtype}.")
+    return value, aux
+
+
+def _apart_from_parameters(aux: PyTree, model: Model) -> PyTree:
+    """Copy any parameter in `aux`, so that a write to the result does not reach the module."""
+    if aux is None:
+        return None
+    parameters = tensors_of(model)[: spec_of(model).frozen.stop]
+    tensors, tree_spec = trees.split(aux)
+    return tree_spec.fill(sharing.apart(tensors, parameters))
+
+
+def _unused_error(name: str) -> ValueError:
+    return ValueError(
+        f"{name} does not use any trainable parameter of its first argument. "
+        "Call that argument, not the original module, and do not detach the result."
+    )

@@ -12,7 +12,9 @@ import torch
 from torch import Tensor, nn
 
 from diffparams._model import binding
-from diffparams._model.module_spec import ModuleSpec, take_apart
+from diffparams._model.module_copy import Call
+from diffparams._model.module_spec import ModuleSpec
+from diffparams._model.take_apart import take_apart
 from diffparams._torch.dynamo import opaque
 from diffparams._utils import pytrees, tables
 from diffparams._utils.numerics import is_differentiable
@@ -93,13 +95,10 @@ class Model:
             (tensor([0.]), tensor([0.2000]))
         """
         check_single(self, "A call")
-        out, buffers, _ = binding.run(
-            self._module_spec,
-            self._tensors,
-            lambda _: (functools.partial(fn, **kwargs), args),
-            passes=int(torch.is_grad_enabled()),
-        )
-        return out, with_tensors(self, buffers=buffers)
+        call = Call(functools.partial(fn, **kwargs), args)
+        passes = 1 if torch.is_grad_enabled() else 0
+        outcome = binding.run(self._module_spec, self._tensors, lambda _: call, passes=passes)
+        return outcome.output, with_tensors(self, buffers=outcome.buffers)
 
     def replace(
         self,
@@ -130,7 +129,7 @@ class Model:
         if hint is None and not name.startswith("_"):
             root = self._module_spec.parts[0]
             is_method = callable(getattr(root.cls, name, None))
-            if is_method or any(name in table for table in root[2:7]):
+            if is_method or root.has_attribute(name):
                 read = f"net.{name}{'(...)' * is_method}"
                 hint = f"To use the module's own, write model.run(lambda net: {read})[0]."
         raise AttributeError(f"A Model has no attribute {name!r}. {hint or ''}".rstrip())

@@ -1,57 +1,84 @@
-"""A module taken apart into tensors and the rest: the one place that knows its internals.
+"""All of a module tree but its tensors, from which private copies of the module are built.
 
-Every call runs on a private structural copy that holds the call's tensors for good. Swapping
-tensors into the user's module, as `torch.func.functional_call` does, is wrong with threads, with a
-loss that also reads the original, and when a checkpointed block is recomputed after the swap back.
+The user's code never runs on the user's module with other tensors swapped in. That would be wrong
+with threads, with a loss that also reads the original, and with a module that writes to itself.
 """
 
 from __future__ import annotations
 
 import dataclasses
 import functools
-import operator
 import weakref
 from collections import OrderedDict
-from collections.abc import Iterator, Sequence
-from itertools import chain, pairwise
-from typing import Any, ClassVar, NamedTuple, NoReturn
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, NoReturn, TypeVar
 
 import torch
 from torch import Tensor, nn
 
-from diffparams._model.sharing import overlapping
-from diffparams._torch import functorch, graphs, internals
-from diffparams._utils import objects, scope
+from diffparams._torch import modules as torch_modules
+from diffparams._utils import objects
 
-_BASE = vars(nn.Module())
-_TABLES = ("_parameters", "_buffers", "_modules")
-_HOOKS = tuple(name for name, value in _BASE.items() if isinstance(value, OrderedDict))
-_TRANSIENT = "_non_persistent_buffers_set"
-_TRAINABLE = "_diffparams_trainable"
-"""On a copy, the names of its trainable parameters: their `requires_grad` does not tell."""
-_HANDLED = {*_TABLES, *_HOOKS, _TRANSIENT, _TRAINABLE, "_compiled_call_impl"}
-_SHARDED = {"DTensor", "FSDPModule", "FullyShardedDataParallel"}
-_WRAPPERS = (nn.DataParallel, nn.parallel.DistributedDataParallel)
+if TYPE_CHECKING:
+    from diffparams._model.module_copy import ReusableCopy
+
+Item = TypeVar("Item")
+
+TRAINABLE_NAMES = "_diffparams_trainable"
+"""The attribute of a copy that names its trainable parameters. `requires_grad` does not tell."""
 
 
-Mark = tuple[type, dict[str, Any]]
-_UNMARKED: Mark = nn.Parameter, {}
+class Mark(NamedTuple):
+    """The class of a parameter, and the attributes that the user has given it."""
+
+    cls: type[Tensor]
+    attributes: dict[str, object]
+
+
+_UNMARKED = Mark(cls=nn.Parameter, attributes={})
 
 
 class Part(NamedTuple):
-    """One module of the tree. The tables hold indices: of tensors, or of other parts."""
+    """One module of the tree.
+
+    Attributes:
+        path: Its name in the root's `named_modules()`.
+        cls: Its class.
+        atoms: The attributes that are immutable and reach nothing, which all copies share.
+        others: The other attributes, hooks included, of which a copy may need a version of its own.
+        params: The index of each parameter among the tensors, or None for an empty slot.
+        buffers: Likewise for the buffers.
+        children: The index of each child among the parts, or None for an empty slot.
+        numbers: The index of the tensor that stands for each number, such as a learning rate.
+        transient: The buffers that are left out of `state_dict()`.
+        trainable: The parameters that require grad.
+    """
 
     path: str
     cls: type[nn.Module]
     atoms: dict[str, Any]
     others: dict[str, Any]
-    """The attributes that are mutable or reach something, hooks included."""
     params: dict[str, int | None]
     buffers: dict[str, int | None]
     children: dict[str, int | None]
     numbers: dict[str, int]
     transient: frozenset[str]
     trainable: frozenset[str]
+
+    def tables(self) -> tuple[Mapping[str, int | None], ...]:
+        """Return the tables that map names to indices."""
+        return self.params, self.buffers, self.children, self.numbers
+
+    def has_attribute(self, name: str) -> bool:
+        """Return whether the module has a plain attribute, a tensor or a child of this name."""
+        return any(name in table for table in (self.atoms, self.others, *self.tables()))
+
+    def layout(self) -> tuple[object, ...]:
+        """Return what must be equal for two parts of the same class to count as equal."""
+        # `1`, `1.0` and `True` are equal, and give different results.
+        atoms = frozenset((name, type(value), value) for name, value in self.atoms.items())
+        slots = [slot for table in self.tables() for slot in table.items()]
+        return self.path, atoms, *sorted(self.others), *slots
 
 
 class Derived:
@@ -60,7 +87,7 @@ class Derived:
     def __init__(self, name: str) -> None:
         self._name = name
 
-    def _refuse(self, *_: Any) -> NoReturn:
+    def _refuse(self, *_: object) -> NoReturn:
         raise RuntimeError(
             f"The attribute {self._name!r} was computed from the module's parameters before this "
             "call, so it would ignore the Model's. Compute it in forward(), or store it detached."
@@ -75,56 +102,74 @@ class Derived:
         self._refuse()
 
     @classmethod
-    def __torch_function__(cls, func: Any, types: Any, args: Any, kwargs: Any = None) -> NoReturn:
-        values = objects.nested([args, kwargs], set())
-        next(value for value in values if isinstance(value, cls))._refuse()
+    def __torch_function__(
+        cls, func: object, types: object, args: object, kwargs: object = None
+    ) -> NoReturn:
+        operands = objects.nested([args, kwargs], set())
+        derived = next(operand for operand in operands if isinstance(operand, Derived))
+        derived._refuse()
 
 
 @dataclasses.dataclass(eq=False, repr=False)
 class ModuleSpec:
     """All of a module tree but its tensors.
 
-    Tensors are numbered: trainable parameters, frozen ones, buffers, plain tensor attributes, and
-    last the attributes that were derived from the parameters. Blueprints are equal when their
-    classes, names, shapes and immutable attributes are.
+    The tensors are numbered: first the trainable parameters, then the frozen ones, the buffers, the
+    plain tensor attributes, and last the attributes that were derived from the parameters. Two
+    specs are equal when their classes, names, shapes and immutable attributes are.
+
+    Attributes:
+        parts: The modules, the root first.
+        names: The name of each tensor.
+        shapes: The shape of each tensor in one model. In a stack, any may have a further axis.
+        originals: By id, the user's tensors and modules that `Part.others` may reach. Each comes
+            with its index in the list of all tensors followed by all modules.
+        affected: By id, the objects of which each copy needs a version of its own.
+        params: Where the trainable parameters are among the tensors. So too `frozen`, `buffers`
+            and `attributes`.
+        marks: The class and the attributes of each parameter.
+        sources: The module's parameters and buffers, while they live.
+        overlaps: The pairs of tensors that share memory, which their copies do not.
+        is_plain: Whether no module has any of `Part.others`.
+        has_history: Whether a buffer is part of a graph.
+        idle_copies: The cached copy of the module, while no call is using it. It lives as long as
+            this spec, so that it keeps nothing of the user's alive for longer than a Model does.
     """
 
-    HOOKS: ClassVar = _HOOKS
+    HOOKS: ClassVar = torch_modules.HOOKS
 
     parts: list[Part]
     names: list[str]
     shapes: list[torch.Size]
-    originals: dict[int, tuple[int, Any]]
-    """By id, the user's modules and tensors that `Part.others` may reach, with their indices in
-    the list of all tensors followed by all modules."""
-    affected: dict[int, Any]
-    """By id, the objects that each copy needs its own version of."""
+    originals: dict[int, tuple[int, object]]
+    affected: dict[int, object]
     params: slice
     frozen: slice
     buffers: slice
     attributes: slice
     marks: Sequence[Mark] = ()
-    """For each parameter, its class and its attributes."""
     sources: Sequence[weakref.ref[Tensor]] = ()
-    """The module's own parameters and buffers, while they live."""
     overlaps: Sequence[tuple[int, int]] = ()
-    """The pairs of tensors that share memory, which their copies do not."""
 
     def __post_init__(self) -> None:
-        buffers = (source() for source in self.sources[self.frozen.stop :])
-        self.has_history = any(b is not None and b.grad_fn is not None for b in buffers)
+        buffers = [source() for source in self.sources[self.frozen.stop :]]
+        self.has_history = any(
+            buffer is not None and buffer.grad_fn is not None for buffer in buffers
+        )
         self.has_marks = any(mark != _UNMARKED for mark in self.marks)
         self.is_plain = not any(part.others for part in self.parts)
         self.numbers = [index for part in self.parts for index in part.numbers.values()]
         self.classes = list(dict.fromkeys(part.cls for part in self.parts))
         self.param_names = self.names[self.params]
-        layout: list[Any] = [
-            (p.path, _typed(p.atoms), *sorted(p.others), *chain(*(t.items() for t in p[4:8])))
-            for p in self.parts
-        ]
-        # A cache may hold this for long, and a parametrized module's class holds that module.
-        layout.append(tuple(weakref.ref(part.cls) for part in self.parts))
-        self.layout = (self.params.stop, *self.shapes[: self.buffers.stop], *self.names, *layout)
+        self.idle_copies: list[ReusableCopy] = []
+        self.layout = (
+            self.params.stop,
+            *self.shapes[: self.buffers.stop],
+            *self.names,
+            *(part.layout() for part in self.parts),
+            # A cache may hold this for long, and a parametrized module's class holds that module.
+            tuple(weakref.ref(part.cls) for part in self.parts),
+        )
         self._hash = hash(self.layout)
 
     def __hash__(self) -> int:
@@ -133,16 +178,16 @@ class ModuleSpec:
     def __eq__(self, other: object) -> bool:
         return self is other or (isinstance(other, ModuleSpec) and self.layout == other.layout)
 
-    def __deepcopy__(self, memo: Any) -> ModuleSpec:
+    def __deepcopy__(self, memo: object) -> ModuleSpec:
         # A deep copy would share its functions, which reach the old tensors, with the original.
         return self
 
-    def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"sources": (), "layout": ()}
+    def __getstate__(self) -> dict[str, object]:
+        return vars(self) | {"sources": (), "layout": (), "idle_copies": []}
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
+    def __setstate__(self, state: dict[str, object]) -> None:
         vars(self).update(state)
-        self.originals = {id(entry[1]): entry for entry in self.originals.values()}
+        self.originals = {id(value): (index, value) for index, value in self.originals.values()}
         self.affected = {id(value): value for value in self.affected.values()}
         self.__post_init__()
 
@@ -151,236 +196,79 @@ class ModuleSpec:
 
     @property
     def class_name(self) -> str:
+        """The name of the root module's class."""
         return self.parts[0].cls.__name__
 
     @functools.cached_property
     def slots(self) -> dict[str, int]:
-        """The index of each parameter and buffer."""
+        """The index of each parameter and buffer, by name."""
         return {name: index for index, name in enumerate(self.names[: self.buffers.stop])}
 
     @functools.cached_property
     def aliases(self) -> dict[str, str]:
         """For each further name of a tied tensor, the name that it goes by."""
-        net = self.build([torch.empty(0) for _ in self.names])[0]
-        first = {id(t): name for name, t in chain(net.named_parameters(), net.named_buffers())}
-        every = chain(
-            net.named_parameters(remove_duplicate=False), net.named_buffers(remove_duplicate=False)
-        )
-        return {name: first[id(t)] for name, t in every if name != first[id(t)]}
+        stand_ins = [torch.empty(0) for _ in self.names]
+        main_names = dict(zip(map(id, stand_ins), self.names, strict=True))
+        net = self.build(stand_ins)[0]
+        every_name = [
+            *net.named_parameters(remove_duplicate=False),
+            *net.named_buffers(remove_duplicate=False),
+        ]
+        return {
+            name: main_names[id(tensor)]
+            for name, tensor in every_name
+            if name != main_names[id(tensor)]
+        }
 
     def with_training(self, training: bool) -> ModuleSpec:
-        parts = [p._replace(atoms=p.atoms | {"training": training}) for p in self.parts]
+        """Return the spec of the module after `train(training)`."""
+        parts = [part._replace(atoms=part.atoms | {"training": training}) for part in self.parts]
         return dataclasses.replace(self, parts=parts)
 
     def build(self, tensors: Sequence[Tensor]) -> list[nn.Module]:
-        """A private copy of every module, the root first, holding `tensors`.
-
-        The derived attributes may be left out; the copy then raises if it reads one.
-        """
-        copies = [object.__new__(part.cls) for part in self.parts]
+        """Return a private copy of every module, the root first, that holds `tensors` for good."""
+        copies = self.build_structure()
         for part, module in zip(self.parts, copies, strict=True):
-            state = module.__dict__
-            state.update(part.atoms)
-            for name in _HOOKS:
-                state[name] = OrderedDict()
-            state[_TRANSIENT] = set(part.transient)
-            state[_TRAINABLE] = part.trainable
-            state["_parameters"] = _filled(part.params, tensors)
-            state["_buffers"] = _filled(part.buffers, tensors)
-            state["_modules"] = _filled(part.children, copies)
-            if part.numbers:
-                state.update(_filled(part.numbers, tensors))
-        if not self.is_plain:
-            new = [*tensors, *map(Derived, self.names[len(tensors) :]), *copies]
-            replaced = {key: new[index] for key, (index, _) in self.originals.items()}
-            relink = objects.Relinker(replaced, self.affected)
-            for part, module in zip(self.parts, copies, strict=True):
-                module.__dict__.update({name: relink(v) for name, v in part.others.items()})
+            vars(module)[torch_modules.PARAMETERS] = _looked_up(part.params, tensors)
+            vars(module)[torch_modules.BUFFERS] = _looked_up(part.buffers, tensors)
+        self.link_attributes(copies, tensors)
         return copies
 
-    def read_buffers(self, copies: Sequence[nn.Module], before: Sequence[Tensor]) -> list[Tensor]:
-        """The buffers that `copies` hold now; a forward pass may have assigned new tensors."""
-        after = list(before)
+    def build_structure(self) -> list[nn.Module]:
+        """Return a copy of every module, with None for each tensor, and without `Part.others`."""
+        copies = [object.__new__(part.cls) for part in self.parts]
         for part, module in zip(self.parts, copies, strict=True):
-            for name, index in part.buffers.items():
-                now = module._buffers.get(name)
-                if index is not None and now is not None and now is not before[index]:
-                    after[index] = now
-        return after[self.buffers]
+            state = vars(module)
+            state.update(part.atoms)
+            for name in torch_modules.HOOKS:
+                state[name] = OrderedDict()
+            state[torch_modules.NON_PERSISTENT] = set(part.transient)
+            state[torch_modules.PARAMETERS] = dict.fromkeys(part.params)
+            state[torch_modules.BUFFERS] = dict.fromkeys(part.buffers)
+            state[torch_modules.CHILDREN] = _looked_up(part.children, copies)
+            state[TRAINABLE_NAMES] = part.trainable
+        return copies
+
+    def link_attributes(self, copies: Sequence[nn.Module], tensors: Sequence[Tensor]) -> None:
+        """Give `copies` the attributes that `functional_call` cannot reach.
+
+        These are lists of parameters, lambdas over `self`, hooks and the like, each in a version
+        that points to `copies` and `tensors`. The derived attributes may be left out of `tensors`.
+        A copy then raises if it reads one.
+        """
+        if self.numbers:
+            for part, module in zip(self.parts, copies, strict=True):
+                vars(module).update(_looked_up(part.numbers, tensors))
+        if self.is_plain:
+            return
+        missing = [Derived(name) for name in self.names[len(tensors) :]]
+        everything = [*tensors, *missing, *copies]
+        replacements = {key: everything[index] for key, (index, _) in self.originals.items()}
+        relink = objects.Relinker(replacements, self.affected)
+        for part, module in zip(self.parts, copies, strict=True):
+            for name, value in part.others.items():
+                vars(module)[name] = relink(value)
 
 
-def _filled(table: dict[str, Any], values: Sequence[Any]) -> dict[str, Any]:
-    return {name: None if index is None else values[index] for name, index in table.items()}
-
-
-def _typed(atoms: dict[str, Any]) -> frozenset[Any]:
-    """`1`, `1.0` and `True` are equal, and give different results."""
-    return frozenset((name, type(value), value) for name, value in atoms.items())
-
-
-def _attributes(module: nn.Module) -> dict[str, Any]:
-    """A module's own attributes; a wrapper keeps none, and just calls the module inside."""
-    state = vars(module)
-    if isinstance(module, _WRAPPERS) or internals.is_compiled_wrapper(module):
-        own = {name: state[name] for name in _BASE if name in state}
-        state = own | {"training": module.training, "forward": next(module.children())}
-    hooks = {name: state[name] for name in _HOOKS if state[name]}
-    return {name: value for name, value in state.items() if name not in _HANDLED} | hooks
-
-
-def _check_supported(modules: dict[str, nn.Module]) -> None:
-    for path, module in modules.items():
-        where = repr(path) if path else type(module).__name__
-        if isinstance(module, torch.jit.ScriptModule):
-            raise TypeError(
-                f"{where} is a TorchScript module, whose tensors cannot be replaced. "
-                "Pass the Python module that it was made from."
-            )
-        tensors: list[Any] = [*module._parameters.values(), *module._buffers.values()]
-        kinds = {cls.__name__ for value in (module, *tensors) for cls in type(value).__mro__}
-        for kind in sorted(kinds & _SHARDED):
-            raise TypeError(
-                f"{where} is sharded ({kind}), but every process needs the whole of each weight. "
-                "Pass the unsharded module, and spread the clients with group=."
-            )
-        if any(map(nn.parameter.is_lazy, tensors)):
-            raise ValueError(
-                f"{where} is a lazy module that has no shapes yet. Run it on one batch first."
-            )
-
-
-def _owned(modules: dict[str, nn.Module], table: str) -> Iterator[tuple[str, Any]]:
-    for path, module in modules.items():
-        for name, value in vars(module)[table].items():
-            yield f"{path}.{name}".lstrip("."), value
-
-
-def _take_apart(root: nn.Module) -> tuple[ModuleSpec, list[Tensor]]:
-    modules = dict(root.named_modules())
-    _check_supported(modules)
-    attributes = {path: _attributes(module) for path, module in modules.items()}
-    seen = {id(None), *map(id, modules.values())}
-
-    def unseen(named: Iterator[tuple[str, Any]]) -> list[tuple[str, Any]]:
-        return [(name, t) for name, t in named if id(t) not in seen and not seen.add(id(t))]  # type: ignore[func-returns-value]
-
-    parameters = unseen(_owned(modules, "_parameters"))
-    buffers = unseen(_owned(modules, "_buffers"))
-    # No op stacks the compressed layouts, so those are constants, as plain attributes are.
-    plain = [(name, b) for name, b in buffers if b.layout not in (torch.strided, torch.sparse_coo)]
-    buffers = [(name, b) for name, b in buffers if b.layout in (torch.strided, torch.sparse_coo)]
-    own = {id(parameter) for _, parameter in parameters}
-    derived: list[tuple[str, Any]] = []
-    containers = {}
-    for path, module in modules.items():
-        for name in getattr(type(module), "_numbers_as_tensors", ()):
-            if type(attributes[path].get(name)) in (int, float):
-                attributes[path][name] = _Number(attributes[path][name])
-        for name, value in attributes[path].items():
-            for item in objects.nested(value, seen):
-                if isinstance(item, objects.CONTAINERS):
-                    containers[id(item)] = item
-                elif isinstance(item, Tensor | _Number):
-                    stale = isinstance(item, Tensor) and own & set(map(id, graphs.leaves([item])))
-                    (derived if stale else plain).append((f"{path}.{name}".lstrip("."), item))
-
-    learning = {id(m._parameters[name]) for m in modules.values() for name in _trainable(m)}
-    trainable = [(name, p) for name, p in parameters if id(p) in learning]
-    frozen = [(name, p) for name, p in parameters if id(p) not in learning]
-    named = [*trainable, *frozen, *buffers, *plain, *derived]
-    tensors = [t.tensor() if isinstance(t, _Number) else t for _, t in named]
-    slot = {id(t): index for index, (_, t) in enumerate(named)}
-    place = {id(module): index for index, module in enumerate(modules.values())}
-
-    parts = [_part(path, modules[path], attributes[path], slot, place) for path in modules]
-    roots = [value for part in parts for value in part.others.values()]
-    everything = [*(t for _, t in named), *modules.values()] if roots else []
-    originals = {id(value): (index, value) for index, value in enumerate(everything)}
-    inside = [item for c in containers.values() for item in objects.items_of(c)]
-    affected = containers | objects.reaching(roots + inside, originals.keys() | containers.keys())
-
-    edges = [len(trainable), len(parameters), len(parameters) + len(buffers)]
-    edges.append(edges[-1] + len(plain))
-    groups = [slice(*pair) for pair in pairwise([0, *edges])]
-    names, shapes = [name for name, _ in named], [t.shape for t in tensors]
-    state = tensors[: edges[2]]
-    marks = [(type(p), internals.users_attributes(p)) for p in state[: len(parameters)]]
-    rest: Any = *groups, marks, list(map(weakref.ref, state)), overlapping(tensors[: edges[3]])
-    return ModuleSpec(parts, names, shapes, originals, affected, *rest), tensors
-
-
-def _trainable(module: nn.Module) -> frozenset[str]:
-    own = frozenset(n for n, p in module._parameters.items() if p is not None and p.requires_grad)
-    return vars(module).get(_TRAINABLE, own)
-
-
-@dataclasses.dataclass(eq=False)
-class _Number:
-    """An attribute named in its class's `_numbers_as_tensors`, such as a learning rate.
-
-    Copies hold it as a tensor, so that compiled code takes it as an input, not a constant.
-    """
-
-    value: float
-
-    def tensor(self) -> Tensor:
-        with torch.inference_mode(False):
-            return torch.tensor(self.value, dtype=torch.float64, device="cpu")
-
-
-def _part(path: str, module: nn.Module, attributes: dict[str, Any], slot: Any, place: Any) -> Part:
-    numbers = {name: slot[id(v)] for name, v in attributes.items() if isinstance(v, _Number)}
-    rest = {name: value for name, value in attributes.items() if name not in numbers}
-    return Part(
-        path,
-        type(module),
-        atoms={name: value for name, value in rest.items() if objects.is_atom(value)},
-        others={name: value for name, value in rest.items() if not objects.is_atom(value)},
-        params={name: slot.get(id(p)) for name, p in module._parameters.items()},
-        buffers={name: slot.get(id(b)) for name, b in module._buffers.items()},
-        children={name: place.get(id(child)) for name, child in module._modules.items()},
-        numbers=numbers,
-        transient=frozenset(module._non_persistent_buffers_set),
-        trainable=_trainable(module),
-    )
-
-
-class _Remembered:
-    """A plain blueprint, with a check that the module still matches it which takes microseconds."""
-
-    def __init__(self, root: nn.Module, module_spec: ModuleSpec, tensors: list[Tensor]) -> None:
-        self.module_spec, self.tensors = module_spec, tensors
-        key = id(root)
-        self._forget = weakref.ref(root, lambda _: _remembered.pop(key, None))
-        states = [vars(module) for module in root.modules()]
-        tables = [state[name] for state in states for name in (*_TABLES, *_HOOKS)]
-        self._snapshot = objects.Snapshot([*states, *tables, *map(vars, tensors)])
-        self._facts = list(map(_FACTS, tensors))
-        self._children = list(root.modules())[1:]
-        self._classes = [part.cls for part in module_spec.parts]
-
-    def is_current(self, root: nn.Module) -> bool:
-        return (
-            self._snapshot.is_current()
-            and [type(root), *map(type, self._children)] == self._classes
-            and list(map(_FACTS, self.tensors)) == self._facts
-        )
-
-
-_FACTS = operator.attrgetter("requires_grad", "shape")
-_remembered: dict[int, _Remembered] = {}
-
-
-def take_apart(module: nn.Module) -> tuple[ModuleSpec, list[Tensor]]:
-    """The blueprint of `module` as it is now, and its tensors in the blueprint's order."""
-    known = _remembered.get(id(module))
-    if known is not None and known.module_spec.numbers and scope.tracing():
-        known = None  # A trace must see the same, whether or not the module was met before.
-    if known is not None and known.is_current(module):
-        return known.module_spec, known.tensors
-    module_spec, tensors = _take_apart(module)
-    _remembered.pop(id(module), None)
-    # A number that became a tensor inside a transform or a trace must not outlive it.
-    if module_spec.is_plain and not (functorch.transforms_active() or scope.tracing()):
-        _remembered[id(module)] = _Remembered(module, module_spec, tensors)
-    return module_spec, tensors
+def _looked_up(table: Mapping[str, int | None], items: Sequence[Item]) -> dict[str, Item | None]:
+    return {name: None if index is None else items[index] for name, index in table.items()}

@@ -1,25 +1,32 @@
-"""Any pytree as a flat list of tensors, and a skeleton that takes new tensors."""
+"""Any pytree as a flat list of tensors and a `TreeSpec`, with Models and modules opened up."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
-from itertools import islice
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, Literal, NamedTuple
 
 from torch import Tensor, nn
 
 from diffparams._model import binding
 from diffparams._model.model import Model, functional, parts, stacked_flags
-from diffparams._model.module_spec import ModuleSpec, take_apart
+from diffparams._model.module_spec import ModuleSpec
+from diffparams._model.take_apart import take_apart
 from diffparams._utils import pytrees
+from diffparams._utils.pytrees import PyTree
 
 
 class Opened(NamedTuple):
-    """A leaf that stands for `count` tensors: a Model, or a module."""
+    """A leaf that is a Model or a module, and stands for `size` tensors."""
 
     module_spec: ModuleSpec
     size: int
     is_model: bool
+
+    def fill(self, tensors: Sequence[Tensor]) -> Model | nn.Module:
+        """Return the Model, or a private copy of the module, that holds `tensors`."""
+        if self.is_model:
+            return Model(self.module_spec, tensors)
+        return binding.private_copy(self.module_spec, tensors)
 
 
 class Constant(NamedTuple):
@@ -28,45 +35,65 @@ class Constant(NamedTuple):
     value: Any
 
 
+Leaf = Opened | Constant | None
+"""What a `TreeSpec` keeps of a leaf. Of a tensor, it keeps None."""
+
+
+def _tensor_count(leaf: Leaf) -> int:
+    if leaf is None:
+        return 1
+    return leaf.size if isinstance(leaf, Opened) else 0
+
+
 class TreeSpec(NamedTuple):
-    """A pytree without its tensors. Each leaf is None where a tensor was."""
+    """A pytree without its tensors.
+
+    Attributes:
+        spec: The structure of its containers.
+        leaves: What it has at each leaf of that structure.
+    """
 
     spec: pytrees.PyTreeSpec
-    leaves: tuple[Opened | Constant | None, ...]
+    leaves: tuple[Leaf, ...]
 
-    def fill(self, tensors: Sequence[Any]) -> Any:
-        """The tree around `tensors`. Its modules are private copies, with their own buffers."""
+    def _with_starts(self) -> Iterator[tuple[Leaf, int]]:
+        """Yield each leaf, with the index of its first tensor in the flat list."""
+        start = 0
+        for leaf in self.leaves:
+            yield leaf, start
+            start += _tensor_count(leaf)
+
+    def fill(self, tensors: Sequence[Any]) -> PyTree:
+        """Return the tree around `tensors`. Its modules are private copies, buffers included."""
         if not any(self.leaves):
             return self.spec.unflatten(tensors)
-        leaves, at = [], 0
+        values = []
+        start = 0
         for leaf in self.leaves:
             if leaf is None:
-                leaves.append(tensors[at])
-                at += 1
+                values.append(tensors[start])
+                start += 1
             elif isinstance(leaf, Constant):
-                leaves.append(leaf.value)
+                values.append(leaf.value)
             else:
-                make = Model if leaf.is_model else binding.private_copy
-                leaves.append(make(leaf.module_spec, tensors[at : at + leaf.size]))
-                at += leaf.size
-        return self.spec.unflatten(leaves)
+                values.append(leaf.fill(tensors[start : start + leaf.size]))
+                start += leaf.size
+        return self.spec.unflatten(values)
 
-    def like_gradients(self, values: Sequence[Any]) -> Any:
-        """The tree with a value per tensor, a dict per Model, and None for every other leaf."""
-        leaves, at = [], 0
-        for leaf in self.leaves:
+    def like_gradients(self, values: Sequence[object]) -> PyTree:
+        """Return the tree with a value for each tensor, a dict for each Model, and else None."""
+        filled: list[object] = []
+        for leaf, start in self._with_starts():
             if leaf is None:
-                leaves.append(values[at])
-                at += 1
+                filled.append(values[start])
             elif isinstance(leaf, Opened):
-                leaves.append(dict(zip(leaf.module_spec.param_names, values[at:], strict=False)))
-                at += leaf.size
+                filled.append(dict(zip(leaf.module_spec.param_names, values[start:], strict=False)))
             else:
-                leaves.append(None)
-        return self.spec.unflatten(leaves)
+                filled.append(None)
+        return self.spec.unflatten(filled)
 
     def paths(self, root: str) -> list[str]:
-        """The name of each tensor, for errors, in a tree called `root`."""
+        """Return the name of each tensor, for errors, in a tree that is called `root`."""
         paths = []
         for path, leaf in zip(pytrees.leaf_paths(self.spec), self.leaves, strict=True):
             if leaf is None:
@@ -76,19 +103,23 @@ class TreeSpec(NamedTuple):
         return paths
 
     def mapped(self, tensors: Sequence[Tensor], *, outside: bool = True) -> list[bool]:
-        """Which tensors have the client axis: those that models stack, and `outside` models."""
+        """Return for each tensor whether it has the client axis.
+
+        A model's tensors show that by their shapes. For any other tensor the answer is `outside`.
+        """
         flags: list[bool] = []
         for leaf in self.leaves:
             if leaf is None:
                 flags.append(outside)
             elif isinstance(leaf, Opened):
-                flags += stacked_flags(
-                    leaf.module_spec, tensors[len(flags) : len(flags) + leaf.size]
-                )
+                start = len(flags)
+                flags += stacked_flags(leaf.module_spec, tensors[start : start + leaf.size])
         return flags
 
-    def in_group(self, group: str, *, outside: bool) -> list[bool]:
-        """For each tensor, whether its blueprint has it in `group`; `outside` if it has none."""
+    def in_group(
+        self, group: Literal["params", "frozen", "buffers", "attributes"], *, outside: bool
+    ) -> list[bool]:
+        """Return for each tensor whether its model has it in `group`, or else `outside`."""
         flags = []
         for leaf in self.leaves:
             if leaf is None:
@@ -99,71 +130,95 @@ class TreeSpec(NamedTuple):
         return flags
 
     def sizes(self) -> list[int]:
-        """How many tensors each child of the root holds."""
-        counts = (1 if leaf is None else getattr(leaf, "size", 0) for leaf in self.leaves)
-        return [sum(islice(counts, child.num_leaves)) for child in self.spec.children()]
+        """Return how many tensors each child of the root holds."""
+        sizes = []
+        start = 0
+        for child in self.spec.children():
+            stop = start + child.num_leaves
+            sizes.append(sum(map(_tensor_count, self.leaves[start:stop])))
+            start = stop
+        return sizes
 
     @property
     def has_modules(self) -> bool:
+        """Whether the tree holds a module, as opposed to a Model."""
         return any(isinstance(leaf, Opened) and not leaf.is_model for leaf in self.leaves)
 
 
-_TENSOR, _NOTHING = TreeSpec(pytrees.flatten(0)[1], (None,)), TreeSpec(pytrees.flatten(None)[1], ())
-"""The commonest trees, which a scalar step would otherwise spend its time on."""
+# The commonest trees, on which a scalar step would otherwise spend its time.
+_ONE_TENSOR = TreeSpec(spec=pytrees.flatten(0)[1], leaves=(None,))
+_NOTHING = TreeSpec(spec=pytrees.flatten(None)[1], leaves=())
 
 
-def split(tree: Any, *, as_models: bool = False) -> tuple[list[Tensor], TreeSpec]:
-    """The tensors of `tree`, those in Models and modules included, and the rest.
+def split(tree: PyTree, *, as_models: bool = False) -> tuple[list[Tensor], TreeSpec]:
+    """Return the tensors of `tree`, those in Models and modules included, and the rest of it.
 
-    With `as_models`, the skeleton gives back a Model for each module.
+    With `as_models`, filling the rest gives a Model in place of each module.
     """
     if type(tree) is Tensor:
-        return [tree], _TENSOR
-    return ([], _NOTHING) if tree is None else _split(*pytrees.flatten(tree), as_models)
+        return [tree], _ONE_TENSOR
+    if tree is None:
+        return [], _NOTHING
+    values, spec = pytrees.flatten(tree)
+    return _split_leaves(values, spec, as_models=as_models)
 
 
 def split_like(
-    tree: Any, spec: pytrees.PyTreeSpec, *, as_models: bool = False
+    tree: PyTree, spec: pytrees.PyTreeSpec, *, as_models: bool = False
 ) -> tuple[list[Tensor], TreeSpec]:
-    """`split`, with dict items in the order of `spec` if that is all the difference."""
-    leaves, own = pytrees.flatten(tree)
-    if own != spec and own.is_prefix(spec) and spec.is_prefix(own):
-        leaves, own = spec.flatten_up_to(tree), spec
-    return _split(leaves, own, as_models)
+    """Split `tree`, with its dicts' items in the order of `spec` if that is the only difference."""
+    values, actual = pytrees.flatten(tree)
+    if actual != spec and actual.is_prefix(spec) and spec.is_prefix(actual):
+        return _split_leaves(spec.flatten_up_to(tree), spec, as_models=as_models)
+    return _split_leaves(values, actual, as_models=as_models)
 
 
-def _split(leaves: list[Any], spec: Any, as_models: bool) -> tuple[list[Tensor], TreeSpec]:
+def _split_leaves(
+    values: Sequence[object], spec: pytrees.PyTreeSpec, *, as_models: bool
+) -> tuple[list[Tensor], TreeSpec]:
     tensors: list[Tensor] = []
-    kinds: list[Opened | Constant | None] = []
-    for leaf in leaves:
-        if isinstance(leaf, Tensor):
-            tensors.append(leaf)
-            kinds.append(None)
-        elif isinstance(leaf, (Model, nn.Module)):
-            is_model = as_models or isinstance(leaf, Model)
-            module_spec, own = parts(functional(leaf)) if is_model else take_apart(leaf)  # type: ignore[arg-type]
-            tensors += own
-            kinds.append(Opened(module_spec, len(own), is_model))
+    leaves: list[Leaf] = []
+    for value in values:
+        if isinstance(value, Tensor):
+            tensors.append(value)
+            leaves.append(None)
+        elif isinstance(value, Model) or (as_models and isinstance(value, nn.Module)):
+            module_spec, held = parts(functional(value))
+            tensors += held
+            leaves.append(Opened(module_spec, size=len(held), is_model=True))
+        elif isinstance(value, nn.Module):
+            module_spec, held = take_apart(value)
+            tensors += held
+            leaves.append(Opened(module_spec, size=len(held), is_model=False))
         else:
-            kinds.append(Constant(leaf))
-    return tensors, TreeSpec(spec, tuple(kinds))
+            leaves.append(Constant(value))
+    return tensors, TreeSpec(spec, tuple(leaves))
 
 
-def map_tensors(fn: Callable[[Tensor], Tensor], tree: Any) -> Any:
-    """`tree` with `fn` applied to every tensor."""
+def tensors_in(tree: PyTree) -> list[Tensor]:
+    """Return the tensors of `tree`, those in Models and modules included."""
+    tensors, _ = split(tree)
+    return tensors
+
+
+def map_tensors(fn: Callable[[Tensor], Tensor], tree: PyTree) -> PyTree:
+    """Return `tree` with `fn` applied to every tensor."""
     tensors, tree_spec = split(tree)
     return tree_spec.fill([fn(tensor) for tensor in tensors])
 
 
-def isolated(tree: Any) -> Any:
-    """`tree` with private copies in place of its modules."""
-    tensors, tree_spec = split(tree)
-    return tree_spec.fill(tensors) if tree_spec.has_modules else tree
+def isolated(tree: PyTree) -> PyTree:
+    """Return `tree` with private copies in place of its modules."""
+    values, spec = pytrees.flatten(tree)
+    if not any(isinstance(value, nn.Module) for value in values):
+        return tree
+    tensors, tree_spec = _split_leaves(values, spec, as_models=False)
+    return tree_spec.fill(tensors)
 
 
 def put(tensors: Sequence[Tensor], places: Iterable[int], new: Iterable[Tensor]) -> list[Tensor]:
-    """A copy of the list, with the `new` tensors at these places."""
-    found = list(tensors)
+    """Return a copy of the list `tensors` that has the `new` ones at the indices `places`."""
+    result = list(tensors)
     for place, tensor in zip(places, new, strict=True):
-        found[place] = tensor
-    return found
+        result[place] = tensor
+    return result

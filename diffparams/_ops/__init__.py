@@ -1,5 +1,6 @@
 """Equivalent forms of the ops that torch cannot vectorise, trace or differentiate correctly."""
 
+# Importing a module of rules registers them.
 from diffparams._ops import (  # noqa: F401
     activations,
     attention,
@@ -22,7 +23,6 @@ from diffparams._ops import (  # noqa: F401
     writes,
 )
 from diffparams._ops.checkpoints import is_taping
-from diffparams._ops.layers import prepare
-from diffparams._ops.mode import HigherOrder, Rewrites
+from diffparams._ops.mode import Rewrites
 
-__all__ = ["HigherOrder", "Rewrites", "is_taping", "prepare"]
+__all__ = ["Rewrites", "is_taping"]

@@ -1,4 +1,4 @@
-"""The user's own Python in a backward pass: hooks, and Functions that fill `.grad` themselves.
+"""The user's Python in a backward pass: hooks, and Functions that fill `.grad` themselves.
 
 A reversible or recomputed block calls `backward()` inside its backward pass. `autograd.grad` would
 miss what that gives the weights, and it could run on into the `.grad` of the user's module.
@@ -12,34 +12,54 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.autograd.graph import GradientEdge, get_gradient_edge
+from torch.autograd.graph import GradientEdge, Node, get_gradient_edge
 from torch.overrides import TorchFunctionMode
 
 from diffparams._ops.mode import Rewrites, rewrites
 from diffparams._ops.protection import SET_GRAD
+from diffparams._ops.watch import Arguments, Keywords, TorchFunction
 from diffparams._torch import engine, functorch, graphs
-from diffparams._utils import scope
+from diffparams._utils import call_context
 from diffparams._utils.numerics import added
+
+Hook = Callable[..., Any]
+Tensors = Tensor | Sequence[Tensor]
 
 _running: contextvars.ContextVar[Pass | None] = contextvars.ContextVar(
     "diffparams.pass", default=None
 )
-_CUTS = {
-    *(Tensor.detach, torch.detach, Tensor.data.__get__, Tensor.item, Tensor.tolist, Tensor.numpy),  # type: ignore[attr-defined]
-    *(Tensor.__float__, torch.autograd.grad, engine.SET_GRAD_ENABLED),
+_BACKWARD_CALLS = (Tensor.backward, torch.autograd.backward)
+_GRAPH_CUTS = {
+    Tensor.detach,
+    torch.detach,
+    vars(Tensor.__base__)["data"].__get__,
+    Tensor.item,
+    Tensor.tolist,
+    Tensor.numpy,
+    Tensor.__float__,
+    torch.autograd.grad,
+    engine.SET_GRAD_ENABLED,
 }
+"""The calls by which a value can leave autograd's graph."""
 
 
 class Pass:
-    """Encloses one forward and one backward pass on the variables `params`.
+    """Encloses one forward and one backward pass.
+
+    Args:
+        params: The variables that stand for the trainable parameters.
+        inputs: Returns the caller's tensors, whose `.grad` must stay as it is.
 
     Attributes:
         start: The number of its first autograd node.
         fault: Why the gradient cannot be differentiated again, if the backward pass has shown that.
+        has_functions: Whether the graph has an `autograd.Function` of the user's.
+        filled: The ids of the tensors whose `.grad` the user's code has filled.
     """
 
     def __init__(self, params: Sequence[Tensor], inputs: Callable[[], Sequence[Tensor]]) -> None:
-        self._params, self._inputs = params, inputs
+        self.params = params
+        self._inputs = inputs
         self.start = engine.next_node_number()
         self.fault: str | None = None
         self.has_functions = False
@@ -52,113 +72,190 @@ class Pass:
     def __exit__(self, *_: object) -> None:
         _running.reset(self._token)
 
-    def gradients(self, value: Tensor, targets: list[Any], **options: Any) -> Sequence[Any]:
-        """`autograd.grad`, plus what was put into the `.grad` of the parameters, which lead."""
-        edges, handles = [], []
-        for node in graphs.nodes([value], since=self.start) if self.has_functions else ():
-            if engine.custom_function_of(node):
-                # A Function must run even if none of its inputs leads to a parameter.
-                edges += [GradientEdge(*edge) for edge in node.next_functions if edge[0]]
-                handles.append(node.register_prehook(_watch_the_node))
+    def gradients(
+        self,
+        value: Tensor,
+        targets: Sequence[Tensor | GradientEdge],
+        *,
+        retain_graph: bool,
+        create_graph: bool = False,
+    ) -> list[Tensor | None]:
+        """Return the gradients of `value` by `targets`, which start with the parameters.
+
+        What the user's code has put into a parameter's `.grad` is added to its gradient.
+        """
+        inputs: list[Any] = list(targets)
+        handles = []
+        for node in self._function_nodes(value):
+            # A Function must run even if none of its inputs leads to a parameter.
+            inputs += [GradientEdge(parent, at) for parent, at in node.next_functions if parent]
+            handles.append(node.register_prehook(_redirect_during_node))
         try:
-            found = torch.autograd.grad(value, targets + edges, allow_unused=True, **options)
+            every_grad = torch.autograd.grad(
+                value,
+                inputs,
+                retain_graph=retain_graph,
+                create_graph=create_graph,
+                allow_unused=True,
+            )
         finally:
             for handle in handles:
                 handle.remove()
-        grads: list[Any] = list(found)
-        for index, param in enumerate(self._params if self.filled else ()):
-            if id(param) in self.filled:
-                grads[index], param.grad = added(grads[index], param.grad), None
-                self.fault = "The loss or a backward pass in it fills .grad itself"
-        return grads[: len(targets)]
 
-    def backward(self, roots: Any, seeds: Any, retain: Any, create: bool) -> None:
-        """`backward()`, which stops at the parameters and spares the caller's tensors."""
+        grads: list[Tensor | None] = list(every_grad[: len(targets)])
+        if self.filled:
+            self._add_filled(grads)
+        return grads
+
+    def _function_nodes(self, value: Tensor) -> list[Node]:
+        if not self.has_functions:
+            return []
+        nodes = graphs.nodes([value], since=self.start)
+        return [node for node in nodes if engine.custom_function_of(node)]
+
+    def _add_filled(self, grads: list[Tensor | None]) -> None:
+        for index, param in enumerate(self.params):
+            if id(param) in self.filled:
+                grads[index] = added(grads[index], param.grad)
+                param.grad = None
+                self.fault = "The loss or a backward pass in it fills .grad itself"
+
+    def backward(
+        self,
+        roots: Tensors,
+        seeds: Tensors | None,
+        *,
+        retain_graph: bool | None,
+        create_graph: bool,
+    ) -> None:
+        """Act as `backward()` does, but stop at the parameters and spare the caller's tensors."""
         roots = [roots] if isinstance(roots, Tensor) else list(roots)
-        foreign = set(map(id, self._inputs()))
-        near = graphs.nodes(roots, since=self.start)
-        leaves = (node.variable for node in near if not node.next_functions)
-        local = [t for t in leaves if not isinstance(t, nn.Parameter) and id(t) not in foreign]
-        variables = [*self._params, *local]
-        edges = list(map(get_gradient_edge, variables))
-        grads = torch.autograd.grad(roots, edges, seeds, retain, create, allow_unused=True)
+        variables = [*self.params, *self._local_leaves(roots)]
+        grads = torch.autograd.grad(
+            roots,
+            [get_gradient_edge(variable) for variable in variables],
+            seeds,
+            retain_graph=retain_graph,
+            create_graph=create_graph,
+            allow_unused=True,
+        )
         for variable, grad in zip(variables, grads, strict=True):
-            if grad is not None:
-                has_one = variable.is_leaf or id(variable) in self.filled
-                variable.grad = added(variable.grad if has_one else None, grad.clone())
-                self.filled.add(id(variable))
+            if grad is None:
+                continue
+            earlier = None
+            # Torch warns if the empty `.grad` of a tensor that is no leaf is read.
+            if variable.is_leaf or id(variable) in self.filled:
+                earlier = variable.grad
+            variable.grad = added(earlier, grad.clone())
+            self.filled.add(id(variable))
+
+    def _local_leaves(self, roots: Sequence[Tensor]) -> list[Tensor]:
+        """Return the leaves behind `roots` that the user's code has made during this pass."""
+        input_ids = set(map(id, self._inputs()))
+        nodes = graphs.nodes(roots, since=self.start)
+        leaves = [node.variable for node in nodes if not node.next_functions]
+        return [
+            leaf
+            for leaf in leaves
+            if not isinstance(leaf, nn.Parameter) and id(leaf) not in input_ids
+        ]
+
+
+def is_variable(tensor: Tensor) -> bool:
+    """Return whether the running pass differentiates by `tensor`."""
+    running = _running.get()
+    return running is not None and any(tensor is param for param in running.params)
 
 
 def expect_functions() -> None:
     """Tell the running pass that its graph has a Function of the user's."""
-    if (running := _running.get()) is not None and not functorch.transforms_active():
+    running = _running.get()
+    if running is not None and not functorch.transforms_active():
         running.has_functions = True
 
 
-def _watch_the_node(_: Any) -> None:
-    # The engine restores the thread's modes when the node is done.
-    _Watching().__enter__()
-
-
 def _redirected(
-    roots: Any,
-    gradient: Any = None,
-    retain_graph: Any = None,
+    roots: Tensors,
+    gradient: Tensor | None = None,
+    retain_graph: bool | None = None,
     create_graph: bool = False,
-    inputs: Any = None,
-    grad_tensors: Any = None,
-    grad_variables: Any = None,
-) -> Any:
+    inputs: Tensors | None = None,
+    grad_tensors: Tensors | None = None,
+    grad_variables: object = None,
+) -> object:
+    """Hand a call of `Tensor.backward` or `torch.autograd.backward` to the running pass."""
     running = _running.get()
     if running is None or inputs or functorch.transforms_active():
         return NotImplemented
-    if scope.tracing():
+    if call_context.is_tracing():
         raise RuntimeError("it uses backward() or .grad; keep those outside compiled code.")
     seeds = grad_tensors if gradient is None else gradient
-    return running.backward(roots, seeds, retain_graph, create_graph)
+    running.backward(roots, seeds, retain_graph=retain_graph, create_graph=create_graph)
+    return None
 
 
-@rewrites(Tensor.backward, torch.autograd.backward)
-def _in_the_loss(mode: Rewrites, *args: Any, **kwargs: Any) -> Any:
-    return _redirected(*args, **kwargs) if mode.has_model else NotImplemented
+@rewrites(*_BACKWARD_CALLS)
+def _backward_in_the_loss(mode: Rewrites, *args: Any, **kwargs: Any) -> object:
+    if not mode.has_model:
+        return NotImplemented
+    return _redirected(*args, **kwargs)
 
 
-class _Watching(TorchFunctionMode):
-    """Over a Function's backward pass or a hook."""
+class _RedirectBackward(TorchFunctionMode):
+    """Applies that rule in a Function's backward pass or in a hook, where `Rewrites` has ended.
 
-    cut = False
-    """Whether a value has left the graph."""
+    Attributes:
+        has_cut_graph: Whether a value has left the graph.
+    """
 
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    has_cut_graph = False
+
+    def __torch_function__(
+        self,
+        func: TorchFunction,
+        types: object,
+        args: Arguments = (),
+        kwargs: Keywords | None = None,
+    ) -> object:
         kwargs = kwargs or {}
-        self.cut |= func in _CUTS
-        if func in (Tensor.backward, torch.autograd.backward):
-            if _redirected(*args, **kwargs) is None:
-                return None
-        elif func == SET_GRAD and (running := _running.get()) is not None:
+        if func in _GRAPH_CUTS:
+            self.has_cut_graph = True
+        if func in _BACKWARD_CALLS and _redirected(*args, **kwargs) is not NotImplemented:
+            return None
+        running = _running.get()
+        if func == SET_GRAD and running is not None:
             running.filled.add(id(args[0]))
         return func(*args, **kwargs)
 
 
-def watched(hook: Callable[..., Any]) -> Callable[..., Any]:
-    """A backward hook that reports if it replaces a gradient by one with an incomplete graph."""
+def _redirect_during_node(_grads: object) -> None:
+    # The engine restores the thread's modes when the node is done.
+    _RedirectBackward().__enter__()
 
-    def run(*args: Any) -> Any:
-        if (running := _running.get()) is None:
+
+def watched(hook: Hook) -> Hook:
+    """Wrap a backward hook, to learn if it replaces a gradient by one with an incomplete graph."""
+
+    def watched_hook(*args: object) -> object:
+        running = _running.get()
+        if running is None:
             return hook(*args)
-        with _Watching() as mode:
+        with _RedirectBackward() as mode:
             result = hook(*args)
-        if mode.cut and result is not None and not any(result is arg for arg in args):
+        replaces_gradient = result is not None and not any(result is arg for arg in args)
+        if replaces_gradient and mode.has_cut_graph:
             name = getattr(hook, "__name__", type(hook).__name__)
             running.fault = f"The backward hook {name} computes its result outside autograd"
         return result
 
-    return run
+    return watched_hook
 
 
 @rewrites(Tensor.register_hook)
-def _tensor_hook(mode: Rewrites, tensor: Tensor, hook: Any) -> Any:
-    """Under `vmap` it would act on the inner gradient, and be missed by the outer one."""
-    if mode.batched and mode.has_model and mode.passes:
+def _register_hook(mode: Rewrites, tensor: Tensor, hook: Hook) -> object:
+    if not mode.has_model:
+        return NotImplemented
+    if mode.batched and mode.passes:
+        # It would act on the inner gradient, and be missed by the outer one.
         raise RuntimeError("a tensor hook under a second derivative needs plain autograd.")
-    return tensor.register_hook(watched(hook)) if mode.has_model else NotImplemented
+    return tensor.register_hook(watched(hook))

@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import contextvars
-import functools
-import itertools
+import dataclasses
 import sys
 import traceback
-from collections.abc import Callable, Sequence
-from contextlib import contextmanager, nullcontext
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
 
 import torch
@@ -16,115 +15,115 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from diffparams._ops import protection
-from diffparams._ops.protection import Protection, writes, written
+from diffparams._ops.needs import NO_NEEDS, Needs
+from diffparams._ops.protection import Protection
+from diffparams._ops.watch import Arguments, Keywords, TorchFunction
 from diffparams._torch import engine, functorch, internals
 from diffparams._torch.overrides import overriding
-from diffparams._utils import objects, scope
+from diffparams._utils import call_context, objects
 
 Rewrite = Callable[..., Any]
-"""`rule(mode, *args, **kwargs)`: the op's result, or `NotImplemented` to run the op itself."""
-R = TypeVar("R", bound=Rewrite)
+"""`rule(mode, *args, **kwargs)` returns the op's result, or `NotImplemented` to let the op run."""
+SomeRewrite = TypeVar("SomeRewrite", bound=Rewrite)
 
-_RULES: dict[Any, Rewrite] = {}
-CASTS: dict[Any, Callable[[Any], Any]] = {}
+_RULES: dict[object, Rewrite] = {}
+CASTS: dict[object, Callable[[Any], Any]] = {}
 """For each function, what autocast would do to an argument if `vmap` let it see the call."""
 OPERATORS = object()
 """Stands for all of `torch.ops`. Its entry takes such an op, and gives the rule for it or None."""
-_PLAIN = frozenset(map(type, (torch.add, Tensor.add, Tensor.shape.__get__, torch.norm)))  # type: ignore[attr-defined]
+
+_PLAIN_FUNCTION_TYPES = frozenset(
+    map(type, (torch.add, Tensor.add, vars(Tensor.__base__)["shape"].__get__, torch.norm))
+)
+"""The types of the functions that are certainly not from `torch.ops`."""
+_RELAYING_MODULES = ("torch._tensor", "torch.overrides", "diffparams._ops")
+_NUMPY_KEYWORDS = {"axis": "dim", "keepdims": "keepdim", "x": "input"}
+"""Keywords that torch's native functions also accept."""
+
 _innermost: contextvars.ContextVar[Rewrites | None] = contextvars.ContextVar(
     "diffparams.mode", default=None
 )
-_RELAYS = ("torch._tensor", "torch.overrides", "diffparams._ops")
-_NUMPY_NAMES = {"axis": "dim", "keepdims": "keepdim", "x": "input"}
-"""Keywords that torch's native functions also accept."""
 
 
-class HigherOrder(BaseException):
-    """The code takes a gradient of its own, of ops that were chosen for one derivative only.
+def rewrites(*functions: object) -> Callable[[SomeRewrite], SomeRewrite]:
+    """Register the decorated rule for the given torch functions."""
 
-    It must run again with more `passes` for the mode that is this signal's argument; its own
-    `except Exception` must not stop that.
-    """
-
-
-class NeedsLevel(RuntimeError):
-    """The code takes a gradient under `vmap`, where only a level of `torch.func.grad` records."""
-
-
-class Uncopied(RuntimeError):
-    """The code differentiates by a tensor from outside the transform, such as its batch."""
-
-
-def rewrites(*functions: Any) -> Callable[[R], R]:
-    """Register a rule for the given torch functions."""
-
-    def register(rule: R) -> R:
+    def register(rule: SomeRewrite) -> SomeRewrite:
         _RULES.update(dict.fromkeys(functions, rule))
         return rule
 
     return register
 
 
-def rule_for(function: Any) -> Rewrite | None:
-    """The rule that is registered for a torch function."""
+def rule_for(function: object) -> Rewrite | None:
+    """Return the rule that is registered for a torch function, if there is one."""
     return _RULES.get(function)
 
 
 def innermost() -> Rewrites | None:
-    """The mode of the running code, for the calls that do not pass through it."""
+    """Return the mode of the running code, for the calls that do not pass through it."""
     return _innermost.get()
 
 
 def caller() -> tuple[str, str]:
-    """The package and the name of the function that called the intercepted op."""
+    """Return the package and the name of the function that called the intercepted op."""
     for frame, _line in traceback.walk_stack(sys._getframe(1)):
-        module, name = frame.f_globals.get("__name__", ""), frame.f_code.co_name
-        if name != "__torch_function__" and not module.startswith(_RELAYS):
-            return module.partition(".")[0], name
+        module = frame.f_globals.get("__name__", "")
+        function = frame.f_code.co_name
+        if function != "__torch_function__" and not module.startswith(_RELAYING_MODULES):
+            return module.partition(".")[0], function
     return "", ""
 
 
-class Rewrites(TorchFunctionMode):
-    """Replaces an op only where the transforms and the order of derivatives need it.
+def is_called_by_us() -> bool:
+    """Return whether the intercepted op comes from this library, and not from the user's code."""
+    package, _ = caller()
+    return package == "diffparams"
 
-    It also keeps the code inside from writing to the model's parameters, which are the user's.
+
+class Rewrites(TorchFunctionMode):
+    """Replaces an op only where the transforms and the order of derivatives require it.
+
+    It also keeps the code inside from writing to the model's parameters, and notes what that code
+    turns out to need. Enter it with `applied()`.
 
     Args:
         passes: How many backward passes of plain autograd may follow, one through another.
-        names: The names of `parameters`.
-        parameters: The tensors to protect.
-        trainable: How many of them, from the first, are trainable.
-        batch_new: Under `vmap`, give each client its own of the tensors that the code creates.
+        protection: The guard of the model's parameters, if the code is a loss or a Model's call.
+        needs: What has been prepared for the code.
+
+    Attributes:
+        wanted: `needs`, and whatever else the code has turned out to need. If it is more, the
+            results are not valid, and the code must start again.
+        op_count: How many ops the code has called.
+        used_params: Whether any op has been given a trainable parameter.
+        traced: Whether the code runs on the stand-ins of a trace.
+        start: The number of the first autograd node that the code makes.
+        data_sources: By their memory, the tensors in the graph whose `.data` was taken.
+        memo: What one rule leaves for another, by the id of a tensor that the entry keeps alive.
     """
 
     def __init__(
-        self,
-        passes: int,
-        names: Sequence[str] = (),
-        parameters: Sequence[Tensor] = (),
-        trainable: int = 0,
-        batch_new: bool = False,
+        self, passes: int, protection: Protection | None = None, needs: Needs = NO_NEEDS
     ) -> None:
         self.passes = passes
-        self.batch_new = batch_new
-        self._recording = torch.is_grad_enabled()
-        self._names = names
-        self._parameters = parameters
-        self.trainable = parameters[:trainable]
-        self.has_model = bool(parameters)
-        self.used = not trainable
-        """Whether any op has been given a trainable parameter."""
-        self.traced = scope.tracing()
-        self.refused: tuple[int, bool] | None = None
-        """Of the last write that failed: the error's id, and whether clients share the target."""
+        self.protection = protection or Protection()
+        self.has_model = bool(self.protection.parameters)
+        self.needs = needs
+        self.wanted = needs
+        self.op_count = 0
+        self.used_params = not self.protection.trainable_ids
+        self.traced = call_context.is_tracing()
         self.start = engine.next_node_number()
-        self.hidden: dict[int, Tensor] = {}
-        """By their memory, the tensors in the graph whose `.data` was taken."""
-        self._caught: Exception | None = None
-        self._is_lossy = self.traced or functorch.transforms_active()
-        """Whether an op may fail here that would not in a loop of plain torch."""
+        self.data_sources: dict[int, Tensor] = {}
         self.memo: dict[int, Any] = {}
-        """What one rule leaves for another, by the id of a tensor that the entry keeps alive."""
+        self._started_with_grad = torch.is_grad_enabled()
+        self._started_transformed = functorch.transforms_active()
+        self._first_failure: Exception | None = None
+        self._failed_write: Exception | None = None
+        self._failed_write_was_shared = False
+        while needs.second_order and not self.exact:
+            self.passes += 1
 
     @property
     def orders(self) -> int:
@@ -139,6 +138,7 @@ class Rewrites(TorchFunctionMode):
 
     @property
     def batched(self) -> bool:
+        """Whether the running op is under `vmap`."""
         return functorch.transforms().vmap > 0
 
     @property
@@ -146,95 +146,166 @@ class Rewrites(TorchFunctionMode):
         """Whether this is what a training loop does, so that any fused kernel is safe."""
         return not (self.traced or functorch.transforms_active() or self.exact)
 
-    @contextmanager
-    def applied(self) -> Any:
-        """Enter the mode."""
-        through = internals.tracing_through_compiled_functions if self.traced else nullcontext
+    def want(self, **needs: bool) -> None:
+        """Note that the code needs more than has been prepared, by the fields of `Needs`."""
+        self.wanted = dataclasses.replace(self.wanted, **needs)
+
+    @contextlib.contextmanager
+    def applied(self) -> Iterator[None]:
+        """Apply the rewrites to the code in this block."""
         token = _innermost.set(self)
         try:
-            with through(), self, engine.allowing_checkpoints(), overriding:
+            with self._through_compiled(), self, engine.allowing_checkpoints(), overriding:
                 yield
-            if self._caught is not None:
+            if self._first_failure is not None:
                 # The code went on past it, down a branch that a loop might not have taken.
-                raise self._caught
+                raise self._first_failure
+        except RuntimeError as error:
+            if error is self._failed_write and functorch.transforms_active():
+                self._want_writable_target()
+            raise
         finally:
-            self._caught = None
+            # An error's traceback holds this mode, and the cycle would keep the activations.
+            self._first_failure = None
+            self._failed_write = None
             _innermost.reset(token)
-        if "protection" in vars(self):
-            self.protection.check_lent()
+        self.protection.check_at_end()
+
+    def _through_compiled(self) -> contextlib.AbstractContextManager[object]:
+        if self.traced:
+            return internals.tracing_through_compiled_functions()
+        return contextlib.nullcontext()
+
+    def _want_writable_target(self) -> None:
+        """Ask for the cheapest further kind of copy that may be the target of a failed write."""
+        if self.batched and (self._failed_write_was_shared or self.needs.copied_batch):
+            self.want(per_client_state=True, per_client_new=self.needs.per_client_state)
+        self.want(copied_batch=True)
 
     def __torch_function__(
-        self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
-    ) -> Any:
+        self,
+        func: TorchFunction,
+        types: object,
+        args: Arguments = (),
+        kwargs: Keywords | None = None,
+    ) -> object:
         kwargs = kwargs or {}
-        if not self.used:
-            operands = itertools.chain(args, objects.nested([args, kwargs], set()))
-            self.used = not set(map(id, self.trainable)).isdisjoint(map(id, operands))
-        if engine.checkpointing():
-            # A recomputation would run outside this mode and these transforms.
-            if functorch.transforms_active():
-                with engine.without_checkpointing():
-                    return self.__torch_function__(func, types, args, kwargs)
-            if self.ordinary:
-                return func(*args, **kwargs)
-            engine.cancel_checkpoint()
-        targets = protection.targets(func, args, kwargs) if kwargs or written(func) else ()
-        if targets and self._parameters:
+        self.op_count += 1
+        if not self.used_params:
+            self.used_params = _has_any(args, kwargs, self.protection.trainable_ids)
+
+        targets: Sequence[Tensor] = ()
+        if kwargs or protection.written(func):
+            targets = protection.targets(func, args, kwargs)
+        if targets and self.has_model and func not in protection.SETTERS:
             self.protection.check(func, targets)
+
         try:
-            if kwargs and kwargs.get("generator") is not None and self.has_model and self.batched:
-                raise RuntimeError("it draws from a generator that is not torch's default one.")
-            if self.hidden and any(functorch.storage_id(t) in self.hidden for t in targets):
-                raise RuntimeError("a write through .data needs plain autograd.")
-            if self._parameters and functorch.forward_mode_active() and self._is_constant():
-                return self._without_tangents(func, args, kwargs)
-            return self._call(func, args, kwargs)
+            if engine.has_saved_tensor_hooks():
+                return self._call_under_hooks(func, args, kwargs, targets)
+            return self._call(func, args, kwargs, targets)
         except Exception as error:
-            lossy = self._is_lossy and (self.traced or self.batched)
-            counts = lossy and not isinstance(error, TypeError | AttributeError)
-            if counts and _innermost.get() is self and caller()[0] != "diffparams":
-                self._caught = self._caught or error
-            if targets or isinstance(error, Uncopied):
-                own = all(map(functorch.is_batched, targets))
-                self.refused = id(error), self.batched and not own
+            self._note_failure(error, targets)
             raise
 
-    def _call(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    def _call_under_hooks(
+        self, func: TorchFunction, args: Arguments, kwargs: Keywords, targets: Sequence[Tensor]
+    ) -> object:
+        """Call an op while hooks, such as a checkpoint's, decide what autograd saves."""
+        if functorch.transforms_active():
+            # A recomputation would run outside this mode and these transforms.
+            with engine.without_checkpointing():
+                if self.exact and engine.has_saved_tensor_hooks():
+                    raise RuntimeError("saved-tensor hooks would cut the second derivative.")
+                return self._call(func, args, kwargs, targets)
+        if engine.checkpointing():
+            if not self.ordinary:
+                engine.cancel_checkpoint()
+            elif func not in protection.SETTERS:
+                # The recomputation will run without the rules, and must save the same tensors.
+                return func(*args, **kwargs)
+        return self._call(func, args, kwargs, targets)
+
+    def _call(
+        self, func: TorchFunction, args: Arguments, kwargs: Keywords, targets: Sequence[Tensor]
+    ) -> object:
+        if kwargs and kwargs.get("generator") is not None and self.has_model and self.batched:
+            raise RuntimeError("it draws from a generator that is not torch's default one.")
+        if self.data_sources and any(functorch.storage_id(t) in self.data_sources for t in targets):
+            raise RuntimeError("a write through .data needs plain autograd.")
+        if functorch.forward_mode_active() and self._is_under_its_no_grad():
+            return self._call_without_tangents(func, args, kwargs, targets)
+        return self._call_rule(func, args, kwargs)
+
+    def _call_rule(self, func: TorchFunction, args: Arguments, kwargs: Keywords) -> object:
+        """Call the rule for an op, or the op itself if it has none or the rule declines."""
         cast = CASTS.get(func)
-        # The rule for a sparse product knows its matrix by identity.
-        if (
-            cast
-            and engine.any_autocast()
-            and self.batched
-            and not (args and id(args[0]) in self.memo and args[0].is_sparse)
-        ):
-            args, kwargs = [*map(cast, args)], {name: cast(v) for name, v in kwargs.items()}
+        if cast is not None and self._must_cast(args):
+            args = [cast(value) for value in args]
+            kwargs = {name: cast(value) for name, value in kwargs.items()}
+
         rule = _RULES.get(func)
-        if rule is None and type(func) not in _PLAIN:
+        if rule is None and type(func) not in _PLAIN_FUNCTION_TYPES:
             rule = _RULES[OPERATORS](func)
         if rule is not None:
-            named = kwargs and {_NUMPY_NAMES.get(name, name): v for name, v in kwargs.items()}
-            if (result := rule(self, *args, **named)) is not NotImplemented:
+            keywords = {_NUMPY_KEYWORDS.get(name, name): value for name, value in kwargs.items()}
+            result = rule(self, *args, **keywords)
+            if result is not NotImplemented:
                 return result
         return func(*args, **kwargs)
 
-    def _is_constant(self) -> bool:
-        return self._recording and not torch.is_grad_enabled() and caller()[0] != "diffparams"
+    def _must_cast(self, args: Arguments) -> bool:
+        if not (engine.any_autocast() and self.batched):
+            return False
+        # The rule for a sparse product knows its matrix by identity.
+        return not (args and id(args[0]) in self.memo and args[0].is_sparse)
 
-    def _without_tangents(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        """Forward mode ignores a model's own `no_grad`, and would disagree with `backward`."""
-        if writes(func):
-            return self._call(func, (args[0], *_detached(args[1:], ())), kwargs)
-        return _detached(self._call(func, args, kwargs), args)
+    def _is_under_its_no_grad(self) -> bool:
+        """Return whether the user's code itself has turned grad mode off."""
+        if torch.is_grad_enabled() or not (self.has_model and self._started_with_grad):
+            return False
+        return not is_called_by_us()
 
-    @functools.cached_property
-    def protection(self) -> Protection:
-        return Protection(self._names, self._parameters, len(self.trainable))
+    def _call_without_tangents(
+        self, func: TorchFunction, args: Arguments, kwargs: Keywords, targets: Sequence[Tensor]
+    ) -> object:
+        """Make forward mode respect `no_grad`, or it would disagree with `backward`."""
+        if not (args and targets and args[0] is targets[0]):
+            return _detached(self._call_rule(func, args, kwargs), keep=args)
+        if protection.writes_metadata(func):
+            return self._call_rule(func, args, kwargs)
+        # Backward mode does not see such a write at all, so the target keeps its tangent.
+        target, *others = [_detached(value) for value in args]
+        result = self._call_rule(func, [target, *others], kwargs)
+        return args[0] if result is target else result
+
+    def _note_failure(self, error: Exception, targets: Sequence[Tensor]) -> None:
+        """Remember an op's error, for when the block ends."""
+        if targets:
+            self._failed_write = error
+            self._failed_write_was_shared = not all(map(functorch.is_batched, targets))
+
+        may_work_in_a_loop = self.traced or (self._started_transformed and self.batched)
+        if not may_work_in_a_loop or isinstance(error, TypeError | AttributeError):
+            return
+        if self._first_failure is None and _innermost.get() is self and not is_called_by_us():
+            self._first_failure = error
 
 
-def _detached(value: Any, keep: Sequence[Any]) -> Any:
+def _has_any(args: Arguments, kwargs: Keywords, ids: frozenset[int]) -> bool:
+    """Return whether an op's arguments, or the containers among them, hold one of these objects."""
+    if not ids.isdisjoint(map(id, args)):
+        return True
+    return not ids.isdisjoint(map(id, objects.nested([args, kwargs], set())))
+
+
+def _detached(value: object, keep: Arguments = ()) -> object:
+    """Detach a tensor, or the tensors in a list or tuple, apart from those in `keep`."""
     if isinstance(value, Tensor):
-        return value if any(value is kept for kept in keep) else value.detach()
-    if type(value) in (list, tuple) or type(value).__module__ == "torch.return_types":
+        if any(value is kept for kept in keep):
+            return value
+        return value.detach()
+    is_sequence = type(value) in (list, tuple) or type(value).__module__ == "torch.return_types"
+    if is_sequence and isinstance(value, list | tuple):
         return type(value)([_detached(item, keep) for item in value])
     return value

@@ -1,93 +1,163 @@
-"""Keep the user's code from writing to the model's parameters, which are the user's own."""
+"""Keep the user's code from writing to the model's parameters, which share the module's memory."""
 
 from __future__ import annotations
 
 import functools
 from collections.abc import Sequence
-from typing import Any, NoReturn
+from typing import NamedTuple, NoReturn
 
 import numpy as np
 from torch import Tensor
 
+from diffparams._ops.watch import Arguments, Keywords, TorchFunction
 from diffparams._torch import faking, functorch
+
+SET_GRAD = vars(Tensor.__base__)["grad"].__set__
+SET_DATA = vars(Tensor.__base__)["data"].__set__
+SET_REQUIRES_GRAD = vars(Tensor.__base__)["requires_grad"].__set__
+SETTERS = frozenset({SET_DATA, SET_REQUIRES_GRAD, Tensor.requires_grad_})
+"""On a parameter these are often harmless, as in `net.to(device)`, so their rules decide."""
 
 _OPERATORS = "add sub mul truediv floordiv pow mod and or xor lshift rshift matmul"
 _WRITING_OPERATORS = {"__set__", "__setitem__", *(f"__i{op}__" for op in _OPERATORS.split())}
-_METADATA = {"__set__", "requires_grad_", "detach_", "t_", "transpose_", "squeeze_", "unsqueeze_"}
-_FIRST = ("input", "self", "tensor", "x")
-SET_GRAD = Tensor.grad.__set__  # type: ignore[union-attr]
+_METADATA_WRITES = {
+    "__set__",
+    "requires_grad_",
+    "detach_",
+    "t_",
+    "transpose_",
+    "squeeze_",
+    "unsqueeze_",
+}
+_FIRST_ARGUMENT = tuple((0, keyword) for keyword in ("input", "self", "tensor", "x"))
+"""The position and the possible keywords of the argument that an in-place op changes."""
 
 
 @functools.lru_cache(maxsize=4096)
-def writes(function: Any) -> bool:
-    """Whether a torch function changes its first argument."""
-    return any(place == 0 for place, _ in written(function))
-
-
-@functools.lru_cache(maxsize=4096)
-def written(function: Any) -> tuple[tuple[int, str], ...]:
-    """The position and the keyword of each argument that a torch function may change."""
+def written(function: TorchFunction) -> tuple[tuple[int, str], ...]:
+    """Return the position and the keyword of each argument that a torch function may change."""
     if faking.is_op(function):
         return faking.written_arguments(function)
     name = getattr(function, "__name__", "")
-    in_place = name in _WRITING_OPERATORS or (name.endswith("_") and not name.endswith("__"))
-    return tuple((0, keyword) for keyword in _FIRST) if in_place else ()
+    if name in _WRITING_OPERATORS or (name.endswith("_") and not name.endswith("__")):
+        return _FIRST_ARGUMENT
+    return ()
 
 
-def targets(function: Any, args: Any, kwargs: dict[str, Any]) -> Sequence[Tensor]:
-    """The tensors that a call changes."""
+@functools.lru_cache(maxsize=4096)
+def writes(function: TorchFunction) -> bool:
+    """Return whether a torch function changes its first argument."""
+    return any(position == 0 for position, _ in written(function))
+
+
+def writes_metadata(function: TorchFunction) -> bool:
+    """Return whether an in-place function changes a tensor's shape or flags, and no values."""
+    return function.__name__.partition(".")[0] in _METADATA_WRITES
+
+
+def targets(function: TorchFunction, args: Arguments, kwargs: Keywords) -> Sequence[Tensor]:
+    """Return the tensors that a call of a torch function changes."""
     places = written(function)
     if kwargs:
         if kwargs.get("inplace"):
-            places = written(Tensor.add_)
+            places = _FIRST_ARGUMENT
         if kwargs.get("out") is not None:
             places = (*places, (len(args), "out"))
     if not places:
         return ()
-    given = (args[at] if at < len(args) else kwargs.get(name) for at, name in places)
-    found = (t for value in given for t in (value if isinstance(value, list | tuple) else [value]))
-    return list({id(t): t for t in found if isinstance(t, Tensor)}.values())
+
+    values: list[object] = []
+    for position, keyword in places:
+        value = args[position] if position < len(args) else kwargs.get(keyword)
+        if isinstance(value, list | tuple):
+            values.extend(value)
+        else:
+            values.append(value)
+    distinct = {id(value): value for value in values if isinstance(value, Tensor)}
+    return list(distinct.values())
 
 
 def refuse_write(what: str, name: str) -> NoReturn:
+    """Raise the error for `what`, an op or a description of one, writing to a parameter."""
     raise RuntimeError(
         f"{what} would change the parameter {name!r} in place, and with it your module. "
         "Use the out-of-place op, or a torch.nn.utils.parametrize."
     )
 
 
+class _LentArray(NamedTuple):
+    """A copy of a parameter's memory that the code got from `numpy()`."""
+
+    name: str
+    array: np.ndarray
+    contents: bytes
+
+
 class Protection:
-    """Of `parameters`, of which the first so many are `trainable`, and of all their views."""
+    """Guards some parameters, and all views of them, during one call.
 
-    def __init__(self, names: Sequence[str], parameters: Sequence[Tensor], trainable: int) -> None:
-        self._parameters, self._trainable = parameters, parameters[:trainable]
-        self._names = dict(zip(map(functorch.storage_id, parameters), names, strict=False))
-        self._lent: list[tuple[str, np.ndarray, bytes]] = []
+    Args:
+        names: The names of the parameters. Further names may follow.
+        parameters: The parameters, the trainable ones first.
+        trainable_count: How many of them are trainable.
 
-    def name_of(self, tensor: Any) -> str | None:
-        """The parameter whose memory the tensor has, if any."""
-        return self._names.get(functorch.storage_id(tensor)) if isinstance(tensor, Tensor) else None
+    Attributes:
+        frozen_by_code: By id, the trainable parameters on which the code has called
+            `requires_grad_(False)`, and has not undone that yet.
+    """
 
-    def check(self, function: Any, tensors: Sequence[Any]) -> None:
-        """Refuse to let `function` change these."""
+    def __init__(
+        self, names: Sequence[str] = (), parameters: Sequence[Tensor] = (), trainable_count: int = 0
+    ) -> None:
+        self.parameters = parameters
+        self.trainable_ids = frozenset(map(id, parameters[:trainable_count]))
+        self.frozen_by_code: dict[int, Tensor] = {}
+        self._names = names
+        self._lent: list[_LentArray] = []
+
+    @functools.cached_property
+    def _names_by_storage(self) -> dict[int, str]:
+        return dict(zip(map(functorch.storage_id, self.parameters), self._names, strict=False))
+
+    def name_of(self, tensor: object) -> str | None:
+        """Return the name of the parameter whose memory `tensor` has, if there is one."""
+        if not isinstance(tensor, Tensor):
+            return None
+        return self._names_by_storage.get(functorch.storage_id(tensor))
+
+    def is_parameter(self, tensor: object) -> bool:
+        """Return whether `tensor` is one of the parameters itself, and not just a view of one."""
+        return any(tensor is parameter for parameter in self.parameters)
+
+    def check(self, function: TorchFunction, tensors: Sequence[object]) -> None:
+        """Raise if `function`, which writes to `tensors`, would change a parameter."""
         for tensor in tensors:
-            if (name := self.name_of(tensor)) is None:
+            name = self.name_of(tensor)
+            if name is None:
                 continue
-            if function == SET_GRAD and any(tensor is p for p in self._trainable):
+            if function == SET_GRAD and id(tensor) in self.trainable_ids:
                 continue
-            # A view's shape and flags are its own; only its values are the parameter's.
-            what = function.__name__.partition(".")[0]
-            if what not in _METADATA or any(tensor is p for p in self._parameters):
-                refuse_write(what, name)
+            # A view shares only its values with the parameter, and not its shape or flags.
+            if self.is_parameter(tensor) or not writes_metadata(function):
+                refuse_write(function.__name__.partition(".")[0], name)
 
     def lend(self, tensor: Tensor, array: np.ndarray) -> np.ndarray:
-        """What the code gets in place of an array on the memory of `tensor`."""
-        if (name := self.name_of(tensor)) is None:
+        """Return what the code gets in place of `array`, which has the memory of `tensor`."""
+        name = self.name_of(tensor)
+        if name is None:
             return array
-        self._lent.append((name, array := array.copy(), array.tobytes()))
-        return array
+        copy = array.copy()
+        self._lent.append(_LentArray(name=name, array=copy, contents=copy.tobytes()))
+        return copy
 
-    def check_lent(self) -> None:
-        for name, array, before in self._lent:
-            if array.tobytes() != before:
-                refuse_write("A write through NumPy", name)
+    def check_at_end(self) -> None:
+        """Raise if the code has left behind a change that could not be refused when it was made."""
+        for lent in self._lent:
+            if lent.array.tobytes() != lent.contents:
+                refuse_write("A write through NumPy", lent.name)
+        for parameter in self.frozen_by_code.values():
+            raise RuntimeError(
+                f"The code leaves the parameter {self.name_of(parameter)!r} frozen, but it runs on "
+                "a copy of your module. Call requires_grad_(True) before it returns, or freeze the "
+                "parameter before the call."
+            )

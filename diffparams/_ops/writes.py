@@ -1,22 +1,27 @@
-"""Writes in place that `vmap` refuses: into a tensor that the clients share, or through a mask."""
+"""Rules for writes in place: into a tensor that the clients share, through a mask, by NumPy."""
 
 from __future__ import annotations
 
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from diffparams._ops.mode import Rewrites, rewrites
+from diffparams._ops.watch import TorchFunction
 from diffparams._torch import functorch
 
 
-def _register_factory(op: Any) -> None:
-    @rewrites(op)
-    def rule(mode: Rewrites, *args: Any, **kwargs: Any) -> Any:
-        if not mode.batch_new or kwargs.get("out") is not None or kwargs.get("requires_grad"):
+def _register_factory(factory: TorchFunction) -> None:
+    @rewrites(factory)
+    def one_per_client(mode: Rewrites, *args: object, **kwargs: object) -> object:
+        """Give each client its own new tensor, if the code writes a client's values to one."""
+        if not (mode.needs.per_client_new and mode.batched):
             return NotImplemented
-        new = op(*args, **kwargs)
+        if kwargs.get("out") is not None or kwargs.get("requires_grad"):
+            return NotImplemented
+        new = factory(*args, **kwargs)
         return new + functorch.batched_scalar(new.device).to(new.dtype)
 
 
@@ -24,47 +29,48 @@ for _name in ("empty", "zeros", "ones", "full"):
     _register_factory(getattr(torch, _name))
     _register_factory(getattr(torch, f"{_name}_like"))
     _register_factory(getattr(Tensor, f"new_{_name}"))
-for _op in (torch.tensor, torch.eye, Tensor.clone, torch.clone):
-    _register_factory(_op)
+for _factory in (torch.tensor, torch.eye, Tensor.clone, torch.clone):
+    _register_factory(_factory)
 
 
 @rewrites(Tensor.add_, Tensor.sub_, Tensor.mul_, Tensor.__iadd__, Tensor.__isub__, Tensor.__imul__)
-def _running_total(mode: Rewrites, total: Tensor, *others: Any, **_: Any) -> Any:
-    """For a scalar `total`, `vmap` lets the kernel fail, and a trace would keep that op."""
-    shared = mode.batched and not total.ndim and not functorch.is_batched(total)
-    if shared and any(
-        isinstance(other, Tensor) and functorch.is_batched(other) for other in others
-    ):
+def _running_total(mode: Rewrites, total: Tensor, *others: object, **_: object) -> object:
+    """Fail early for a shared scalar, since a trace would keep the op whose kernel fails."""
+    if not mode.batched or total.ndim > 0 or functorch.is_batched(total):
+        return NotImplemented
+    if any(isinstance(other, Tensor) and functorch.is_batched(other) for other in others):
         raise RuntimeError("the clients write to one shared tensor.")
     return NotImplemented
 
 
 @rewrites(Tensor.__setitem__)
-def _masked_write(mode: Rewrites, tensor: Tensor, mask: Any, value: Any) -> Any:
-    """`x[mask] = number` keeps its shape, but torch looks for the mask's nonzero entries first."""
-    is_mask = isinstance(mask, Tensor) and mask.dtype == torch.bool
-    if not (is_mask and mode.batched and isinstance(value, int | float)):
+def _masked_write(mode: Rewrites, tensor: Tensor, mask: object, value: object) -> object:
+    """Use `masked_fill_` for `x[mask] = number`, for which torch would call `nonzero`."""
+    if not (isinstance(mask, Tensor) and mask.dtype == torch.bool):
+        return NotImplemented
+    if not (mode.batched and isinstance(value, int | float)):
         return NotImplemented
     if mask.shape != tensor.shape[: mask.ndim] or mask.device != tensor.device:
         return NotImplemented
-    tensor.masked_fill_(mask[(..., *[None] * (tensor.ndim - mask.ndim))], value)
+    trailing_axes = (None,) * (tensor.ndim - mask.ndim)
+    tensor.masked_fill_(mask[..., *trailing_axes], value)
     return None
 
 
 @rewrites(Tensor.numpy)
-def _array(mode: Rewrites, tensor: Tensor, **options: Any) -> Any:
-    """No mode sees a write to an array."""
+def _numpy(mode: Rewrites, tensor: Tensor, **options: bool) -> np.ndarray:
+    """Hand out a copy of a parameter's memory, since no mode sees a write to an array."""
     return mode.protection.lend(tensor, tensor.numpy(**options))
 
 
 @rewrites(Tensor.__array__)
-def _as_array(mode: Rewrites, tensor: Tensor, *args: Any, **options: Any) -> Any:
+def _as_array(mode: Rewrites, tensor: Tensor, *args: Any, **options: Any) -> np.ndarray:
     return mode.protection.lend(tensor, tensor.__array__(*args, **options))
 
 
 @rewrites(torch.select_scatter, Tensor.select_scatter)
-def _select_scatter(mode: Rewrites, input: Tensor, src: Tensor, dim: int, index: int) -> Any:
-    """Its batching rule silently gives a wrong second derivative."""
+def _select_scatter(mode: Rewrites, input: Tensor, src: Tensor, dim: int, index: int) -> object:
+    """Use `slice_scatter`, since this op's batching rule gives a wrong second derivative."""
     if not mode.batched or not -input.shape[dim] <= index < input.shape[dim]:
         return NotImplemented
     start = index % input.shape[dim]

@@ -86,39 +86,65 @@ def is_freed(node: Any) -> bool:
     return False
 
 
+def has_saved_tensor_hooks() -> bool:
+    """Return whether hooks, such as a checkpoint's, get the tensors that ops save."""
+    return torch._C._autograd._top_saved_tensors_default_hooks(True) is not None
+
+
 def checkpointing() -> bool:
-    """Whether `torch.utils.checkpoint` is discarding the tensors that ops save."""
+    """Return whether `torch.utils.checkpoint` is discarding the tensors that ops save."""
     hooks = torch._C._autograd._top_saved_tensors_default_hooks(True)
     return hooks is not None and getattr(hooks[0], "__module__", "") == "torch.utils.checkpoint"
 
 
+def without_checkpointing() -> contextlib.AbstractContextManager[None]:
+    """Let ops save their tensors in spite of the enclosing blocks of `torch.utils.checkpoint`."""
+    if has_saved_tensor_hooks():
+        return _checkpoint_hooks_lifted()
+    return contextlib.nullcontext()
+
+
 @contextlib.contextmanager
-def without_checkpointing() -> Iterator[None]:
-    """Let ops save their tensors in spite of the innermost `torch.utils.checkpoint`."""
-    hooks = torch._C._autograd._top_saved_tensors_default_hooks(True)
-    torch._C._autograd._pop_saved_tensors_default_hooks()
+def _checkpoint_hooks_lifted() -> Iterator[None]:
+    lifted = []
+    while has_saved_tensor_hooks():
+        pack, unpack = torch._C._autograd._top_saved_tensors_default_hooks(True)
+        if not (checkpointing() or unpack is _unpack_as_saved):
+            break
+        lifted.append((pack, unpack))
+        torch._C._autograd._pop_saved_tensors_default_hooks()
     try:
         yield
     finally:
-        torch._C._autograd._push_saved_tensors_default_hooks(*hooks)
+        for pack, unpack in reversed(lifted):
+            torch._C._autograd._push_saved_tensors_default_hooks(pack, unpack)
 
 
 def cancel_checkpoint() -> None:
     """Make the rest of the innermost checkpointed block save its tensors. Not under transforms."""
     torch._C._autograd._pop_saved_tensors_default_hooks()
-    torch._C._autograd._push_saved_tensors_default_hooks(Tensor.detach, lambda tensor: tensor)
+    torch._C._autograd._push_saved_tensors_default_hooks(Tensor.detach, _unpack_as_saved)
+
+
+def _unpack_as_saved(tensor: Tensor) -> Tensor:
+    return tensor
+
+
+def allowing_checkpoints() -> contextlib.AbstractContextManager[None]:
+    """Lift, for this thread, the ban of `torch.func.grad` on saved-tensor hooks."""
+    ban = torch._C._autograd._saved_tensors_hooks_get_disabled_error_message()
+    if ban is None:
+        return contextlib.nullcontext()
+    return _ban_lifted(ban)
 
 
 @contextlib.contextmanager
-def allowing_checkpoints() -> Iterator[None]:
-    """Lift, for this thread, the ban of `torch.func.grad` on saved-tensor hooks."""
-    ban = torch._C._autograd._saved_tensors_hooks_get_disabled_error_message()
+def _ban_lifted(ban: str) -> Iterator[None]:
     torch._C._autograd._saved_tensors_hooks_enable()
     try:
         yield
     finally:
-        if ban is not None:
-            torch._C._autograd._saved_tensors_hooks_disable(ban)
+        torch._C._autograd._saved_tensors_hooks_disable(ban)
 
 
 def any_autocast() -> bool:

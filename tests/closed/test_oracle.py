@@ -31,7 +31,7 @@ def decayed(net, x):
 
 UNCHECKED = first_use, "begin", lambda *_, **__: None
 SWITCHED_OFF = {
-    "attributes": (decayed, marked, (binding, "dress", lambda *_, **__: None)),
+    "attributes": (decayed, marked, (binding, "_pose_as", lambda *_, **__: None)),
     "filled .grad": (
         AGAIN["between"],
         small,

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 from diffparams._model import binding, trees
 from diffparams._model.inspection.aliases import Aliases
+from diffparams._model.module_copy import Call
 from diffparams._model.module_spec import ModuleSpec
 from diffparams._ops.backward import Pass
 from diffparams._torch import engine, functorch, internals
@@ -119,8 +120,9 @@ def run(
     try:
         with _plain_autograd(), Pass(params, lambda: trees.split(inputs)[0]) as step:
             if not own:
-                binding.dress(module_spec, params, ours=True)
-            value, buffers, _ = binding.run(module_spec, tensors, lambda _: (watched, ()), 1)
+                binding.as_parameters(module_spec, params)
+            outcome = binding.run(module_spec, tensors, lambda _: Call(watched), passes=1)
+            value, buffers = outcome.output, outcome.buffers
             with engine.without_autocast():
                 grads = step.gradients(value, params, retain_graph=True) if backward else ()
     finally:

@@ -15,7 +15,7 @@ from torch.overrides import TorchFunctionMode
 
 from diffparams._model import trees
 from diffparams._model.gradient import Loss
-from diffparams._ops.mode import writes
+from diffparams._ops.protection import writes
 
 _NARROW = (torch.float16, torch.bfloat16, torch.float32)
 _WIDER = dict.fromkeys(_NARROW, torch.float64) | {torch.complex64: torch.complex128}
