@@ -1,95 +1,126 @@
-"""Say how two pytrees differ in anything but their tensors' values."""
+"""Say how two pytrees differ in anything but the values of their tensors."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from diffparams._model.fingerprint import Fingerprint
 from diffparams._model.module_spec import ModuleSpec, Part
-from diffparams._model.trees import Constant, Opened, TreeSpec
+from diffparams._model.trees import Constant, Leaf, Opened, TreeSpec
 from diffparams._utils import pytrees
 
 
-def tree_spec_difference(first: TreeSpec, second: TreeSpec, root: str) -> str | None:
-    """How the tree `root` changed from `first` to `second`, or None if it did not."""
-    if first.spec != second.spec:
-        return f"{root} has the structure {_shown(second.spec)} instead of {_shown(first.spec)}"
-    for index, (a, b) in enumerate(zip(first.leaves, second.leaves, strict=True)):
-        if a is not b and (how := _leaf_difference(a, b)):
-            return f"{root}{pytrees.leaf_paths(first.spec)[index]} {how}"
+def tree_spec_difference(old: TreeSpec, new: TreeSpec, root: str) -> str | None:
+    """Describe how the tree called `root` has changed, or return None if it has not."""
+    if old.spec != new.spec:
+        return f"{root} has the structure {_structure(new)} instead of {_structure(old)}"
+    for index, (old_leaf, new_leaf) in enumerate(zip(old.leaves, new.leaves, strict=True)):
+        if old_leaf is new_leaf:
+            continue
+        difference = _leaf_difference(old_leaf, new_leaf)
+        if difference is not None:
+            path = pytrees.leaf_paths(old.spec)[index]
+            return f"{root}{path} {difference}"
     return None
 
 
 def tensor_difference(
-    first: Sequence[Tensor], second: Sequence[Tensor], tree_spec: TreeSpec, root: str
+    old: Sequence[Tensor], new: Sequence[Tensor], tree_spec: TreeSpec, root: str
 ) -> str | None:
-    """The first change of shape, dtype or device between the tensors of two like trees."""
-    for index, (a, b) in enumerate(zip(first, second, strict=True)):
-        if a.shape != b.shape or a.dtype != b.dtype or a.device != b.device:
-            name = next(n for n in ("shape", "dtype", "device") if getattr(a, n) != getattr(b, n))
-            old, new = (tuple(t.shape) if name == "shape" else getattr(t, name) for t in (a, b))
-            return f"{tree_spec.paths(root)[index]} has {name} {new} instead of {old}"
+    """Describe the first change of shape, dtype or device among the tensors of the tree `root`."""
+    for index, (before, after) in enumerate(zip(old, new, strict=True)):
+        if before.shape != after.shape:
+            difference = f"shape {tuple(after.shape)} instead of {tuple(before.shape)}"
+        elif before.dtype != after.dtype:
+            difference = f"dtype {after.dtype} instead of {before.dtype}"
+        elif before.device != after.device:
+            difference = f"device {after.device} instead of {before.device}"
+        else:
+            continue
+        return f"{tree_spec.paths(root)[index]} has {difference}"
     return None
 
 
-def _shown(spec: pytrees.PyTreeSpec) -> str:
-    return repr(spec).removeprefix("PyTreeSpec(").removesuffix(")").partition(", namespace=")[0]
+def _structure(tree_spec: TreeSpec) -> str:
+    """Show the containers of a tree, with a star for each leaf."""
+    text = repr(tree_spec.spec).removeprefix("PyTreeSpec(").removesuffix(")")
+    structure, _, _ = text.partition(", namespace=")
+    return structure
 
 
-def _leaf_difference(a: Opened | Constant | None, b: Opened | Constant | None) -> str | None:
-    if isinstance(a, Opened) and isinstance(b, Opened):
-        return _module_spec_difference(a.module_spec, b.module_spec)
-    if isinstance(a, Constant) and isinstance(b, Constant):
-        if a.value is b.value:
-            return None
-        prints = Fingerprint(), Fingerprint()
-        prints[0].add(a.value)
-        prints[1].add(b.value)
-        if _same(*prints):
-            return None
-    return f"is {_kind(b)} instead of {_kind(a)}"
-
-
-def _kind(leaf: Opened | Constant | None) -> str:
-    if isinstance(leaf, Constant):
-        return (
-            "a Python value"
-            if leaf.value is ...
-            else f"the {type(leaf.value).__name__} {leaf.value!r:.40}"
-        )
-    return "a tensor" if leaf is None else "a model"
-
-
-def _same(a: Fingerprint, b: Fingerprint) -> bool:
-    pairs = zip(a.tensors, b.tensors, strict=True)
-    return a.facts == b.facts and all(x is y or torch.equal(x, y) for x, y in pairs)
-
-
-def _module_spec_difference(a: ModuleSpec, b: ModuleSpec) -> str | None:
-    if a is b or (a.is_plain and a == b):
+def _leaf_difference(old: Leaf, new: Leaf) -> str | None:
+    if isinstance(old, Opened) and isinstance(new, Opened):
+        return _module_difference(old.module_spec, new.module_spec)
+    if isinstance(old, Constant) and isinstance(new, Constant) and _is_same_constant(old, new):
         return None
-    if [(p.path, p.cls.__name__) for p in a.parts] != [(p.path, p.cls.__name__) for p in b.parts]:
-        return f"is a {b.class_name} with other submodules than the first {a.class_name}"
-    for x, y in zip(a.parts, b.parts, strict=True):
-        if x.cls is not y.cls:
-            return f"has another class called {x.cls.__name__}; was it defined twice?"
-        for name in x.atoms | x.others | y.atoms | y.others:
-            if not _same(_attribute(a, x, name), _attribute(b, y, name)):
-                return f"differs in the attribute {f'{x.path}.{name}'.lstrip('.')!r}"
-    if a.names != b.names or a.params != b.params:
-        return f"has the trainable parameters {b.param_names} instead of {a.param_names}"
-    for name, old, new in zip(a.names[: a.buffers.stop], a.shapes, b.shapes, strict=False):
-        if old != new:
-            return f"has {name!r} with shape {tuple(new)} instead of {tuple(old)}"
-    return None if a == b else "ties its parameters differently"
+    return f"is {_describe(new)} instead of {_describe(old)}"
 
 
-def _attribute(module_spec: ModuleSpec, part: Part, name: str) -> Fingerprint:
-    values: dict[str, Any] = part.atoms | part.others
+def _is_same_constant(old: Constant, new: Constant) -> bool:
+    return old.value is new.value or _are_equal(_of_value(old.value), _of_value(new.value))
+
+
+def _describe(leaf: Leaf) -> str:
+    if leaf is None:
+        return "a tensor"
+    if isinstance(leaf, Opened):
+        return "a model"
+    if leaf.value is ...:
+        return "a Python value"
+    return f"the {type(leaf.value).__name__} {leaf.value!r:.40}"
+
+
+def _module_difference(old: ModuleSpec, new: ModuleSpec) -> str | None:
+    if old is new or (old.is_plain and old == new):
+        return None
+    if _submodules(old) != _submodules(new):
+        return f"is a {new.class_name} with other submodules than the first {old.class_name}"
+
+    for old_part, new_part in zip(old.parts, new.parts, strict=True):
+        if old_part.cls is not new_part.cls:
+            return f"has another class called {old_part.cls.__name__}; was it defined twice?"
+        for name in old_part.atoms | old_part.others | new_part.atoms | new_part.others:
+            before = _of_attribute(old, old_part, name)
+            after = _of_attribute(new, new_part, name)
+            if not _are_equal(before, after):
+                path = f"{old_part.path}.{name}".lstrip(".")
+                return f"differs in the attribute {path!r}"
+
+    if old.names != new.names or old.params != new.params:
+        return f"has the trainable parameters {new.param_names} instead of {old.param_names}"
+    for index in range(old.buffers.stop):
+        old_shape = tuple(old.shapes[index])
+        new_shape = tuple(new.shapes[index])
+        if old_shape != new_shape:
+            return f"has {old.names[index]!r} with shape {new_shape} instead of {old_shape}"
+    if old != new:
+        return "ties its parameters differently"
+    return None
+
+
+def _submodules(spec: ModuleSpec) -> list[tuple[str, str]]:
+    return [(part.path, part.cls.__name__) for part in spec.parts]
+
+
+def _of_value(value: object) -> Fingerprint:
     fingerprint = Fingerprint()
-    fingerprint.add_attributes(module_spec, {name: values[name]} if name in values else {})
+    fingerprint.add(value)
     return fingerprint
+
+
+def _of_attribute(spec: ModuleSpec, part: Part, name: str) -> Fingerprint:
+    """Return the fingerprint of one attribute of a module, which the module may lack."""
+    attributes = part.atoms | part.others
+    fingerprint = Fingerprint()
+    fingerprint.add_attributes(spec, {name: attributes[name]} if name in attributes else {})
+    return fingerprint
+
+
+def _are_equal(first: Fingerprint, second: Fingerprint) -> bool:
+    if first.facts != second.facts:
+        return False
+    pairs = zip(first.tensors, second.tensors, strict=True)
+    return all(one is other or torch.equal(one, other) for one, other in pairs)

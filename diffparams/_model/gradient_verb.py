@@ -3,19 +3,18 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from typing import Any
 
 from torch import Tensor, nn
 
-from diffparams._model import model as models
+from diffparams._model.accumulate import mark_unused
 from diffparams._model.batches import checks
 from diffparams._model.gradient import Loss, differentiate, unaliased
-from diffparams._model.model import Model, functional
+from diffparams._model.model import Model, check_single, functional, spec_of, with_tensors
 from diffparams._model.taps import probe
 from diffparams._model.taps.names import check_names
 from diffparams._model.taps.probe import Records
 from diffparams._model.verb import verb
-from diffparams._utils.pytrees import record
+from diffparams._utils.pytrees import PyTree, record
 
 
 @record
@@ -25,6 +24,7 @@ class Gradient:
     Attributes:
         loss: The scalar loss.
         grads: A dict keyed like `model.params`, with zeros where the loss ignores a parameter.
+            `accumulate` skips those.
         model: The model with the buffers that the forward pass left behind.
         aux: The loss's second output with `has_aux=True`, else None.
         taps: For each name in `taps`, the records of its calls.
@@ -33,7 +33,7 @@ class Gradient:
     loss: Tensor
     grads: dict[str, Tensor]
     model: Model
-    aux: Any
+    aux: PyTree
     taps: Records
 
 
@@ -41,9 +41,9 @@ class Gradient:
 def gradient(
     loss: Loss,
     model: Model | nn.Module,
-    batch: Any,
+    batch: PyTree,
     *,
-    args: tuple[Any, ...] = (),
+    args: tuple[PyTree, ...] = (),
     has_aux: bool = False,
     taps: Iterable[str] = (),
 ) -> Gradient:
@@ -54,7 +54,7 @@ def gradient(
     Args:
         loss: Returns a scalar, or `(scalar, aux)` with `has_aux=True`.
         model: One Model or module.
-        batch: Any pytree.
+        batch: PyTree pytree.
         args: Further inputs of the loss: constant for this gradient, differentiable from outside.
         has_aux: Whether the loss also returns a pytree to pass on.
         taps: Names, as for `Taps`, whose inputs, values and gradients to return too.
@@ -68,12 +68,22 @@ def gradient(
         >>> dp.gradient(loss, nn.Linear(2, 1), torch.tensor([3.0, 4.0])).grads
         {'weight': tensor([[3., 4.]]), 'bias': tensor([1.])}
     """
-    model, args = functional(model), checks.check_args(args)
+    model = functional(model)
+    args = checks.check_args(args)
     checks.check_loss(loss, model)
-    models.check_single(model, "gradient()")
+    check_single(model, "gradient()")
     checks.check_devices(model=model, batch=batch, args=args)
+
     loss, probes = probe.tapped(loss, check_names(taps, "taps"))
-    found = differentiate(loss, model, batch, args, has_aux=has_aux, probes=probes)
-    grads = dict(zip(model.params, unaliased(found.dense(model)), strict=True))
-    after = models.with_tensors(model, buffers=found.buffers)
-    return Gradient(found.loss, grads, after, found.aux, probe.records(found))
+    result = differentiate(loss, model, batch, args, has_aux=has_aux, probes=probes)
+    grads = unaliased(result.dense(model))
+    for grad, computed in zip(grads, result.grads, strict=True):
+        if computed is None:
+            mark_unused(grad)
+    return Gradient(
+        loss=result.loss,
+        grads=dict(zip(spec_of(model).param_names, grads, strict=True)),
+        model=with_tensors(model, buffers=result.buffers),
+        aux=result.aux,
+        taps=probe.records(result),
+    )

@@ -11,7 +11,7 @@ from typing import Any, NoReturn, TypeVar
 import torch
 from torch import Tensor, nn
 
-from diffparams._model import binding
+from diffparams._model import binding, sharing
 from diffparams._model.module_copy import Call
 from diffparams._model.module_spec import ModuleSpec
 from diffparams._model.take_apart import take_apart
@@ -21,15 +21,16 @@ from diffparams._utils.numerics import is_differentiable
 
 T = TypeVar("T")
 
-_INSTEAD = {
+_HINTS = {
     "parameters": "Its parameters are model.params.values(). Give an optimiser the module's own.",
     "eval": "It never changes: write model = model.replace(training=False).",
     "train": "It never changes: write model = model.replace(training=True).",
     "load_state_dict": "It never changes: write model = model.replace(params=..., buffers=...).",
-    **dict.fromkeys(("cuda", "cpu", "float", "double", "half"), "Write model = model.to(...)."),
     "zero_grad": "The gradients go to the module that it came from; call zero_grad() on that.",
+    **dict.fromkeys(("cuda", "cpu", "float", "double", "half"), "Write model = model.to(...)."),
 }
-"""For the methods of a module that a newcomer tries first."""
+"""What to write in place of the methods of a module that a newcomer tries first."""
+_MOST_NAMES_SHOWN = 8
 
 
 class Model:
@@ -52,6 +53,7 @@ class Model:
         self._tensors = tensors
 
     def _named(self, group: slice) -> dict[str, Tensor]:
+        """Return a group of tensors for the user. Our own code reads them by `tensors_of`."""
         return dict(zip(self._module_spec.names[group], self._tensors[group], strict=True))
 
     @property
@@ -72,15 +74,17 @@ class Model:
     @property
     def batch_shape(self) -> tuple[int, ...]:
         """`()` for one model, `(clients,)` for a stack of them."""
+        # A stack may share any of its tensors among its members, so each has to be asked.
         for tensor, shape in zip(self._tensors, self._module_spec.shapes, strict=False):
             if tensor.ndim > len(shape):
-                return tuple(tensor.shape[: tensor.ndim - len(shape)])
+                return tuple(_client_axes(tensor, shape))
         return ()
 
     @opaque
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         """Return the module's output on these tensors, and drop its buffer updates."""
-        return self.run(lambda net: net(*args, **kwargs))[0]
+        output, _ = self.run(lambda net: net(*args, **kwargs))
+        return output
 
     @opaque
     def run(self, fn: Callable[..., T], /, *args: Any, **kwargs: Any) -> tuple[T, Model]:
@@ -112,27 +116,29 @@ class Model:
         Names, shapes and devices are checked. To add or remove a client axis, replace all of
         `params` or all of `buffers` at once. `params` may also name frozen parameters.
         """
-        module_spec, tensors = self._module_spec, list(self._tensors)
-        parameters = slice(0, module_spec.frozen.stop)
-        groups = (("parameter", parameters, params), ("buffer", module_spec.buffers, buffers))
-        for kind, group, given in groups:
-            for name, tensor in named_tensors(given or {}, f"replace()'s {kind}s").items():
-                tensors[_slot(module_spec, group, name, kind)] = tensor
-        _check_replacement(self, tensors)
-        return Model(
-            module_spec if training is None else module_spec.with_training(training), tensors
-        )
+        spec = self._module_spec
+        tensors = list(self._tensors)
+        for name, tensor in named_tensors(params or {}, "replace()'s parameters").items():
+            tensors[_index_of(spec, name, slice(0, spec.frozen.stop), "parameter")] = tensor
+        for name, tensor in named_tensors(buffers or {}, "replace()'s buffers").items():
+            tensors[_index_of(spec, name, spec.buffers, "buffer")] = tensor
+        _check_replacement(spec, self._tensors, tensors)
+        if training is not None:
+            spec = spec.with_training(training)
+        return Model(spec, tensors)
 
     def __getattr__(self, name: str) -> NoReturn:
-        """Only what a Model lacks comes here."""
-        hint = _INSTEAD.get(name)
-        if hint is None and not name.startswith("_"):
+        """Say what to write instead. Only the attributes that a Model lacks come here."""
+        message = f"A Model has no attribute {name!r}."
+        if name in _HINTS:
+            message += f" {_HINTS[name]}"
+        elif not name.startswith("_"):
             root = self._module_spec.parts[0]
-            is_method = callable(getattr(root.cls, name, None))
-            if is_method or root.has_attribute(name):
-                read = f"net.{name}{'(...)' * is_method}"
-                hint = f"To use the module's own, write model.run(lambda net: {read})[0]."
-        raise AttributeError(f"A Model has no attribute {name!r}. {hint or ''}".rstrip())
+            if callable(getattr(root.cls, name, None)):
+                message += _hint_to_run(f"net.{name}(...)")
+            elif root.has_attribute(name):
+                message += _hint_to_run(f"net.{name}")
+        raise AttributeError(message)
 
     def named_parameters(self) -> Iterator[tuple[str, Tensor]]:
         """Return an iterator over the items of `params`, which leaves frozen parameters out."""
@@ -143,13 +149,15 @@ class Model:
 
         It is a copy that keeps the graph, in the order of `ravel` and of `ClientGrads.flat`.
         """
-        lead, pairs = (
-            self.batch_shape,
-            zip(self.params.values(), self._module_spec.shapes, strict=False),
-        )
-        if not self._module_spec.param_names:
-            raise ValueError(f"This {self._module_spec.class_name} has no trainable parameter.")
-        return torch.cat([p.expand((*lead, *s)).reshape(*lead, s.numel()) for p, s in pairs], -1)
+        spec = self._module_spec
+        if not spec.param_names:
+            raise ValueError(f"This {spec.class_name} has no trainable parameter.")
+        clients = self.batch_shape
+        vectors = []
+        for param, shape in zip(self.params.values(), spec.shapes, strict=False):
+            stacked = param.expand((*clients, *shape))
+            vectors.append(stacked.reshape(*clients, shape.numel()))
+        return torch.cat(vectors, dim=-1)
 
     def to(self, *args: Any, **kwargs: Any) -> Model:
         """Return a Model that is moved or cast as by `nn.Module.to`, and keeps the graph."""
@@ -157,13 +165,17 @@ class Model:
         def convert(tensor: Tensor) -> Tensor:
             if is_differentiable(tensor):
                 return tensor.to(*args, **kwargs)
-            return tensor.to(tensor.new_empty(0, dtype=torch.float32).to(*args, **kwargs).device)
+            # Integers keep their dtype, so ask an empty tensor which device is meant.
+            moved = tensor.new_empty(0, dtype=torch.float32).to(*args, **kwargs)
+            return tensor.to(moved.device)
 
         return Model(self._module_spec, [convert(tensor) for tensor in self._tensors])
 
     def state_dict(self) -> dict[str, Any]:
         """Return detached tensors under exactly the module's keys, for its `load_state_dict`."""
-        return self._module_spec.build(self._tensors)[0].state_dict()
+        # A member of a stack is a view, and `torch.save` would write all members' weights.
+        copies = self._module_spec.build([sharing.compact(tensor) for tensor in self._tensors])
+        return copies[0].state_dict()
 
     def __repr__(self) -> str:
         counts = (
@@ -177,15 +189,20 @@ class Model:
     _repr_html_ = tables.table
 
     def _sections(self) -> list[tables.Section]:
-        module_spec = self._module_spec
-        entries = [
-            tables.Entry(name, tensor, getattr(tensor, "ndim", 0) > len(shape))
-            for name, tensor, shape in zip(
-                module_spec.names, self._tensors, module_spec.shapes, strict=False
-            )
+        spec = self._module_spec
+        entries = []
+        for name, tensor, shape in zip(spec.names, self._tensors, spec.shapes, strict=False):
+            is_stacked = isinstance(tensor, Tensor) and tensor.ndim > len(shape)
+            entries.append(tables.Entry(name, tensor, is_stacked))
+        return [
+            tables.Section("params", entries[spec.params]),
+            tables.Section("frozen", entries[spec.frozen]),
+            tables.Section("buffers", entries[spec.buffers]),
         ]
-        groups = ("params", "frozen", "buffers")
-        return [tables.Section(group, entries[getattr(module_spec, group)]) for group in groups]
+
+
+def _hint_to_run(expression: str) -> str:
+    return f" To use the module's own, write model.run(lambda net: {expression})[0]."
 
 
 @opaque
@@ -208,12 +225,12 @@ def functional(module: nn.Module | Model) -> Model:
         return module
     if not isinstance(module, nn.Module):
         raise TypeError(f"model must be an nn.Module or a Model, not {type(module).__name__}.")
-    module_spec, tensors = take_apart(module)
-    return Model(module_spec, tensors[: module_spec.attributes.stop])
+    spec, tensors = take_apart(module)
+    return Model(spec, tensors[: spec.attributes.stop])
 
 
 def parts(model: Model) -> tuple[ModuleSpec, Sequence[Tensor]]:
-    """What `Model(...)` was made from."""
+    """Return the model's spec and its tensors."""
     return model._module_spec, model._tensors
 
 
@@ -235,7 +252,7 @@ def params_of(model: Model) -> Sequence[Tensor]:
 def with_tensors(
     model: Model, *, params: Sequence[Tensor] | None = None, buffers: Sequence[Tensor] | None = None
 ) -> Model:
-    """`replace` for whole groups, in order, without its checks."""
+    """Return the model with all its trainable parameters or buffers replaced, without checks."""
     tensors = list(model._tensors)
     if params is not None:
         tensors[model._module_spec.params] = params
@@ -244,13 +261,18 @@ def with_tensors(
     return Model(model._module_spec, tensors)
 
 
-def stacked_flags(module_spec: ModuleSpec, tensors: Sequence[Tensor]) -> list[bool]:
-    """For each tensor of a Model, whether it has a client axis."""
-    return [t.ndim > len(shape) for t, shape in zip(tensors, module_spec.shapes, strict=False)]
+def stacked_flags(spec: ModuleSpec, tensors: Sequence[Tensor]) -> list[bool]:
+    """Return for each tensor of a Model whether it has a client axis."""
+    return [tensor.ndim > len(shape) for tensor, shape in zip(tensors, spec.shapes, strict=False)]
+
+
+def _client_axes(tensor: Tensor, shape: torch.Size) -> torch.Size:
+    """Return the sizes of the axes that `tensor` has before those of one model's `shape`."""
+    return tensor.shape[: tensor.ndim - len(shape)]
 
 
 def check_single(model: Model, verb: str) -> None:
-    """Refuse a stack of models."""
+    """Raise if `verb` was given a stack of models."""
     if model.batch_shape:
         raise ValueError(
             f"{verb} takes one model, but got a stack of {model.batch_shape[0]}. "
@@ -258,113 +280,128 @@ def check_single(model: Model, verb: str) -> None:
         )
 
 
-def named_tensors(given: Any, what: str) -> Mapping[str, Tensor]:
-    """`given`, if it maps names to tensors."""
+def named_tensors(given: object, what: str) -> Mapping[str, Tensor]:
+    """Return `given` if it maps names to tensors. Otherwise raise an error that calls it `what`."""
     if not isinstance(given, Mapping):
-        hint = " Pass its .grads." * hasattr(given, "grads")
-        raise TypeError(f"{what} must map names to tensors, not be a {type(given).__name__}.{hint}")
+        message = f"{what} must map names to tensors, not be a {type(given).__name__}."
+        if hasattr(given, "grads"):
+            message += " Pass its .grads."
+        raise TypeError(message)
     for name, value in given.items():
         if not isinstance(value, Tensor):
             raise TypeError(f"{what} must be tensors, but {name!r} is a {type(value).__name__}.")
     return given
 
 
-def did_you_mean(name: Any, known: Sequence[str]) -> str:
-    """The end of an error about an unknown name."""
-    close = difflib.get_close_matches(str(name), known, n=1)
-    if close:
-        return f"Did you mean {close[0]!r}?"
-    return f"It has {', '.join(map(repr, known[:8])) or 'none'}{', ...' * (len(known) > 8)}."
+def did_you_mean(name: object, known: Sequence[str]) -> str:
+    """Return the end of an error about a `name` that is not among the `known` ones."""
+    similar = difflib.get_close_matches(str(name), known, n=1)
+    if similar:
+        return f"Did you mean {similar[0]!r}?"
+    shown = [repr(known_name) for known_name in known[:_MOST_NAMES_SHOWN]]
+    if len(known) > _MOST_NAMES_SHOWN:
+        shown.append("...")
+    return f"It has {', '.join(shown) or 'none'}."
 
 
-def _slot(module_spec: ModuleSpec, group: slice, name: str, kind: str) -> int:
-    index = module_spec.slots.get(name, -1)
-    if group.start <= index < group.stop:
+def _index_of(spec: ModuleSpec, name: str, group: slice, kind: str) -> int:
+    """Return the index of the tensor `name`, which must be a `kind` and so in `group`."""
+    index = spec.slots.get(name)
+    if index is not None and group.start <= index < group.stop:
         return index
-    hint = did_you_mean(name, module_spec.names[group])
-    if name in module_spec.aliases:
-        hint = f"It is tied to {module_spec.aliases[name]!r}: use that name."
-    raise ValueError(
-        f"replace() got {name!r}, which is not a {kind} of {module_spec.class_name}. {hint}"
-    )
+    if name in spec.aliases:
+        hint = f"It is tied to {spec.aliases[name]!r}: use that name."
+    else:
+        hint = did_you_mean(name, spec.names[group])
+    raise ValueError(f"replace() got {name!r}, which is not a {kind} of {spec.class_name}. {hint}")
 
 
-def _check_replacement(model: Model, tensors: list[Tensor]) -> None:
-    """Each tensor has its declared shape, after a client axis that its whole group agrees on."""
-    module_spec = model._module_spec
-    changed = [i for i, old in enumerate(model._tensors) if tensors[i] is not old]
+def _check_replacement(spec: ModuleSpec, old: Sequence[Tensor], new: Sequence[Tensor]) -> None:
+    """Raise unless the tensors `new` fit the model that has the tensors `old`."""
+    changed = [index for index in range(len(old)) if new[index] is not old[index]]
     for index in changed:
-        name, shape, new = module_spec.names[index], module_spec.shapes[index], tensors[index]
-        if shape not in (new.shape, new.shape[1:]) and new.shape != model._tensors[index].shape:
+        shape = new[index].shape
+        if spec.shapes[index] not in (shape, shape[1:]) and shape != old[index].shape:
             raise ValueError(
-                f"replace() got {name!r} with shape {tuple(new.shape)}, "
-                f"but it has shape {tuple(model._tensors[index].shape)}."
+                f"replace() got {spec.names[index]!r} with shape {tuple(shape)}, "
+                f"but it has shape {tuple(old[index].shape)}."
+            )
+    _check_client_axes(spec, new, changed)
+
+    devices = {tensor.device for tensor in new[: spec.buffers.stop]}
+    for index in changed:
+        if len(devices) > 1 and new[index].device != old[index].device:
+            raise ValueError(
+                f"replace() got {spec.names[index]!r} on device {new[index].device}, but the "
+                f"model is on {old[index].device}. Move the whole model with to()."
             )
 
-    def lead(index: int) -> torch.Size:
-        return tensors[index].shape[: tensors[index].ndim - len(module_spec.shapes[index])]
 
-    everything = range(len(tensors))
-    clients = next((lead(i) for i in everything if lead(i)), None)
-    if clients is not None:
-        stacked_params = all(lead(i) for i in everything[module_spec.params])
-        groups = [
-            everything[module_spec.params],
-            *[everything[module_spec.buffers]] * (not stacked_params),
-        ]
-        uneven = [group for group in groups if len(set(map(lead, group))) > 1]
-        for index in changed + list(everything):
-            if any(index in group for group in uneven) or lead(index) not in ((), clients):
-                raise ValueError(
-                    f"replace() leaves {module_spec.names[index]!r} with shape "
-                    f"{tuple(tensors[index].shape)}, where one model's is "
-                    f"{tuple(module_spec.shapes[index])}. A client axis must be on all of the "
-                    "params, or all of the buffers, with one length."
-                )
-    devices = {t.device for t in tensors[: module_spec.buffers.stop]}
-    if len(devices) > 1 and (moved := [i for i in changed if _moved(model, tensors, i)]):
-        index = moved[0]
-        raise ValueError(
-            f"replace() got {module_spec.names[index]!r} on device {tensors[index].device}, but "
-            f"the model is on {model._tensors[index].device}. Move the whole model with to()."
-        )
+def _check_client_axes(spec: ModuleSpec, tensors: Sequence[Tensor], changed: list[int]) -> None:
+    """Raise unless a client axis has one length, and is on all parameters or on all buffers."""
+    axes = list(map(_client_axes, tensors, spec.shapes))
+    clients = next((tensor_axes for tensor_axes in axes if tensor_axes), None)
+    if clients is None:
+        return
 
+    indices = range(len(tensors))
+    misfits = {index for index in indices if axes[index] not in ((), clients)}
+    if len(set(axes[spec.params])) > 1:
+        misfits.update(indices[spec.params])
+    if not all(axes[spec.params]) and len(set(axes[spec.buffers])) > 1:
+        misfits.update(indices[spec.buffers])
 
-def _moved(model: Model, tensors: list[Tensor], index: int) -> bool:
-    return tensors[index].device != model._tensors[index].device
+    # Blame a tensor that the user has just given, if there is one.
+    for index in [*changed, *indices]:
+        if index in misfits:
+            raise ValueError(
+                f"replace() leaves {spec.names[index]!r} with shape {tuple(tensors[index].shape)}, "
+                f"where one model's is {tuple(spec.shapes[index])}. A client axis must be on all "
+                "of the params, or all of the buffers, with one length."
+            )
 
 
 @dataclasses.dataclass(frozen=True)
-class _Rest:
+class _PytreeContext:
     """What a Model has besides its pytree leaves."""
 
     module_spec: ModuleSpec
     attributes: Sequence[Tensor] = dataclasses.field(compare=False, repr=False)
 
 
-def _flatten(model: Model) -> tuple[list[Any], _Rest]:
-    module_spec, tensors = model._module_spec, model._tensors
-    leaves = list(tensors[: module_spec.buffers.stop])
-    if all(isinstance(leaf, Tensor) for leaf in leaves) and (clients := model.batch_shape):
-        # `vmap` and `tree_map` expect the client axis on every leaf, shared ones included.
-        flags = stacked_flags(module_spec, tensors)
-        if any(flags[module_spec.attributes]):
-            name = module_spec.names[flags.index(True, module_spec.attributes.start)]
+def _flatten(model: Model) -> tuple[list[Tensor], _PytreeContext]:
+    spec, tensors = parts(model)
+    leaves = list(tensors[: spec.buffers.stop])
+    # `tree_map` may have put anything in the tensors' places.
+    if all(isinstance(leaf, Tensor) for leaf in leaves) and model.batch_shape:
+        leaves = _leaves_of_stack(model)
+    return leaves, _PytreeContext(module_spec=spec, attributes=tensors[spec.attributes])
+
+
+def _leaves_of_stack(model: Model) -> list[Tensor]:
+    """Expand the shared tensors, since `vmap` and `tree_map` expect the axis on every leaf."""
+    spec, tensors = parts(model)
+    clients = model.batch_shape
+    leaves = []
+    for index, is_stacked in enumerate(stacked_flags(spec, tensors)):
+        tensor = tensors[index]
+        if index < spec.buffers.stop:
+            leaves.append(tensor if is_stacked else tensor.expand(*clients, *tensor.shape))
+        elif is_stacked:
             raise ValueError(
-                f"The stacked models differ in the plain tensor attribute {name!r}, which is not a "
-                "pytree leaf. Make it one with register_buffer()."
+                f"The stacked models differ in the plain tensor attribute {spec.names[index]!r}, "
+                "which is not a pytree leaf. Make it one with register_buffer()."
             )
-        leaves = [
-            t if own else t.expand(*clients, *t.shape)
-            for t, own in zip(leaves, flags, strict=False)
-        ]
-    return leaves, _Rest(module_spec, tensors[module_spec.attributes])
+    return leaves
 
 
-pytrees.register(
-    Model,
-    _flatten,
-    lambda rest, leaves: Model(rest.module_spec, [*leaves, *rest.attributes]),
-    lambda rest: rest.module_spec.names[: rest.module_spec.buffers.stop],
-    by_attribute=False,
-)
+def _unflatten(context: _PytreeContext, leaves: Sequence[Tensor]) -> Model:
+    return Model(context.module_spec, [*leaves, *context.attributes])
+
+
+def _leaf_names(context: _PytreeContext) -> list[str]:
+    spec = context.module_spec
+    return spec.names[: spec.buffers.stop]
+
+
+pytrees.register(Model, _flatten, _unflatten, _leaf_names, by_attribute=False)

@@ -1,7 +1,8 @@
-"""Which tensors share memory."""
+"""Find the tensors that share memory."""
 
 from __future__ import annotations
 
+import collections
 import itertools
 from collections.abc import Iterable, Sequence
 
@@ -12,37 +13,67 @@ from diffparams._torch import functorch
 
 
 def overlapping(tensors: Sequence[Tensor]) -> list[tuple[int, int]]:
-    """The pairs of indices at which a write to one tensor would change the other."""
+    """Return the pairs of indices at which a write to one tensor would change the other."""
     if functorch.transforms_active():
         return []
-    groups: dict[int, list[int]] = {}
+    indices_by_storage = collections.defaultdict(list)
     for index, tensor in enumerate(tensors):
-        if type(tensor) in (Tensor, nn.Parameter) and not tensor.is_meta:
-            groups.setdefault(functorch.storage_id(tensor), []).append(index)
-    pairs = (pair for group in groups.values() for pair in itertools.combinations(group, 2))
-    return [(a, b) for a, b in pairs if _overlap(tensors[a], tensors[b])]
+        if _has_plain_memory(tensor):
+            indices_by_storage[functorch.storage_id(tensor)].append(index)
+
+    pairs = []
+    for indices in indices_by_storage.values():
+        for first, second in itertools.combinations(indices, 2):
+            if _overlap(tensors[first], tensors[second]):
+                pairs.append((first, second))
+    return pairs
 
 
 def apart(tensors: Iterable[Tensor], others: Iterable[Tensor]) -> list[Tensor]:
-    """The tensors, with a copy in place of each that has the storage of one of the `others`."""
-    held = set(map(functorch.storage_id, others))
-    return [t.clone() if functorch.storage_id(t) in held else t for t in tensors]
+    """Return `tensors`, with a copy in place of each that has the storage of one of `others`."""
+    storages = set(map(functorch.storage_id, others))
+    return [
+        tensor.clone() if functorch.storage_id(tensor) in storages else tensor for tensor in tensors
+    ]
 
 
-def _span(tensor: Tensor) -> tuple[int, int]:
-    """Its first byte, and the one after its last."""
-    last = sum((size - 1) * step for size, step in zip(tensor.shape, tensor.stride(), strict=True))
-    start = int(tensor.storage_offset())
-    return start * tensor.itemsize, (start + last + 1) * tensor.itemsize
+def compact(tensor: Tensor) -> Tensor:
+    """Return `tensor`, or a copy of it if its storage holds more than its own entries."""
+    if functorch.transforms_active() or not _has_plain_memory(tensor):
+        return tensor
+    if tensor.untyped_storage().nbytes() > tensor.numel() * tensor.itemsize:
+        return tensor.detach().clone()
+    return tensor
 
 
-def _overlap(a: Tensor, b: Tensor) -> bool:
-    starts, stops = zip(_span(a), _span(b), strict=True)
-    if max(starts) >= min(stops) or not (a.numel() and b.numel()):
+def _has_plain_memory(tensor: Tensor) -> bool:
+    is_plain = type(tensor) in (Tensor, nn.Parameter)
+    return is_plain and tensor.layout == torch.strided and not tensor.is_meta
+
+
+def _byte_range(tensor: Tensor) -> range:
+    """Return the bytes of its storage from a tensor's first entry to its last."""
+    first = int(tensor.storage_offset())
+    last = first
+    for size, stride in zip(tensor.shape, tensor.stride(), strict=True):
+        last += (size - 1) * stride
+    return range(first * tensor.itemsize, (last + 1) * tensor.itemsize)
+
+
+def _overlap(first: Tensor, second: Tensor) -> bool:
+    """Return whether two tensors of one storage have an entry in common."""
+    if first.numel() == 0 or second.numel() == 0:
         return False
-    if a.itemsize != b.itemsize or (a.is_contiguous() and b.is_contiguous()):
+    first_bytes = _byte_range(first)
+    second_bytes = _byte_range(second)
+    if first_bytes.start >= second_bytes.stop or second_bytes.start >= first_bytes.stop:
+        return False
+    if first.itemsize != second.itemsize or (first.is_contiguous() and second.is_contiguous()):
         return True
-    # Columns of one matrix interleave, and do not meet.
-    taken = torch.zeros(max(stops) // a.itemsize, dtype=torch.bool, device="cpu")
-    taken.as_strided(a.shape, a.stride(), a.storage_offset()).fill_(True)
-    return bool(taken.as_strided(b.shape, b.stride(), b.storage_offset()).any())
+
+    # The columns of one matrix interleave and yet do not meet, so mark the entries one by one.
+    length = max(first_bytes.stop, second_bytes.stop) // first.itemsize
+    in_first = torch.zeros(length, dtype=torch.bool, device="cpu")
+    in_first.as_strided(first.shape, first.stride(), first.storage_offset()).fill_(True)
+    in_both = in_first.as_strided(second.shape, second.stride(), second.storage_offset())
+    return bool(in_both.any())

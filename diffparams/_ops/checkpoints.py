@@ -1,7 +1,8 @@
-"""`torch.utils.checkpoint` under transforms and higher derivatives, where torch's own fails.
+"""`torch.utils.checkpoint` under transforms and higher derivatives, where torch's version fails.
 
-The block runs once with its graph, while a tape looks on. If the tape has it all, and nothing
-else refers to that graph, the results get one that plays the tape instead. Otherwise they stay.
+The block runs once with its graph, while a tape records its ops. If the tape has them all, and
+nothing else refers to that graph, the results get a new graph that plays the tape in the backward
+pass. Otherwise they keep the graph that they have, and the block saves no memory.
 """
 
 from __future__ import annotations
@@ -19,89 +20,126 @@ from diffparams._ops import attention
 from diffparams._ops.mode import Rewrites
 from diffparams._ops.recompute import recompute
 from diffparams._ops.tape import Playback, Slot, Tape
+from diffparams._ops.watch import Arguments, Keywords, TorchFunction
 from diffparams._torch import engine, functorch, internals, mode_stack, overrides, references
+from diffparams._utils.pytrees import PyTree
+
+Block = Callable[..., PyTree]
 
 _OPTIONS = {*inspect.signature(checkpoint).parameters, "preserve_rng_state"} - {"args", "kwargs"}
 """The keywords that are not the block's. Before torch 2.14, the signature lacks one of them."""
 
 
 def is_taping() -> bool:
-    """Whether the running code is in a block whose activations may yet be dropped."""
+    """Return whether the running code is in a block whose activations may yet be dropped."""
     return any(isinstance(mode, Tape) and not mode.spoilt for mode in internals.function_modes())
 
 
-def _checkpoint(original: Any, /, function: Any = None, *args: Any, **kwargs: Any) -> Any:
-    modes = internals.function_modes()
-    mode = next((mode for mode in reversed(modes) if isinstance(mode, Rewrites)), None)
+def _checkpoint(
+    torch_checkpoint: Block, /, function: Block | None = None, *args: object, **kwargs: object
+) -> PyTree:
+    """Run in place of `torch_checkpoint` during a call."""
+    modes = [mode for mode in internals.function_modes() if isinstance(mode, Rewrites)]
     # The reentrant kind checks its options, and comes back here as the other kind.
-    if mode is None or function is None or kwargs.get("use_reentrant") is not False:
-        return original(function, *args, **kwargs)
+    if not modes or function is None or kwargs.get("use_reentrant") is not False:
+        return torch_checkpoint(function, *args, **kwargs)
+    mode = modes[-1]
     if mode.ordinary:
-        return original(_Attending().around(function), *args, **kwargs)
+        return torch_checkpoint(_with_attention_rewritten(function), *args, **kwargs)
     if "context_fn" in kwargs:
-        return original(function, *args, **kwargs)
-    own = {name: value for name, value in kwargs.items() if name not in _OPTIONS}
-    futile = mode.traced or is_taping() or engine.checkpointing() or not torch.is_grad_enabled()
-    if futile or functorch.forward_mode_active():
-        return function(*args, **own)
-    with mode_stack.beneath(tape := Tape()):
-        box = [function(*args, **own)]
+        return torch_checkpoint(function, *args, **kwargs)
+
+    block_kwargs = {name: value for name, value in kwargs.items() if name not in _OPTIONS}
+    if not _can_tape(mode):
+        return function(*args, **block_kwargs)
+    tape = Tape()
+    with mode_stack.beneath(tape):
+        # No variable may hold the result, or its graph would count as referred to.
+        holder = [function(*args, **block_kwargs)]
     if not tape.spoilt:
         with mode_stack.unseen():
-            _drop_graph(tape, box)
-    return box[0]
+            _replace_graph(tape, holder)
+    return holder[0]
 
 
 overrides.handle_checkpoints(_checkpoint)
 
 
-def _drop_graph(tape: Tape, box: list[Any]) -> None:
-    """Give the tensors in `box`, the one holder of the block's result, a graph that recomputes."""
+def _can_tape(mode: Rewrites) -> bool:
+    """Return whether a tape of a block that starts here could save any memory."""
+    if mode.traced or functorch.forward_mode_active() or not torch.is_grad_enabled():
+        return False
+    is_inside_a_block = is_taping() or engine.checkpointing()
+    return not is_inside_a_block
+
+
+def _replace_graph(tape: Tape, holder: list[PyTree]) -> None:
+    """Give the block's result, which only `holder` holds, a graph that plays the tape."""
     values = tape.alive()
-    outputs: dict[Slot, Slot] = {}
+    output_slots: dict[Slot, Slot] = {}
 
-    def taken_out(tensor: Tensor) -> Any:
+    def take_out(tensor: Tensor) -> Tensor | Slot:
         slot = tape.slot_of(tensor)
-        return tensor if slot is None else outputs.setdefault(slot, slot)
+        if slot is None:
+            return tensor
+        return output_slots.setdefault(slot, slot)
 
-    _swap(box, Tensor, taken_out)
+    _replace_items(holder, Tensor, take_out)
     # A hook or a gradient by a tensor that was kept would miss what goes through the new graph.
-    if outputs and not references.any_held_elsewhere(values) and tape.is_current():
-        inputs, results = [t for t, _ in tape.inputs.values()], [values[slot] for slot in outputs]
-        if _are_apart(results, inputs):
-            new = recompute(Playback(tape, list(outputs)), inputs, outputs=results)
-            values = dict(zip(outputs, new, strict=True))
-    _swap(box, Slot, values.__getitem__)
+    if output_slots and not references.any_held_elsewhere(values) and tape.is_current():
+        inputs = [tensor for tensor, _ in tape.inputs.values()]
+        outputs = [values[slot] for slot in output_slots]
+        if _have_separate_memory(outputs, inputs):
+            recomputed = recompute(Playback(tape, list(output_slots)), inputs, outputs=outputs)
+            values = dict(zip(output_slots, recomputed, strict=True))
+    _replace_items(holder, Slot, values.__getitem__)
 
 
-def _are_apart(results: list[Tensor], inputs: list[Tensor]) -> bool:
-    """Whether each result has memory of its own; autograd would forget that some is shared."""
-    storages = set(map(functorch.storage_id, results))
-    return len(storages) == len(results) and storages.isdisjoint(map(functorch.storage_id, inputs))
+def _have_separate_memory(outputs: list[Tensor], inputs: list[Tensor]) -> bool:
+    """Return whether no output shares memory, which autograd would forget in the new graph."""
+    storages = set(map(functorch.storage_id, outputs))
+    return len(storages) == len(outputs) and storages.isdisjoint(map(functorch.storage_id, inputs))
 
 
-def _swap(value: Any, kind: type, new: Callable[[Any], Any]) -> Any:
+def _replace_items(tree: PyTree, kind: type, replace: Callable[[Any], object]) -> PyTree:
     """Replace the items of a `kind`. Lists and dicts, which may be shared, keep their identity."""
-    if isinstance(value, kind):
-        return new(value)
-    if type(value) is tuple or (isinstance(value, tuple) and hasattr(value, "_make")):
-        return getattr(type(value), "_make", tuple)([_swap(item, kind, new) for item in value])
-    if type(value) in (list, dict):
-        for key in list(value) if isinstance(value, dict) else range(len(value)):
-            value[key] = _swap(value[key], kind, new)
-    return value
+    if isinstance(tree, kind):
+        return replace(tree)
+    if type(tree) is tuple:
+        return tuple([_replace_items(item, kind, replace) for item in tree])
+    if isinstance(tree, tuple) and hasattr(tree, "_make"):
+        return tree._make([_replace_items(item, kind, replace) for item in tree])
+    if type(tree) is list:
+        tree[:] = [_replace_items(item, kind, replace) for item in tree]
+    elif type(tree) is dict:
+        for key in tree:
+            tree[key] = _replace_items(tree[key], kind, replace)
+    return tree
 
 
-class _Attending(TorchFunctionMode):
-    """Rewrites attention in both runs of torch's own checkpoint; the second has no other mode."""
+def _with_attention_rewritten(function: Block) -> Block:
+    """Rewrite attention in both runs of torch's checkpoint. The second is outside `Rewrites`."""
+    mode = _AttentionRewrite()
 
-    def around(self, function: Callable[..., Any]) -> Callable[..., Any]:
-        def block(*args: Any, **kwargs: Any) -> Any:
-            with self:
-                return function(*args, **kwargs)
+    def block(*args: object, **kwargs: object) -> PyTree:
+        with mode:
+            return function(*args, **kwargs)
 
-        return block
+    return block
 
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result = attention.in_training_loop(self, func, *args, **kwargs or {})
-        return func(*args, **kwargs or {}) if result is NotImplemented else result
+
+class _AttentionRewrite(TorchFunctionMode):
+    """Applies the one rule that a plain training loop gets, and no other."""
+
+    def __torch_function__(
+        self,
+        func: TorchFunction,
+        types: object,
+        args: Arguments = (),
+        kwargs: Keywords | None = None,
+    ) -> object:
+        kwargs = kwargs or {}
+        result = attention.in_training_loop(self, func, *args, **kwargs)
+        if result is NotImplemented:
+            return func(*args, **kwargs)
+        return result
