@@ -1,1 +1,34 @@
-"""The clients' data, the plan for running them, and the map over them."""
+"""The map over clients. A verb checks a `Job`, makes a plan, and maps one client's function."""
+
+from diffparams._map.client_function import ClientFunction, Epilogue
+from diffparams._map.client_job import NO_CLIENTS, ClientCount, InnerSteps, Job, Options, Purpose
+from diffparams._map.grad_mode import keeps_graph
+from diffparams._map.group_plan import Execution, GroupPlan, JobPlan
+from diffparams._map.job_checks import check_job, expect_count, expect_stacked
+from diffparams._map.mapping import Chunk, collect, map_clients
+from diffparams._map.planning import make_plan, queries_at_once
+from diffparams._model.vectorise import ClientInputs
+
+__all__ = [
+    "NO_CLIENTS",
+    "Chunk",
+    "ClientCount",
+    "ClientFunction",
+    "ClientInputs",
+    "Epilogue",
+    "Execution",
+    "GroupPlan",
+    "InnerSteps",
+    "Job",
+    "JobPlan",
+    "Options",
+    "Purpose",
+    "check_job",
+    "collect",
+    "expect_count",
+    "expect_stacked",
+    "keeps_graph",
+    "make_plan",
+    "map_clients",
+    "queries_at_once",
+]

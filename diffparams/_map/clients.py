@@ -40,9 +40,9 @@ class Client(NamedTuple):
     def batch(self) -> Any:
         return self.tree_spec.fill(self.tensors)
 
-    def kind(self, axis: int = 0) -> tuple[Any, ...]:
+    def kind(self, first_axis: int = 0) -> tuple[Any, ...]:
         """Equal for clients that differ only in their tensors' values, and before `axis`."""
-        facts = [(t.shape[axis:], t.dtype, t.device) for t in self.tensors]
+        facts = [(t.shape[first_axis:], t.dtype, t.device) for t in self.tensors]
         values = [leaf.value for leaf in self.tree_spec.leaves if isinstance(leaf, Constant)]
         return (
             self.tree_spec.spec,
@@ -79,6 +79,10 @@ class Clients:
             )
         self._spent = self.is_read_once
         return self._source
+
+    @property
+    def listed(self) -> list[Client] | None:
+        return self._known
 
     @property
     def is_read_once(self) -> bool:

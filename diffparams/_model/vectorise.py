@@ -1,43 +1,140 @@
-"""Map a function over clients with `vmap`, and give way to a loop where that fails."""
+"""The library's wrapper of `torch.func.vmap`, and the fallback to a loop where that fails."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from typing import Any, Self
+import contextlib
+import functools
+from collections.abc import Callable, Hashable, Iterator
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from diffparams._model import trees
 from diffparams._model.batches import rows
-from diffparams._torch import functorch
-from diffparams._utils import copies, scope
+from diffparams._model.model import Model
+from diffparams._utils import call_context, scope
+from diffparams._utils.fallbacks import FallbackReason, Unsupported, raise_interruption
+from diffparams._utils.pytrees import PyTree
 
 
-def vmapped(fn: Callable[..., Any], inputs: Any, *shared: Any) -> Any:
-    """Stack `fn(inputs[i], *shared)` over the clients `i`, each with random numbers of its own.
+class ClientInputs(NamedTuple):
+    """What one client has for itself; or what several have, stacked along axis 0.
 
-    Every tensor of `inputs` has the client axis, but for those that a Model shares.
+    Attributes:
+        model: Its weights. In a stack, the tensors that all clients share have no client axis.
+        batch: Its data.
+        client_args: Its part of the verb's `client_args`.
+        extras: Its part of whatever else the verb has for each client, such as a weight.
     """
-    copies.refuse()
-    tensors, tree_spec = trees.split(inputs)
-    mapped = [index for index, flag in enumerate(tree_spec.mapped(tensors)) if flag]
-    shapes: list[trees.TreeSpec] = []
 
-    def one(*own: Tensor) -> list[Tensor]:
-        filled = trees.put(tensors, mapped, own)
-        outputs, shape = trees.split(fn(tree_spec.fill(filled), *shared))
-        shapes.append(shape)
+    model: Model
+    batch: PyTree
+    client_args: tuple[PyTree, ...] = ()
+    extras: PyTree = None
+
+
+class VmapCall(NamedTuple):
+    """A call of `torch.func.vmap` on flat lists of tensors.
+
+    Attributes:
+        run: Makes the call, and returns its flat outputs.
+        unflatten: Builds the function's stacked result from those.
+    """
+
+    run: Callable[[], list[Tensor]]
+    unflatten: Callable[[list[Tensor]], PyTree]
+
+
+def vmapped(fn: Callable[..., PyTree], inputs: PyTree, *shared: PyTree) -> PyTree:
+    """Stack `fn(inputs[i], *shared)` over the clients `i`, each with its own random numbers.
+
+    Unlike `torch.func.vmap`, it takes and returns Models, modules and Python values. Every tensor
+    of `inputs` has the client axis, except those that a Model shares between its clients.
+
+    Raises:
+        Unsupported: `fn` raised an error, which it might not raise in a loop.
+    """
+    with vmap_call(fn, inputs, *shared) as call:
+        return call.unflatten(call.run())
+
+
+@contextlib.contextmanager
+def vmap_call(fn: Callable[..., PyTree], inputs: PyTree, *shared: PyTree) -> Iterator[VmapCall]:
+    """Prepare `vmapped` for a caller that runs it, and so keeps the user's tracebacks shorter."""
+    tensors, input_spec = trees.split(inputs)
+    mapped = [index for index, is_mapped in enumerate(input_spec.mapped(tensors)) if is_mapped]
+    output_specs = []
+
+    def run_one_client(*client_tensors: Tensor) -> list[Tensor]:
+        client_inputs = input_spec.fill(trees.put(tensors, mapped, client_tensors))
+        outputs, output_spec = trees.split(fn(client_inputs, *shared))
+        output_specs.append(output_spec)
         return outputs
 
+    run_all_clients = torch.func.vmap(run_one_client, randomness="different")
     try:
-        outputs = functorch.flat_vmap(one, [tensors[index] for index in mapped])
+        yield VmapCall(
+            run=functools.partial(run_all_clients, *[tensors[index] for index in mapped]),
+            unflatten=lambda outputs: output_specs[0].fill(outputs),
+        )
     except (torch.OutOfMemoryError, MemoryError):
         raise
     except Exception as error:
-        scope.raise_interruption(error)
-        raise scope.Unsupported(error) from error
-    return shapes[0].fill(outputs)
+        raise_interruption(error)
+        raise Unsupported(error) from error
+
+
+def vmap_has_failed(key: Hashable) -> bool:
+    """Return whether `vmap` has failed for `key` earlier in the running call."""
+    return key in call_context.current().looping
+
+
+def record_vmap_failure(error: Unsupported, key: Hashable) -> FallbackReason:
+    """Note that `key` must loop for the rest of the running call, and return why.
+
+    The caller runs its loop before it reports the reason. A bug in the user's code is then raised
+    by that loop, once and in plain PyTorch's words.
+    """
+    context = call_context.current()
+    if context.tracing:
+        # A graph with a copy of the loss for each client would take far too long to compile.
+        raise error
+    context.looping.add(key)
+    return error.reason
+
+
+def report_fallback(reason: FallbackReason, *, required: bool = False) -> None:
+    """Warn that a loop ran in place of `vmap`; or raise, if the user `required` vmap."""
+    if required:
+        raise RuntimeError(
+            f"vmap=True, but {reason.file}:{reason.line} cannot be vectorised: {reason.text} "
+            "Leave vmap out, or pass vmap=False to loop with no warning."
+        )
+    call_context.report(reason, "in a loop over the clients")
+
+
+def vmap_or_loop(
+    fn: Callable[..., PyTree], *inputs: PyTree, key: Hashable, vmap: bool | None = None
+) -> PyTree:
+    """Stack `fn(*inputs[i])` over `i`, for a small function that needs no plan.
+
+    Args:
+        key: Names the user's function, so that `vmap` is tried on it only once in a call.
+        vmap: True vectorises or raises, and False loops. None loops if `vmap` fails.
+    """
+    with call_context.CallContext():
+        reason = None
+        if vmap is not False and not vmap_has_failed(key):
+            try:
+                return vmapped(lambda row: fn(*row), inputs)
+            except Unsupported as error:
+                reason = record_vmap_failure(error, key)
+
+        results = [([index], fn(*row)) for index, row in enumerate(rows.each(inputs))]
+        if reason is not None:
+            report_fallback(reason, required=vmap is True)
+    return rows.stacked(results, "result")
 
 
 class Attempt:
@@ -58,7 +155,7 @@ class Attempt:
     def has_failed(self) -> bool:
         return self._key in self._call.looping
 
-    def __enter__(self) -> Self:
+    def __enter__(self) -> Attempt:
         return self
 
     def __exit__(self, _: object, error: BaseException | None, __: object) -> bool:
@@ -86,12 +183,4 @@ class Attempt:
             fallback_reason.accelerator.fail(fallback_reason.reason)
 
 
-def vectorise(fn: Callable[..., Any], *inputs: Any, key: Any, vmap: bool | None = None) -> Any:
-    """Stack `fn(*inputs[i])` over `i`, in a loop if need be. It is for work that has no plan."""
-    with scope.Scope() as call:
-        if not (attempt := Attempt(call, key)).has_failed and vmap is not False:
-            with attempt:
-                return vmapped(lambda own: fn(*own), inputs)
-        found = [([index], fn(*own)) for index, own in enumerate(rows.each(inputs))]
-        attempt.settle(required=bool(vmap))
-    return rows.stacked(found, "result")
+vectorise = vmap_or_loop

@@ -85,28 +85,6 @@ def _layers(tensor: Tensor) -> Iterator[Tensor]:
         yield tensor
 
 
-_FLAT_VMAP = (
-    "_functorch.vmap.lazy_load_decompositions",
-    "_C._functorch._vmap_increment_nesting",
-    "_C._functorch._add_batch_dim",
-    "_C._functorch._remove_batch_dim",
-)
-
-
-def flat_vmap(fn: Callable[..., Sequence[Tensor]], inputs: Sequence[Tensor]) -> list[Tensor]:
-    """`torch.func.vmap(fn, randomness="different")(*inputs)`, without its pytrees and checks."""
-    if not private.trusted(*_FLAT_VMAP):
-        return torch.func.vmap(lambda *own: list(fn(*own)), randomness="different")(*inputs)
-    size, depth = inputs[0].shape[0], _functorch.get_dynamic_layer_stack_depth()
-    torch._functorch.vmap.lazy_load_decompositions()
-    try:
-        level = _functorch._vmap_increment_nesting(size, "different")
-        outputs = fn(*[_functorch._add_batch_dim(tensor, 0, level) for tensor in inputs])
-        return [_functorch._remove_batch_dim(tensor, level, size, 0) for tensor in outputs]
-    finally:
-        _leave_levels(depth, "vmap")
-
-
 def _leave_levels(depth: int, kind: str) -> None:
     """Leave a level of this `kind`, by depth: Ctrl-C may have cut short the end of one inside it.
 

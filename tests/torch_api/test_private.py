@@ -318,14 +318,6 @@ def test_the_public_vjp_gives_a_grad_level():
     assert (vmap(slope)(x).tolist(), vmap(grad(slope))(x).tolist()) == ([3, 12], [6, 12])
 
 
-def test_flat_vmap_maps_with_random_numbers_per_row(form):
-    doubled, noise, shared = functorch.flat_vmap(
-        lambda row: (2 * row, torch.rand_like(row), ONE), [torch.arange(3.0)]
-    )
-    assert (doubled.tolist(), shared.tolist()) == ([0, 2, 4], [1, 1, 1])
-    assert len(noise.unique()) == 3
-
-
 def test_tensors_are_copied_in_pairs(form):
     targets, sources = [torch.zeros(2), torch.zeros(3, 1)], [torch.ones(2), torch.randn(3, 1)]
     internals.copy_all(targets, sources)

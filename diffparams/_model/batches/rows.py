@@ -3,121 +3,180 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterator, Sequence
-from typing import Any
+from collections.abc import Iterable, Iterator, Sequence
 
 import torch
 from torch import Tensor
 
 from diffparams._model import compare, trees
 from diffparams._model.trees import TreeSpec
-from diffparams._utils import scope
+from diffparams._utils import call_context
+from diffparams._utils.pytrees import PyTree
 
 Positions = Sequence[int]
-"""Some clients' places in the order in which they were given."""
-Part = tuple[Positions, Any]
-"""Some clients, and a pytree that is stacked over them."""
+"""The places of some clients in the order in which the user gave them."""
+
+Part = tuple[Positions, PyTree]
+"""The positions of some clients, and a pytree that is stacked over those clients."""
 
 
 def as_slice(positions: Positions) -> slice | None:
-    """The positions as a slice, if they are consecutive."""
-    run = range(positions[0], positions[0] + len(positions))
-    return slice(run.start, run.stop) if positions == run or positions == list(run) else None
+    """Return the positions as a slice, or None if they are not consecutive."""
+    consecutive = range(positions[0], positions[0] + len(positions))
+    if positions == consecutive or positions == list(consecutive):
+        return slice(consecutive.start, consecutive.stop)
+    return None
 
 
 def as_index(positions: Positions, device: torch.device) -> Tensor:
-    """The positions on a device. Indexing by a list would wait until the device is idle."""
-    pinned = device.type == "cuda" and not scope.tracing()
+    """Return the positions as a tensor on `device`."""
+    # Indexing by a list would wait until the device is idle.
+    pinned = device.type == "cuda" and not call_context.is_tracing()
     index = torch.tensor(positions, dtype=torch.int64, device="cpu", pin_memory=pinned)
     return index.to(device, non_blocking=True)
 
 
 def with_copies(count: int, added: int) -> Positions:
-    """So many clients, and then the last one again so many times."""
-    return [*range(count), *[count - 1] * added]
+    """Return the positions of `count` clients, and then the last one `added` more times."""
+    return list(range(count)) + [count - 1] * added
 
 
-def select(tree: Any, positions: Positions) -> Any:
-    """Some clients of a stacked pytree."""
+def select(tree: PyTree, positions: Positions) -> PyTree:
+    """Return some clients of a stacked pytree: as views, if they are consecutive."""
     tensors, tree_spec = trees.split(tree)
-    if not any(flags := tree_spec.mapped(tensors)):
+    mapped = _mapped_indices(tensors, tree_spec)
+    if not mapped:
         return tree
-    rows = as_slice(positions)
-    pairs = zip(tensors, flags, strict=True)
-    if rows:
-        return tree_spec.fill([t[rows] if own else t for t, own in pairs])
-    indices = {device: as_index(positions, device) for device in {t.device for t in tensors}}
-    return tree_spec.fill([t.index_select(0, indices[t.device]) if own else t for t, own in pairs])
+    consecutive = as_slice(positions)
+    if consecutive is None:
+        indices = _index_per_device(positions, tensors)
+        selected = [tensors[i].index_select(0, indices[tensors[i].device]) for i in mapped]
+    else:
+        selected = [tensors[i][consecutive] for i in mapped]
+    return tree_spec.fill(trees.put(tensors, mapped, selected))
 
 
-def replaced(tree: Any, positions: Positions, part: Any, *, in_place: bool = False) -> Any:
-    """A stacked pytree with `part`, which is like `select(tree, positions)`, for those clients."""
+def split(tree: PyTree, size: int) -> Iterator[PyTree]:
+    """Iterate over views of `size` clients each; without end, if they share all of `tree`."""
     tensors, tree_spec = trees.split(tree)
-    write = Tensor.index_copy_ if in_place else Tensor.index_copy
-    indices = {device: as_index(positions, device) for device in {t.device for t in tensors}}
-    table = zip(tensors, trees.split(part)[0], tree_spec.mapped(tensors), strict=True)
-    new = [write(t, 0, indices[t.device], own.to(t.dtype)) if on else t for t, own, on in table]
-    return tree_spec.fill(new)
-
-
-def each(tree: Any) -> Iterator[Any]:
-    """The clients of a stacked pytree, as views; without end if they share all of it."""
-    tensors, tree_spec = trees.split(tree)
-    if not any(flags := tree_spec.mapped(tensors)):
+    mapped = _mapped_indices(tensors, tree_spec)
+    if not mapped:
         return itertools.repeat(tree)
-    pairs = zip(tensors, flags, strict=True)
-    columns = [t.unbind() if own else itertools.repeat(t) for t, own in pairs]
+    pieces = zip(*[_split_tensor(tensors[i], size) for i in mapped], strict=True)
+    return (tree_spec.fill(trees.put(tensors, mapped, piece)) for piece in pieces)
+
+
+def _split_tensor(tensor: Tensor, size: int) -> Iterable[Tensor]:
+    if tensor.requires_grad:
+        # The backward pass of each single slice would make a gradient as large as the whole.
+        return tensor.split(size)
+    return (tensor[start : start + size] for start in range(0, len(tensor), size))
+
+
+def each(tree: PyTree) -> Iterator[PyTree]:
+    """Iterate over views of single clients; without end, if they share all of `tree`."""
+    tensors, tree_spec = trees.split(tree)
+    flags = tree_spec.mapped(tensors)
+    if not any(flags):
+        return itertools.repeat(tree)
+    columns: list[Iterable[Tensor]] = []
+    for tensor, is_mapped in zip(tensors, flags, strict=True):
+        if is_mapped:
+            columns.append(tensor.unbind())
+        else:
+            columns.append(itertools.repeat(tensor))
     return map(tree_spec.fill, zip(*columns, strict=False))
 
 
-def in_order(parts: Sequence[Part], name: str) -> Any:
-    """One stacked pytree from parts that cover all the clients."""
-    if len(parts) == 1 and as_slice(parts[0][0]):
-        return parts[0][1]
-    order, tree = joined(parts, name)
+def replaced(tree: PyTree, positions: Positions, part: PyTree, *, in_place: bool = False) -> PyTree:
+    """Return a stacked pytree with `part` in place of `select(tree, positions)`."""
     tensors, tree_spec = trees.split(tree)
-    if not tensors or (back := ordering(list(order), tensors[0].device)) is None:
+    new_rows, _ = trees.split(part)
+    indices = _index_per_device(positions, tensors)
+    write = Tensor.index_copy_ if in_place else Tensor.index_copy
+    for i in _mapped_indices(tensors, tree_spec):
+        old = tensors[i]
+        tensors[i] = write(old, 0, indices[old.device], new_rows[i].to(old.dtype))
+    return tree_spec.fill(tensors)
+
+
+def in_order(parts: Sequence[Part], name: str) -> PyTree:
+    """Return one stacked pytree, in the user's order, from parts that cover all the clients."""
+    if len(parts) == 1:
+        positions, tree = parts[0]
+        if as_slice(positions):
+            return tree
+    positions, tree = joined(parts, name)
+    tensors, tree_spec = trees.split(tree)
+    if not tensors:
         return tree
-    return tree_spec.fill([tensor[back.to(tensor.device)] for tensor in tensors])
+    index = ordering(list(positions), tensors[0].device)
+    if index is None:
+        return tree
+    return tree_spec.fill([tensor[index.to(tensor.device)] for tensor in tensors])
+
+
+def ordering(positions: list[int], device: torch.device) -> Tensor | None:
+    """Return the index that sorts rows with these positions, or None if they are sorted."""
+    places = list(range(len(positions)))
+    if positions == places:
+        return None
+    return as_index(sorted(places, key=positions.__getitem__), device)
 
 
 def joined(parts: Sequence[Part], name: str) -> Part:
-    """The parts, one after another."""
-    table, tree_spec = _aligned(parts, name, 1)
-    order = [position for positions, _ in parts for position in positions]
-    return order, tree_spec.fill([torch.cat(column) for column in zip(*table, strict=True)])
+    """Concatenate the parts, which messages call `name`."""
+    table, tree_spec = _tensors_of_each(parts, name, client_axes=1)
+    all_positions = [position for positions, _ in parts for position in positions]
+    columns = zip(*table, strict=True)
+    return all_positions, tree_spec.fill([torch.cat(column) for column in columns])
 
 
-def stacked(singles: Sequence[Part], name: str) -> Any:
-    """One pytree from those of single clients, with no client axis. One alone is not copied."""
-    table, tree_spec = _aligned(singles, name, 0)
+def stacked(singles: Sequence[Part], name: str) -> PyTree:
+    """Stack the pytrees of single clients, which have no client axis. One is not copied."""
+    table, tree_spec = _tensors_of_each(singles, name, client_axes=0)
     if len(table) == 1:
         return tree_spec.fill([tensor.unsqueeze(0) for tensor in table[0]])
-    return tree_spec.fill([torch.stack(column) for column in zip(*table, strict=True)])
+    columns = zip(*table, strict=True)
+    return tree_spec.fill([torch.stack(column) for column in columns])
 
 
-def _aligned(parts: Sequence[Part], name: str, axes: int) -> tuple[list[list[Tensor]], TreeSpec]:
-    """The tensors of each part, which must be like those of the first after so many `axes`."""
-    first, tree_spec = trees.split(parts[0][1], as_models=True)
-    table, kinds = [first], [(t.shape[axes:], t.dtype) for t in first]
+def _tensors_of_each(
+    parts: Sequence[Part], name: str, *, client_axes: int
+) -> tuple[list[list[Tensor]], TreeSpec]:
+    """Return each part's tensors and their common structure, or raise if the parts differ."""
+
+    def kinds(tensors: list[Tensor]) -> list[tuple[torch.Size, torch.dtype]]:
+        return [(tensor.shape[client_axes:], tensor.dtype) for tensor in tensors]
+
+    def first_client(tensors: list[Tensor]) -> list[Tensor]:
+        return [tensor[0] if client_axes else tensor for tensor in tensors]
+
+    _, first_tree = parts[0]
+    first, first_spec = trees.split(first_tree, as_models=True)
+    first_kinds = kinds(first)
+    table = [first]
     for positions, tree in parts[1:]:
-        tensors, other = trees.split_like(tree, tree_spec.spec, as_models=True)
-        how = compare.tree_spec_difference(tree_spec, other, name)
-        if not how and kinds != [(t.shape[axes:], t.dtype) for t in tensors]:
-            old, new = ([t[(0,) * axes] for t in row] for row in (first, tensors))
-            how = compare.tensor_difference(old, new, other, name)
-        if how:
+        tensors, tree_spec = trees.split_like(tree, first_spec.spec, as_models=True)
+        difference = compare.tree_spec_difference(first_spec, tree_spec, name)
+        if not difference and kinds(tensors) != first_kinds:
+            difference = compare.tensor_difference(
+                first_client(first), first_client(tensors), tree_spec, name
+            )
+        if difference:
             raise ValueError(
-                f"The clients' results cannot be stacked: for client {positions[0]}, {how}. "
+                f"The clients' results cannot be stacked: for client {positions[0]}, {difference}. "
                 "Give aux one shape for all, and return tensors, not item()."
             )
         table.append(tensors)
-    return table, tree_spec
+    return table, first_spec
 
 
-def ordering(order: list[int], device: torch.device) -> Tensor | None:
-    """The index that sorts what was computed in this order; None if it is sorted."""
-    places = list(range(len(order)))
-    if order == places:
-        return None
-    return as_index(sorted(places, key=order.__getitem__), device)
+def _mapped_indices(tensors: list[Tensor], tree_spec: TreeSpec) -> list[int]:
+    """Return the indices of the tensors that have a client axis."""
+    return [index for index, is_mapped in enumerate(tree_spec.mapped(tensors)) if is_mapped]
+
+
+def _index_per_device(positions: Positions, tensors: list[Tensor]) -> dict[torch.device, Tensor]:
+    devices = {tensor.device for tensor in tensors}
+    return {device: as_index(positions, device) for device in devices}

@@ -1,0 +1,98 @@
+"""Run a small model's clients in a native loop, around a program that is compiled for one of them.
+
+Such a call takes less time than its checks and its plan do. The program is found by everything that
+those read, except the number of clients. So if a call finds one, an equal call has been checked and
+planned before, and `rerun` goes straight to the loop.
+"""
+
+from __future__ import annotations
+
+import torch
+from torch import nn
+
+from diffparams._compile import cache, per_client
+from diffparams._map import thresholds
+from diffparams._map.client_function import ClientFunction, compiled_name, run_vectorised
+from diffparams._map.client_job import Job
+from diffparams._map.clients import Clients
+from diffparams._map.obstacles import obstacle_to_factoring
+from diffparams._model import trees
+from diffparams._model.model import Model, spec_of, tensors_of
+from diffparams._model.vectorise import ClientInputs
+from diffparams._utils.fallbacks import Unsupported
+from diffparams._utils.pytrees import PyTree
+
+_CONVOLUTIONS = {nn.Conv1d, nn.Conv2d, nn.Conv3d}
+"""They stay torch's kernels, which a native loop cannot call."""
+
+
+def is_candidate(job: Job) -> bool:
+    """Return whether the call is of a kind that a native loop can run. It may be unchecked."""
+    options = job.options
+    if options.compile is not True or not job.allows_native:
+        return False
+    if options.chunk_size is not None or options.progress is not False:
+        return False
+    if isinstance(job.batches, Clients) or job.subset is not None or job.model.batch_shape:
+        return False
+    if torch.is_anomaly_enabled() or not cache.can_run_compiled():
+        return False
+    return bool(tensors_of(job.model)) and job.is_on_cpu and per_client.is_available()
+
+
+def is_small_enough(job: Job) -> bool:
+    """Return whether one client's program would compile quickly and stay in the nearest cache."""
+    spec = spec_of(job.model)
+    steps = job.steps.length if job.trains else 1
+    if not steps or steps > thresholds.NATIVE_STEPS:
+        return False
+    if steps > 1 and steps * len(spec.param_names) > thresholds.NATIVE_UPDATES:
+        return False
+    weights = tensors_of(job.model)[: spec.frozen.stop]
+    if sum(weight.nbytes for weight in weights) > thresholds.NATIVE_BYTES:
+        return False
+    return _CONVOLUTIONS.isdisjoint(spec.classes)
+
+
+def run(function: ClientFunction, job: Job, *, trace: bool = True) -> PyTree | None:
+    """Return the rows of all clients, or None if a native loop cannot compute them.
+
+    Args:
+        trace: Whether to make the program, if there is none yet.
+    """
+    data = (job.batches, job.client_args, job.extras)
+    factored = obstacle_to_factoring(job) is None
+    tensors, tree_spec = trees.split((data, job.model, function, factored, job.options.vmap))
+    stacked = tree_spec.spec.child(0).num_leaves
+    if stacked == 0 or any(tree_spec.leaves[:stacked]):
+        return None
+    client_axis = tensors[0].shape[:1]
+    if client_axis in ((), (0,)):
+        return None
+    for tensor in tensors[:stacked]:
+        if tensor.shape[:1] != client_axis or tensor.layout != torch.strided:
+            return None
+    return per_client.run(
+        _run_one_client, tensors, tree_spec, stacked=stacked, name=compiled_name(job), trace=trace
+    )
+
+
+def rerun(function: ClientFunction, job: Job) -> PyTree | None:
+    """Return the rows of an unchecked job, if an equal one has run natively. Else return None."""
+    if not is_candidate(job):
+        return None
+    try:
+        return run(function, job, trace=False)
+    except Unsupported:
+        # The checked call meets the error again, and explains it.
+        return None
+
+
+def _run_one_client(
+    data: PyTree, model: Model, function: ClientFunction, factored: bool, vmap: bool | None
+) -> PyTree:
+    """Run a chunk of one client. `vmap` is an argument only so that it tells programs apart."""
+    batch, client_args, extras = data
+    client = ClientInputs(model=model, batch=batch, client_args=client_args, extras=extras)
+    rows, _ = run_vectorised(function, client, is_real=None, factored=factored)
+    return rows

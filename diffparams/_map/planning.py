@@ -1,0 +1,314 @@
+"""`make_plan`: choose how a job runs, from its shapes, the model's ops and the kind of device."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+
+from diffparams._compile import cache
+from diffparams._map import (
+    chunk_sizes,
+    cost_model,
+    grouping,
+    native,
+    packing,
+    profiling,
+    separability,
+    stages,
+    thresholds,
+)
+from diffparams._map.client_job import Job, Options
+from diffparams._map.clients import Client, Clients, check_count
+from diffparams._map.cost_model import Choice
+from diffparams._map.failures import explaining_failures
+from diffparams._map.group_plan import Execution, GroupPlan, JobPlan
+from diffparams._map.grouping import ClientGroup
+from diffparams._map.obstacles import obstacle_to_factoring, obstacle_to_packing
+from diffparams._model.batches import checks, rows
+from diffparams._model.batches.micro_batches import has_pieces
+from diffparams._model.inspection.survey import Profile
+from diffparams._utils import call_context
+
+UNCOMPILED_INSIDE = (
+    "compile=True has no effect under a torch.func transform or forward mode, in another loss or "
+    "in compiled code, all of which must see each op."
+)
+UNCOMPILED_MICRO_BATCHES = (
+    "compile=True has no effect on micro-batches: a program would hold them all."
+)
+
+
+def make_plan(job: Job) -> JobPlan:
+    """Sort the clients of a checked job into groups, and choose how each group runs.
+
+    The plan depends on whether gradients are enabled, so call this in the mode of the run.
+    """
+    if job.client_count == 0:
+        return JobPlan([])
+    if isinstance(job.batches, Clients):
+        return JobPlan(_plan_as_read(job, job.batches))
+
+    assert job.client_count is not None
+    if job.subset is None:
+        group = ClientGroup(range(job.client_count), stacked=job.batches)
+    else:
+        group = ClientGroup(job.subset, stacked=rows.select(job.batches, job.subset))
+    with explaining_failures(job, group, group.positions[:1]):
+        if _suits_native_loop(job, group):
+            return JobPlan([_plan_native_loop(job, group)], is_native=True)
+        return JobPlan([_plan_group(job, group, count=group.size)])
+
+
+def queries_at_once(job: Job) -> int:
+    """Return how many cotangents may go through a chunk's graph together."""
+    if isinstance(job.batches, Clients):
+        job = with_first_clients(job)
+    largest_chunk = 0.0
+    for plan in make_plan(job):
+        profile = profiling.profile_group(job, plan.group, plan.group.size)
+        client_bytes: float = thresholds.SMALL_ACTIVATIONS
+        if profile is not None:
+            client_bytes = profile.activations * job.dtype.itemsize
+        together = 1 if plan.execution is Execution.LOOP else plan.chunk_size
+        largest_chunk = max(largest_chunk, client_bytes * together)
+
+    budget = chunk_sizes.memory_budget(job)
+    if job.is_on_cpu:
+        budget = min(budget, thresholds.CACHE_BYTES)
+    return max(1, int(budget // (job.trainable_bytes + largest_chunk)))
+
+
+def with_first_clients(job: Job) -> Job:
+    """Return the job with only as many of its `clients(...)` as a run reads at first."""
+    clients = next(_read_clients(job, job.batches))
+    batches = Clients([client.batch for client in clients], separable=job.batches.separable)
+    return job._replace(batches=batches, expected=None)
+
+
+def _plan_as_read(job: Job, source: Clients) -> Iterator[GroupPlan]:
+    for clients in _read_clients(job, source):
+        if job.subset is not None:
+            clients = [clients[position] for position in job.subset]
+        if not source.separable:
+            yield from _plan_by_shapes(job, clients)
+            continue
+
+        obstacle = obstacle_to_packing(job)
+        if obstacle is None:
+            groups = grouping.group_by_example(clients)
+            obstacle = separability.obstacle_in_loss(job, clients)
+        if obstacle is not None:
+            note = f"separable=True has no effect: {obstacle}."
+            for plan in _plan_by_shapes(job, clients):
+                yield plan._replace(reasons=(*plan.reasons, note))
+            continue
+
+        packs = [plan for group in groups for plan in _plan_packs(job, group)]
+        yield from packs
+        packed = {position for plan in packs for position in plan.group.positions}
+        yield from _plan_by_shapes(job, [c for c in clients if c.position not in packed])
+
+
+def _plan_by_shapes(job: Job, clients: Sequence[Client]) -> Iterator[GroupPlan]:
+    if job.steps.in_stages:
+        groups = grouping.group_by_step(clients)
+    else:
+        groups = grouping.group_by_shapes(clients)
+    for group in groups:
+        with explaining_failures(job, group, group.positions[:1]):
+            plan = _plan_group(job, group, count=group.size, group_count=len(groups))
+        yield plan
+
+
+def _plan_packs(job: Job, group: ClientGroup) -> Iterator[GroupPlan]:
+    """Plan the clients of `group` that are small enough to share a chunk of examples."""
+    total = sum(grouping.example_count(client) for client in group.members)
+    example = grouping.group_of([packing.first_example(group.members[0])])
+    job_of_examples = job._replace(options=Options(vmap=job.options.vmap))
+    example_plan = _plan_group(job_of_examples, example, count=total)
+    if example_plan.execution is not Execution.VMAP:
+        return
+
+    most = example_plan.chunk_size
+    clients = group.members
+    if most < total:
+        clients = [client for client in clients if 2 * grouping.example_count(client) <= most]
+    reasons = ["The examples of separable clients run together, as many as fit in a chunk."]
+    if job.options.compile:
+        reasons.append("compile=True has no effect on separable clients.")
+    packs = packing.into_packs(clients, most_examples=most, most_clients=job.options.chunk_size)
+    for pack in packs:
+        pack_group = grouping.group_of(pack)
+        yield GroupPlan(
+            pack_group, Execution.PACKED, len(pack), factored=True, reasons=tuple(reasons)
+        )
+
+
+def _read_clients(job: Job, source: Clients) -> Iterator[Sequence[Client]]:
+    """Read and check as many clients at a time as `source` holds."""
+    count = 0
+    device = job.device
+    for clients in source.windows(job.options.chunk_size):
+        count += len(clients)
+        check_count(count, job.expected, so_far=True)
+        for client in clients:
+            if any(tensor.device != device for tensor in client.tensors):
+                checks.check_devices(model=job.model, **{client.name: client.batch})
+        yield clients
+    check_count(count, job.expected)
+
+
+def _suits_native_loop(job: Job, group: ClientGroup) -> bool:
+    if not native.is_candidate(job) or not native.is_small_enough(job):
+        return False
+    # One program serves any number of clients, so their real number must play no part.
+    plan = _plan_group(job, group, count=thresholds.NATIVE_CLIENTS)
+    return plan.execution is Execution.VMAP and plan.compiled
+
+
+def _plan_native_loop(job: Job, group: ClientGroup) -> GroupPlan:
+    vectorised_job = job._replace(options=job.options._replace(vmap=True))
+    plan = _plan_group(vectorised_job, group, count=group.size)
+    reason = (
+        "One client's program serves any number of clients, in a native loop, unless the loss "
+        "draws random numbers or needs a kernel of torch's."
+    )
+    return plan._replace(execution=Execution.NATIVE, reasons=(reason, *plan.reasons[1:]))
+
+
+def _plan_group(job: Job, group: ClientGroup, *, count: int, group_count: int = 1) -> GroupPlan:
+    """Plan `count` clients like the group's first, in a job with `group_count` groups."""
+    if any(has_pieces(batch) for batch in profiling.batch_sets(job, group)):
+        return _plan_micro_batches(job, group, count)
+
+    notes: list[str] = []
+    compiled = job.options.compile and _can_compile(group, count, group_count, notes)
+    factoring_obstacle = obstacle_to_factoring(job)
+    factored = factoring_obstacle is None
+    if not factored:
+        notes.append(f"Nothing is factored: {factoring_obstacle}.")
+    profile = None
+    if job.options.vmap is not False and call_context.is_eager():
+        profile = profiling.profile_group(job, group, count)
+
+    # Steps can be factored or compiled, but not both.
+    must_pick_one = job.trains and compiled and factored
+    prefers_factors = must_pick_one and _is_large_for_compiled_steps(job)
+    size = chunk_sizes.vmap_chunk_size(
+        job, profile, count, factored=factored, compiled=compiled and not prefers_factors
+    )
+    choice = _choose_vmap(job, group, profile, min(size, count), group_count, factored=factored)
+    notes.insert(0, choice.reason)
+    if not choice.vectorise:
+        return _plan_loop(job, group, profile, notes, compiled=compiled)
+
+    if prefers_factors:
+        compiled = False
+        notes.append(
+            "compile=True has no effect: plain SGD on factors is quicker for a model of this size."
+        )
+    elif must_pick_one:
+        factored = False
+        notes.append("A compiled step is quicker here than plain SGD on factors.")
+    if compiled and chunk_sizes.may_add_copies() and count % size:
+        notes.append(
+            f"Copies of a client fill a chunk up to {size:,}, so that other numbers share its "
+            "program."
+        )
+    return GroupPlan(
+        group, Execution.VMAP, size, factored=factored, compiled=compiled, reasons=tuple(notes)
+    )
+
+
+def _plan_loop(
+    job: Job, group: ClientGroup, profile: Profile | None, notes: list[str], *, compiled: bool
+) -> GroupPlan:
+    if job.options.chunk_size:
+        notes.append("chunk_size has no effect in a loop, which holds one client at a time.")
+    if compiled and profile is not None and (profile.recurrent or profile.attended):
+        notes.append("compile=True has no effect here: compiled code would lose the fused kernels.")
+        compiled = False
+    size = chunk_sizes.loop_chunk_size(job)
+    return GroupPlan(group, Execution.LOOP, size, compiled=compiled, reasons=tuple(notes))
+
+
+def _plan_micro_batches(job: Job, group: ClientGroup, count: int) -> GroupPlan:
+    options = job.options
+    if options.vmap is None:
+        notes = ["Micro-batches run one at a time, and so do their clients."]
+    else:
+        notes = [f"vmap={options.vmap} was given."]
+    if options.compile:
+        notes.append(UNCOMPILED_MICRO_BATCHES)
+    if options.vmap:
+        size = min(options.chunk_size or count, count)
+        return GroupPlan(group, Execution.VMAP, size, reasons=tuple(notes))
+    return GroupPlan(group, Execution.LOOP, chunk_sizes.loop_chunk_size(job), reasons=tuple(notes))
+
+
+def _can_compile(group: ClientGroup, count: int, group_count: int, notes: list[str]) -> bool:
+    """Return whether to compile the group. If not, add the reason to `notes`."""
+    if not cache.can_run_compiled():
+        notes.append(UNCOMPILED_INSIDE)
+        return False
+    if group.has_unequal_steps:
+        notes.append("compile=True has no effect on clients whose steps differ in number or shape.")
+        return False
+    if group_count > 1 and count < thresholds.COMPILED_CLIENTS:
+        notes.append(
+            f"compile=True has no effect on a shape that fewer than {thresholds.COMPILED_CLIENTS} "
+            "clients have: they would not earn its compilation back."
+        )
+        return False
+    return True
+
+
+def _is_large_for_compiled_steps(job: Job) -> bool:
+    return job.is_on_cpu and job.trainable_bytes >= thresholds.UNCOMPILED_SGD_BYTES
+
+
+def _choose_vmap(
+    job: Job,
+    group: ClientGroup,
+    profile: Profile | None,
+    size: int,
+    group_count: int,
+    *,
+    factored: bool,
+) -> Choice:
+    """Choose between a loop and `vmap` over chunks of `size` clients."""
+    if job.options.vmap is not None:
+        return Choice(vectorise=job.options.vmap, reason=f"vmap={job.options.vmap} was given.")
+    if not call_context.is_eager():
+        reason = "Under a transform or in a trace, a loop has no fused kernels either."
+        return Choice(vectorise=True, reason=reason)
+    if not job.is_on_cpu:
+        return _choose_on_accelerator(profile, size)
+
+    in_stages = group.has_unequal_steps
+    together: float = size
+    if in_stages:
+        # The clients with the most steps come first, and take most of the time.
+        together = stages.company(group.members[:size])
+    if profile is None:
+        is_fragmented = in_stages or group_count > thresholds.MANY_SHAPES
+        if is_fragmented and together <= thresholds.FEW_CLIENTS:
+            reason = "Too few clients have this shape to pay for starting vmap."
+            return Choice(vectorise=False, reason=reason)
+        reason = "The job is small, so Python's cost per op decides, and a chunk pays it once."
+        return Choice(vectorise=True, reason=reason)
+    if profile.activations * job.dtype.itemsize > thresholds.MOST_CPU_BYTES / 2:
+        reason = "One client's activations are as large as a chunk's may be."
+        return Choice(vectorise=False, reason=reason)
+    return cost_model.compare_with_loop(
+        job, profile, together=together, factored=factored, in_stages=in_stages
+    )
+
+
+def _choose_on_accelerator(profile: Profile | None, size: int) -> Choice:
+    if size == 1 and profile is not None:
+        reason = (
+            "A chunk holds one client, so vmap would save no launch and lose the fused kernels."
+        )
+        return Choice(vectorise=False, reason=reason)
+    reason = "On an accelerator, launching kernels costs more than running them."
+    return Choice(vectorise=True, reason=reason)

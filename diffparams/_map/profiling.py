@@ -1,0 +1,85 @@
+"""Measure one client of a group, so that the planner knows the size of its forward pass."""
+
+from __future__ import annotations
+
+import torch
+from torch import nn
+
+from diffparams._map import thresholds
+from diffparams._map.client_job import Job, Purpose
+from diffparams._map.grouping import ClientGroup
+from diffparams._model import trees
+from diffparams._model.batches import rows
+from diffparams._model.batches.mistakes import explaining_lists
+from diffparams._model.batches.per_step import PerStep
+from diffparams._model.batches.steps import Listed
+from diffparams._model.inspection.survey import Profile, survey
+from diffparams._model.model import Model, spec_of
+from diffparams._model.vectorise import ClientInputs
+from diffparams._utils.pytrees import PyTree
+
+
+def batch_sets(job: Job, group: ClientGroup) -> tuple[PyTree, ...]:
+    """Return what the group or its first member trains on, and then what it is scored on."""
+    batches = group.members[0].batch if group.members else group.stacked
+    if job.purpose is Purpose.ADAPT_AND_SCORE:
+        return batches
+    return (batches,)
+
+
+def first_client(job: Job, group: ClientGroup) -> ClientInputs:
+    """Return the inputs of the first gradient that the group's first client takes."""
+    batch = group.first_batch()
+    if job.purpose is Purpose.ADAPT_AND_SCORE:
+        batch, _ = batch
+    if isinstance(batch, PerStep):
+        batch = next(rows.each(batch.batches))
+    elif isinstance(batch, Listed):
+        batch = batch.batches[0]
+    selected = rows.select((job.model, job.client_args), group.positions[:1])
+    model, client_args = next(rows.each(selected))
+    return ClientInputs(model=model, batch=batch, client_args=client_args)
+
+
+def profile_group(job: Job, group: ClientGroup, count: int) -> Profile | None:
+    """Profile the group's first client; or return None if `count` of them are a small job."""
+    training_data = batch_sets(job, group)[0]
+    shapes = _shapes_for_one_gradient(job, group, training_data)
+    if shapes is None or _is_small(job, shapes, count):
+        return None
+
+    def sample() -> tuple[Model, PyTree, tuple[PyTree, ...]]:
+        client = first_client(job, group)
+        return client.model, client.batch, client.client_args
+
+    with explaining_lists(training_data if job.trains else None, "batch"):
+        return survey(job.objective, job.model, sample, shapes)
+
+
+def _shapes_for_one_gradient(job: Job, group: ClientGroup, data: PyTree) -> list[torch.Size] | None:
+    """Return the shapes of one client's batch and `client_args`, or None if it takes no step."""
+    if isinstance(data, Listed):
+        data = data.batches[0]
+    leading_axes = 0 if group.members else 1
+    if isinstance(data, PerStep):
+        leading_axes += 1
+
+    tensors, _ = trees.split(data)
+    if any(0 in tensor.shape[:leading_axes] for tensor in tensors):
+        return None
+    shapes = [tensor.shape[leading_axes:] for tensor in tensors]
+    if job.client_args:
+        client_tensors, _ = trees.split(job.client_args)
+        shapes += [tensor.shape[1:] for tensor in client_tensors]
+    return shapes
+
+
+def _is_small(job: Job, shapes: list[torch.Size], count: int) -> bool:
+    weights = job.weight_count
+    batch = sum(shape.numel() for shape in shapes)
+    if weights > thresholds.SMALL_WEIGHTS or batch > thresholds.SMALL_BATCH:
+        return False
+    if count * (weights + batch) > thresholds.SMALL_JOB:
+        return False
+    # Under `vmap` even a small recurrent layer becomes a long loop of cells.
+    return not any(issubclass(cls, nn.RNNBase) for cls in spec_of(job.model).classes)

@@ -1,0 +1,124 @@
+"""Check the promise of `separable=True`: that a loss is the plain mean over a client's examples."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from diffparams._map import packing
+from diffparams._map.client_job import Job
+from diffparams._map.clients import Client
+from diffparams._map.grouping import example_count
+from diffparams._model.batches import rows
+from diffparams._model.gradient_terms import GradientTerms, gradient_terms
+from diffparams._model.vectorise import ClientInputs
+from diffparams._ops import terms
+from diffparams._utils import numerics, random_state
+from diffparams._utils.fallbacks import Unsupported
+
+
+class _Totals(NamedTuple):
+    """A client's loss, and its gradient as one vector."""
+
+    loss: Tensor
+    grad: Tensor
+
+
+def obstacle_in_loss(job: Job, clients: Sequence[Client]) -> str | None:
+    """Try the promise on a client of median size, and return why it could not be tried, if so.
+
+    Raises:
+        ValueError: The promise does not hold.
+    """
+    candidates = [client for client in clients if example_count(client) > 1]
+    if not candidates:
+        return None
+    candidates.sort(key=example_count)
+    client = candidates[len(candidates) // 2]
+    with torch.no_grad(), random_state.preserved([job.device]):
+        try:
+            if _is_confirmed(job, client):
+                return None
+            # Dropout hides the answer.
+            if _is_confirmed(job._replace(model=job.model.replace(training=False)), client):
+                return None
+        except Unsupported:
+            _check_single_example(job, client)
+            return "vmap cannot run the loss on single examples"
+    return "the loss is random even in eval mode, so the promise cannot be checked"
+
+
+def check_nonfinite_clients(job: Job, pack: Sequence[Client], example_losses: Tensor) -> None:
+    """Refuse a client whose loss is finite although an example's is not.
+
+    An example whose target is ignored has the mean 0 / 0. Only some clients may have such targets,
+    so the trial on one client can miss them.
+    """
+    is_finite = example_losses.isfinite()
+    if not numerics.is_readable(is_finite) or is_finite.all():
+        return
+    by_client = is_finite.split([example_count(client) for client in pack])
+    with torch.no_grad(), random_state.preserved([job.device]):
+        for client, client_is_finite in zip(pack, by_client, strict=True):
+            if not client_is_finite.all() and _whole_gradient(job, client).loss.isfinite():
+                raise _broken_promise(client, "its loss is finite, but that of an example is not")
+
+
+def _is_confirmed(job: Job, client: Client) -> bool:
+    """Compare a client with the mean of its examples. Return False if noise hides the answer."""
+    whole = _whole_gradient(job, client)
+    for (name, before), after in zip(job.model.buffers.items(), whole.buffers, strict=True):
+        if not torch.equal(before, after[0]) and not before.isnan().any():
+            raise _broken_promise(client, f"its forward pass changes the buffer {name!r}")
+
+    expected = _add_up(job, whole)
+    from_examples = _add_up(job, packing.example_gradients(job, [client]))
+    if _agree(from_examples, expected) or not expected.loss.isfinite():
+        return True
+    second_run = _add_up(job, _whole_gradient(job, client))
+    if _agree(second_run, expected):
+        raise _broken_promise(client, "its loss or gradient is not the mean of its examples'")
+    return False
+
+
+def _check_single_example(job: Job, client: Client) -> None:
+    try:
+        _whole_gradient(job, packing.first_example(client))
+    except (ValueError, RuntimeError, IndexError) as error:
+        raise _broken_promise(client, "its loss fails on a single example") from error
+
+
+def _whole_gradient(job: Job, client: Client) -> GradientTerms:
+    """Return the client's gradient by plain autograd, with a client axis of length one."""
+    result = gradient_terms(ClientInputs(job.model, client.batch), job.objective)
+    return rows.stacked([([client.position], result)], "result")
+
+
+def _add_up(job: Job, gradients: GradientTerms) -> _Totals:
+    ones = torch.ones_like(gradients.loss)
+    sums = []
+    for addends, template in zip(gradients.terms, job.templates, strict=True):
+        total = torch.zeros_like(template)
+        for term in addends:
+            total = total + terms.weighted_sum(term, ones)
+        sums.append(total.reshape(-1))
+    return _Totals(loss=gradients.loss.sum(), grad=torch.cat(sums))
+
+
+def _agree(actual: _Totals, expected: _Totals) -> bool:
+    # A gradient may cancel to nothing, and is then judged by the size of the loss.
+    scale = expected.loss.abs()
+    same_loss = numerics.close(actual.loss, expected.loss, same_kernels=False, scale=1)
+    same_grad = numerics.close(actual.grad, expected.grad, same_kernels=False, scale=scale)
+    return bool(same_loss & same_grad)
+
+
+def _broken_promise(client: Client, reason: str) -> ValueError:
+    return ValueError(
+        f"separable=True does not hold for client {client.position}: {reason}. The loss must be "
+        "the plain mean of independent per-example terms: no sum, class weights, ignored targets "
+        "or BatchNorm in training mode. Leave separable out."
+    )
