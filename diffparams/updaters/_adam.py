@@ -2,15 +2,25 @@
 
 from __future__ import annotations
 
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import torch
 from torch import Tensor
 
 from diffparams._utils.numerics import safe_sqrt
 from diffparams.updaters._formulas import average, decayed, smooth_root
-from diffparams.updaters._hypers import DECAY, FLAG, RATE, Flag, Hyper, Scalar, is_on, whole
-from diffparams.updaters._rule import Rule, Shapes, Slots, Stepped
+from diffparams.updaters._hypers import (
+    DECAY,
+    FLAG,
+    RATE,
+    Flag,
+    Hyper,
+    Options,
+    Scalar,
+    is_on,
+    whole,
+)
+from diffparams.updaters._rule import Factors, Rule, Shapes, Slots, Stepped
 
 
 class _Moments(Rule):
@@ -19,13 +29,13 @@ class _Moments(Rule):
     _OPTIONS: ClassVar = Rule._OPTIONS | {"beta1": DECAY, "beta2": DECAY, "eps": RATE}
     _TUPLES: ClassVar = {"betas": ("beta1", "beta2")}
 
-    def _slots(self, shape: tuple[int, ...], h: Any) -> Shapes:
+    def _slots(self, shape: tuple[int, ...], options: Options) -> Shapes:
         return {"step": (), "exp_avg": shape, "exp_avg_sq": shape}
 
 
-def _moments(grad: Tensor, state: Slots, h: Any) -> tuple[Tensor, Tensor, Slots]:
-    mean = average(state["exp_avg"], grad, h.beta1)
-    square = average(state["exp_avg_sq"], grad * grad, h.beta2)
+def _moments(grad: Tensor, state: Slots, options: Options) -> tuple[Tensor, Tensor, Slots]:
+    mean = average(state["exp_avg"], grad, options.beta1)
+    square = average(state["exp_avg_sq"], grad * grad, options.beta2)
     return mean, square, {"exp_avg": mean, "exp_avg_sq": square}
 
 
@@ -75,20 +85,31 @@ class Adam(_Moments):
             decoupled_weight_decay=decoupled_weight_decay,
         )
 
-    def _slots(self, shape: tuple[int, ...], h: Any) -> Shapes:
-        return super()._slots(shape, h) | ({"max_exp_avg_sq": shape} if h.amsgrad else {})
+    def _slots(self, shape: tuple[int, ...], options: Options) -> Shapes:
+        slots = super()._slots(shape, options)
+        if options.amsgrad:
+            slots["max_exp_avg_sq"] = shape
+        return slots
 
-    def _factors(self, t: Tensor, h: Any) -> tuple[Tensor, ...]:
-        root = (1 - h.beta2**t).sqrt()
-        return h.lr * root / (1 - h.beta1**t), h.eps * root, *[root] * is_on(h.eps_root)
+    def _factors(self, t: Tensor, options: Options) -> Factors:
+        # Both bias corrections are folded into the rate and `eps`.
+        bias = (1 - options.beta2**t).sqrt()
+        lr = options.lr * bias / (1 - options.beta1**t)
+        eps = options.eps * bias
+        if is_on(options.eps_root):
+            return lr, eps, bias
+        return lr, eps
 
-    def _step(self, param: Tensor, grad: Tensor, state: Slots, h: Any, factors: Any) -> Stepped:
-        param, grad = decayed(param, grad, h, h.decoupled_weight_decay)
-        mean, square, new = _moments(grad, state, h)
-        if h.amsgrad:
-            square = new["max_exp_avg_sq"] = torch.maximum(state["max_exp_avg_sq"], square)
-        lr, eps, *bias = factors  # With both bias corrections folded in.
-        return param - lr * (mean / (smooth_root(square, h, *bias) + eps)), new
+    def _step(
+        self, param: Tensor, grad: Tensor, state: Slots, options: Options, factors: Factors
+    ) -> Stepped:
+        param, grad = decayed(param, grad, options, decoupled=options.decoupled_weight_decay)
+        mean, square, new = _moments(grad, state, options)
+        if options.amsgrad:
+            square = torch.maximum(state["max_exp_avg_sq"], square)
+            new["max_exp_avg_sq"] = square
+        lr, eps, *bias = factors
+        return param - lr * (mean / (smooth_root(square, options, *bias) + eps)), new
 
 
 class AdamW(Adam):
@@ -107,7 +128,7 @@ class AdamW(Adam):
         *,
         maximize: Flag = False,
         eps_root: Hyper = 0.0,
-        **switches: Any,
+        **switches: bool | None,
     ) -> None:
         super().__init__(
             lr,
@@ -142,16 +163,18 @@ class Adamax(_Moments):
             switches, lr=lr, betas=betas, eps=eps, weight_decay=weight_decay, maximize=maximize
         )
 
-    def _slots(self, shape: tuple[int, ...], h: Any) -> Shapes:
+    def _slots(self, shape: tuple[int, ...], options: Options) -> Shapes:
         return {"step": (), "exp_avg": shape, "exp_inf": shape}
 
-    def _factors(self, t: Tensor, h: Any) -> tuple[Tensor, ...]:
-        return (h.lr / (1 - h.beta1**t),)
+    def _factors(self, t: Tensor, options: Options) -> Factors:
+        return (options.lr / (1 - options.beta1**t),)
 
-    def _step(self, param: Tensor, grad: Tensor, state: Slots, h: Any, factors: Any) -> Stepped:
-        param, grad = decayed(param, grad, h)
-        mean = average(state["exp_avg"], grad, h.beta1)
-        peak = torch.maximum(h.beta2 * state["exp_inf"], grad.abs() + h.eps)
+    def _step(
+        self, param: Tensor, grad: Tensor, state: Slots, options: Options, factors: Factors
+    ) -> Stepped:
+        param, grad = decayed(param, grad, options)
+        mean = average(state["exp_avg"], grad, options.beta1)
+        peak = torch.maximum(options.beta2 * state["exp_inf"], grad.abs() + options.eps)
         (lr,) = factors
         return param - lr * (mean / peak), {"exp_avg": mean, "exp_inf": peak}
 
@@ -194,24 +217,31 @@ class NAdam(_Moments):
             eps_root=eps_root,
         )
 
-    def _slots(self, shape: tuple[int, ...], h: Any) -> Shapes:
-        return super()._slots(shape, h) | {"mu_product": ()}
+    def _slots(self, shape: tuple[int, ...], options: Options) -> Shapes:
+        return super()._slots(shape, options) | {"mu_product": ()}
 
-    def _initial(self, h: Any) -> dict[str, Scalar]:
+    def _initial(self, options: Options) -> dict[str, Scalar]:
         return {"mu_product": 1}
 
-    def _factors(self, t: Tensor, h: Any) -> tuple[Tensor, ...]:
-        mu, mu_next = (h.beta1 * (1 - 0.5 * 0.96 ** (s * h.momentum_decay)) for s in (t, t + 1))
-        return mu, mu_next, (1 - h.beta2**t).rsqrt()
+    def _factors(self, t: Tensor, options: Options) -> Factors:
+        mu = options.beta1 * (1 - 0.5 * 0.96 ** (t * options.momentum_decay))
+        mu_next = options.beta1 * (1 - 0.5 * 0.96 ** ((t + 1) * options.momentum_decay))
+        return mu, mu_next, (1 - options.beta2**t).rsqrt()
 
-    def _step(self, param: Tensor, grad: Tensor, state: Slots, h: Any, factors: Any) -> Stepped:
-        param, grad = decayed(param, grad, h, h.decoupled_weight_decay)
-        mean, square, new = _moments(grad, state, h)
+    def _step(
+        self, param: Tensor, grad: Tensor, state: Slots, options: Options, factors: Factors
+    ) -> Stepped:
+        param, grad = decayed(param, grad, options, decoupled=options.decoupled_weight_decay)
+        mean, square, new = _moments(grad, state, options)
         mu, mu_next, unbias = factors
-        product = new["mu_product"] = state["mu_product"] * mu
+        product = state["mu_product"] * mu
+        new["mu_product"] = product
         ahead = (1 - mu) / (1 - product) * grad + mu_next / (1 - product * mu_next) * mean
-        root = smooth_root(square, h, 1 / unbias) if is_on(h.eps_root) else safe_sqrt(square)
-        return param - h.lr * (ahead / (root * unbias + h.eps)), new
+        if is_on(options.eps_root):
+            root = smooth_root(square, options, 1 / unbias)
+        else:
+            root = safe_sqrt(square)
+        return param - options.lr * (ahead / (root * unbias + options.eps)), new
 
 
 class RAdam(_Moments):
@@ -245,21 +275,28 @@ class RAdam(_Moments):
             eps_root=eps_root,
         )
 
-    def _factors(self, t: Tensor, h: Any) -> tuple[Tensor, ...]:
-        power = h.beta2**t
-        limit = 2 / (torch.ones_like(t) - h.beta2) - 1
+    def _factors(self, t: Tensor, options: Options) -> Factors:
+        power = options.beta2**t
+        limit = 2 / (torch.ones_like(t) - options.beta2) - 1
         rho = limit - 2 * t * power / (1 - power)
         early = rho <= 5
         # Any value above 4 keeps the unused branch, and so its derivative, finite.
-        rho, limit = rho.masked_fill(early, 5), limit.masked_fill(early, 5)
+        rho = rho.masked_fill(early, 5)
+        limit = limit.masked_fill(early, 5)
         rectifier = (rho - 4) * (rho - 2) * limit / ((limit - 4) * (limit - 2) * rho)
-        lr = h.lr / (1 - h.beta1**t)
-        bias = [(1 - power).sqrt()] if is_on(h.eps_root) else []
-        return lr * early, lr * ~early * (rectifier * (1 - power)).sqrt(), *bias
+        lr = options.lr / (1 - options.beta1**t)
+        # One of the two rates is zero.
+        plain_lr = lr * early
+        adaptive_lr = lr * ~early * (rectifier * (1 - power)).sqrt()
+        if is_on(options.eps_root):
+            return plain_lr, adaptive_lr, (1 - power).sqrt()
+        return plain_lr, adaptive_lr
 
-    def _step(self, param: Tensor, grad: Tensor, state: Slots, h: Any, factors: Any) -> Stepped:
-        param, grad = decayed(param, grad, h, h.decoupled_weight_decay)
-        mean, square, new = _moments(grad, state, h)
-        plain_lr, adaptive_lr, *bias = factors  # One of the rates is zero.
-        root = smooth_root(square, h, *bias)
-        return param - plain_lr * mean - adaptive_lr * (mean / (root + h.eps)), new
+    def _step(
+        self, param: Tensor, grad: Tensor, state: Slots, options: Options, factors: Factors
+    ) -> Stepped:
+        param, grad = decayed(param, grad, options, decoupled=options.decoupled_weight_decay)
+        mean, square, new = _moments(grad, state, options)
+        plain_lr, adaptive_lr, *bias = factors
+        root = smooth_root(square, options, *bias)
+        return param - plain_lr * mean - adaptive_lr * (mean / (root + options.eps)), new

@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import torch
 from torch import Tensor
 
 from diffparams.updaters._formulas import at_least, at_most, average, decayed, smooth_root
-from diffparams.updaters._hypers import FLAG, RATE, Domain, Flag, Hyper, Scalar, is_on
-from diffparams.updaters._rule import Rule, Shapes, Slots, Stepped
+from diffparams.updaters._hypers import FLAG, RATE, Domain, Flag, Hyper, Options, Scalar, is_on
+from diffparams.updaters._rule import Factors, Rule, Shapes, Slots, Stepped
 
 _UNIT = Domain("in [0, 1]", lambda x: 0 <= x <= 1)
 _AT_START = Domain(schedulable=False)
@@ -55,21 +55,29 @@ class RMSprop(Rule):
             eps_root=eps_root,
         )
 
-    def _slots(self, shape: tuple[int, ...], h: Any) -> Shapes:
-        optional = ["momentum_buffer"] * is_on(h.momentum) + ["grad_avg"] * h.centered
-        return {"step": (), "square_avg": shape} | dict.fromkeys(optional, shape)
+    def _slots(self, shape: tuple[int, ...], options: Options) -> Shapes:
+        slots = {"step": (), "square_avg": shape}
+        if is_on(options.momentum):
+            slots["momentum_buffer"] = shape
+        if options.centered:
+            slots["grad_avg"] = shape
+        return slots
 
-    def _step(self, param: Tensor, grad: Tensor, state: Slots, h: Any, factors: Any) -> Stepped:
-        param, grad = decayed(param, grad, h)
-        spread = average(state["square_avg"], grad * grad, h.alpha)
+    def _step(
+        self, param: Tensor, grad: Tensor, state: Slots, options: Options, factors: Factors
+    ) -> Stepped:
+        param, grad = decayed(param, grad, options)
+        spread = average(state["square_avg"], grad * grad, options.alpha)
         new = {"square_avg": spread}
-        if h.centered:
-            mean = new["grad_avg"] = average(state["grad_avg"], grad, h.alpha)
+        if options.centered:
+            mean = average(state["grad_avg"], grad, options.alpha)
+            new["grad_avg"] = mean
             spread = spread - mean * mean
-        direction = grad / (smooth_root(spread, h) + h.eps)
-        if is_on(h.momentum):
-            direction = new["momentum_buffer"] = h.momentum * state["momentum_buffer"] + direction
-        return param - h.lr * direction, new
+        direction = grad / (smooth_root(spread, options) + options.eps)
+        if is_on(options.momentum):
+            direction = options.momentum * state["momentum_buffer"] + direction
+            new["momentum_buffer"] = direction
+        return param - options.lr * direction, new
 
 
 class Adagrad(Rule):
@@ -108,20 +116,22 @@ class Adagrad(Rule):
             eps_root=eps_root,
         )
 
-    def _slots(self, shape: tuple[int, ...], h: Any) -> Shapes:
+    def _slots(self, shape: tuple[int, ...], options: Options) -> Shapes:
         return {"step": (), "sum": shape}
 
-    def _initial(self, h: Any) -> dict[str, Scalar]:
-        return {"sum": h.initial_accumulator_value}
+    def _initial(self, options: Options) -> dict[str, Scalar]:
+        return {"sum": options.initial_accumulator_value}
 
-    def _factors(self, t: Tensor, h: Any) -> tuple[Tensor, ...]:
-        return (h.lr / (1 + (t - 1) * h.lr_decay),)
+    def _factors(self, t: Tensor, options: Options) -> Factors:
+        return (options.lr / (1 + (t - 1) * options.lr_decay),)
 
-    def _step(self, param: Tensor, grad: Tensor, state: Slots, h: Any, factors: Any) -> Stepped:
-        param, grad = decayed(param, grad, h)
+    def _step(
+        self, param: Tensor, grad: Tensor, state: Slots, options: Options, factors: Factors
+    ) -> Stepped:
+        param, grad = decayed(param, grad, options)
         total = state["sum"] + grad * grad
         (lr,) = factors
-        return param - lr * (grad / (smooth_root(total, h) + h.eps)), {"sum": total}
+        return param - lr * (grad / (smooth_root(total, options) + options.eps)), {"sum": total}
 
 
 class Adadelta(Rule):
@@ -147,15 +157,17 @@ class Adadelta(Rule):
             switches, lr=lr, rho=rho, eps=eps, weight_decay=weight_decay, maximize=maximize
         )
 
-    def _slots(self, shape: tuple[int, ...], h: Any) -> Shapes:
+    def _slots(self, shape: tuple[int, ...], options: Options) -> Shapes:
         return {"step": (), "square_avg": shape, "acc_delta": shape}
 
-    def _step(self, param: Tensor, grad: Tensor, state: Slots, h: Any, factors: Any) -> Stepped:
-        param, grad = decayed(param, grad, h)
-        square = average(state["square_avg"], grad * grad, h.rho)
-        delta = (state["acc_delta"] + h.eps).sqrt() / (square + h.eps).sqrt() * grad
-        past = average(state["acc_delta"], delta * delta, h.rho)
-        return param - h.lr * delta, {"square_avg": square, "acc_delta": past}
+    def _step(
+        self, param: Tensor, grad: Tensor, state: Slots, options: Options, factors: Factors
+    ) -> Stepped:
+        param, grad = decayed(param, grad, options)
+        square = average(state["square_avg"], grad * grad, options.rho)
+        delta = (state["acc_delta"] + options.eps).sqrt() / (square + options.eps).sqrt() * grad
+        past = average(state["acc_delta"], delta * delta, options.rho)
+        return param - options.lr * delta, {"square_avg": square, "acc_delta": past}
 
 
 class Rprop(Rule):
@@ -188,16 +200,19 @@ class Rprop(Rule):
     ) -> None:
         super().__init__(switches, lr=lr, etas=etas, step_sizes=step_sizes, maximize=maximize)
 
-    def _slots(self, shape: tuple[int, ...], h: Any) -> Shapes:
+    def _slots(self, shape: tuple[int, ...], options: Options) -> Shapes:
         return {"step": (), "prev": shape, "step_size": shape}
 
-    def _initial(self, h: Any) -> dict[str, Scalar]:
-        return {"step_size": h.lr}
+    def _initial(self, options: Options) -> dict[str, Scalar]:
+        return {"step_size": options.lr}
 
-    def _step(self, param: Tensor, grad: Tensor, state: Slots, h: Any, factors: Any) -> Stepped:
-        trend, size = grad * state["prev"], state["step_size"]
-        size = torch.where(trend > 0, h.eta_plus * size, size)
-        size = torch.where(trend < 0, h.eta_minus * size, size)
-        size = at_most(at_least(size, h.step_size_min), h.step_size_max)
+    def _step(
+        self, param: Tensor, grad: Tensor, state: Slots, options: Options, factors: Factors
+    ) -> Stepped:
+        trend = grad * state["prev"]
+        size = state["step_size"]
+        size = torch.where(trend > 0, options.eta_plus * size, size)
+        size = torch.where(trend < 0, options.eta_minus * size, size)
+        size = at_most(at_least(size, options.step_size_min), options.step_size_max)
         grad = grad.masked_fill(trend < 0, 0)
         return param - size * grad.sign(), {"prev": grad, "step_size": size}

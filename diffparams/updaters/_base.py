@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from diffparams._model.model import did_you_mean, named_tensors
 from diffparams._torch import engine, functorch
-from diffparams._utils import scope
+from diffparams._utils import call_context
+from diffparams._utils.pytrees import PyTree
 
 Tensors = Mapping[str, Tensor]
 
@@ -37,13 +37,13 @@ class Updater(nn.Module):
         tensor([-3.])
     """
 
-    def init(self, params: Tensors) -> Any:
+    def init(self, params: Tensors) -> PyTree:
         """Return the state before the first update: any pytree of tensors, by default empty."""
         return ()
 
     def update(
-        self, grads: Tensors, state: Any, params: Tensors, **extra: Any
-    ) -> tuple[dict[str, Tensor], Any]:
+        self, grads: Tensors, state: PyTree, params: Tensors, **extra: PyTree
+    ) -> tuple[dict[str, Tensor], PyTree]:
         """Return the new parameters, keyed and shaped like `params`, and the new state.
 
         They are the parameters themselves, and not their changes. No argument is written to.
@@ -53,8 +53,8 @@ class Updater(nn.Module):
         )
 
 
-def check_like_params(given: Any, params: Tensors, what: str) -> None:
-    """`given` has a tensor of the right shape for each parameter, and no others."""
+def check_like_params(given: PyTree, params: Tensors, what: str) -> None:
+    """Raise unless `given` has a tensor of the right shape for each parameter, and no others."""
     check_names(named_tensors(given, what), params, what)
     for name, param in params.items():
         if given[name].shape != param.shape:
@@ -64,8 +64,8 @@ def check_like_params(given: Any, params: Tensors, what: str) -> None:
             )
 
 
-def check_names(given: Mapping[str, Any], params: Tensors, what: str) -> None:
-    """`given` has an entry for each parameter, and no others."""
+def check_names(given: Mapping[str, PyTree], params: Tensors, what: str) -> None:
+    """Raise unless `given` has an entry for each parameter, and no others."""
     if given.keys() == params.keys():
         return
     for name in given:
@@ -77,8 +77,8 @@ def check_names(given: Mapping[str, Any], params: Tensors, what: str) -> None:
     raise ValueError(f"{what} has no entry for the parameter {missing!r}.")
 
 
-def check_state(updater: Updater, state: Any, params: Tensors, shared: tuple[str, ...]) -> None:
-    """`state` has an entry for each parameter and for each key in `shared`, and no others."""
+def check_state(updater: Updater, state: object, params: Tensors, shared: tuple[str, ...]) -> None:
+    """Raise unless `state` has an entry for each parameter and each `shared` key, and no more."""
     if not isinstance(state, Mapping):
         raise TypeError(
             f"state is a {type(state).__name__}, with no entry for the parameter "
@@ -86,42 +86,54 @@ def check_state(updater: Updater, state: Any, params: Tensors, shared: tuple[str
         )
     if not shared and state.keys() == params.keys():
         return
-    own = {key: entry for key, entry in state.items() if not str(key).startswith(".")}
-    check_names(own, params, "state")
-    if (others := state.keys() - own.keys()) != set(shared):
+    by_parameter = {key: entry for key, entry in state.items() if not str(key).startswith(".")}
+    check_names(by_parameter, params, "state")
+    others = state.keys() - by_parameter.keys()
+    if others != set(shared):
         raise ValueError(
             f"state has {sorted(others)} beside the entries of {next(iter(params), None)!r} and "
             f"the other parameters, where {sorted(shared)} is expected. {restart(updater)}"
         )
 
 
-def check_slots(updater: Updater, slots: Any, shapes: Mapping[str, Any], name: str) -> None:
-    """One parameter's entry in the state has tensors of these shapes, and no others."""
+def check_slots(
+    updater: Updater, slots: object, shapes: Mapping[str, tuple[int, ...]], name: str
+) -> None:
+    """Raise unless the state of the parameter `name` has tensors of these shapes, and no others."""
     if not isinstance(slots, Mapping) or slots.keys() != shapes.keys():
-        found = sorted(slots) if isinstance(slots, Mapping) else f"a {type(slots).__name__}"
+        actual = f"a {type(slots).__name__}"
+        if isinstance(slots, Mapping):
+            actual = str(sorted(slots))
         raise ValueError(
-            f"state[{name!r}] holds {found}, where {sorted(shapes)} is expected. "
+            f"state[{name!r}] holds {actual}, where {sorted(shapes)} is expected. "
             + restart(updater)
         )
     for slot, shape in shapes.items():
         value = slots[slot]
         if not isinstance(value, Tensor) or value.shape != shape:
-            other = tuple(value.shape) if isinstance(value, Tensor) else type(value).__name__
             raise ValueError(
-                f"state[{name!r}][{slot!r}] must be a tensor of shape {tuple(shape)}, not {other}."
+                f"state[{name!r}][{slot!r}] must be a tensor of shape {tuple(shape)}, "
+                f"not {shape_or_type(value)}."
             )
+
+
+def shape_or_type(value: object) -> str:
+    """Describe, for an error, a value that should have been a tensor of another shape."""
+    if isinstance(value, Tensor):
+        return str(tuple(value.shape))
+    return type(value).__name__
 
 
 def remark_if_coarse(grads: Tensors) -> None:
     """Have the running call warn, if it differentiates gradients that were taken in bfloat16."""
-    first = next(iter(grads.values()), None)
-    if first is None or (call := scope.running()) is None or not torch.is_grad_enabled():
+    call = call_context.running()
+    if not grads or call is None or not torch.is_grad_enabled():
         return
-    kind = first.device.type
-    cast = (
-        engine.any_autocast() and torch.is_autocast_enabled(kind) and first.dtype == torch.float32
-    )
-    dtype = torch.get_autocast_dtype(kind) if cast else first.dtype
+    first = next(iter(grads.values()))
+    dtype = first.dtype
+    device_type = first.device.type
+    if dtype == torch.float32 and engine.any_autocast() and torch.is_autocast_enabled(device_type):
+        dtype = torch.get_autocast_dtype(device_type)
     if dtype == torch.bfloat16 and any(map(functorch.needs_grad, grads.values())):
         call.remarks.add(
             "a meta-gradient through bfloat16 training may be mostly noise, since rounding "
@@ -130,4 +142,5 @@ def remark_if_coarse(grads: Tensors) -> None:
 
 
 def restart(updater: Updater) -> str:
+    """Return the advice for a state that does not fit `updater`."""
     return f"Start from the init(params) of this {type(updater).__name__}."

@@ -5,24 +5,28 @@ from __future__ import annotations
 import fnmatch
 from collections.abc import Sequence
 from pathlib import Path
-from types import SimpleNamespace
 from typing import Any, ClassVar, Self
 
 import torch
 from torch import Tensor, nn
 
+from diffparams._utils import random_state
 from diffparams._utils.numerics import safe_sqrt
 from diffparams.updaters._base import Tensors
-from diffparams.updaters._formulas import at_least_single, average, cast, decayed, orthogonal
-from diffparams.updaters._hypers import RATE, Hyper
-from diffparams.updaters._rule import Rule, Shapes, Slots, Stepped
+from diffparams.updaters._formulas import average, decayed, orthogonal, scalar_dtype, to_dtype
+from diffparams.updaters._hypers import RATE, Hyper, Options
+from diffparams.updaters._rule import Factors, Rule, Shapes, Slots, Stepped
 
 _WEIGHTS = Path(__file__).with_name("celo.pt")
-_DECAYS, _SQUARE_DECAY = (0.9, 0.99, 0.999), 0.95
+_DECAYS = (0.9, 0.99, 0.999)
+_SQUARE_DECAY = 0.95
 _FLOOR = 1e-4
 """Added to a mean square relative to its tensor's average, so that a dead unit stays bounded."""
-_OF_ENTRY, _OF_LINE, _HIDDEN = 18, 6, 8
-"""The features that are a weight's own, those of its row or of its column, and the MLP's width."""
+_ENTRY_FEATURES = 18
+"""The number of the MLP's inputs that describe a single weight."""
+_LINE_FEATURES = 6
+"""The number that describe its row. As many describe its column."""
+_HIDDEN = 8
 
 
 class Celo(Rule):
@@ -67,9 +71,9 @@ class Celo(Rule):
         if isinstance(embeddings, str) or not all(isinstance(name, str) for name in embeddings):
             raise TypeError(f"embeddings must be a list of patterns of names, not {embeddings!r}.")
         self.embeddings = tuple(pattern.lower() for pattern in embeddings)
-        self.net: Any = nn.ModuleList(
+        self.net = nn.ModuleList(
             [
-                nn.Linear(_OF_ENTRY + 2 * _OF_LINE, _HIDDEN),
+                nn.Linear(_ENTRY_FEATURES + 2 * _LINE_FEATURES, _HIDDEN),
                 nn.Linear(_HIDDEN, _HIDDEN),
                 nn.Linear(_HIDDEN, 1),
             ]
@@ -82,16 +86,17 @@ class Celo(Rule):
         They are this project's weights, and not the paper's. They are frozen; to meta-train them
         further, call `.net.requires_grad_()`. The arguments are those of `Celo`.
         """
-        with torch.random.fork_rng(devices=[]):
+        with random_state.preserved():
             celo = cls(lr, **options)
         celo.net.load_state_dict(torch.load(_WEIGHTS, weights_only=True))
         celo.net.requires_grad_(False)
         return celo
 
-    def _shapes(self, name: str, param: Tensor, h: Any) -> Shapes:
+    def _shapes(self, name: str, param: Tensor, options: Options) -> Shapes:
         if param.is_complex():
             raise TypeError(f"Celo cannot update the complex parameter {name!r}.")
-        rows, columns = param.shape[:1].numel(), param.shape[1:].numel()
+        rows = param.shape[:1].numel()
+        columns = param.shape[1:].numel()
         is_table = any(fnmatch.fnmatchcase(name.lower(), pattern) for pattern in self.embeddings)
         if is_table or min(rows, columns) < 2:
             return {"step": (), "exp_avg": param.shape, "exp_avg_sq": param.shape}
@@ -102,66 +107,88 @@ class Celo(Rule):
             "col_var": (len(_DECAYS), 1, columns),
         }
 
-    def _settings(
-        self, options: dict[str, Any], params: Tensors, step: Tensor | None
-    ) -> dict[str, SimpleNamespace]:
+    def _options_by_parameter(self, params: Tensors, step: Tensor | None) -> dict[str, Options]:
         # A step that is recomputed for its backward pass is differentiated by its arguments alone.
-        settings = super()._settings(options, params, step)
+        by_parameter = super()._options_by_parameter(params, step)
         layers = [(layer.weight, layer.bias) for layer in self.net]
-        for h in settings.values():
-            h.layers = layers
-        return settings
+        for options in by_parameter.values():
+            options.layers = layers
+        return by_parameter
 
-    def _factors(self, t: Tensor, h: Any) -> tuple[Tensor, ...]:
+    def _factors(self, t: Tensor, options: Options) -> Factors:
         return 1 - _DECAYS[0] ** t, 1 - _SQUARE_DECAY**t
 
-    def _step(self, param: Tensor, grad: Tensor, state: Slots, h: Any, factors: Any) -> Stepped:
-        dtype = at_least_single(param.dtype)
-        grad, state = cast(grad, dtype), {slot: cast(old, dtype) for slot, old in state.items()}
+    def _step(
+        self, param: Tensor, grad: Tensor, state: Slots, options: Options, factors: Factors
+    ) -> Stepped:
+        dtype = scalar_dtype(param.dtype)
+        grad = to_dtype(grad, dtype)
+        state = {slot: to_dtype(old, dtype) for slot, old in state.items()}
         if "momenta" in state:
-            direction, new = _learned(cast(param, dtype).flatten(1), grad.flatten(1), state, h)
+            matrix = to_dtype(param, dtype).flatten(1)
+            new = _statistics(grad.flatten(1), state)
+            direction = _learned_direction(matrix, grad.flatten(1), new, options.layers)
         else:
             mean = average(state["exp_avg"], grad, _DECAYS[0])
             square = average(state["exp_avg_sq"], grad * grad, _SQUARE_DECAY)
-            direction = mean / factors[0] / (safe_sqrt(square / factors[1]) + 1e-8)
+            mean_bias, square_bias = factors
+            direction = mean / mean_bias / (safe_sqrt(square / square_bias) + 1e-8)
             new = {"exp_avg": mean, "exp_avg_sq": square}
-        return decayed(param, grad, h, decoupled=True)[0] - h.lr * direction.view_as(param), new
+        param, _ = decayed(param, grad, options, decoupled=True)
+        return param - options.lr * direction.view_as(param), new
 
 
-def _learned(param: Tensor, grad: Tensor, state: Slots, h: Any) -> Stepped:
-    """The direction for a matrix, and its new statistics."""
+def _statistics(grad: Tensor, state: Slots) -> Slots:
+    """Return the running averages of a matrix after one more gradient."""
 
     def averages(old: Tensor, new: Tensor) -> Tensor:
         return torch.stack([average(x, new, decay) for x, decay in zip(old, _DECAYS, strict=True)])
 
     square = grad * grad
-    new = {
+    return {
         "momenta": averages(state["momenta"], grad),
         "exp_avg_sq": average(state["exp_avg_sq"], square, _SQUARE_DECAY),
         "row_var": averages(state["row_var"], square.mean(1, keepdim=True)),
         "col_var": averages(state["col_var"], square.mean(0, keepdim=True)),
     }
-    g, m = _unit(grad[None]), new["momenta"]
-    v, rows, columns = map(_relative, (new["exp_avg_sq"][None], new["row_var"], new["col_var"]))
-    by_entry, by_row, by_column = ((x + _FLOOR).rsqrt() for x in (v, rows, columns))
+
+
+def _learned_direction(
+    param: Tensor, grad: Tensor, statistics: Slots, layers: list[tuple[Tensor, Tensor]]
+) -> Tensor:
+    """Return the direction that the MLP, whose weights and biases are `layers`, gives a matrix."""
+    g = _unit(grad[None])
+    m = statistics["momenta"]
+    v = _relative(statistics["exp_avg_sq"][None])
+    rows = _relative(statistics["row_var"])
+    columns = _relative(statistics["col_var"])
+    by_entry = (v + _FLOOR).rsqrt()
+    by_row = (rows + _FLOOR).rsqrt()
+    by_column = (columns + _FLOOR).rsqrt()
     factored = by_row * by_column
     entries = [g, g.clamp(-1, 1), param[None], m, v, by_entry]
     entries += [g * by_entry, m * by_entry, g * factored, m * factored]
-    groups = [entries, [rows, by_row], [columns, by_column]]
+
+    def project(weight: Tensor, features: list[Tensor]) -> Tensor:
+        return torch.tensordot(weight, _unit(torch.cat(features)), 1)
 
     # A row's features pass the first layer once, and not once for each weight of the row.
-    (weight, bias), *others = [(w.to(grad), b.to(grad)[:, None, None]) for w, b in h.layers]
-    parts = zip(weight.split([_OF_ENTRY, _OF_LINE, _OF_LINE], 1), groups, strict=True)
-    own, of_row, of_column = (torch.tensordot(w, _unit(torch.cat(x)), 1) for w, x in parts)
-    x = own + (of_row + bias) + of_column
-    for weight, bias in others:
+    layers = [(weight.to(grad), bias.to(grad)[:, None, None]) for weight, bias in layers]
+    weight, bias = layers[0]
+    sizes = [_ENTRY_FEATURES, _LINE_FEATURES, _LINE_FEATURES]
+    entry_weight, row_weight, column_weight = weight.split(sizes, 1)
+    x = project(entry_weight, entries) + (project(row_weight, [rows, by_row]) + bias)
+    x = x + project(column_weight, [columns, by_column])
+    for weight, bias in layers[1:]:
         x = torch.tensordot(weight, x.relu(), 1) + bias
+
     # The network has an answer even for a matrix that has never had a gradient.
-    return _unit(orthogonal(x[0])) * (v.sum() != 0), new
+    has_gradient = v.sum() != 0
+    return _unit(orthogonal(x[0])) * has_gradient
 
 
 def _mean(x: Tensor) -> Tensor:
-    """Each matrix's mean, or one in place of zero."""
+    """Return each matrix's mean, or one in place of zero."""
     mean = x.mean((-2, -1), keepdim=True)
     return mean.masked_fill(mean == 0, 1)
 

@@ -3,17 +3,18 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Callable
+from typing import TypeGuard
 
 from torch import Tensor
 
 from diffparams._model.model import named_tensors
 from diffparams._utils.numerics import safe_sqrt
+from diffparams._utils.pytrees import PyTree
 from diffparams.updaters._base import Tensors, Updater, check_like_params
-from diffparams.updaters._formulas import cast, squares
+from diffparams.updaters._formulas import squares, to_dtype
 from diffparams.updaters._hypers import RATE, Scalar, checked, is_mapping
-from diffparams.updaters._rule import Rule, Slots
+from diffparams.updaters._rule import Rule
 
 
 class Clip(Updater):
@@ -45,40 +46,58 @@ class Clip(Updater):
         self.inner = inner
         self.max_norm = checked(max_norm, "max_norm", RATE)
 
-    def init(self, params: Tensors) -> Any:
+    def init(self, params: Tensors) -> PyTree:
         return self.inner.init(params)
 
     def update(
-        self, grads: Tensors, state: Any, params: Tensors, **extra: Any
-    ) -> tuple[dict[str, Tensor], Any]:
+        self, grads: Tensors, state: PyTree, params: Tensors, **extra: PyTree
+    ) -> tuple[dict[str, Tensor], PyTree]:
         check_like_params(grads, named_tensors(params, "params"), "grads")
-        if is_ours(self):
-            new_params = dict(params)
-            new_state = dict(state) if isinstance(state, Mapping) else state
-            self._advance(dict(grads), new_state, new_params)
-            return new_params, new_state
-        if (scale := self._scale(grads)) is not None:
-            grads = {name: cast(scale * grad, grad.dtype) for name, grad in grads.items()}
+        scale = self._scale(grads)
+        if _is_built_in_rule(self.inner):
+            # The rule scales each gradient when it gets to it, so no copy of them all exists.
+            return self.inner._update_copies(grads, state, params, scale)
+        if scale is not None:
+            grads = {name: to_dtype(scale * grad, grad.dtype) for name, grad in grads.items()}
         return self.inner.update(grads, state, params, **extra)
 
-    def _init(self, params: Tensors, *, writable: bool) -> Any:
-        return self.inner._init(params, writable=writable)  # type: ignore[operator]
+    def _init(self, params: Tensors, *, writable: bool) -> PyTree:
+        """Do as `Rule._init`, for an inner updater that is a rule."""
+        assert isinstance(self.inner, Rule)
+        return self.inner._init(params, writable=writable)
 
-    def _advance(self, grads: Slots, state: Any, params: Slots, **options: Any) -> None:
-        """As `Rule._advance`, if `is_ours`. The rule scales each gradient when it gets to it."""
-        self.inner._advance(grads, state, params, scale=self._scale(grads), **options)  # type: ignore[operator]
+    def _advance(
+        self,
+        grads: dict[str, Tensor],
+        state: dict[str, PyTree],
+        params: dict[str, Tensor],
+        *,
+        done: Callable[[Tensor], Tensor] | None = None,
+    ) -> None:
+        """Do as `Rule._advance`, for an inner updater that is a rule."""
+        assert isinstance(self.inner, Rule)
+        self.inner._advance(grads, state, params, scale=self._scale(grads), done=done)
 
     def _scale(self, grads: Tensors) -> Tensor | None:
-        if not grads or not (isinstance(self.max_norm, Tensor) or self.max_norm < math.inf):
+        """Return the factor on every gradient, or None if nothing can be clipped."""
+        is_bounded = isinstance(self.max_norm, Tensor) or self.max_norm < math.inf
+        if not grads or not is_bounded:
             return None
-        total: Any = sum(map(squares, grads.values()))
-        return (self.max_norm / (safe_sqrt(total) + 1e-6)).clamp(max=1)
+        first, *others = [squares(grad) for grad in grads.values()]
+        norm = safe_sqrt(sum(others, first))
+        return (self.max_norm / (norm + 1e-6)).clamp(max=1)
 
 
-def is_ours(updater: Updater) -> bool:
-    """Whether it is one of our own rules, clipped or not, and so has `_init` and `_advance`.
+def is_ours(updater: Updater) -> TypeGuard[Rule | Clip]:
+    """Return whether `updater` is one of the library's rules, clipped or not.
 
-    Those are pure and use no op that needs a rewrite, so they need no private copy.
+    Those have `_init` and `_advance`. They are pure and use no op that needs a rewrite, so they
+    need no private copy.
     """
-    rule = updater.inner if type(updater) is Clip else updater
-    return isinstance(rule, Rule) and type(rule).__module__.startswith("diffparams.")
+    if type(updater) is Clip:
+        return _is_built_in_rule(updater.inner)
+    return _is_built_in_rule(updater)
+
+
+def _is_built_in_rule(updater: Updater) -> TypeGuard[Rule]:
+    return isinstance(updater, Rule) and type(updater).__module__.startswith("diffparams.")

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -12,33 +12,47 @@ from torch import Tensor, nn
 from diffparams._model import trees
 from diffparams._model.model import functional
 from diffparams._utils import pytrees
+from diffparams._utils.pytrees import PyTree
 from diffparams.updaters._adam import Adam, Adamax, AdamW, NAdam, RAdam
 from diffparams.updaters._adaptive import Adadelta, Adagrad, RMSprop, Rprop
 from diffparams.updaters._base import Tensors, Updater, check_like_params
 from diffparams.updaters._clip import Clip
-from diffparams.updaters._hypers import PerParameter, is_on, is_schedule
+from diffparams.updaters._hypers import OptionValue, PerParameter, is_on
 from diffparams.updaters._matrix import Adafactor, Muon
 from diffparams.updaters._rule import Rule
 from diffparams.updaters._sgd import ASGD, SGD
 
-RULES: dict[type[Rule], Any] = {
+RULES: dict[type[Rule], Callable[..., torch.optim.Optimizer]] = {
     rule: getattr(torch.optim, rule.__name__)
     for rule in (
-        *(SGD, Adam, AdamW, Adamax, NAdam, RAdam, RMSprop),
-        *(Adagrad, Adadelta, ASGD, Rprop, Adafactor, Muon),
+        SGD,
+        Adam,
+        AdamW,
+        Adamax,
+        NAdam,
+        RAdam,
+        RMSprop,
+        Adagrad,
+        Adadelta,
+        ASGD,
+        Rprop,
+        Adafactor,
+        Muon,
     )
 }
-"""Each rule's namesake in `torch.optim`."""
-OUR_OWN = ("eps_root",)
-"""The options that those lack."""
+"""For each rule, the class of `torch.optim` that has its name."""
+EXTRA_OPTIONS = ("eps_root",)
+"""The options that torch's classes lack."""
 
 
 def torch_arguments(rule: type[Rule]) -> list[str]:
-    """The arguments that a rule shares with its namesake."""
-    return [key for key in inspect.signature(rule).parameters if key not in ("switches", *OUR_OWN)]
+    """Return the arguments that a rule shares with torch's class."""
+    return [
+        key for key in inspect.signature(rule).parameters if key not in ("switches", *EXTRA_OPTIONS)
+    ]
 
 
-def to_torch(updater: Updater, module: nn.Module, state: Any = None) -> torch.optim.Optimizer:
+def to_torch(updater: Updater, module: nn.Module, state: PyTree = None) -> torch.optim.Optimizer:
     """An optimiser that trains `module` in place, with copies of `updater` and `state`.
 
     A rule of `torch.optim` becomes torch's own class, with a parameter group for each distinct
@@ -73,83 +87,108 @@ def to_torch(updater: Updater, module: nn.Module, state: Any = None) -> torch.op
     with torch.no_grad():
         updater = _snapshot(updater)
         values = {name: param.detach() for name, param in params.items()}
-        if state is not None and isinstance(_core_of(updater), Rule):
-            _core_of(updater)._checked_settings(state, values)
-        state = _snapshot(updater.init(values) if state is None else state)
-    if isinstance(updater, Rule) and _has_namesake(updater):
-        return _namesake(updater, params, state)
+        core = _without_clip(updater)
+        if state is None:
+            state = updater.init(values)
+        elif isinstance(core, Rule):
+            core._checked_options(state, values)
+        state = _snapshot(state)
+    if isinstance(updater, Rule) and _has_torch_class(updater):
+        return _torch_optimizer(updater, params, state)
     return Deployed(updater, params, state)
 
 
-def check_module(module: Any) -> None:
+def check_module(module: object) -> None:
     if not isinstance(module, nn.Module):
         raise TypeError(
             f"module must be the nn.Module that the optimiser trains, not {type(module).__name__}."
         )
 
 
-def _snapshot(tree: Any) -> Any:
-    """`copy.deepcopy` refuses tensors that have a graph, and shares what a closure holds."""
+def _snapshot(tree: PyTree) -> PyTree:
+    """Copy a tree. `copy.deepcopy` refuses tensors with a graph, and shares what closures hold."""
 
-    def copied(tensor: Tensor) -> Tensor:
+    def copy(tensor: Tensor) -> Tensor:
         new = tensor.detach().clone()
-        return nn.Parameter(new, tensor.requires_grad) if isinstance(tensor, nn.Parameter) else new
+        if isinstance(tensor, nn.Parameter):
+            return nn.Parameter(new, tensor.requires_grad)
+        return new
 
-    return trees.map_tensors(copied, tree)
-
-
-def _core_of(updater: Any) -> Any:
-    return _core_of(updater.inner) if type(updater) is Clip else updater
+    return trees.map_tensors(copy, tree)
 
 
-def _has_namesake(rule: Rule) -> bool:
-    """Whether torch's class can do all that `rule` does. Learned numbers may leave its ranges."""
+def _without_clip(updater: Updater) -> Updater:
+    while type(updater) is Clip:
+        updater = updater.inner
+    return updater
+
+
+def _has_torch_class(rule: Rule) -> bool:
+    """Return whether torch's class can do all that `rule` does."""
+    if type(rule) not in RULES or rule._has_schedule():
+        return False
     for name, option in rule._options().items():
-        for value in option.values() if isinstance(option, PerParameter) else [option]:
-            if name in OUR_OWN and is_on(value):
+        values = option.values() if isinstance(option, PerParameter) else [option]
+        for value in values:
+            if name in EXTRA_OPTIONS and is_on(value):
                 return False
-            if isinstance(value, Tensor) and (
-                value.ndim or not rule._OPTIONS[name].contains(value.item())
-            ):
+            if not isinstance(value, Tensor):
+                continue
+            # A learned number may have left the range that torch accepts.
+            if value.ndim > 0 or not rule._OPTIONS[name].contains(value.item()):
                 return False
-    return type(rule) in RULES and not any(map(is_schedule, rule._options().values()))
+    return True
 
 
-def _namesake(rule: Rule, params: Tensors, state: Any) -> torch.optim.Optimizer:
-    def value(option: Any, name: str) -> Any:
-        if isinstance(option, tuple):
-            return tuple(value(entry, name) for entry in option)
-        option = option[name] if isinstance(option, PerParameter) else option
-        return option.item() if isinstance(option, Tensor) else option
+def _plain_value(option: OptionValue, name: str) -> OptionValue:
+    """Return an option's value for the parameter `name`, with numbers in place of tensors."""
+    if isinstance(option, tuple):
+        return tuple(_plain_value(entry, name) for entry in option)
+    if isinstance(option, PerParameter):
+        option = option[name]
+    if isinstance(option, Tensor):
+        return option.item()
+    return option
 
+
+def _torch_optimizer(rule: Rule, params: Tensors, state: PyTree) -> torch.optim.Optimizer:
+    """Return torch's own optimiser, with a parameter group for each distinct set of options."""
     keys = torch_arguments(type(rule))
-    trained = [name for name in params if value(rule.lr, name) is not None]
-    groups: dict[Any, list[Tensor]] = {}
+    trained = [name for name in params if _plain_value(rule.lr, name) is not None]
+    members: dict[tuple[OptionValue, ...], list[Tensor]] = {}
     for name in trained:
-        options = tuple(value(getattr(rule, key), name) for key in keys)
-        groups.setdefault(options, []).append(params[name])
-    listed = [dict(zip(keys, options, strict=True)) for options in groups]
-    optimizer = RULES[type(rule)](
-        [own | {"params": members} for own, members in zip(listed, groups.values(), strict=True)],
-        **(listed[0] if listed else {}),
-    )
+        values = tuple(_plain_value(getattr(rule, key), name) for key in keys)
+        members.setdefault(values, []).append(params[name])
+
+    groups = []
+    defaults: dict[str, OptionValue] = {}
+    for values, group_params in members.items():
+        options = dict(zip(keys, values, strict=True))
+        groups.append(options | {"params": group_params})
+        defaults = defaults or options
+    optimizer = RULES[type(rule)](groups, **defaults)
+
     for name in trained:
-        if slots := _torch_slots(rule, state[name], params[name]):
+        slots = _torch_slots(rule, state[name], params[name])
+        if slots:
             optimizer.state[params[name]] = slots
     return optimizer
 
 
-def _torch_slots(rule: Rule, ours: dict[str, Tensor], param: Tensor) -> dict[str, Tensor]:
-    slots = {
-        slot: torch.view_as_complex(value.contiguous())
-        if param.is_complex() and value.ndim
-        else value
-        for slot, value in ours.items()
-    }
-    if isinstance(rule, SGD):  # It has no counter, and no buffer before its first step.
-        return slots if slots.pop("step", 1) else {}
-    if "step" in slots:
+def _torch_slots(rule: Rule, slots: dict[str, Tensor], param: Tensor) -> dict[str, Tensor]:
+    """Return one parameter's state as torch's optimiser keeps it."""
+    slots = dict(slots)
+    for slot, value in slots.items():
+        if param.is_complex() and value.ndim > 0:
+            slots[slot] = torch.view_as_complex(value.contiguous())
+    if "step" not in slots:
+        return slots
+    if not isinstance(rule, SGD):
         slots["step"] = torch.tensor(float(slots["step"]), dtype=torch.float32, device="cpu")
+        return slots
+    # torch's SGD has no counter, and no buffer before its first step.
+    if slots.pop("step") == 0:
+        return {}
     return slots
 
 
@@ -159,56 +198,76 @@ class Deployed(torch.optim.Optimizer):
     Its `state_dict` holds the updater's state. Save the updater's own weights as for any module.
     """
 
-    def __init__(self, updater: Updater, params: Tensors, state: Any) -> None:
-        self.updater, self._names = updater, tuple(params)
-        core = _core_of(updater)
-        self._sets_lr = isinstance(core, Rule) and not callable(core.lr)
-        super().__init__(list(params.values()), {"lr": float(core.lr) if self._sets_lr else 1.0})
-        self._keep(state)
+    def __init__(self, updater: Updater, params: Tensors, state: PyTree) -> None:
+        self.updater = updater
+        self._names = tuple(params)
+        # The group's rate is the rule's own if that is one number, and otherwise a factor.
+        self._sets_lr = False
+        lr = 1.0
+        core = _without_clip(updater)
+        if isinstance(core, Rule) and not callable(core.lr):
+            self._sets_lr = True
+            lr = float(core.lr)
+        super().__init__(list(params.values()), {"lr": lr})
+        self._store_state(state)
 
-    def _keep(self, state: Any) -> None:
-        """As a flat dict, which loads with `weights_only=True` whatever the state's containers."""
+    @property
+    def _tables(self) -> dict[str, dict[str, PyTree]]:
+        """The optimiser's `state`, which here is keyed by a name and not by parameters."""
+        return cast(dict[str, dict[str, PyTree]], self.state)
+
+    def _store_state(self, state: PyTree) -> None:
+        """Keep the updater's state as a flat dict, which loads with `weights_only=True`."""
         leaves, self._spec = pytrees.flatten(state)
-        self.state["updater"] = dict(zip(pytrees.leaf_paths(self._spec), leaves, strict=True))  # type: ignore[index]
+        self._tables["updater"] = dict(zip(pytrees.leaf_paths(self._spec), leaves, strict=True))
 
-    def _kept(self) -> Any:
-        return self._spec.unflatten(self.state["updater"].values())  # type: ignore[index]
+    def _stored_state(self) -> PyTree:
+        return self._spec.unflatten(self._tables["updater"].values())
 
-    def _current(self) -> Updater:
-        """A private copy of the updater, with the group's rate."""
+    def _current_updater(self) -> Updater:
+        """Return a private copy of the updater, with the group's rate."""
         updater = trees.isolated(self.updater)
         if self._sets_lr:
-            core, lr = _core_of(updater), float(self.param_groups[0]["lr"])
-            core.lr = torch.tensor(lr, dtype=torch.float64, device="cpu")
+            lr = float(self.param_groups[0]["lr"])
+            _without_clip(updater).lr = torch.tensor(lr, dtype=torch.float64, device="cpu")
         return updater
 
     @torch.no_grad()
-    def step(self, closure: Callable[[], Any] | None = None, **extra: Any) -> Any:
+    def step(self, closure: Callable[[], PyTree] | None = None, **extra: PyTree) -> PyTree:
         """Update every parameter that has a `.grad`. `extra` goes to the updater."""
-        with torch.enable_grad():
-            loss = None if closure is None else closure()
+        loss = None
+        if closure is not None:
+            with torch.enable_grad():
+                loss = closure()
         (group,) = self.param_groups
         params = dict(zip(self._names, group["params"], strict=True))
-        used = {name: p.grad.to_dense() for name, p in params.items() if p.grad is not None}
-        if not used:
+        unused = {name for name, param in params.items() if param.grad is None}
+        if len(unused) == len(params):
             return loss
-        grads = {n: used[n] if n in used else torch.zeros_like(p) for n, p in params.items()}
-        # Copies, because the updater may keep what it is given in its state.
+
+        # The updater gets copies, because it may keep what it is given in its state.
         values = {name: param.detach().clone() for name, param in params.items()}
-        old = self._kept()
-        new, state = self._current().update(_snapshot(grads), old, values, **extra)
+        grads = {name: _copy_of_grad(param) for name, param in params.items()}
+        old_state = self._stored_state()
+        new, state = self._current_updater().update(grads, old_state, values, **extra)
         check_like_params(new, params, f"The result of {type(self.updater).__name__}.update()")
-        if isinstance(state, Mapping) and isinstance(old, Mapping) and old.keys() >= params.keys():
-            state = {**state, **{name: old[name] for name in params if name not in used}}
-        self._keep(state)
-        factor = 1 if self._sets_lr else group["lr"]
-        for name in used:
-            param = params[name]
-            param.copy_(new[name] if factor == 1 else param + factor * (new[name] - param))
+
+        # As in torch.optim, a parameter without a gradient keeps its value and its state.
+        is_by_name = isinstance(old_state, Mapping) and old_state.keys() >= params.keys()
+        if is_by_name and isinstance(state, Mapping):
+            state = {**state, **{name: old_state[name] for name in unused}}
+        self._store_state(state)
+        for name, param in params.items():
+            if name in unused:
+                continue
+            if self._sets_lr or group["lr"] == 1:
+                param.copy_(new[name])
+            else:
+                param.copy_(param + group["lr"] * (new[name] - param))
         return loss
 
-    def contents(self, module: nn.Module) -> tuple[Updater, Any]:
-        """Copies of the updater and of its present state, for `from_torch`."""
+    def contents(self, module: nn.Module) -> tuple[Updater, PyTree]:
+        """Return copies of the updater and of its present state, for `from_torch`."""
         if tuple(functional(module).params) != self._names:
             raise ValueError("module has other trainable parameters than to_torch() was given.")
         if not self._sets_lr and self.param_groups[0]["lr"] != 1:
@@ -216,7 +275,7 @@ class Deployed(torch.optim.Optimizer):
                 f"optimizer scales its updater's steps by lr={self.param_groups[0]['lr']}, which "
                 "the updater alone would not. Set that rate back to 1."
             )
-        return _snapshot((self._current(), self._kept()))
+        return _snapshot((self._current_updater(), self._stored_state()))
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         if self.param_groups:
@@ -224,20 +283,39 @@ class Deployed(torch.optim.Optimizer):
         super().add_param_group(param_group)
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        own: dict[str, Any] = self.state["updater"]  # type: ignore[index]
+        current = self._tables["updater"]
         given = state_dict["state"].get("updater")
-        for path in [*own, *(given or ())] if given is not None else ["its state"]:
-            shapes = [getattr(side.get(path), "shape", path in side) for side in (own, given or {})]
-            if given is None or shapes[0] != shapes[1]:
-                raise ValueError(
-                    f"state_dict is of another optimiser, updater or model: they differ in {path}."
-                )
-        loaded = {
-            path: given[path].to(now, copy=True) if isinstance(now, Tensor) else given[path]
-            for path, now in own.items()
-        }
+        difference = _first_difference(current, given)
+        if difference is not None:
+            raise ValueError(
+                "state_dict is of another optimiser, updater or model: they differ in "
+                f"{difference}."
+            )
+        loaded = {}
+        for path, value in current.items():
+            loaded[path] = given[path]
+            if isinstance(value, Tensor):
+                loaded[path] = given[path].to(value, copy=True)
         super().load_state_dict(state_dict | {"state": {"updater": loaded}})
 
-    def __getstate__(self) -> dict[str, Any]:
-        own = ("updater", "_names", "_sets_lr", "_spec")
-        return super().__getstate__() | {name: getattr(self, name) for name in own}
+    def __getstate__(self) -> dict[str, object]:
+        attributes = ("updater", "_names", "_sets_lr", "_spec")
+        return super().__getstate__() | {name: getattr(self, name) for name in attributes}
+
+
+def _copy_of_grad(param: Tensor) -> Tensor:
+    if param.grad is None:
+        return torch.zeros_like(param)
+    return param.grad.to_dense().detach().clone()
+
+
+def _first_difference(current: dict[str, PyTree], given: dict[str, PyTree] | None) -> str | None:
+    """Return the path of an entry that one flat state lacks, or has in another shape."""
+    if given is None:
+        return "its state"
+    for path in [*current, *given]:
+        if path not in current or path not in given:
+            return path
+        if getattr(current[path], "shape", None) != getattr(given[path], "shape", None):
+            return path
+    return None

@@ -7,19 +7,26 @@ import math
 import numbers
 import operator
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any, NamedTuple
+from types import SimpleNamespace
+from typing import Any, NamedTuple, TypeAlias
 
 import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from diffparams._model import binding
+from diffparams._ops.watch import Arguments, Keywords, TorchFunction
 from diffparams.updaters import _spent
 
 Scalar = float | Tensor
 Hyper = Scalar | Mapping[str, Any] | Callable[[Tensor], Any]
 """A number or 0-d tensor; a mapping from parameter names; or a function of the step."""
 Flag = bool | Mapping[str, bool]
+Options = SimpleNamespace
+"""The value of each option of a rule, as an attribute, for one parameter at one step."""
+
+OptionValue: TypeAlias = Any
+"""An option in any form. That is a `Hyper`, a `Flag`, a count, a string or None."""
 
 
 class Domain(NamedTuple):
@@ -42,48 +49,63 @@ FLAG = Domain("True or False", lambda x: isinstance(x, int) and x in (0, 1), con
 
 
 def whole(domain: Domain = RATE) -> Domain:
-    """`domain`, for an option that has one value for a whole parameter."""
+    """Return `domain` for an option that has one value for a whole parameter."""
     return domain._replace(elementwise=False)
 
 
-def checked(value: Any, name: str, domain: Domain) -> Any:
-    """`value` in the form in which an updater keeps it."""
+def checked(value: OptionValue, name: str, domain: Domain) -> OptionValue:
+    """Check the option `name`, and return it in the form in which an updater keeps it."""
     if type(value) in (float, int, bool) or not is_mapping(value):
         return _checked_entry(value, name, domain, shaped=False)
+
     entries = {}
     for key, entry in value.items():
         if not isinstance(key, str):
             raise TypeError(f"{name} must be keyed by parameter names, not {type(key).__name__}.")
+        # A rate of None leaves a parameter out.
         if entry is not None or name != "lr":
             entry = _checked_entry(entry, f"{name}[{key!r}]", domain, shaped=domain.elementwise)
         # As a tensor, a rate is an input of compiled code, and can change without a new trace.
-        entries[key] = _tensor(entry) if name == "lr" and type(entry) is float else entry
-    return value if isinstance(value, PerParameter) else PerParameter(entries)
-
-
-def _checked_entry(value: Any, name: str, domain: Domain, *, shaped: bool) -> Any:
-    if domain.continuous and isinstance(value, (float, int, numbers.Real)):
-        value = float(value)
-    elif domain.continuous:
-        if isinstance(value, Tensor):
-            _check_tensor(value, name, shaped)
-            _spent.watch(value, name)
-        elif callable(value) and not domain.schedulable:
-            raise TypeError(f"{name} only sets the first state, so it cannot follow the step.")
-        elif is_mapping(value) or not (callable(value) or (value is None and domain.optional)):
-            hint = " An updater takes no parameters(): give the module to the verb."
-            hint *= inspect.isgenerator(value) or isinstance(value, list | filter)
-            raise TypeError(
-                f"{name} must be a number, a tensor, a mapping from parameter names or a function "
-                f"of the step, not {type(value).__name__}.{hint}"
-            )
+        if name == "lr" and type(entry) is float:
+            entry = _tensor(entry)
+        entries[key] = entry
+    if isinstance(value, PerParameter):
         return value
+    return PerParameter(entries)
+
+
+def _checked_entry(value: object, name: str, domain: Domain, *, shaped: bool) -> OptionValue:
+    """Check one value. With `shaped`, a tensor may have an entry for each weight."""
+    if domain.continuous:
+        if not isinstance(value, (float, int, numbers.Real)):
+            _check_non_number(value, name, domain, shaped=shaped)
+            return value
+        value = float(value)
     if not domain.contains(value):
         raise ValueError(f"{name} must be {domain.wording}, not {value!r}.")
     return value
 
 
-def _check_tensor(value: Tensor, name: str, shaped: bool) -> None:
+def _check_non_number(value: object, name: str, domain: Domain, *, shaped: bool) -> None:
+    if isinstance(value, Tensor):
+        _check_tensor(value, name, shaped=shaped)
+        _spent.watch(value, name)
+        return
+    if callable(value) and not domain.schedulable:
+        raise TypeError(f"{name} only sets the first state, so it cannot follow the step.")
+    if (callable(value) and not is_mapping(value)) or (value is None and domain.optional):
+        return
+
+    message = (
+        f"{name} must be a number, a tensor, a mapping from parameter names or a function "
+        f"of the step, not {type(value).__name__}."
+    )
+    if inspect.isgenerator(value) or isinstance(value, list | filter):
+        message += " An updater takes no parameters(): give the module to the verb."
+    raise TypeError(message)
+
+
+def _check_tensor(value: Tensor, name: str, *, shaped: bool) -> None:
     if value.ndim and not shaped:
         raise ValueError(
             f"{name} must be a 0-d tensor, but has shape {tuple(value.shape)}. "
@@ -97,17 +119,19 @@ def _tensor(number: float) -> Tensor:
     return torch.tensor(number, dtype=torch.float64, device="cpu")
 
 
-def is_mapping(value: Any) -> bool:
+def is_mapping(value: object) -> bool:
     return isinstance(value, (Mapping, PerParameter, nn.ParameterDict, nn.ModuleDict))
 
 
-def is_schedule(value: Any) -> bool:
-    """Whether a kept option depends on the step, for any parameter."""
-    return value._is_schedule if isinstance(value, PerParameter) else callable(value)
+def is_schedule(value: object) -> bool:
+    """Return whether a checked option depends on the step, for any parameter."""
+    if isinstance(value, PerParameter):
+        return value._is_schedule
+    return callable(value)
 
 
-def is_on(value: Any) -> bool:
-    """Whether a term is there. A tensor's always is: it has a gradient even at zero."""
+def is_on(value: object) -> bool:
+    """Return whether an option's term is there. A tensor's is, since it has a gradient at zero."""
     return isinstance(value, Tensor) or value != 0
 
 
@@ -118,29 +142,34 @@ class PerParameter(nn.Module):
     has keys such as `"lr.fc.weight"`.
     """
 
-    def __init__(self, entries: Mapping[str, Any]) -> None:
+    def __init__(self, entries: Mapping[str, OptionValue]) -> None:
         super().__init__()
         self._is_schedule = any(map(callable, entries.values()))
-        # Tuples, which unlike dicts let a module be taken apart once and remembered.
+        paths: list[str | None] = []
+        constants: list[OptionValue] = []
+        for name, value in entries.items():
+            if isinstance(value, (nn.Parameter, nn.Module)):
+                _register(self, _path(name), value)
+                paths.append(_path(name))
+                constants.append(None)
+            else:
+                paths.append(None)
+                constants.append(value)
+        # Tuples, unlike lists and dicts, let a module be taken apart once and remembered.
         self._names = tuple(entries)
-        self._paths = tuple(
-            _path(name) if isinstance(value, (nn.Parameter, nn.Module)) else None
-            for name, value in entries.items()
-        )
-        pairs = list(zip(self._paths, entries.values(), strict=True))
-        self._constants = tuple(None if path else value for path, value in pairs)
-        for path, value in pairs:
-            if path:
-                _register(self, path, value)
+        self._paths = tuple(paths)
+        self._constants = tuple(constants)
 
-    def __getitem__(self, name: str) -> Any:
+    def __getitem__(self, name: str) -> OptionValue:
         if name not in self._names:
             raise KeyError(name)
         return self._at(self._names.index(name))
 
-    def _at(self, index: int) -> Any:
+    def _at(self, index: int) -> OptionValue:
         path = self._paths[index]
-        return operator.attrgetter(path)(self) if path else self._constants[index]
+        if path is None:
+            return self._constants[index]
+        return operator.attrgetter(path)(self)
 
     def __iter__(self) -> Iterator[str]:
         return iter(self._names)
@@ -151,10 +180,10 @@ class PerParameter(nn.Module):
     def keys(self) -> tuple[str, ...]:
         return self._names
 
-    def values(self) -> list[Any]:
+    def values(self) -> list[OptionValue]:
         return list(map(self._at, range(len(self))))
 
-    def items(self) -> list[tuple[str, Any]]:
+    def items(self) -> list[tuple[str, OptionValue]]:
         return list(zip(self._names, self.values(), strict=True))
 
     def __repr__(self) -> str:
@@ -162,6 +191,7 @@ class PerParameter(nn.Module):
 
 
 _TAKEN = frozenset(dir(PerParameter({})))
+"""The attributes of a `PerParameter`. A model may well have a layer called `keys` or `values`."""
 
 
 def _register(owner: nn.Module, path: str, value: nn.Parameter | nn.Module) -> None:
@@ -174,66 +204,91 @@ def _register(owner: nn.Module, path: str, value: nn.Parameter | nn.Module) -> N
 
 
 def _path(name: str) -> str:
-    """A model may well have a layer called `keys` or `values`."""
-    return ".".join(part + "_" * (part in _TAKEN) for part in name.split("."))
+    """Return where a `PerParameter` registers the value for the parameter `name`."""
+    parts = []
+    for part in name.split("."):
+        if part in _TAKEN:
+            part += "_"
+        parts.append(part)
+    return ".".join(parts)
 
 
-class Moment:
-    """Evaluates options at one step, and each schedule only once."""
+class OptionsAtStep:
+    """Evaluates options at one step, and calls each schedule only once."""
 
     def __init__(self, step: Tensor | None) -> None:
         self._step = step
-        self._known: dict[int, Any] = {}
+        self._results: dict[int, OptionValue] = {}
 
-    def value(self, option: Any, name: str, domain: Domain) -> Any:
-        """A number, a tensor, or a dict of them. A schedule gives tensors, which are always on."""
+    def value(self, option: OptionValue, name: str, domain: Domain) -> OptionValue:
+        """Return a number, a tensor, or a dict of them. A schedule always gives tensors."""
         if isinstance(option, PerParameter):
-            return {
-                key: self._outcome(self._call(entry), f"{name}[{key!r}]", domain.elementwise)
-                if callable(entry)
-                else entry
-                for key, entry in option.items()
-            }
+            values = dict(option.items())
+            for key, entry in values.items():
+                if callable(entry):
+                    result = self._call(entry)
+                    values[key] = _scheduled(result, f"{name}[{key!r}]", shaped=domain.elementwise)
+            return values
         if not callable(option):
             return option
-        found = self._call(option)
-        if not is_mapping(found):
-            return self._outcome(found, name, False)
-        return {k: self._outcome(v, f"{name}[{k!r}]", domain.elementwise) for k, v in found.items()}
 
-    def _call(self, schedule: Any) -> Any:
-        if id(schedule) not in self._known:
-            with binding.rewritten_under_transforms(), _Lookups():
-                self._known[id(schedule)] = schedule(self._step)
-        return self._known[id(schedule)]
+        result = self._call(option)
+        if not is_mapping(result):
+            return _scheduled(result, name, shaped=False)
+        return {
+            key: _scheduled(entry, f"{name}[{key!r}]", shaped=domain.elementwise)
+            for key, entry in result.items()
+        }
 
-    @staticmethod
-    def _outcome(value: Any, name: str, shaped: bool) -> Tensor:
-        if isinstance(value, numbers.Real):
-            return _tensor(float(value))
-        if not isinstance(value, Tensor):
-            raise TypeError(
-                f"The schedule of {name} must return a number or a tensor, "
-                f"not {type(value).__name__}."
-            )
-        _check_tensor(value, f"What the schedule of {name} returns", shaped)
-        return value
+    def _call(self, schedule: Callable[[Tensor | None], OptionValue]) -> OptionValue:
+        if id(schedule) not in self._results:
+            with binding.rewritten_under_transforms(), _GatherByStep():
+                self._results[id(schedule)] = schedule(self._step)
+        return self._results[id(schedule)]
 
 
-class _Lookups(TorchFunctionMode):
-    """`table[step]` reads the step's value in Python, which no trace can hold: gather instead."""
+def _scheduled(value: object, name: str, *, shaped: bool) -> Tensor:
+    """Check what the schedule of the option `name` has returned, and make a tensor of it."""
+    if isinstance(value, numbers.Real):
+        return _tensor(float(value))
+    if not isinstance(value, Tensor):
+        raise TypeError(
+            f"The schedule of {name} must return a number or a tensor, not {type(value).__name__}."
+        )
+    _check_tensor(value, f"What the schedule of {name} returns", shaped=shaped)
+    return value
 
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+
+class _GatherByStep(TorchFunctionMode):
+    """Turns a schedule's `table[step]` into a gather, since no trace can read a value in Python."""
+
+    def __torch_function__(
+        self,
+        func: TorchFunction,
+        types: object,
+        args: Arguments = (),
+        kwargs: Keywords | None = None,
+    ) -> object:
         if func is Tensor.__getitem__:
-            table, index = args[0], args[1] if isinstance(args[1], tuple) else (args[1],)
-            basic = all(type(i) in (int, slice) or i is ... or _is_count(i) for i in index)
-            if basic and (at := next((k for k, i in enumerate(index) if _is_count(i)), -1)) >= 0:
-                axis = at - len(index) if any(i is ... for i in index[:at]) else at
-                row = table.movedim(axis, 0)[index[at][None]][0]
-                rest = index[:at] + index[at + 1 :]
-                return self.__torch_function__(func, types, (row, rest))
+            return _index(*args)
         return func(*args, **(kwargs or {}))
 
 
-def _is_count(index: Any) -> bool:
+def _index(table: Tensor, index: Any) -> Tensor:
+    """Return `table[index]`, with a gather for each 0-d tensor among otherwise basic indices."""
+    parts = index if isinstance(index, tuple) else (index,)
+    positions = [position for position, part in enumerate(parts) if _is_count(part)]
+    is_basic = all(type(part) in (int, slice) or part is ... or _is_count(part) for part in parts)
+    if not positions or not is_basic:
+        return table[index]
+
+    position = positions[0]
+    axis = position
+    if any(part is ... for part in parts[:position]):
+        axis = position - len(parts)
+    row = table.movedim(axis, 0)[parts[position][None]][0]
+    return _index(row, parts[:position] + parts[position + 1 :])
+
+
+def _is_count(index: object) -> bool:
     return isinstance(index, Tensor) and index.ndim == 0 and index.dtype == torch.int64

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any
+from collections.abc import Callable
 
 import torch
 from torch import Tensor, nn
@@ -10,9 +10,10 @@ from torch import Tensor, nn
 from diffparams._model.model import functional
 from diffparams._torch import internals
 from diffparams._utils.numerics import as_real
+from diffparams._utils.pytrees import PyTree
 from diffparams.updaters._base import Updater
 from diffparams.updaters._export import RULES, Deployed, check_module, torch_arguments
-from diffparams.updaters._hypers import is_mapping
+from diffparams.updaters._hypers import OptionValue, is_mapping
 from diffparams.updaters._rule import SWITCHES, Rule
 
 _BOOKKEEPING = frozenset(
@@ -20,11 +21,15 @@ _BOOKKEEPING = frozenset(
     | {"base_momentum", "max_momentum"}
 )
 """Keys of a parameter group that `step` never reads: labels, and what schedulers leave there."""
+_SLOTS_OF_OPTIONS = frozenset({"momentum_buffer", "max_exp_avg_sq", "grad_avg"})
+"""Slots that torch keeps, unused, after their option has been turned off."""
+
+ParamGroup = dict[str, OptionValue]
 
 
 def from_torch(
-    optimizer: torch.optim.Optimizer, module: nn.Module, **overrides: Any
-) -> tuple[Updater, Any]:
+    optimizer: torch.optim.Optimizer, module: nn.Module, **overrides: OptionValue
+) -> tuple[Updater, PyTree]:
     """An updater and a state that go on from where `optimizer` is. Both are copies.
 
     An option in which the parameter groups differ becomes a mapping. A trainable parameter that
@@ -55,7 +60,7 @@ def from_torch(
     """
     check_module(module)
     kind = type(optimizer)
-    rule = next((ours for ours, theirs in RULES.items() if theirs is kind), None)
+    rule = next((rule for rule, torch_class in RULES.items() if torch_class is kind), None)
     if rule is None and kind is not Deployed:
         raise TypeError(
             f"from_torch() does not know the rule of {kind.__module__}.{kind.__name__}. It takes "
@@ -75,24 +80,29 @@ def from_torch(
     if rule is None:
         if overrides:
             raise TypeError("An optimiser that runs an updater takes no overrides.")
-        return optimizer.contents(module)  # type: ignore[attr-defined]
+        assert isinstance(optimizer, Deployed)
+        return optimizer.contents(module)
 
     params = functional(module).params
     options = _options(rule, {name: groups[name] for name in params if name in groups}) | overrides
-    if idle := [name for name in params if name not in groups]:
+    left_out = [name for name in params if name not in groups]
+    if left_out:
         lr = options["lr"]
-        rates = dict(lr.items()) if is_mapping(lr) else {n: lr for n in params if n in groups}
-        options["lr"] = dict.fromkeys(idle) | rates
-    updater = rule(**options)  # type: ignore[call-arg]
+        if not is_mapping(lr):
+            lr = {name: lr for name in params if name in groups}
+        options["lr"] = dict.fromkeys(left_out) | dict(lr.items())
+    make_rule: Callable[..., Rule] = rule
+    updater = make_rule(**options)
     state = updater.init(params)
     for name, param in params.items():
         _copy_slots(optimizer.state.get(param, {}), state[name], name)
     return updater, state
 
 
-def _groups_by_name(optimizer: torch.optim.Optimizer, module: nn.Module) -> dict[str, Any]:
+def _groups_by_name(optimizer: torch.optim.Optimizer, module: nn.Module) -> dict[str, ParamGroup]:
+    """Return the group of each parameter that the optimiser holds."""
     names = {id(param): name for name, param in module.named_parameters()}
-    groups: dict[str, Any] = {}
+    groups: dict[str, ParamGroup] = {}
     for number, group in enumerate(optimizer.param_groups):
         for param in group["params"]:
             if id(param) not in names:
@@ -101,14 +111,15 @@ def _groups_by_name(optimizer: torch.optim.Optimizer, module: nn.Module) -> dict
                     f"that is not a parameter of this {type(module).__name__}. Pass the module "
                     "that it trains, or an nn.ModuleDict of all of them."
                 )
-            if (name := names[id(param)]) in groups:
+            name = names[id(param)]
+            if name in groups:
                 raise ValueError(f"optimizer holds {name!r} twice, and would update it twice.")
             groups[name] = group
     return groups
 
 
-def _options(rule: type[Rule], groups: dict[str, dict[str, Any]]) -> dict[str, Any]:
-    """The arguments of `rule`, from each parameter's group."""
+def _options(rule: type[Rule], groups: dict[str, ParamGroup]) -> dict[str, OptionValue]:
+    """Return the arguments of `rule`, from each parameter's group."""
     if not groups:
         raise ValueError("optimizer holds no parameter of module that requires grad.")
     known = set(torch_arguments(rule))
@@ -124,42 +135,47 @@ def _options(rule: type[Rule], groups: dict[str, dict[str, Any]]) -> dict[str, A
     for key in known:
         values = {name: group[key] for name, group in groups.items()}
         if key in rule._TUPLES:
-            places = range(len(rule._TUPLES[key]))
-            options[key] = tuple(_merged({n: v[at] for n, v in values.items()}) for at in places)
+            columns = zip(*values.values(), strict=True)
+            options[key] = tuple(_merged(dict(zip(values, c, strict=True))) for c in columns)
         else:
             options[key] = _merged(values)
     return options
 
 
-def _merged(values: dict[str, Any]) -> Any:
-    """The value that all parameters share, or else the mapping."""
-    taken = {id(value): _taken(value) for value in values.values()}
-    first, *rest = taken.values()
-    if not rest or (not any(map(torch.is_tensor, taken.values())) and set(rest) == {first}):
+def _merged(values: dict[str, OptionValue]) -> OptionValue:
+    """Return the value that all parameters share, or else a mapping from their names."""
+    # By identity, so that parameters which share a tensor still share one.
+    distinct = {id(value): _read(value) for value in values.values()}
+    first, *others = distinct.values()
+    has_tensor = any(isinstance(value, Tensor) for value in distinct.values())
+    if not others or (not has_tensor and set(others) == {first}):
         return first
-    return {name: taken[id(value)] for name, value in values.items()}
+    return {name: distinct[id(value)] for name, value in values.items()}
 
 
-def _taken(value: Any) -> Any:
-    """A scheduler overwrites a tensor in place, so one that needs no gradient is read now."""
+def _read(value: OptionValue) -> OptionValue:
+    """Return an option's present value. A scheduler may later overwrite a tensor in place."""
     if not isinstance(value, Tensor):
         return value
     if not value.requires_grad:
         return value.item()
-    return value.reshape(()) if value.ndim else value
+    if value.ndim > 0:
+        return value.reshape(())
+    return value
 
 
-_SLOTS_OF_OPTIONS = frozenset({"momentum_buffer", "max_exp_avg_sq", "grad_avg"})
-"""Slots that torch keeps, unused, after their option has been turned off."""
-
-
-def _copy_slots(theirs: dict[str, Any], ours: dict[str, Tensor], name: str) -> None:
-    for slot, value in theirs.items():
-        if slot not in ours and slot not in _SLOTS_OF_OPTIONS and ours:
+def _copy_slots(torch_slots: dict[str, PyTree], slots: dict[str, Tensor], name: str) -> None:
+    """Overwrite the slots of the parameter `name` with copies of those of torch's optimiser."""
+    for slot, value in torch_slots.items():
+        if slot not in slots and slot not in _SLOTS_OF_OPTIONS and slots:
             raise ValueError(f"optimizer has the unknown state {slot!r} for {name!r}.")
-        if slot in ours and value is not None:
+        if slot in slots and value is not None:
             value = as_real(torch.as_tensor(value).detach())
-            ours[slot] = value.to(ours[slot].device, ours[slot].dtype, copy=True)
-    if "step" in ours and "step" not in theirs and theirs.get("momentum_buffer") is not None:
+            slots[slot] = value.to(slots[slot].device, slots[slot].dtype, copy=True)
+    if (
+        "step" in slots
+        and "step" not in torch_slots
+        and torch_slots.get("momentum_buffer") is not None
+    ):
         # torch's SGD has no counter: it has taken its first step when it has a buffer.
-        ours["step"] = ours["step"] + 1
+        slots["step"] = slots["step"] + 1

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numbers
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import cast
 
 import torch
 from torch import Tensor, nn
@@ -12,8 +12,16 @@ from torch import Tensor, nn
 from diffparams._model.batches import checks
 from diffparams._model.model import Model, check_single, functional, named_tensors
 from diffparams._utils.numerics import as_real
-from diffparams.updaters._base import Tensors, Updater, check_like_params, check_state, restart
-from diffparams.updaters._formulas import at_least_single, cast
+from diffparams._utils.pytrees import PyTree
+from diffparams.updaters._base import (
+    Tensors,
+    Updater,
+    check_like_params,
+    check_state,
+    restart,
+    shape_or_type,
+)
+from diffparams.updaters._formulas import scalar_dtype, to_dtype
 from diffparams.updaters._sgd import SGD
 
 MEMORY = ".memory"
@@ -35,14 +43,15 @@ class MetaSGD(SGD):
 
     def __init__(self, params: Tensors | Model | nn.Module, lr: float = 0.01) -> None:
         if isinstance(params, (Model, nn.Module)):
-            check_single(params := functional(params), "MetaSGD()")
-            params = params.params
+            model = functional(params)
+            check_single(model, "MetaSGD()")
+            params = model.params
         if not isinstance(lr, numbers.Real):
             raise TypeError(
                 f"lr must be a number, the rates' first value, not {type(lr).__name__}."
             )
         rates = {
-            name: nn.Parameter(p.new_full(p.shape, lr, dtype=at_least_single(p.dtype)))
+            name: nn.Parameter(p.new_full(p.shape, lr, dtype=scalar_dtype(p.dtype)))
             for name, p in named_tensors(params, "params").items()
         }
         super().__init__(rates)
@@ -76,25 +85,26 @@ class Coordinatewise(Updater):
             raise TypeError(f"net must be an nn.Module, not {type(net).__name__}.")
         if features is not None:
             checks.check_callable(features, "features", "(grads, weights) -> inputs")
-        self.net: Any = net
+        self.net = net
         self.features = features
 
     @property
     def _is_recurrent(self) -> bool:
         return hasattr(type(self.net), "init")
 
-    def init(self, params: Tensors) -> dict[str, Any]:
+    def init(self, params: Tensors) -> dict[str, PyTree]:
         # An entry with no tensor, whose key lets `update` tell a state of other parameters.
-        state: dict[str, Any] = {
+        state: dict[str, PyTree] = {
             name: {_size_key(p): ()} for name, p in named_tensors(params, "params").items()
         }
         if self._is_recurrent:
-            state[MEMORY] = self.net.init(_joined(self, params))
+            init_memory = cast(Callable[[Tensor], PyTree], self.net.init)
+            state[MEMORY] = init_memory(_joined(self, params))
         return state
 
     def update(
-        self, grads: Tensors, state: Any, params: Tensors, **extra: Any
-    ) -> tuple[dict[str, Tensor], dict[str, Any]]:
+        self, grads: Tensors, state: PyTree, params: Tensors, **extra: PyTree
+    ) -> tuple[dict[str, Tensor], dict[str, PyTree]]:
         check_like_params(grads, named_tensors(params, "params"), "grads")
         check_state(self, state, params, (MEMORY,) if self._is_recurrent else ())
         for name, param in params.items():
@@ -113,7 +123,8 @@ class Coordinatewise(Updater):
         out = self.net(inputs, state[MEMORY])
         if not isinstance(out, tuple) or len(out) != 2:
             raise TypeError("net has an init method, so it must return a pair (changes, memory).")
-        return moved(params, out[0]), {**state, MEMORY: out[1]}
+        changes, memory = out
+        return moved(params, changes), {**state, MEMORY: memory}
 
 
 def _size_key(param: Tensor) -> str:
@@ -121,28 +132,29 @@ def _size_key(param: Tensor) -> str:
 
 
 def precision(updater: Updater, default: Tensor) -> torch.dtype:
-    """A network runs in its own dtype, whatever the model's."""
+    """Return the dtype of the updater's network, in which it runs whatever the model's is."""
     return next((p for p in updater.parameters() if p.is_floating_point()), default).dtype
 
 
 def _joined(updater: Updater, tensors: Tensors) -> Tensor:
-    """One vector, in the order of the sorted names: a memory must outlast a reordered dict."""
+    """Return one vector, sorted by name so that a memory still fits after a dict is reordered."""
     vector = torch.cat([as_real(tensors[name]).reshape(-1) for name in sorted(tensors)])
-    return cast(vector, precision(updater, vector))
+    return to_dtype(vector, precision(updater, vector))
 
 
-def moved(params: Tensors, changes: Any) -> dict[str, Tensor]:
-    """`params` plus `changes`, which is in the order of `_joined`."""
+def moved(params: Tensors, changes: object) -> dict[str, Tensor]:
+    """Return `params` plus the vector `changes`, which is in the order of `_joined`."""
     real = {name: as_real(params[name]) for name in sorted(params)}
     sizes = [param.numel() for param in real.values()]
-    if getattr(changes, "shape", None) not in ((sum(sizes),), (sum(sizes), 1)):
-        found = tuple(changes.shape) if isinstance(changes, Tensor) else type(changes).__name__
+    count = sum(sizes)
+    if not isinstance(changes, Tensor) or changes.shape not in ((count,), (count, 1)):
         raise ValueError(
-            f"net must return one change for each weight, a tensor of shape ({sum(sizes)}, 1), not "
-            f"{found}. A network with a memory needs a method init(weights)."
+            f"net must return one change for each weight, a tensor of shape ({count}, 1), not "
+            f"{shape_or_type(changes)}. A network with a memory needs a method init(weights)."
         )
     new = {}
     for (name, param), change in zip(real.items(), changes.split(sizes), strict=True):
-        value = cast(param + change.reshape(param.shape), param.dtype)
-        new[name] = value if param is params[name] else torch.view_as_complex(value.contiguous())
+        new[name] = to_dtype(param + change.reshape(param.shape), param.dtype)
+        if params[name].is_complex():
+            new[name] = torch.view_as_complex(new[name].contiguous())
     return {name: new[name] for name in params}

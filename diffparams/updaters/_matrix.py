@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import torch
 from torch import Tensor
@@ -17,8 +17,8 @@ from diffparams.updaters._formulas import (
     orthogonal,
     squares,
 )
-from diffparams.updaters._hypers import FLAG, RATE, REAL, Domain, Flag, Hyper, is_on, whole
-from diffparams.updaters._rule import Rule, Shapes, Slots, Stepped
+from diffparams.updaters._hypers import FLAG, RATE, REAL, Domain, Flag, Hyper, Options, is_on, whole
+from diffparams.updaters._rule import Factors, Rule, Shapes, Slots, Stepped
 
 _LR_ADJUSTMENTS = (None, "original", "match_rms_adamw")
 
@@ -62,7 +62,7 @@ class Adafactor(Rule):
             eps_root=eps_root,
         )
 
-    def _shapes(self, name: str, param: Tensor, h: Any) -> Shapes:
+    def _shapes(self, name: str, param: Tensor, options: Options) -> Shapes:
         if param.is_complex():
             raise TypeError(f"Adafactor cannot update the complex parameter {name!r}.")
         if param.ndim < 2:
@@ -70,12 +70,14 @@ class Adafactor(Rule):
         *stack, rows, columns = param.shape
         return {"step": (), "row_var": (*stack, rows, 1), "col_var": (*stack, 1, columns)}
 
-    def _factors(self, t: Tensor, h: Any) -> tuple[Tensor, ...]:
-        return 1 - t**h.beta2_decay, at_most(t.rsqrt(), h.lr)
+    def _factors(self, t: Tensor, options: Options) -> Factors:
+        return 1 - t**options.beta2_decay, at_most(t.rsqrt(), options.lr)
 
-    def _step(self, param: Tensor, grad: Tensor, state: Slots, h: Any, factors: Any) -> Stepped:
+    def _step(
+        self, param: Tensor, grad: Tensor, state: Slots, options: Options, factors: Factors
+    ) -> Stepped:
         decay, relative_lr = factors
-        eps = torch.finfo(param.dtype).eps if h.eps1 is None else h.eps1
+        eps = torch.finfo(param.dtype).eps if options.eps1 is None else options.eps1
         square = grad * grad
         if param.ndim < 2:
             variance = average(state["variance"], square, decay)
@@ -85,10 +87,16 @@ class Adafactor(Rule):
             columns = average(state["col_var"], square.mean(-2, keepdim=True), decay)
             variance = rows * columns / at_least(rows.mean(-2, keepdim=True), eps)
             new = {"row_var": rows, "col_var": columns}
-        variance = variance + h.eps_root if is_on(h.eps_root) else variance
+        if is_on(options.eps_root):
+            variance = variance + options.eps_root
         direction = grad / at_least(variance, eps * eps).sqrt()
-        lr = relative_lr * at_least(_rms(param), h.eps2) / at_least(_rms(direction) / h.d, 1)
-        return decayed(param, grad, h, decoupled=True)[0] - lr * direction, new
+        lr = (
+            relative_lr
+            * at_least(_rms(param), options.eps2)
+            / at_least(_rms(direction) / options.d, 1)
+        )
+        param, _ = decayed(param, grad, options, decoupled=True)
+        return param - lr * direction, new
 
 
 def _rms(x: Tensor) -> Tensor:
@@ -117,8 +125,12 @@ class Muon(Rule):
         "nesterov": FLAG,
         **dict.fromkeys(("ns_a", "ns_b", "ns_c"), whole(REAL)),
         "eps": whole(),
-        "ns_steps": Domain("an int in [0, 100)", lambda x: type(x) is int and 0 <= x < 100, False),
-        "adjust_lr_fn": Domain(f"one of {_LR_ADJUSTMENTS}", lambda x: x in _LR_ADJUSTMENTS, False),
+        "ns_steps": Domain(
+            "an int in [0, 100)", lambda x: type(x) is int and 0 <= x < 100, continuous=False
+        ),
+        "adjust_lr_fn": Domain(
+            f"one of {_LR_ADJUSTMENTS}", lambda x: x in _LR_ADJUSTMENTS, continuous=False
+        ),
     }
     _TUPLES: ClassVar = {"ns_coefficients": ("ns_a", "ns_b", "ns_c")}
 
@@ -145,7 +157,7 @@ class Muon(Rule):
             adjust_lr_fn=adjust_lr_fn,
         )
 
-    def _shapes(self, name: str, param: Tensor, h: Any) -> Shapes:
+    def _shapes(self, name: str, param: Tensor, options: Options) -> Shapes:
         if param.ndim != 2 or param.is_complex():
             raise ValueError(
                 f"Muon updates real matrices only, but {name!r} is {param.dtype} with shape "
@@ -153,14 +165,20 @@ class Muon(Rule):
             )
         return {"momentum_buffer": param.shape}
 
-    def _step(self, param: Tensor, grad: Tensor, state: Slots, h: Any, factors: Any) -> Stepped:
-        velocity = average(state["momentum_buffer"], grad, h.momentum)
-        ahead = average(velocity, grad, h.momentum) if h.nesterov else velocity
-        direction = orthogonal(ahead, (h.ns_a, h.ns_b, h.ns_c), h.ns_steps, h.eps)
+    def _step(
+        self, param: Tensor, grad: Tensor, state: Slots, options: Options, factors: Factors
+    ) -> Stepped:
+        velocity = average(state["momentum_buffer"], grad, options.momentum)
+        ahead = velocity
+        if options.nesterov:
+            ahead = average(velocity, grad, options.momentum)
+        direction = orthogonal(
+            ahead, (options.ns_a, options.ns_b, options.ns_c), options.ns_steps, options.eps
+        )
         rows, columns = param.shape
-        if h.adjust_lr_fn == "match_rms_adamw":
-            lr = h.lr * (0.2 * max(rows, columns) ** 0.5)
+        if options.adjust_lr_fn == "match_rms_adamw":
+            lr = options.lr * (0.2 * max(rows, columns) ** 0.5)
         else:
-            lr = h.lr * max(1, rows / columns) ** 0.5
-        param, _ = decayed(param, grad, h, decoupled=True)
+            lr = options.lr * max(1, rows / columns) ** 0.5
+        param, _ = decayed(param, grad, options, decoupled=True)
         return param - lr * direction, {"momentum_buffer": velocity}

@@ -6,7 +6,7 @@ import math
 import numbers
 from collections.abc import Sequence
 from itertools import pairwise
-from typing import Any
+from typing import cast
 
 import torch
 import torch.nn.functional as F
@@ -14,25 +14,30 @@ from torch import Tensor, nn
 
 from diffparams._model.batches import checks
 from diffparams._model.model import named_tensors
-from diffparams._utils import scope
+from diffparams._utils import call_context
 from diffparams._utils.numerics import as_real
+from diffparams._utils.pytrees import PyTree
 from diffparams.updaters._base import Tensors, Updater, check_like_params, check_slots, check_state
-from diffparams.updaters._formulas import at_least_single, average, cast
+from diffparams.updaters._formulas import average, scalar_dtype, to_dtype
 from diffparams.updaters._learned import Coordinatewise, moved, precision
 
 _BLOCK = 240
+"""The most coordinates that go through one product, which then fits in the cache."""
+
+Memory = list[dict[str, Tensor]]
+"""The `"hidden"` and `"cell"` states of each layer of an LSTM."""
 
 
 class _Cells(nn.Module):
     """Stacked LSTM cells, on tensors `[blocks, units, coordinates]`.
 
-    With the coordinates last, each gate is contiguous; and a block's product fits in the cache.
+    With the coordinates last, each gate is contiguous.
     """
 
     def __init__(self, hidden_size: int, num_layers: int, scale: float) -> None:
         super().__init__()
         sizes = [2, *[hidden_size] * num_layers]
-        self.cells: Any = nn.ModuleList(nn.LSTMCell(*pair) for pair in pairwise(sizes))
+        self.cells = nn.ModuleList(nn.LSTMCell(*pair) for pair in pairwise(sizes))
         self.output = _small_output(hidden_size, 1)
         self.scale = scale
 
@@ -40,37 +45,47 @@ class _Cells(nn.Module):
         blocks = max(1, math.ceil(count / _BLOCK))
         return blocks, self.output.in_features, 8 * math.ceil(count / blocks / 8)
 
-    def init(self, weights: Tensor) -> list[dict[str, Tensor]]:
+    def init(self, weights: Tensor) -> Memory:
         shape = self._shape(len(weights))
         return [{key: weights.new_zeros(shape) for key in ("hidden", "cell")} for _ in self.cells]
 
-    def forward(self, inputs: Tensor, memory: Any) -> tuple[Tensor, list[dict[str, Tensor]]]:
+    def forward(self, inputs: Tensor, memory: Memory) -> tuple[Tensor, Memory]:
         count = len(inputs)
-        blocks, _, width = shape = self._shape(count)
+        shape = self._shape(count)
         if len(memory) != len(self.cells) or memory[0]["cell"].shape != shape:
             raise ValueError("state is of an LSTM of another size. Start from this one's init().")
+        blocks, _, width = shape
         grad = F.pad(inputs[:, 0], (0, blocks * width - count)).view(blocks, 1, width)
-        x, ones, new = _log_and_sign(grad), torch.ones_like(grad), []
-        for cell, old in zip(self.cells, memory, strict=True):
+        ones = torch.ones_like(grad)
+
+        x = _log_and_sign(grad)
+        new_memory = []
+        for layer, old in zip(self.cells, memory, strict=True):
+            cell = cast(nn.LSTMCell, layer)
             # One product does it all, and in the backward pass also sums the biases' gradient.
             bias = (cell.bias_ih + cell.bias_hh)[:, None]
             weight = torch.cat([cell.weight_ih, cell.weight_hh, bias], 1).expand(blocks, -1, -1)
             gates = weight.bmm(torch.cat([x, old["hidden"], ones], 1))
-            enter, forget, candidate, leave = gates.chunk(4, 1)
-            kept = forget.sigmoid() * old["cell"] + enter.sigmoid() * _tanh(candidate)
-            x = leave.sigmoid() * _tanh(kept)
-            new.append({"hidden": x, "cell": kept})
+            input_gate, forget_gate, candidate, output_gate = gates.chunk(4, 1)
+            cell_state = forget_gate.sigmoid() * old["cell"] + input_gate.sigmoid() * _tanh(
+                candidate
+            )
+            x = output_gate.sigmoid() * _tanh(cell_state)
+            new_memory.append({"hidden": x, "cell": cell_state})
+
         out = (self.output.weight.mT * x).sum(1).flatten()[:count]
-        return self.scale * (out + self.output.bias), new
+        return self.scale * (out + self.output.bias), new_memory
 
 
 def _tanh(x: Tensor) -> Tensor:
-    """Compiled for a CPU, `tanh` is far slower than a sigmoid; eagerly, four ops are slower."""
-    return 2 * (2 * x).sigmoid() - 1 if scope.tracing() else x.tanh()
+    # Compiled for a CPU, `tanh` is far slower than a sigmoid. Uncompiled, four ops are slower.
+    if call_context.is_tracing():
+        return 2 * (2 * x).sigmoid() - 1
+    return x.tanh()
 
 
 def _log_and_sign(grad: Tensor, p: float = 10) -> Tensor:
-    """`(log|g| / p, sign g)`, which continues as `(-1, e^p g)` below `|g| = e^-p`."""
+    """Return `(log|g| / p, sign g)`, which continues as `(-1, e^p g)` below `|g| = e^-p`."""
     size = grad.abs().clamp(min=math.exp(-p)).log() / p
     return torch.cat([size, (math.exp(p) * grad).clamp(-1, 1)], 1)
 
@@ -130,7 +145,8 @@ class MLP(Updater):
     ) -> None:
         super().__init__()
         _check_sizes(hidden_size, num_layers, scale)
-        self.decays, self.scale = tuple(map(float, decays)), float(scale)
+        self.decays = tuple(map(float, decays))
+        self.scale = float(scale)
         if not self.decays or not all(0 <= decay < 1 for decay in self.decays):
             raise ValueError(f"decays must be one or more numbers in [0, 1), not {decays!r}.")
         sizes = [2 + len(self.decays) + len(self._HORIZONS), *[hidden_size] * num_layers]
@@ -140,36 +156,44 @@ class MLP(Updater):
     def _shapes(self, param: Tensor) -> dict[str, tuple[int, ...]]:
         return {"step": (), "momenta": (len(self.decays), *as_real(param).shape)}
 
-    def init(self, params: Tensors) -> dict[str, Any]:
+    def init(self, params: Tensors) -> dict[str, PyTree]:
         return {
             name: {
                 "step": p.new_zeros((), dtype=torch.int64),
-                "momenta": p.new_zeros(self._shapes(p)["momenta"], dtype=at_least_single(p.dtype)),
+                "momenta": p.new_zeros(self._shapes(p)["momenta"], dtype=scalar_dtype(p.dtype)),
             }
             for name, p in named_tensors(params, "params").items()
         }
 
     def update(
-        self, grads: Tensors, state: Any, params: Tensors, **extra: Any
-    ) -> tuple[dict[str, Tensor], dict[str, Any]]:
+        self, grads: Tensors, state: PyTree, params: Tensors, **extra: PyTree
+    ) -> tuple[dict[str, Tensor], dict[str, PyTree]]:
         check_like_params(grads, named_tensors(params, "params"), "grads")
         check_state(self, state, params, ())
-        columns, new = {}, {}
+        features = {}
+        new_state = {}
         for name, param in params.items():
             check_slots(self, state[name], self._shapes(param), name)
-            step, old = state[name]["step"], state[name]["momenta"]
-            grad, weight = (cast(as_real(t), old.dtype) for t in (grads[name], param))
+            step = state[name]["step"]
+            old = state[name]["momenta"]
+            grad = to_dtype(as_real(grads[name]), old.dtype)
+            weight = to_dtype(as_real(param), old.dtype)
             momenta = [average(m, grad, decay) for m, decay in zip(old, self.decays, strict=True)]
-            new[name] = {"step": step + 1, "momenta": torch.stack(momenta)}
-            rows = torch.stack([grad, weight, *momenta]).reshape(2 + len(momenta), grad.numel())
-            mean_square = rows.square().sum(1, keepdim=True) / max(grad.numel(), 1)
-            t = step.to(old.dtype)
-            times = (torch.stack([t / horizon for horizon in self._HORIZONS]) - 1).tanh()
-            times = times[:, None].expand(-1, grad.numel())
-            columns[name] = torch.cat([rows * (mean_square + 1e-12).rsqrt(), times])
-        inputs = torch.cat([columns[name] for name in sorted(params)], 1).mT
-        direction, magnitude = self.net(cast(inputs, precision(self, inputs))).unbind(1)
-        return moved(params, self.scale * direction * (magnitude / 10).exp()), new
+            new_state[name] = {"step": step + 1, "momenta": torch.stack(momenta)}
+            features[name] = self._features([grad, weight, *momenta], step)
+
+        inputs = torch.cat([features[name] for name in sorted(params)], 1).mT
+        direction, magnitude = self.net(to_dtype(inputs, precision(self, inputs))).unbind(1)
+        return moved(params, self.scale * direction * (magnitude / 10).exp()), new_state
+
+    def _features(self, tensors: list[Tensor], step: Tensor) -> Tensor:
+        """Return `[features, weights]`, from the step and tensors of one parameter's shape."""
+        count = tensors[0].numel()
+        rows = torch.stack(tensors).reshape(len(tensors), count)
+        mean_square = rows.square().sum(1, keepdim=True) / max(count, 1)
+        t = step.to(rows.dtype)
+        times = (torch.stack([t / horizon for horizon in self._HORIZONS]) - 1).tanh()
+        return torch.cat([rows * (mean_square + 1e-12).rsqrt(), times[:, None].expand(-1, count)])
 
 
 def _check_sizes(hidden_size: int, num_layers: int, scale: float) -> None:
@@ -180,7 +204,7 @@ def _check_sizes(hidden_size: int, num_layers: int, scale: float) -> None:
 
 
 def _small_output(inputs: int, outputs: int) -> nn.Linear:
-    """An untrained updater should barely move the weights, or the first unrolls diverge."""
+    """Return a last layer with small weights. With larger ones, the first unrolls diverge."""
     layer = nn.Linear(inputs, outputs)
     nn.init.normal_(layer.weight, std=0.1 / math.sqrt(inputs))
     nn.init.zeros_(layer.bias)

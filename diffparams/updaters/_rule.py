@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
-from types import SimpleNamespace
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import torch
 from torch import Tensor
@@ -12,8 +11,9 @@ from torch import Tensor
 from diffparams._model import trees
 from diffparams._model.model import named_tensors
 from diffparams._torch import functorch
-from diffparams._utils import scope
+from diffparams._utils import call_context
 from diffparams._utils.numerics import as_real
+from diffparams._utils.pytrees import PyTree
 from diffparams.updaters import _lean
 from diffparams.updaters._base import (
     Tensors,
@@ -24,23 +24,30 @@ from diffparams.updaters._base import (
     check_state,
     remark_if_coarse,
 )
-from diffparams.updaters._formulas import at_least_single, cast
+from diffparams.updaters._formulas import scalar_dtype, to_dtype
 from diffparams.updaters._hypers import (
     FLAG,
     RATE,
     Domain,
-    Moment,
+    Options,
+    OptionsAtStep,
+    OptionValue,
     Scalar,
     checked,
     is_on,
     is_schedule,
 )
 
-__all__ = ["CLOCK", "SWITCHES", "Rule", "Shapes", "Slots", "Stepped", "is_on"]
+__all__ = ["CLOCK", "SWITCHES", "Factors", "Rule", "Shapes", "Slots", "Stepped", "is_on"]
 
 Slots = dict[str, Tensor]
+"""The state of one parameter, such as its `"exp_avg"` and its `"step"`."""
 Shapes = dict[str, tuple[int, ...]]
+"""The shape of each slot."""
+Factors = tuple[Tensor, ...]
+"""Scalars that depend only on the options and the count of steps, such as a bias correction."""
 Stepped = tuple[Tensor, Slots]
+"""A parameter and its slots after a step."""
 
 CLOCK = ".step"
 """The state's key for the step that schedules get. No parameter's name starts with a dot."""
@@ -51,8 +58,8 @@ SWITCHES = frozenset({"foreach", "fused", "capturable", "differentiable"})
 class Rule(Updater):
     """An updater that treats each parameter apart.
 
-    Its state maps each parameter's name to a dict with the keys of `torch.optim`'s state. In the
-    methods that subclasses define, `h` holds the options' values for one parameter at one step.
+    Its state maps each parameter's name to a dict with the keys of `torch.optim`'s state. A
+    subclass defines `_slots` and `_step`, and if it needs them `_initial` and `_factors`.
     """
 
     # A training loop changes `lr` at every step, which must not cost a new trace.
@@ -65,9 +72,9 @@ class Rule(Updater):
     """Whether `_step` gives each entry from that entry of its inputs alone."""
     _LINEAR: ClassVar[bool] = False
     """Whether `_step` is linear, so that its graph holds less than its inputs."""
-    lr: Any
+    lr: OptionValue
 
-    def __init__(self, switches: Mapping[str, Any], /, **options: Any) -> None:
+    def __init__(self, switches: Mapping[str, object], /, **options: OptionValue) -> None:
         super().__init__()
         for name in switches.keys() - SWITCHES:
             raise TypeError(f"{type(self).__name__}() has no argument {name!r}.")
@@ -75,7 +82,7 @@ class Rule(Updater):
             setattr(self, name, value)
         vars(self)["_complete"] = True
 
-    def __setattr__(self, name: str, value: Any) -> None:
+    def __setattr__(self, name: str, value: OptionValue) -> None:
         if name in self._OPTIONS:
             value = checked(value, name, self._OPTIONS[name])
             # nn.Module refuses to put a number where a Parameter was.
@@ -93,200 +100,277 @@ class Rule(Updater):
             return
         super().__setattr__(name, value)
 
-    def __getattr__(self, name: str) -> Any:
+    def __getattr__(self, name: str) -> OptionValue:
         if name in self._TUPLES:
             return tuple(getattr(self, part) for part in self._TUPLES[name])
         return super().__getattr__(name)
 
-    def _slots(self, shape: tuple[int, ...], h: Any) -> Shapes:
-        """The keys and shapes of a parameter's state. `"step"` counts its updates by itself."""
+    def _slots(self, shape: tuple[int, ...], options: Options) -> Shapes:
+        """Return the keys and shapes of a parameter's state. `"step"` counts up by itself."""
         raise NotImplementedError
 
-    def _initial(self, h: Any) -> dict[str, Scalar]:
-        """The first values of the slots that do not start at zero."""
+    def _initial(self, options: Options) -> dict[str, Scalar]:
+        """Return the first values of the slots that do not start at zero."""
         return {}
 
-    def _factors(self, t: Tensor, h: Any) -> tuple[Tensor, ...]:
-        """The terms that depend only on the options and on the count `t`, which starts at 1."""
+    def _factors(self, t: Tensor, options: Options) -> Factors:
+        """Return the scalars that `_step` needs at the count `t`, which starts at 1."""
         return ()
 
-    def _step(self, param: Tensor, grad: Tensor, state: Slots, h: Any, factors: Any) -> Stepped:
-        """The formula, for one real parameter, to go down `grad`."""
+    def _step(
+        self, param: Tensor, grad: Tensor, state: Slots, options: Options, factors: Factors
+    ) -> Stepped:
+        """Apply the rule's formula to one real parameter, so as to go down `grad`."""
         raise NotImplementedError
 
-    def init(self, params: Tensors) -> dict[str, Any]:
+    def init(self, params: Tensors) -> dict[str, PyTree]:
         return self._init(params, writable=True)
 
-    def _init(self, params: Tensors, *, writable: bool) -> dict[str, Any]:
-        """Unless it must be `writable`, a large tensor of zeros takes no memory."""
+    def _init(self, params: Tensors, *, writable: bool) -> dict[str, PyTree]:
+        """Return the first state. Unless it must be `writable`, large zeros take no memory."""
         params = named_tensors(params, "params")
-        state: dict[str, Any] = {name: {} for name in params}
-        options = self._options()
-        if any(map(is_schedule, options.values())):
+        state: dict[str, PyTree] = {name: {} for name in params}
+        if self._has_schedule():
             device = next((param.device for param in params.values()), None)
             state[CLOCK] = torch.zeros((), dtype=torch.int64, device=device)
-        for name, h in self._settings(options, params, state.get(CLOCK)).items():
-            param, initial = as_real(params[name]), self._initial(h)
-            for slot, shape in self._shapes(name, params[name], h).items():
+
+        for name, options in self._options_by_parameter(params, state.get(CLOCK)).items():
+            param = as_real(params[name])
+            initial = self._initial(options)
+            for slot, shape in self._shapes(name, params[name], options).items():
                 dtype = _slot_dtype(slot, shape, param)
-                whole = writable or not _lean.suits(param)
-                zeros = torch.zeros(shape if whole else (), dtype=dtype, device=param.device)
-                zeros = zeros if whole else zeros.expand(shape)
-                state[name][slot] = cast(zeros + initial[slot], dtype) if slot in initial else zeros
+                if writable or not _lean.suits(param):
+                    value = torch.zeros(shape, dtype=dtype, device=param.device)
+                else:
+                    value = torch.zeros((), dtype=dtype, device=param.device).expand(shape)
+                if slot in initial:
+                    value = to_dtype(value + initial[slot], dtype)
+                state[name][slot] = value
         return state
 
     def update(
-        self, grads: Tensors, state: Any, params: Tensors, **extra: Any
-    ) -> tuple[dict[str, Tensor], dict[str, Any]]:
+        self, grads: Tensors, state: PyTree, params: Tensors, **extra: PyTree
+    ) -> tuple[dict[str, Tensor], dict[str, PyTree]]:
+        return self._update_copies(grads, state, params)
+
+    def _update_copies(
+        self, grads: Tensors, state: PyTree, params: Tensors, scale: Tensor | None = None
+    ) -> tuple[dict[str, Tensor], dict[str, PyTree]]:
+        """Run `_advance` on copies of the caller's dicts."""
         check_like_params(grads, named_tensors(params, "params"), "grads")
-        new_params, new_state = dict(params), dict(state) if isinstance(state, Mapping) else state
-        self._advance(dict(grads), new_state, new_params)
-        return new_params, new_state
+        params = dict(params)
+        if isinstance(state, Mapping):
+            state = dict(state)
+        self._advance(dict(grads), state, params, scale=scale)
+        return params, state
 
     def _advance(
         self,
-        grads: Slots,
-        state: dict[str, Any],
-        params: Slots,
+        grads: dict[str, Tensor],
+        state: dict[str, PyTree],
+        params: dict[str, Tensor],
         *,
         scale: Tensor | None = None,
         done: Callable[[Tensor], Tensor] | None = None,
     ) -> None:
-        """Replace the entries of these dicts one by one, so that what is spent can be freed.
+        """Take one step by replacing the entries of these dicts, so that old tensors can be freed.
 
-        The gradients count `scale` times. Each new tensor is passed through `done`.
+        Args:
+            grads: The gradients. Each is removed when it has been used.
+            scale: A factor on all gradients.
+            done: Gets each new tensor, and returns what to keep in its place.
         """
-        settings = self._checked_settings(state, params)
+        by_parameter = self._checked_options(state, params)
         remark_if_coarse(grads)
-        counts = {name: state[name]["step"] + 1 for name in settings if "step" in state[name]}
-        factors = self._all_factors(counts, settings, params)
-        for name, h in settings.items():
-            param, grad, old = as_real(params[name]), as_real(grads.pop(name)), state[name]
-            formula = self._leanly if self._pays(param, grad) else self._formula
-            new, slots = formula(param, grad, old, h, factors.get(name), scale)
-            new = new if param is params[name] else torch.view_as_complex(new.contiguous())
-            if done:
-                new, slots = done(new), {slot: done(value) for slot, value in slots.items()}
-            params[name] = new
-            state[name] = {slot: counts[name] if slot == "step" else slots[slot] for slot in old}
+        counts = {name: state[name]["step"] + 1 for name in by_parameter if "step" in state[name]}
+        all_factors = self._all_factors(counts, by_parameter, params)
+
+        for name, options in by_parameter.items():
+            param = as_real(params[name])
+            grad = as_real(grads.pop(name))
+            factors = all_factors.get(name, ())
+            formula = self._formula
+            if self._is_worth_recomputing(param, grad):
+                formula = self._recomputed_formula
+            param, slots = formula(param, grad, state[name], options, factors, scale)
+
+            if params[name].is_complex():
+                param = torch.view_as_complex(param.contiguous())
+            if done is not None:
+                param = done(param)
+                slots = {slot: done(value) for slot, value in slots.items()}
+            if name in counts:
+                slots["step"] = counts[name]
+            params[name] = param
+            state[name] = {slot: slots[slot] for slot in state[name]}
         if CLOCK in state:
             state[CLOCK] = state[CLOCK] + 1
 
     def _formula(
-        self, param: Tensor, grad: Tensor, old: Slots, h: Any, factors: Any, scale: Tensor | None
+        self,
+        param: Tensor,
+        grad: Tensor,
+        state: Slots,
+        options: Options,
+        factors: Factors,
+        scale: Tensor | None,
     ) -> Stepped:
-        """`_step` with what all rules do to the gradient, and with the dtypes kept."""
+        """Run `_step`, with what all rules do to the gradient, and keep the dtypes."""
         if scale is not None:
-            grad = cast(scale * grad, grad.dtype)
-        new, slots = self._step(param, -grad if h.maximize else grad, old, h, factors)
-        return cast(new, param.dtype), {k: cast(v, old[k].dtype) for k, v in slots.items()}
+            grad = to_dtype(scale * grad, grad.dtype)
+        if options.maximize:
+            grad = -grad
+        new_param, slots = self._step(param, grad, state, options, factors)
+        slots = {slot: to_dtype(value, state[slot].dtype) for slot, value in slots.items()}
+        return to_dtype(new_param, param.dtype), slots
 
-    def _pays(self, param: Tensor, grad: Tensor) -> bool:
-        """Whether `_leanly` can run and saves memory. A trace makes its own choices."""
+    def _is_worth_recomputing(self, param: Tensor, grad: Tensor) -> bool:
+        """Return whether `_recomputed_formula` can run and saves memory."""
         if self._LINEAR or not (_lean.suits(param) and _lean.suits(grad)):
             return False
-        return not (scope.tracing() or functorch.forward_mode_active())
+        # A trace makes its own choice of what to recompute.
+        return not (call_context.is_tracing() or functorch.forward_mode_active())
 
-    def _leanly(self, *inputs: Any) -> Stepped:
-        tensors, tree_spec = trees.split(inputs)
+    def _recomputed_formula(
+        self,
+        param: Tensor,
+        grad: Tensor,
+        state: Slots,
+        options: Options,
+        factors: Factors,
+        scale: Tensor | None,
+    ) -> Stepped:
+        """Run `_formula` with a graph that holds only its inputs."""
+        tensors, tree_spec = trees.split((param, grad, state, options, factors, scale))
         # With a constant gradient, the formula's own graph holds less than its inputs.
-        recorded = torch.is_grad_enabled() and any(map(functorch.needs_grad, tensors))
-        if recorded and not functorch.needs_grad(inputs[1]):
-            return self._formula(*inputs)
-        slots = [slot for slot in inputs[2] if slot != "step"]
+        is_recorded = torch.is_grad_enabled() and any(map(functorch.needs_grad, tensors))
+        if is_recorded and not functorch.needs_grad(grad):
+            return self._formula(param, grad, state, options, factors, scale)
+        slot_names = [slot for slot in state if slot != "step"]
 
-        def function(*flat: Tensor) -> list[Tensor]:
-            new, found = self._formula(*tree_spec.fill(flat))
-            return [new, *(found[slot] for slot in slots)]
+        def flat_formula(*flat: Tensor) -> list[Tensor]:
+            new_param, slots = self._formula(*tree_spec.fill(flat))
+            return [new_param, *(slots[slot] for slot in slot_names)]
 
-        new, *values = _lean.apply(function, tensors, elementwise=self._ELEMENTWISE)
-        return new, dict(zip(slots, values, strict=True))
+        new_param, *values = _lean.apply(flat_formula, tensors, elementwise=self._ELEMENTWISE)
+        return new_param, dict(zip(slot_names, values, strict=True))
 
-    def _options(self) -> dict[str, Any]:
+    def _options(self) -> dict[str, OptionValue]:
         return {name: getattr(self, name) for name in self._OPTIONS}
 
-    def _checked_settings(self, state: Any, params: Tensors) -> dict[str, SimpleNamespace]:
-        """`_settings` for the next update, if `state` fits them."""
-        options = self._options()
-        scheduled = any(map(is_schedule, options.values()))
-        check_state(self, state, params, (CLOCK,) if scheduled else ())
-        settings = self._settings(options, params, state.get(CLOCK))
-        for name, param in params.items():
-            shapes = self._shapes(name, param, settings[name]) if name in settings else {}
-            check_slots(self, state[name], shapes, name)
-        return settings
+    def _has_schedule(self) -> bool:
+        return any(map(is_schedule, self._options().values()))
 
-    def _settings(
-        self, options: dict[str, Any], params: Tensors, step: Tensor | None
-    ) -> dict[str, SimpleNamespace]:
-        """`h` for each parameter that is to be updated. Where it can, they share one."""
-        if any(map(callable, options.values())):  # A kept mapping is a module, and so callable.
-            moment = Moment(step)
-            options = {n: moment.value(v, n, self._OPTIONS[n]) for n, v in options.items()}
-            if mapped := [name for name, value in options.items() if type(value) is dict]:
-                return _own_settings(options, mapped, params)
-        shared = {dtype: _namespace(options, dtype) for dtype in {p.dtype for p in params.values()}}
+    def _checked_options(self, state: PyTree, params: Tensors) -> dict[str, Options]:
+        """Return `_options_by_parameter` for the next update, or raise if `state` does not fit."""
+        shared_keys = (CLOCK,) if self._has_schedule() else ()
+        check_state(self, state, params, shared_keys)
+        by_parameter = self._options_by_parameter(params, state.get(CLOCK))
+        for name, param in params.items():
+            shapes: Shapes = {}
+            if name in by_parameter:
+                shapes = self._shapes(name, param, by_parameter[name])
+            check_slots(self, state[name], shapes, name)
+        return by_parameter
+
+    def _options_by_parameter(self, params: Tensors, step: Tensor | None) -> dict[str, Options]:
+        """Return the options of each parameter that is updated. Where they can, they share them."""
+        values = self._options()
+        # A checked mapping is a module, and so is callable as a schedule is.
+        if any(map(callable, values.values())):
+            at_step = OptionsAtStep(step)
+            for option, value in values.items():
+                values[option] = at_step.value(value, option, self._OPTIONS[option])
+            if any(type(value) is dict for value in values.values()):
+                return _options_from_mappings(values, params)
+        dtypes = {param.dtype for param in params.values()}
+        shared = {dtype: _as_options(values, dtype) for dtype in dtypes}
         return {name: shared[param.dtype] for name, param in params.items()}
 
-    def _shapes(self, name: str, param: Tensor, h: Any) -> Shapes:
-        """`_slots`, for rules to override if they refuse some parameters."""
-        return self._slots((*param.shape, 2) if param.is_complex() else param.shape, h)
+    def _shapes(self, name: str, param: Tensor, options: Options) -> Shapes:
+        """Return the `_slots` of a parameter. A rule that refuses some overrides this."""
+        if param.is_complex():
+            return self._slots((*param.shape, 2), options)
+        return self._slots(param.shape, options)
 
     def _all_factors(
-        self, counts: Slots, settings: dict[str, Any], params: Tensors
-    ) -> dict[str, tuple[Tensor, ...]]:
-        """These ops on scalars would take half of an eager step if each parameter ran its own."""
+        self, counts: dict[str, Tensor], by_parameter: dict[str, Options], params: Tensors
+    ) -> dict[str, Factors]:
+        """Return each parameter's `_factors`, computed at once for all that share their options.
+
+        These ops on scalars would take half of an eager step if each parameter ran its own.
+        """
         if type(self)._factors is Rule._factors:
             return {}
-        groups: dict[Any, list[str]] = {}
+        groups: dict[tuple[int, torch.device], list[str]] = {}
         for name, count in counts.items():
-            groups.setdefault((id(settings[name]), count.device), []).append(name)
-        found: dict[str, tuple[Tensor, ...]] = {}
+            groups.setdefault((id(by_parameter[name]), count.device), []).append(name)
+
+        all_factors: dict[str, Factors] = {}
         for names in groups.values():
-            first, alone = names[0], len(names) == 1
-            t = counts[first] if alone else torch.stack([counts[name] for name in names])
-            # In float64 where the device has it, because `1 - beta**t` cancels.
-            t = t.to(torch.float32 if t.is_mps else torch.float64)
-            dtype = at_least_single(params[first].dtype)
-            factors = tuple(cast(factor, dtype) for factor in self._factors(t, settings[first]))
-            rows = [factors] if alone else zip(*(f.unbind() for f in factors), strict=True)
-            found.update(zip(names, rows, strict=True))
-        return found
+            first = names[0]
+            dtype = scalar_dtype(params[first].dtype)
+            if len(names) == 1:
+                all_factors[first] = self._factors_in(dtype, counts[first], by_parameter[first])
+            else:
+                stacked_counts = torch.stack([counts[name] for name in names])
+                stacked = self._factors_in(dtype, stacked_counts, by_parameter[first])
+                rows = zip(*(factor.unbind() for factor in stacked), strict=True)
+                all_factors.update(zip(names, rows, strict=True))
+        return all_factors
+
+    def _factors_in(self, dtype: torch.dtype, count: Tensor, options: Options) -> Factors:
+        # They are computed in float64 where the device has it, because `1 - beta**t` cancels.
+        t = count.to(torch.float32 if count.is_mps else torch.float64)
+        return tuple(to_dtype(factor, dtype) for factor in self._factors(t, options))
 
     def extra_repr(self) -> str:
-        return ", ".join(
-            f"{name}={'tensor' if isinstance(value, Tensor) else value}"
-            for name, value in self._options().items()
-            if not isinstance(value, torch.nn.Module)
-        )
+        shown = []
+        for name, value in self._options().items():
+            if isinstance(value, Tensor):
+                shown.append(f"{name}=tensor")
+            elif not isinstance(value, torch.nn.Module):
+                shown.append(f"{name}={value}")
+        return ", ".join(shown)
 
 
 def _slot_dtype(slot: str, shape: tuple[int, ...], param: Tensor) -> torch.dtype:
     if slot == "step":
         return torch.int64
-    return param.dtype if shape else at_least_single(param.dtype)
+    if len(shape) == 0:
+        return scalar_dtype(param.dtype)
+    return param.dtype
 
 
-def _namespace(options: dict[str, Any], dtype: torch.dtype) -> SimpleNamespace:
-    dtype = at_least_single(dtype)
-    values = {name: cast(v, dtype) if isinstance(v, Tensor) else v for name, v in options.items()}
-    return SimpleNamespace(**{"maximize": False} | values)
+def _as_options(values: dict[str, OptionValue], param_dtype: torch.dtype) -> Options:
+    options = Options(maximize=False)
+    for option, value in values.items():
+        if isinstance(value, Tensor):
+            value = to_dtype(value, scalar_dtype(param_dtype))
+        setattr(options, option, value)
+    return options
 
 
-def _own_settings(options: dict[str, Any], mapped: list[str], params: Tensors) -> dict[str, Any]:
-    idle = {name for name, lr in options["lr"].items() if lr is None} if "lr" in mapped else ()
-    for option in mapped:
-        check_names(dict.fromkeys(idle) | options[option], params, option)
-    return {
-        name: _namespace(
-            options | {o: _fitted(options[o][name], o, name, param) for o in mapped}, param.dtype
-        )
-        for name, param in params.items()
-        if name not in idle
-    }
+def _options_from_mappings(values: dict[str, OptionValue], params: Tensors) -> dict[str, Options]:
+    """Give each parameter its entry of the options that are dicts. A rate of None leaves it out."""
+    mappings = {option: value for option, value in values.items() if type(value) is dict}
+    left_out = {name for name, lr in mappings.get("lr", {}).items() if lr is None}
+    for option, mapping in mappings.items():
+        check_names(dict.fromkeys(left_out) | mapping, params, option)
+
+    by_parameter = {}
+    for name, param in params.items():
+        if name not in left_out:
+            entries = {
+                option: _fitted(mapping[name], option, name, param)
+                for option, mapping in mappings.items()
+            }
+            by_parameter[name] = _as_options(values | entries, param.dtype)
+    return by_parameter
 
 
-def _fitted(value: Any, option: str, name: str, param: Tensor) -> Any:
+def _fitted(value: OptionValue, option: str, name: str, param: Tensor) -> OptionValue:
+    """Return an option's value in a shape that broadcasts to the real view of `param`."""
     if not isinstance(value, Tensor) or not value.ndim:
         return value
     sizes = zip(reversed(value.shape), reversed(param.shape), strict=False)
@@ -295,4 +379,6 @@ def _fitted(value: Any, option: str, name: str, param: Tensor) -> Any:
             f"{option}[{name!r}] has shape {tuple(value.shape)}, which does not broadcast to the "
             f"parameter's shape {tuple(param.shape)}."
         )
-    return value[..., None] if param.is_complex() else value
+    if param.is_complex():
+        return value[..., None]
+    return value

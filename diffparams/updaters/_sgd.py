@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import torch
 from torch import Tensor
@@ -14,12 +14,13 @@ from diffparams.updaters._hypers import (
     REAL,
     Flag,
     Hyper,
+    Options,
     Scalar,
     is_mapping,
     is_on,
     whole,
 )
-from diffparams.updaters._rule import Rule, Shapes, Slots, Stepped
+from diffparams.updaters._rule import Factors, Rule, Shapes, Slots, Stepped
 
 
 class SGD(Rule):
@@ -63,28 +64,34 @@ class SGD(Rule):
         if nesterov is True and not is_mapping(dampening):
             _check_nesterov(self)
 
-    def _slots(self, shape: tuple[int, ...], h: Any) -> Shapes:
-        if h.nesterov:
-            _check_nesterov(h)
-        if not is_on(h.momentum):
+    def _slots(self, shape: tuple[int, ...], options: Options) -> Shapes:
+        if options.nesterov:
+            _check_nesterov(options)
+        if not is_on(options.momentum):
             return {}
-        return {"momentum_buffer": shape} | ({"step": ()} if is_on(h.dampening) else {})
+        if is_on(options.dampening):
+            return {"momentum_buffer": shape, "step": ()}
+        return {"momentum_buffer": shape}
 
-    def _step(self, param: Tensor, grad: Tensor, state: Slots, h: Any, factors: Any) -> Stepped:
-        param, grad = decayed(param, grad, h)
-        if not is_on(h.momentum):
-            return minus(param, h.lr, grad), {}
+    def _step(
+        self, param: Tensor, grad: Tensor, state: Slots, options: Options, factors: Factors
+    ) -> Stepped:
+        param, grad = decayed(param, grad, options)
+        if not is_on(options.momentum):
+            return minus(param, options.lr, grad), {}
         push = grad
-        if is_on(h.dampening):
+        if is_on(options.dampening):
             # torch.optim does not dampen the first gradient.
-            push = torch.where(state["step"] == 0, grad, (1 - h.dampening) * grad)
-        velocity = plus(push, h.momentum, state["momentum_buffer"])
-        direction = plus(grad, h.momentum, velocity) if h.nesterov else velocity
-        return minus(param, h.lr, direction), {"momentum_buffer": velocity}
+            push = torch.where(state["step"] == 0, grad, (1 - options.dampening) * grad)
+        velocity = plus(push, options.momentum, state["momentum_buffer"])
+        direction = velocity
+        if options.nesterov:
+            direction = plus(grad, options.momentum, velocity)
+        return minus(param, options.lr, direction), {"momentum_buffer": velocity}
 
 
-def _check_nesterov(h: Any) -> None:
-    if not is_on(h.momentum) or is_on(h.dampening):
+def _check_nesterov(options: Options | SGD) -> None:
+    if not is_on(options.momentum) or is_on(options.dampening):
         raise ValueError("nesterov=True needs a momentum and no dampening.")
 
 
@@ -128,17 +135,21 @@ class ASGD(Rule):
             maximize=maximize,
         )
 
-    def _slots(self, shape: tuple[int, ...], h: Any) -> Shapes:
+    def _slots(self, shape: tuple[int, ...], options: Options) -> Shapes:
         return {"step": (), "eta": (), "mu": (), "ax": shape}
 
-    def _initial(self, h: Any) -> dict[str, Scalar]:
-        return {"eta": h.lr, "mu": 1}
+    def _initial(self, options: Options) -> dict[str, Scalar]:
+        return {"eta": options.lr, "mu": 1}
 
-    def _factors(self, t: Tensor, h: Any) -> tuple[Tensor, ...]:
-        return h.lr / (1 + t * h.lambd * h.lr) ** h.alpha, 1 / at_least(t - h.t0, 1)
+    def _factors(self, t: Tensor, options: Options) -> Factors:
+        eta = options.lr / (1 + t * options.lambd * options.lr) ** options.alpha
+        mu = 1 / at_least(t - options.t0, 1)
+        return eta, mu
 
-    def _step(self, param: Tensor, grad: Tensor, state: Slots, h: Any, factors: Any) -> Stepped:
-        param, grad = decayed(param, grad, h)
-        param = param * (1 - h.lambd * state["eta"]) - state["eta"] * grad
+    def _step(
+        self, param: Tensor, grad: Tensor, state: Slots, options: Options, factors: Factors
+    ) -> Stepped:
+        param, grad = decayed(param, grad, options)
+        param = param * (1 - options.lambd * state["eta"]) - state["eta"] * grad
         eta, mu = factors
         return param, {"eta": eta, "mu": mu, "ax": average(state["ax"], param, 1 - state["mu"])}
