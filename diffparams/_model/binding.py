@@ -79,7 +79,7 @@ def run(
 
         private = _private_tensors(spec, tensors, per_client=needs.per_client_state)
         protection = Protection(spec.names, private[: spec.frozen.stop], spec.params.stop)
-        mode = Rewrites(passes, protection, needs)
+        mode = Rewrites(passes, protection, needs, state=private[spec.frozen.stop :])
         # A copy of the batch is made under the rewrites, which may give it a client axis.
         call = None if needs.copied_batch else make_call(needs)
         copy = ReusableCopy.take(spec)

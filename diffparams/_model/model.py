@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import difflib
 import functools
+import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NoReturn, TypeVar
 
@@ -13,10 +14,11 @@ from torch import Tensor, nn
 
 from diffparams._model import binding, sharing
 from diffparams._model.module_copy import Call
-from diffparams._model.module_spec import ModuleSpec
+from diffparams._model.module_spec import ModuleSpec, Pin
 from diffparams._model.take_apart import take_apart
+from diffparams._torch import engine
 from diffparams._torch.dynamo import opaque
-from diffparams._utils import pytrees, tables
+from diffparams._utils import call_context, pytrees, tables
 from diffparams._utils.numerics import is_differentiable
 
 T = TypeVar("T")
@@ -64,6 +66,7 @@ class Model:
     @property
     def frozen(self) -> dict[str, Tensor]:
         """The parameters that did not require grad when the Model was made."""
+        check_pins(self)
         return self._named(self._module_spec.frozen)
 
     @property
@@ -99,6 +102,7 @@ class Model:
             (tensor([0.]), tensor([0.2000]))
         """
         check_single(self, "A call")
+        check_pins(self)
         call = Call(functools.partial(fn, **kwargs), args)
         passes = 1 if torch.is_grad_enabled() else 0
         outcome = binding.run(self._module_spec, self._tensors, lambda _: call, passes=passes)
@@ -169,17 +173,21 @@ class Model:
             moved = tensor.new_empty(0, dtype=torch.float32).to(*args, **kwargs)
             return tensor.to(moved.device)
 
+        check_pins(self)
         return Model(self._module_spec, [convert(tensor) for tensor in self._tensors])
 
     def state_dict(self) -> dict[str, Any]:
         """Return detached tensors under exactly the module's keys, for its `load_state_dict`."""
+        check_pins(self)
         # A member of a stack is a view, and `torch.save` would write all members' weights.
         copies = self._module_spec.build([sharing.compact(tensor) for tensor in self._tensors])
         return copies[0].state_dict()
 
     def __repr__(self) -> str:
-        counts = (
-            f"{len(self.params)} params, {len(self.frozen)} frozen, {len(self.buffers)} buffers"
+        spec = self._module_spec
+        counts = ", ".join(
+            f"{len(self._tensors[getattr(spec, group)])} {group}"
+            for group in ("params", "frozen", "buffers")
         )
         # `tree_map` may have put anything in the tensors' places.
         if all(isinstance(tensor, Tensor) for tensor in self._tensors):
@@ -222,6 +230,7 @@ def functional(module: nn.Module | Model) -> Model:
         tensor([[1., 1.]])
     """
     if isinstance(module, Model):
+        check_pins(module)
         return module
     if not isinstance(module, nn.Module):
         raise TypeError(f"model must be an nn.Module or a Model, not {type(module).__name__}.")
@@ -259,6 +268,37 @@ def with_tensors(
     if buffers is not None:
         tensors[model._module_spec.buffers] = buffers
     return Model(model._module_spec, tensors)
+
+
+def pin_frozen(model: Model) -> Model:
+    """Return the model as a snapshot, which raises if used after a frozen weight has changed.
+
+    Frozen weights may be large, so a snapshot shares them with the module and does not copy them.
+    """
+    spec, tensors = parts(model)
+    if spec.frozen.start == spec.frozen.stop or not call_context.is_eager():
+        return model
+    pins = [
+        Pin(position=position, tensor=weakref.ref(tensor), version=engine.version(tensor))
+        for position, tensor in enumerate(tensors[spec.frozen], start=spec.frozen.start)
+        if not tensor.is_inference()
+    ]
+    return Model(spec.with_pins(pins), tensors)
+
+
+def check_pins(model: Model) -> None:
+    """Raise if the model is a snapshot, and a frozen weight that it shares has changed."""
+    spec, tensors = parts(model)
+    for pin in spec.pins:
+        tensor = pin.tensor()
+        if tensor is None or tensor is not tensors[pin.position]:
+            continue
+        if engine.version(tensor) != pin.version:
+            raise RuntimeError(
+                f"This Model shares the frozen parameter {spec.names[pin.position]!r} with its "
+                "module, which has changed it since. To keep a frozen weight that will change, "
+                "take the snapshot of copy.deepcopy(module)."
+            )
 
 
 def stacked_flags(spec: ModuleSpec, tensors: Sequence[Tensor]) -> list[bool]:

@@ -38,6 +38,14 @@ class Mark(NamedTuple):
 _UNMARKED = Mark(cls=nn.Parameter, attributes={})
 
 
+class Pin(NamedTuple):
+    """A frozen parameter that a snapshot shares with its module, and its count of writes then."""
+
+    position: int
+    tensor: weakref.ref[Tensor]
+    version: int
+
+
 class Part(NamedTuple):
     """One module of the tree.
 
@@ -130,6 +138,7 @@ class ModuleSpec:
         marks: The class and the attributes of each parameter.
         sources: The module's parameters and buffers, while they live.
         overlaps: The pairs of tensors that share memory, which their copies do not.
+        pins: In a snapshot, the frozen parameters that must not change.
         is_plain: Whether no module has any of `Part.others`.
         has_history: Whether a buffer is part of a graph.
         idle_copies: The cached copy of the module, while no call is using it. It lives as long as
@@ -150,6 +159,7 @@ class ModuleSpec:
     marks: Sequence[Mark] = ()
     sources: Sequence[weakref.ref[Tensor]] = ()
     overlaps: Sequence[tuple[int, int]] = ()
+    pins: Sequence[Pin] = ()
 
     def __post_init__(self) -> None:
         buffers = [source() for source in self.sources[self.frozen.stop :]]
@@ -183,7 +193,7 @@ class ModuleSpec:
         return self
 
     def __getstate__(self) -> dict[str, object]:
-        return vars(self) | {"sources": (), "layout": (), "idle_copies": []}
+        return vars(self) | {"sources": (), "pins": (), "layout": (), "idle_copies": []}
 
     def __setstate__(self, state: dict[str, object]) -> None:
         vars(self).update(state)
@@ -224,6 +234,12 @@ class ModuleSpec:
         """Return the spec of the module after `train(training)`."""
         parts = [part._replace(atoms=part.atoms | {"training": training}) for part in self.parts]
         return dataclasses.replace(self, parts=parts)
+
+    def with_pins(self, pins: Sequence[Pin]) -> ModuleSpec:
+        """Return an equal spec with other `pins`, which shares this one's cached copy."""
+        pinned = object.__new__(ModuleSpec)
+        vars(pinned).update(vars(self), pins=pins)
+        return pinned
 
     def build(self, tensors: Sequence[Tensor]) -> list[nn.Module]:
         """Return a private copy of every module, the root first, that holds `tensors` for good."""

@@ -44,7 +44,7 @@ def _checkpoint(
     if not modes or function is None or kwargs.get("use_reentrant") is not False:
         return torch_checkpoint(function, *args, **kwargs)
     mode = modes[-1]
-    if mode.ordinary:
+    if mode.allows_plain_checkpoints:
         return torch_checkpoint(_with_attention_rewritten(function), *args, **kwargs)
     if "context_fn" in kwargs:
         return torch_checkpoint(function, *args, **kwargs)

@@ -91,6 +91,7 @@ class Rewrites(TorchFunctionMode):
         passes: How many backward passes of plain autograd may follow, one through another.
         protection: The guard of the model's parameters, if the code is a loss or a Model's call.
         needs: What has been prepared for the code.
+        state: The model's buffers and tensor attributes.
 
     Attributes:
         wanted: `needs`, and whatever else the code has turned out to need. If it is more, the
@@ -104,7 +105,11 @@ class Rewrites(TorchFunctionMode):
     """
 
     def __init__(
-        self, passes: int, protection: Protection | None = None, needs: Needs = NO_NEEDS
+        self,
+        passes: int,
+        protection: Protection | None = None,
+        needs: Needs = NO_NEEDS,
+        state: Sequence[Tensor] = (),
     ) -> None:
         self.passes = passes
         self.protection = protection or Protection()
@@ -117,6 +122,7 @@ class Rewrites(TorchFunctionMode):
         self.start = engine.next_node_number()
         self.data_sources: dict[int, Tensor] = {}
         self.memo: dict[int, Any] = {}
+        self._state_has_graph = any(tensor.requires_grad for tensor in state)
         self._started_with_grad = torch.is_grad_enabled()
         self._started_transformed = functorch.transforms_active()
         self._first_failure: Exception | None = None
@@ -145,6 +151,14 @@ class Rewrites(TorchFunctionMode):
     def ordinary(self) -> bool:
         """Whether this is what a training loop does, so that any fused kernel is safe."""
         return not (self.traced or functorch.transforms_active() or self.exact)
+
+    @property
+    def allows_plain_checkpoints(self) -> bool:
+        """Whether a checkpointed block can do without the rules, as its recomputation has to.
+
+        Torch's norm layers refuse running statistics that have a graph.
+        """
+        return self.ordinary and not self._state_has_graph
 
     def want(self, **needs: bool) -> None:
         """Note that the code needs more than has been prepared, by the fields of `Needs`."""
@@ -219,7 +233,7 @@ class Rewrites(TorchFunctionMode):
                     raise RuntimeError("saved-tensor hooks would cut the second derivative.")
                 return self._call(func, args, kwargs, targets)
         if engine.checkpointing():
-            if not self.ordinary:
+            if not self.allows_plain_checkpoints:
                 engine.cancel_checkpoint()
             elif func not in protection.SETTERS:
                 # The recomputation will run without the rules, and must save the same tensors.

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import contextlib
 from collections import OrderedDict
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 
-from torch import Tensor, nn
+from torch import nn
 from torch.nn.utils import parametrize
 
 BASE_STATE = vars(nn.Module())
@@ -18,12 +18,6 @@ TABLES = (PARAMETERS, BUFFERS, CHILDREN)
 HOOKS = tuple(name for name, value in BASE_STATE.items() if isinstance(value, OrderedDict))
 NON_PERSISTENT = "_non_persistent_buffers_set"
 COMPILED_CALL = "_compiled_call_impl"
-
-
-def gradient_hooks(tensor: Tensor) -> list[Callable[[Tensor], Tensor | None]]:
-    """Return the hooks that `register_hook` has put on a tensor, in their order."""
-    hooks = tensor._backward_hooks
-    return list(hooks.values()) if hooks else []
 
 
 def separate_parametrization_cache() -> contextlib.AbstractContextManager[None]:

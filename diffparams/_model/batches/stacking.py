@@ -10,9 +10,10 @@ from torch import Tensor, nn
 
 from diffparams._model import compare
 from diffparams._model.batches import checks, rows
-from diffparams._model.model import Model
+from diffparams._model.model import Model, pin_frozen
 from diffparams._model.trees import TreeSpec, split, split_like
 from diffparams._torch.dynamo import opaque
+from diffparams._utils import pytrees
 from diffparams._utils.pytrees import PyTree
 
 
@@ -106,7 +107,7 @@ def detach(tree: PyTree) -> PyTree:
     """Copy a pytree without its graph: a snapshot, or a cut between two unrolls.
 
     Modules become Models, whose `params` are still the ones that verbs differentiate by. Frozen
-    parameters are shared, and not copied.
+    parameters are shared, and not copied: if the module changes one, using the copy raises.
 
     Returns:
         A pytree of the same structure and shapes.
@@ -117,7 +118,10 @@ def detach(tree: PyTree) -> PyTree:
     """
     tensors, tree_spec = split(tree, as_models=True)
     pairs = zip(tensors, tree_spec.in_group("frozen", outside=False), strict=True)
-    return tree_spec.fill([t.detach() if frozen else t.detach().clone() for t, frozen in pairs])
+    copies = [tensor.detach() if frozen else tensor.detach().clone() for tensor, frozen in pairs]
+    leaves, structure = pytrees.flatten(tree_spec.fill(copies))
+    leaves = [pin_frozen(leaf) if isinstance(leaf, Model) else leaf for leaf in leaves]
+    return structure.unflatten(leaves)
 
 
 def ravel(tree: PyTree) -> tuple[Tensor, Callable[[Tensor], PyTree]]:
