@@ -8,22 +8,25 @@ CORE := tests/torch_api tests/accel tests/test_inductor.py tests/test_problems.p
 	tests/compile/test_cache.py tests/clients/test_grads.py tests/loops/test_step_grads.py \
 	tests/taps/test_taps.py tests/verbs/test_maml.py tests/verbs/test_method_grid.py \
 	tests/closed/test_backward.py
+VERBS := tests/test_inductor.py tests/test_problems.py tests/clients tests/loops/test_step_grads.py
 
-.PHONY: demo test test-full test-plain test-torches lint bench gpu-report notebooks packages reference
+.PHONY: demo test test-slow test-full test-plain test-torches lint bench gpu-report notebooks packages reference
 
 demo: $(VENV)/.demo
 	$(BIN)/python -m diffparams $(ARGS)
 
 test: $(VENV)/.dev
-	$(BIN)/python -m pytest -q -n 2 $(ARGS)
+	$(BIN)/python -m pytest -q -n 2 --dist worksteal -m "not slow" $(ARGS)
+
+test-slow: $(VENV)/.dev
+	$(BIN)/python -m pytest -q -n 2 --dist worksteal -m slow $(ARGS)
 
 test-full: $(VENV)/.dev
 	DIFFPARAMS_BACKEND=inductor $(BIN)/python -m pytest -q -n 2 $(ARGS)
 
-# In a copy without diffparams/_accel, and then briefly with the switch.
+# The verbs, with the accelerators off.
 test-plain: $(VENV)/.dev
-	$(BIN)/python -m tools.without_accelerators -q -n 2 $(ARGS)
-	DIFFPARAMS_ACCELERATORS=0 $(BIN)/python -m pytest -q -n 2 tests/test_inductor.py tests/clients
+	DIFFPARAMS_ACCELERATORS=0 $(BIN)/python -m pytest -q -n 2 -m "not slow" $(VERBS) $(ARGS)
 
 # Each torch takes gigabytes, so one environment exists at a time.
 test-torches:

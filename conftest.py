@@ -45,6 +45,12 @@ def pytest_configure(config):
     _make_default(torch.device(config.getoption("device")))
 
 
+def pytest_itemcollected(item):
+    """A build by Inductor takes seconds, so only `tests/test_inductor.py` has some quick ones."""
+    if item.get_closest_marker("inductor") and item.path.name != "test_inductor.py":
+        item.add_marker("slow")
+
+
 def _make_default(device):
     """A default device is a function mode, which the CPU's tests are to run without."""
     torch.set_default_device(None if device.type == "cpu" else device)

@@ -9,65 +9,78 @@ from typing import Any
 
 import torch
 from torch.autograd.function import BackwardCFunction, Function
+from torch.autograd.graph import Node
 
 from diffparams._torch import engine, overrides
 from diffparams._torch.overrides import overriding
 
-Handler = Callable[[Any, Callable[..., Any], tuple[Any, ...], dict[str, Any]], Any]
-"""`(what is called, torch's own way to run it, args, kwargs) -> result`."""
+ScriptHandler = Callable[[object, Callable[..., object], tuple[Any, ...], dict[str, Any]], object]
+"""`handler(scripted function, torch's own way to run it, args, kwargs) -> result`."""
 
 
-def watch_functions(started: Callable[[Any, Any], Callable[..., None] | None]) -> None:
+def watch_functions(started: Callable[[type[Function], Node], Callable[..., None] | None]) -> None:
     """Call `started(function, node)` for each `apply` inside a call that reaches plain autograd.
 
     If that returns a function, it gets the arguments just before `forward` does. From torch 2.14
     on `apply` is native, and an alias of it cannot be replaced. Every release makes the node first.
     """
 
-    def init(node: Any) -> None:
+    def init(node: Node) -> None:
         function = engine.custom_function_of(node)
-        is_watched = overriding.depth and issubclass(function, Function)
-        if is_watched and (look := started(function, node)):
-            _before_forward(function, node, look)
+        if overriding.depth == 0 or not issubclass(function, Function):
+            return
+        on_arguments = started(function, node)
+        if on_arguments is not None:
+            _before_forward(function, node, on_arguments)
 
-    overrides.FURTHER.append((BackwardCFunction, "__init__", init))
+    overrides.replace_during_calls(BackwardCFunction, "__init__", init)
 
 
-def _before_forward(function: Any, node: Any, look: Callable[..., None]) -> None:
-    """The class has its own `forward` back before any of the user's code runs."""
-    own, forward, threads = vars(function).get("forward"), function.forward, [threading.get_ident()]
+def _before_forward(
+    function: type[Function], node: Node, on_arguments: Callable[..., None]
+) -> None:
+    """Pass the arguments of this thread's next call of `function.forward` to `on_arguments`.
+
+    The class has its own `forward` back before any of the user's code runs.
+    """
+    defined_here = vars(function).get("forward")
+    forward = function.forward
+    waiting_threads = {threading.get_ident()}
 
     @functools.wraps(forward)
-    def once(*args: Any, **kwargs: Any) -> Any:
-        if threading.get_ident() in threads:
-            threads.clear()
-            delattr(function, "forward") if own is None else setattr(function, "forward", own)
-            look(args[1:] if args and args[0] is node else args, kwargs)
+    def forward_once(*args: object, **kwargs: object) -> object:
+        if threading.get_ident() in waiting_threads:
+            waiting_threads.clear()
+            if defined_here is None:
+                delattr(function, "forward")
+            else:
+                type.__setattr__(function, "forward", defined_here)
+            takes_context = bool(args) and args[0] is node
+            on_arguments(args[1:] if takes_context else args, kwargs)
         return forward(*args, **kwargs)
 
-    function.forward = staticmethod(once)
+    type.__setattr__(function, "forward", staticmethod(forward_once))
 
 
-def handle_scripts(handler: Handler) -> None:
-    """Give it each call of a function from `torch.jit`, inside a call of ours."""
-    scripted: Any = torch.jit.ScriptFunction
-    original = vars(scripted)["__call__"]
+def handle_scripts(handler: ScriptHandler) -> None:
+    """Pass each call of a function from `torch.jit` to `handler`, while a verb runs."""
+    original = vars(torch.jit.ScriptFunction)["__call__"]
 
-    def call(self: Any, /, *args: Any, **kwargs: Any) -> Any:
-        if overriding.depth:
+    def call(self: object, /, *args: object, **kwargs: object) -> object:
+        if overriding.depth > 0:
             return handler(self, original.__get__(self), args, kwargs)
         return original.__get__(self)(*args, **kwargs)
 
-    overrides.FURTHER.append((scripted, "__call__", call))
+    overrides.replace_during_calls(torch.jit.ScriptFunction, "__call__", call)
 
 
-def source_of(scripted: Any) -> Callable[..., Any] | None:
-    """The Python function that was scripted or traced; a loaded one has none."""
+def source_of(scripted: object) -> Callable[..., Any] | None:
+    """Return the Python function that was scripted or traced; a loaded one has none."""
     return vars(scripted).get("_torchdynamo_inline")
 
 
-def operator_name(function: Any) -> tuple[str, str] | None:
-    """The namespace and the name of anything in `torch.ops`, without its overload."""
+def operator_name(function: object) -> tuple[str, str] | None:
+    """Return the namespace and the name of anything in `torch.ops`, without its overload."""
     if isinstance(function, torch._ops.OpOverload):
         function = function.overloadpacket
     if isinstance(function, torch._ops.OpOverloadPacket):

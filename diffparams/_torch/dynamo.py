@@ -9,16 +9,16 @@ from diffparams._torch import private
 
 F = TypeVar("F", bound=Callable[..., Any])
 
-_NAMES = ("set_code_exec_strategy", "_FrameExecStrategy", "_FrameAction.SKIP")
-
 
 def opaque(function: F) -> F:
-    """Dynamo ends its graph at a call of `function`, and runs all that this calls as it is.
+    """Have Dynamo end its graph at a call of `function`, and run all that this calls as it is.
 
     `torch.compiler.disable` does that too, but takes a second to import, and a frame per call.
     """
-    mark, strategy, skip = found = [private.find(f"_C._dynamo.eval_frame.{n}") for n in _NAMES]
-    if None not in found:
-        mark(function.__code__, strategy(skip, skip))
+    set_strategy = private.find("_C._dynamo.eval_frame.set_code_exec_strategy")
+    strategy = private.find("_C._dynamo.eval_frame._FrameExecStrategy")
+    skip = private.find("_C._dynamo.eval_frame._FrameAction.SKIP")
+    if None not in (set_strategy, strategy, skip):
+        set_strategy(function.__code__, strategy(skip, skip))
         vars(function)["_torchdynamo_disable"] = True
     return function

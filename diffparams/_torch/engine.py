@@ -22,7 +22,7 @@ SET_GRAD_ENABLED = torch._C._set_grad_enabled
 
 
 def version(tensor: Tensor) -> int:
-    """How often the tensor has been written in place."""
+    """Return how often the tensor has been written in place."""
     return tensor._version
 
 
@@ -32,12 +32,12 @@ def next_node_number() -> int:
 
 
 def node_number(node: Node) -> int:
-    """The number of an autograd node; those of leaves are the largest."""
+    """Return the number of an autograd node; those of leaves are the largest."""
     return node._sequence_nr()
 
 
 def running_node() -> Any:
-    """The node whose backward pass this thread is running, or None."""
+    """Return the node whose backward pass this thread is running, or None."""
     return torch._C._current_autograd_node()
 
 
@@ -45,8 +45,8 @@ def backward_pass_id() -> int:
     return torch._C._current_graph_task_id()
 
 
-def will_run(node: Any) -> bool:
-    """Whether the running backward pass gives a gradient to the leaf that `node` belongs to."""
+def will_run(node: Node) -> bool:
+    """Return whether the running backward pass gives a gradient to the leaf of `node`."""
     try:
         return torch._C._will_engine_execute_node(node)
     except RuntimeError:
@@ -55,27 +55,29 @@ def will_run(node: Any) -> bool:
 
 
 def view_base(tensor: Tensor) -> Tensor | None:
-    """The tensor of which autograd takes this one for a view."""
+    """Return the tensor of which autograd takes this one for a view."""
     return tensor._base
 
 
-def custom_function_of(node: Any) -> Any:
-    """The `autograd.Function` subclass behind an autograd node, or None."""
-    return node._forward_cls if isinstance(node, BackwardCFunction) else None  # type: ignore[attr-defined]
+def custom_function_of(node: object) -> Any:
+    """Return the `autograd.Function` subclass behind an autograd node, or None."""
+    if isinstance(node, BackwardCFunction):
+        return getattr(node, "_forward_cls")  # noqa: B009  (torch's stubs lack it)
+    return None
 
 
-def is_foreign(node: Any) -> bool:
-    """Whether a node's backward pass is a Function in Python or C++."""
+def is_foreign(node: Node) -> bool:
+    """Return whether a node's backward pass is a Function in Python or C++."""
     return isinstance(node, BackwardCFunction) or type(node).__name__ == "CppFunction"
 
 
 def graph_is_retained() -> bool:
-    """Whether the running backward pass has `retain_graph=True`."""
+    """Return whether the running backward pass has `retain_graph=True`."""
     return torch._C._autograd._get_current_graph_task_keep_graph()
 
 
-def is_freed(node: Any) -> bool:
-    """Whether a backward pass has freed what a node of torch's own had saved."""
+def is_freed(node: Node) -> bool:
+    """Return whether a backward pass has freed what a node of torch's own had saved."""
     for name in dir(node):
         try:
             # To read a saved tensor that is still there could recompute a checkpointed block.
@@ -153,9 +155,11 @@ def any_autocast() -> bool:
     return any(map(torch.is_autocast_enabled, AUTOCAST_DEVICES))
 
 
-def without_autocast() -> contextlib.AbstractContextManager[Any]:
+def without_autocast() -> contextlib.AbstractContextManager[None]:
     """Turn autocast off on every device type."""
-    return _autocast_off() if any_autocast() else contextlib.nullcontext()
+    if any_autocast():
+        return _autocast_off()
+    return contextlib.nullcontext()
 
 
 @contextlib.contextmanager

@@ -43,12 +43,12 @@ def transforms() -> Transforms:
 
 
 def innermost_level() -> int:
-    """The number of the innermost transform, or 0 if there is none."""
+    """Return the number of the innermost transform, or 0 if there is none."""
     return _functorch.maybe_current_level() or 0
 
 
 def forward_mode_active() -> bool:
-    """Whether tensors may carry tangents."""
+    """Return whether tensors may carry tangents."""
     return forward_ad._current_level >= 0
 
 
@@ -57,12 +57,12 @@ def set_forward_grad(enabled: bool) -> None:
 
 
 def forward_grad(enabled: bool) -> contextlib.AbstractContextManager[Any]:
-    """A context in which tangents pass, or do not; restores the setting at its end."""
+    """Return a context in which tangents pass, or do not; restores the setting at its end."""
     return forward_ad._set_fwd_grad_enabled(enabled)
 
 
 def batched_scalar(device: torch.device) -> Tensor:
-    """A zero that every enclosing `vmap` maps over."""
+    """Return a zero that every enclosing `vmap` maps over."""
     zero = torch.zeros((), device=device)
     level: Any
     for level in torch._functorch.pyfunctorch.retrieve_all_functorch_interpreters():
@@ -90,36 +90,40 @@ def _leave_levels(depth: int, kind: str) -> None:
 
     torch 2.11's own function for this takes two levels off for each.
     """
-    while (above := _functorch.get_dynamic_layer_stack_depth() - depth) > 0:
-        name = kind if above == 1 else _functorch.peek_interpreter_stack().key().name.lower()
+    while _functorch.get_dynamic_layer_stack_depth() > depth:
+        name = kind
+        if _functorch.get_dynamic_layer_stack_depth() > depth + 1:
+            name = _functorch.peek_interpreter_stack().key().name.lower()
         getattr(_functorch, f"_{name.replace('functionalize', 'func')}_decrement_nesting")()
 
 
 def needs_grad(tensor: Tensor) -> bool:
-    """Whether plain autograd, or any level of `torch.func.grad`, is recording for the tensor."""
+    """Return whether plain autograd, or any level of `torch.func.grad`, records the tensor."""
     return any(layer.requires_grad for layer in _layers(tensor))
 
 
 def on_plain(fn: Callable[..., Any], *tensors: Tensor) -> Any:
-    """`fn` of the `unwrapped` tensors, out of sight of the transforms and of autograd."""
+    """Return `fn` of the `unwrapped` tensors, out of sight of the transforms and of autograd."""
     with _outside_transforms(), torch.no_grad():
         return fn(*map(unwrapped, tensors))
 
 
 def unwrapped(tensor: Tensor) -> Tensor:
-    """The plain tensor inside every transform's wrapper, with all the mapped axes."""
+    """Return the plain tensor inside every transform's wrapper, with all the mapped axes."""
     while _functorch.is_functorch_wrapped_tensor(tensor):
         tensor = _functorch.get_unwrapped(tensor)
     return tensor
 
 
 def first_sample(tensor: Tensor) -> Tensor:
-    """The value for the first index of every enclosing `vmap`, detached. Call it `aside`."""
+    """Return the value for the first index of every enclosing `vmap`, detached. Call it `aside`."""
     if not _functorch.is_functorch_wrapped_tensor(tensor):
         return tensor.detach()
     inner = first_sample(_functorch.get_unwrapped(tensor))
     mapped = _functorch.is_batchedtensor(tensor)
-    return inner.select(_functorch.maybe_get_bdim(tensor), 0) if mapped else inner
+    if mapped:
+        return inner.select(_functorch.maybe_get_bdim(tensor), 0)
+    return inner
 
 
 def untransformed() -> contextlib.AbstractContextManager[Any]:
@@ -132,8 +136,13 @@ def aside() -> Iterator[None]:
     """Leave every transform, trace and function mode of ours for a while."""
     from torch.utils._python_dispatch import _disable_current_modes
 
-    stack, ours = torch.overrides._get_current_function_mode_stack(), ("diffparams.", "torch.fx.")
-    count = next((len(stack) - i for i, m in enumerate(stack) if m.__module__.startswith(ours)), 0)
+    # The user's modes that enclose the call stay. All from our lowest one upwards are lifted.
+    stack = torch.overrides._get_current_function_mode_stack()
+    count = 0
+    for position, mode in enumerate(stack):
+        if mode.__module__.startswith(("diffparams.", "torch.fx.")):
+            count = len(stack) - position
+            break
     modes = [torch.overrides._pop_mode() for _ in range(count)]
     traced = torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE) is not None
     try:
@@ -145,17 +154,17 @@ def aside() -> Iterator[None]:
 
 
 def is_abstract(tensor: Tensor) -> bool:
-    """Whether Python cannot read the value, because it is mapped over or being traced."""
+    """Return whether Python cannot read the value, because it is mapped over or being traced."""
     return any(_functorch.is_batchedtensor(t) or is_fake(t) for t in _layers(tensor))
 
 
 def is_batched(tensor: Tensor) -> bool:
-    """Whether any enclosing `vmap` maps over the tensor."""
+    """Return whether any enclosing `vmap` maps over the tensor."""
     return any(map(_functorch.is_batchedtensor, _layers(tensor)))
 
 
 def unbatched(tensor: Tensor) -> Tensor:
-    """The tensor below the innermost `vmap`s, with their axes."""
+    """Return the tensor below the innermost `vmap`s, with their axes."""
     return next(t for t in _layers(tensor) if not _functorch.is_batchedtensor(t))
 
 
@@ -167,14 +176,14 @@ def assert_all(condition: Tensor, message: str) -> None:
 
 
 def is_on_a_grad_level(tensor: Tensor) -> bool:
-    """Whether the innermost transform is `grad`, and has made this tensor."""
+    """Return whether the innermost transform is `grad`, and has made this tensor."""
     levels = _functorch.get_interpreter_stack() or []
     innermost = bool(levels) and levels[-1].key() == _functorch.TransformType.Grad
     return innermost and _functorch.maybe_get_level(tensor) == innermost_level()
 
 
 def watch(tensor: Tensor) -> Tensor:
-    """`requires_grad_()` on the innermost level of `torch.func.grad`."""
+    """Return `requires_grad_()` on the innermost level of `torch.func.grad`."""
     if _functorch.maybe_get_level(tensor) != _functorch.maybe_current_level():
         raise RuntimeError("requires_grad_() would mutate a captured Tensor.")
     with torch._functorch.eager_transforms.enable_inplace_requires_grad(True):
@@ -182,9 +191,11 @@ def watch(tensor: Tensor) -> Tensor:
 
 
 def storage_id(tensor: Tensor) -> int:
-    """A number that a tensor shares with its views and its wrappers under any transform."""
+    """Return a number that a tensor shares with its views and its wrappers under any transform."""
     plain = unwrapped(tensor)
-    return plain.untyped_storage()._cdata if plain.layout == torch.strided else id(plain)
+    if plain.layout == torch.strided:
+        return plain.untyped_storage()._cdata
+    return id(plain)
 
 
 class GradLevel(NamedTuple):
@@ -249,7 +260,7 @@ def through_vjp(
 
 
 def in_legacy_vmap() -> bool:
-    """Whether `is_grads_batched` or `vectorize` is mapping the running backward pass."""
+    """Return whether `is_grads_batched` or `vectorize` is mapping the running backward pass."""
     return torch._C._dispatch_tls_is_dispatch_key_included(vmap_mode())
 
 

@@ -19,8 +19,9 @@ from diffparams._torch import private
 
 
 def _renamed_weight_norm() -> Any:
-    """What the public layer calls. Without its rewrite, second derivatives would be wrong."""
-    layer, calls = torch.nn.ParameterDict({"weight": torch.ones(1, 1)}), []
+    """Find weight norm's kernel, without whose rewrite second derivatives would be wrong."""
+    layer = torch.nn.ParameterDict({"weight": torch.ones(1, 1)})
+    calls = []
 
     class Noting(TorchFunctionMode):
         def __torch_function__(self, func: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -44,79 +45,66 @@ BatchNorm: Any = torch.nn.BatchNorm1d.__base__
 
 
 def has_own_ops(tensor: Tensor) -> bool:
-    """Whether its class computes each op itself, as a quantised one does. It may have no memory."""
+    """Return whether the class computes each op itself, as a quantised one without memory does."""
     return type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__
 
 
 def empty_buffers(module: torch.nn.Module) -> list[str]:
-    """The names of the module's own buffers that are None, which `named_buffers` leaves out."""
+    """Return the names of the module's buffers that are None, which `named_buffers` skips."""
     return [name for name, buffer in module._buffers.items() if buffer is None]
 
 
 def users_attributes(tensor: Tensor) -> dict[str, Any]:
-    """All but the notes that `torch.compile` leaves on the parameters that it has seen."""
+    """Return a tensor's attributes, without the notes that `torch.compile` leaves there."""
     return {name: value for name, value in vars(tensor).items() if not name.startswith("_dynamo_")}
 
 
 def has_hooks(leaf: Tensor) -> bool:
-    """Whether a hook has been registered on the tensor."""
+    """Return whether a hook has been registered on the tensor."""
     return bool(leaf._backward_hooks or leaf._post_accumulate_grad_hooks)
 
 
 def written_out(tensor: Tensor) -> Tensor:
-    """The tensor with its values in memory: autograd's lazy zeros have none, and some views only
-    note a change of sign."""
-    lazy = tensor._is_zerotensor() or tensor.is_neg() or tensor.is_conj()
-    return tensor.clone() if lazy else tensor
+    """Return the tensor with its values in memory.
+
+    Autograd's lazy zeros have no memory, and some views only note a change of sign.
+    """
+    if tensor._is_zerotensor() or tensor.is_neg() or tensor.is_conj():
+        return tensor.clone()
+    return tensor
 
 
 def default_device() -> torch.device | None:
-    """What `torch.set_default_device` chose, if anything; quicker than torch's own getter."""
+    """Return what `torch.set_default_device` chose, if anything, sooner than torch's getter."""
     if private.trusted("_C._len_torch_function_stack") and not torch._C._len_torch_function_stack():
         return None
     return torch.get_default_device()
 
 
-def copy_all(targets: list[Tensor], sources: list[Tensor]) -> None:
-    """`copy_` for each pair, in one launch if all have one dtype and each pair equal strides."""
-    if private.trusted("_foreach_copy_"):
-        torch._foreach_copy_(targets, sources)
-    else:
-        for target, source in zip(targets, sources, strict=True):
-            target.copy_(source)
-
-
-def stop_allocating_to(pool: Any, device: torch.device) -> None:
-    """What a capture that fails leaves undone, in some releases: others may then use its pool."""
-    if device.type == "cuda":
-        with contextlib.suppress(RuntimeError):
-            torch._C._cuda_endAllocateToPool(device.index, pool)
-
-
 def function_modes() -> list[Any]:
-    """The active `TorchFunctionMode`s."""
+    """Return the active `TorchFunctionMode`s."""
     return torch.overrides._get_current_function_mode_stack()
 
 
 def global_module_hooks() -> list[dict[int, Any]]:
-    """The hooks that run around the forward and the backward pass of every module."""
+    """Return the hooks that run around the forward and the backward pass of every module."""
     home = torch.nn.modules.module
     forward = [home._global_forward_pre_hooks, home._global_forward_hooks]
     return [*forward, home._global_backward_pre_hooks, home._global_backward_hooks]
 
 
 def backward_hooks(module: torch.nn.Module) -> tuple[dict[int, Any], ...]:
-    """The tables of a module's own hooks before and after its backward pass."""
+    """Return the tables of a module's own hooks before and after its backward pass."""
     return module._backward_pre_hooks, module._backward_hooks
 
 
 def has_step_hooks(optimizer: torch.optim.Optimizer) -> bool:
-    """Whether hooks of its own run before or after this optimiser's `step`."""
+    """Return whether hooks of its own run before or after this optimiser's `step`."""
     return bool(optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks)
 
 
 def is_compiled_wrapper(module: torch.nn.Module) -> bool:
-    """Whether `torch.compile(module)` made this module; its one child is the original."""
+    """Return whether `torch.compile(module)` made this module; its one child is the original."""
     return type(module).__module__.startswith("torch._dynamo.")
 
 
@@ -128,7 +116,7 @@ def tracing_through_compiled_functions() -> contextlib.AbstractContextManager[An
 
 
 def call_override(module: torch.nn.Module) -> Any:
-    """What `module(...)` runs in place of `plain_call`, or None. `Module.compile` sets it."""
+    """Return what `module(...)` runs in place of `plain_call`, such as compiled code, or None."""
     return module._compiled_call_impl
 
 
@@ -140,12 +128,12 @@ def set_call_override(module: torch.nn.Module, call: Any) -> None:
 
 
 def plain_call(module: torch.nn.Module) -> Callable[..., Any]:
-    """The module's `forward` with its hooks."""
+    """Return the module's `forward` with its hooks."""
     return module._call_impl
 
 
 def running_modules() -> Iterator[torch.nn.Module]:
-    """The modules that this thread is in a call of, the innermost first."""
+    """Return the modules that this thread is in a call of, the innermost first."""
     for frame, _ in traceback.walk_stack(sys._getframe(1)):
         if frame.f_code is torch.nn.Module._call_impl.__code__:
             yield frame.f_locals["self"]
@@ -153,7 +141,7 @@ def running_modules() -> Iterator[torch.nn.Module]:
 
 @functools.cache
 def see_through(function: Any) -> Callable[..., Any]:
-    """A `torch.nn.functional` function that shows a function mode its inner ops, not itself."""
+    """Return a copy of a `torch.nn.functional` function whose inner ops a function mode sees."""
     names = ("has_torch_function", "has_torch_function_unary", "has_torch_function_variadic")
     scope = function.__globals__ | dict.fromkeys(names, lambda *tensors: False)
     return types.FunctionType(function.__code__, scope, None, function.__defaults__)

@@ -18,23 +18,31 @@ def _is_mapped(tensor: Tensor | None) -> bool:
 
 
 def level_of(tensors: Sequence[Tensor | None]) -> int | None:
-    """The one level that maps some of these; None if there is none, or several."""
-    if not functorch.in_legacy_vmap() or not (mapped := list(filter(_is_mapped, tensors))):
+    """Return the one level that maps some of these, or None if there is none or several."""
+    if not functorch.in_legacy_vmap() or not any(map(_is_mapped, tensors)):
         return None
     # The count of levels is per thread, and a device's backward thread does not have it.
-    levels = (n for n in range(1, _LEVELS) if not any(map(_is_mapped, unwrapped(mapped, n)[0])))
-    return next(levels, None)
+    for level in range(1, _LEVELS):
+        plain, _ = unwrapped(tensors, level)
+        if not any(map(_is_mapped, plain)):
+            return level
+    return None
 
 
 def unwrapped(
     tensors: Sequence[Tensor | None], level: int
 ) -> tuple[list[Tensor | None], list[int | None]]:
-    """With the mapped axis first where there is one; and for each tensor, 0 or None."""
-    axes = [0 if _is_mapped(tensor) else None for tensor in tensors]
-    pairs = zip(tensors, axes, strict=True)
-    return [
-        t if t is None or a is None else torch._remove_batch_dim(t, level, 1, 0) for t, a in pairs
-    ], axes
+    """Return the tensors with their mapped axis first, and for each that axis: 0 or None."""
+    plain: list[Tensor | None] = []
+    axes: list[int | None] = []
+    for tensor in tensors:
+        if tensor is not None and _is_mapped(tensor):
+            plain.append(torch._remove_batch_dim(tensor, level, 1, 0))
+            axes.append(0)
+        else:
+            plain.append(tensor)
+            axes.append(None)
+    return plain, axes
 
 
 def wrapped(tensor: Tensor, level: int) -> Tensor:

@@ -18,10 +18,12 @@ from diffparams._torch import private
 
 
 class _Overriding(threading.local):
-    """A context manager that may be nested.
+    """A context in which the replacements act for this thread. It may be nested.
 
-    Replacing a class's member is slow. While `lingers` is set, the replacements therefore stay
-    between two blocks, where they do what torch's own do, until `release`.
+    Attributes:
+        depth: How many such blocks this thread is in.
+        lingers: Whether the replacements stay installed between two blocks, until `release`. They
+            then do what torch's own members do. Replacing a class's member anew each time is slow.
     """
 
     depth = 0
@@ -52,13 +54,20 @@ class _Overriding(threading.local):
 overriding = _Overriding()
 _lock = threading.Lock()
 _threads: set[int] = set()
-_undo: list[Callable[[], Any]] = []
-FURTHER: list[tuple[type, str, Any]] = []
-"""Members that other modules replace for as long: the class, the name and the new value."""
+_undo: list[Callable[[], object]] = []
+_replacements: list[tuple[type, str, object]] = []
+
+
+def replace_during_calls(cls: type, name: str, value: object) -> None:
+    """Have the member `name` of a class be `value` while any thread is inside `overriding`."""
+    _replacements.append((cls, name, value))
 
 
 def _checkpoint(cls: Any, function: Callable[..., Any], preserve: bool, *args: Any) -> Any:
-    """The reentrant kind raises under `autograd.grad`, or silently skips its block's weights."""
+    """Run a reentrant checkpoint as the other kind.
+
+    The reentrant kind raises under `autograd.grad`, or silently skips its block's weights.
+    """
     if overriding.depth:
         return checkpoint(function, *args, use_reentrant=False, preserve_rng_state=preserve)
     return super(CheckpointFunction, cls).apply(function, preserve, *args)
@@ -83,9 +92,11 @@ def _any_checkpoint(plain: Callable[..., Any], /, *args: Any, **kwargs: Any) -> 
     return _uncompiled(plain)(*args, **kwargs)
 
 
-def _stance(self: Any) -> str:
-    """`torch.compile`'s code has no second derivative, and hides its ops from the rewrites."""
-    return "force_eager" if overriding.depth else vars(self)["stance"]
+def _stance(self: object) -> str:
+    """Turn `torch.compile` off. Its code has no second derivative, and hides its ops from us."""
+    if overriding.depth > 0:
+        return "force_eager"
+    return vars(self)["stance"]
 
 
 _APPLY = classmethod(_checkpoint)
@@ -96,10 +107,11 @@ def _install() -> None:
     _replace(CheckpointFunction, "apply", _APPLY)
     # `checkpoint` runs what it finds under this name on the function that it wraps. Without that,
     # torch's own runs, which gives the same values or raises.
-    if (plain := private.find("utils.checkpoint.checkpoint.__wrapped__")) is not None:
+    plain = private.find("utils.checkpoint.checkpoint.__wrapped__")
+    if plain is not None:
         _replace(plain, "__dynamo_disable", functools.partial(_any_checkpoint, plain))
-    for member in FURTHER:
-        _replace(*member)
+    for cls, name, value in _replacements:
+        _replace(cls, name, value)
     if "torch._dynamo" not in sys.modules:
         return
     stance = private.find("_dynamo.eval_frame.DynamoStance")
@@ -111,7 +123,7 @@ def _install() -> None:
         _undo.append(functools.partial(switch.__exit__, None, None, None))
 
 
-def _replace(owner: Any, name: str, value: Any) -> None:
+def _replace(owner: object, name: str, value: object) -> None:
     if name in vars(owner):
         _undo.append(functools.partial(setattr, owner, name, vars(owner)[name]))
     else:

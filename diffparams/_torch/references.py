@@ -14,20 +14,21 @@ from diffparams._torch import engine, graphs
 
 
 def any_held_elsewhere(tensors: dict[Any, Any]) -> bool:
-    """Whether Python code refers to one of them, other than through this dict.
+    """Return whether Python code refers to one of them, other than through this dict.
 
     A graph that has saved a tensor does not count. If the two cannot be told apart, it says yes.
     """
-    alone = _count_when_alone()
-    return alone is None or any(count != alone for count in _counts(tensors))
+    unheld = _count_when_unheld()
+    return unheld is None or any(count != unheld for count in _counts(tensors))
 
 
 def reach_outside(tensors: Sequence[Tensor], known: Sequence[Tensor], since: int) -> bool:
-    """Whether their graph leads to a tensor, not among `known`, whose gradient someone could ask.
+    """Return whether the graph leads to a tensor outside `known` whose gradient could be read.
 
     That is any whose node is numbered before `since`, and a leaf that more than the graph holds.
     """
-    ids, leaves = set(map(id, known)), {}
+    ids = set(map(id, known))
+    leaves = {}
     if any(t.requires_grad and t.is_leaf and id(t) not in ids for t in tensors):
         return True
     for node in graphs.nodes(tensors):
@@ -40,12 +41,15 @@ def reach_outside(tensors: Sequence[Tensor], known: Sequence[Tensor], since: int
 
 def _counts(tensors: dict[Any, Any]) -> list[int]:
     # All the holders in C++ share one reference to the Python object.
-    return [sys.getrefcount(tensor) - (tensor._use_count() > 1) for tensor in tensors.values()]
+    return [sys.getrefcount(tensor) - int(tensor._use_count() > 1) for tensor in tensors.values()]
 
 
 @functools.cache
-def _count_when_alone() -> int | None:
+def _count_when_unheld() -> int | None:
+    """Return what `_counts` gives for a tensor that no Python code holds, if that can be told."""
     samples = {index: torch.empty(1, device="cpu") for index in range(3)}
     _holders = samples[1].view(1), samples[2]
-    alone, in_native_code, in_python = _counts(samples)
-    return alone if alone == in_native_code == in_python - 1 else None
+    unheld, in_native_code, in_python = _counts(samples)
+    if unheld == in_native_code == in_python - 1:
+        return unheld
+    return None

@@ -25,10 +25,11 @@ PyTree: TypeAlias = Any
 """A tensor, or any nesting of containers around tensors and other values that a user passes."""
 T = TypeVar("T")
 
-_PUBLIC, _OWN = "diffparams", "diffparams.own"
+_PUBLIC = "diffparams"
+_PRIVATE = "diffparams.own"
 
 # optree sorts dict keys and torch does not. These stay entered for good, and affect no one else.
-_INSERTION_ORDER = [optree.dict_insertion_ordered(True, namespace=n) for n in (_PUBLIC, _OWN)]
+_INSERTION_ORDER = [optree.dict_insertion_ordered(True, namespace=n) for n in (_PUBLIC, _PRIVATE)]
 for _setting in _INSERTION_ORDER:
     _setting.__enter__()
 
@@ -36,9 +37,9 @@ _examined: set[type] = set()
 _lock = threading.Lock()
 
 
-def flatten(tree: Any) -> tuple[list[Any], PyTreeSpec]:
-    """The leaves of `tree` and its structure."""
-    leaves, spec = optree.tree_flatten(tree, namespace=_OWN)
+def flatten(tree: PyTree) -> tuple[list[PyTree], PyTreeSpec]:
+    """Return the leaves of `tree` and its structure."""
+    leaves, spec = optree.tree_flatten(tree, namespace=_PRIVATE)
     if _examined.issuperset(map(type, leaves)):
         return leaves, spec
     # A parametrized module has a class of its own, which would keep it alive.
@@ -53,7 +54,7 @@ def flatten(tree: Any) -> tuple[list[Any], PyTreeSpec]:
 
 
 def leaf_paths(spec: PyTreeSpec) -> list[str]:
-    """Each leaf's position as Python code, such as `[0]['x']`."""
+    """Return each leaf's position as Python code, such as `[0]['x']`."""
     return [accessor.codify("") for accessor in spec.accessors()]
 
 
@@ -67,7 +68,11 @@ def register(
 ) -> None:
     """Make `cls` a container for users of optree and of `torch.func`.
 
-    From what `flatten` gives beside the children, `names` gives theirs for key paths.
+    Args:
+        flatten: Returns the children of an instance, and its metadata.
+        unflatten: Makes an instance from the metadata and the children.
+        names: Returns the children's names, for key paths, from the metadata.
+        by_attribute: Whether those names are attributes, and not keys.
     """
 
     def named(value: Any) -> tuple[Any, Any, Any]:
@@ -89,15 +94,16 @@ def record(cls: type[T]) -> type[T]:
     """
     made: Any = dataclasses.dataclass(frozen=True, eq=False, repr=False)(cls)
     if "__repr__" not in vars(made):
-        made.__repr__, made._repr_html_ = tables.line, tables.table
+        made.__repr__ = tables.line
+        made._repr_html_ = tables.table
     fields = [field.name for field in dataclasses.fields(made)]
 
-    def flatten(value: Any) -> tuple[list[Any], tuple[str, ...]]:
+    def flatten(value: T) -> tuple[list[PyTree], tuple[str, ...]]:
         # torch.func takes None for a leaf, and refuses to return one.
         names = tuple(name for name in fields if getattr(value, name) is not None)
         return [getattr(value, name) for name in names], names
 
-    def unflatten(names: tuple[str, ...], children: Any) -> T:
+    def unflatten(names: tuple[str, ...], children: Sequence[PyTree]) -> T:
         return made(**dict.fromkeys(fields) | dict(zip(names, children, strict=True)))
 
     register(made, flatten, unflatten)
@@ -117,8 +123,8 @@ def _register_if_container(cls: type) -> None:
         _register_attributes(cls)
 
 
-def _register_own(cls: type, flatten: Any, unflatten: Any, **options: Any) -> None:
-    optree.register_pytree_node(cls, flatten, unflatten, namespace=_OWN, **options)
+def _register_private(cls: type, flatten: Any, unflatten: Any, **options: Any) -> None:
+    optree.register_pytree_node(cls, flatten, unflatten, namespace=_PRIVATE, **options)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -128,22 +134,26 @@ class _MappingShape:
 
 
 def _register_mapping(cls: type) -> None:
-    """Tokenizer and model outputs are mappings, whose constructors agree on nothing."""
+    """Register a mapping, such as a tokenizer's output. Their constructors agree on nothing."""
 
     def flatten(mapping: Any) -> tuple[Any, ...]:
         keys = tuple(mapping)
         # A `ModelOutput` is also a dataclass, and forbids removing its items.
         by_keywords = dataclasses.is_dataclass(cls) or cls is MappingProxyType
-        empty = None if by_keywords else _with_items(mapping, {})
+        empty = None
+        if not by_keywords:
+            empty = _with_items(mapping, {})
         return [mapping[key] for key in keys], _MappingShape(keys, empty), keys
 
     def unflatten(shape: _MappingShape, values: Any) -> Any:
         items = dict(zip(shape.keys, values, strict=True))
+        if cls is MappingProxyType:
+            return cls(items)
         if shape.empty is None:
-            return cls(items) if cls is MappingProxyType else cls(**items)
+            return cls(**items)
         return _with_items(shape.empty, items)
 
-    _register_own(cls, flatten, unflatten, path_entry_type=optree.MappingEntry)
+    _register_private(cls, flatten, unflatten, path_entry_type=optree.MappingEntry)
 
 
 def _with_items(mapping: Any, items: dict[Any, Any]) -> Any:
@@ -153,33 +163,38 @@ def _with_items(mapping: Any, items: dict[Any, Any]) -> Any:
         new.update(items)
         return new
     # It may be read-only, and may keep each item as an attribute too.
-    new, old = objects.emptied(mapping), objects.attributes_of(mapping)
+    new = objects.emptied(mapping)
     objects.fill(new, items.items())
-    objects.set_attributes(new, {k: items.get(k, None if k in mapping else old[k]) for k in old})
+    attributes = dict(objects.attributes_of(mapping))
+    for name in attributes:
+        if name in items or name in mapping:
+            attributes[name] = items.get(name)
+    objects.set_attributes(new, attributes)
     return new
 
 
 def _register_sequence(cls: Any) -> None:
-    """Its constructor may take anything, so its attributes are children too."""
+    """Register a kind of list or tuple. Its constructor may take anything, so it is not used."""
 
     def flatten(value: Any) -> tuple[Any, ...]:
         attributes = objects.attributes_of(value)
         return [*value, *attributes.values()], tuple(attributes)
 
-    def unflatten(names: tuple[str, ...], children: Any) -> Any:
+    def unflatten(names: tuple[str, ...], children: Sequence[PyTree]) -> Any:
         items = children[: len(children) - len(names)]
         if issubclass(cls, tuple):
             new = objects.made_of(cls, items)
         else:
-            objects.fill(new := list.__new__(cls), items)
+            new = list.__new__(cls)
+            objects.fill(new, items)
         objects.set_attributes(new, dict(zip(names, children[len(items) :], strict=True)))
         return new
 
-    _register_own(cls, flatten, unflatten)
+    _register_private(cls, flatten, unflatten)
 
 
 def _register_graph(cls: type) -> None:
-    """The graphs of torch_geometric keep their data in mappings, which they call `stores`."""
+    """Register a graph of torch_geometric, which keeps its data in mappings called `stores`."""
 
     def flatten(graph: Any) -> tuple[Any, ...]:
         empty = copy.copy(graph)
@@ -194,20 +209,20 @@ def _register_graph(cls: type) -> None:
             store.update(table)
         return graph
 
-    _register_own(cls, flatten, unflatten)
+    _register_private(cls, flatten, unflatten)
 
 
 def _register_attributes(cls: type) -> None:
-    """Rebuild without `__init__`: a `__post_init__` must not transform the fields twice."""
+    """Register a dataclass or a namespace. Its `__post_init__` must not run a second time."""
 
     def flatten(value: Any) -> tuple[Any, ...]:
-        names = tuple(getattr(value, "__dict__", None) or cls.__dataclass_fields__)  # type: ignore[attr-defined]
+        names = tuple(getattr(value, "__dict__", None) or getattr(cls, "__dataclass_fields__", ()))
         return [getattr(value, name) for name in names], names, names
 
-    def unflatten(names: tuple[str, ...], children: Any) -> Any:
+    def unflatten(names: tuple[str, ...], children: Sequence[PyTree]) -> Any:
         value = cls.__new__(cls)  # type: ignore[call-overload]
         for name, child in zip(names, children, strict=True):
             object.__setattr__(value, name, child)
         return value
 
-    _register_own(cls, flatten, unflatten, path_entry_type=optree.GetAttrEntry)
+    _register_private(cls, flatten, unflatten, path_entry_type=optree.GetAttrEntry)

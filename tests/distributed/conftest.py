@@ -15,7 +15,7 @@ def pools():
         pool.close()
 
 
-@pytest.fixture(params=[2, 3], ids="{}ranks".format)
+@pytest.fixture(params=[2, pytest.param(3, marks=pytest.mark.slow)], ids="{}ranks".format)
 def group(request, pools):
     return pools[request.param]
 

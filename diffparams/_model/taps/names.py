@@ -6,18 +6,20 @@ import difflib
 import functools
 import inspect
 from collections.abc import Iterable, Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from torch import Tensor, nn
 
 from diffparams._utils import bytecode, objects
 
 
-def check_names(names: Any, what: str) -> tuple[str, ...]:
-    """`names` without repeats."""
+def check_names(names: object, what: str) -> tuple[str, ...]:
+    """Check that the argument `what` is a list of names, and return them without repeats."""
     if isinstance(names, str):
         raise TypeError(f"{what} must be a list of names, not one. Write [{names!r}].")
-    listed = list(names) if isinstance(names, Iterable) else [names]
+    if not isinstance(names, Iterable):
+        raise TypeError(f"{what} must be a list of names, not a {type(names).__name__}.")
+    listed = list(names)
     for name in listed:
         if not isinstance(name, str):
             raise TypeError(f"{what} must be a list of names, not hold a {type(name).__name__}.")
@@ -39,49 +41,51 @@ class Names:
         if root is not None:
             self._modules.update(root.named_modules(remove_duplicate=False))
             self._parameters.update(root.named_parameters(remove_duplicate=False))
-        self.modules = {name: self._modules[name] for name in names if name in self._modules}
-        self.parameters = {n: self._parameters[n] for n in names if n in self._parameters}
-        self.marks = [n for n in names if n not in self.modules and n not in self.parameters]
-        splits = {name: name.rpartition(".") for name in self.marks}
-        self.attributes = {
-            name: (self._modules[path], own)
-            for name, (path, _, own) in splits.items()
-            if path in self._modules
-        }
-        for name, module in self.modules.items():
-            if type(module).forward is nn.Module.forward and "forward" not in vars(module):
-                raise ValueError(
-                    f"{name!r} is a {type(module).__name__}, which is never called. "
-                    "Watch the modules or parameters inside it."
-                )
 
-    def _sources(self) -> Iterator[_Source]:
-        return map(_source, set(map(type, self._modules.values())))
+        self.modules: dict[str, nn.Module] = {}
+        self.parameters: dict[str, Tensor] = {}
+        self.marks: list[str] = []
+        self.attributes: dict[str, tuple[nn.Module, str]] = {}
+        for name in names:
+            if name in self._modules:
+                _check_is_called(name, self._modules[name])
+                self.modules[name] = self._modules[name]
+            elif name in self._parameters:
+                self.parameters[name] = self._parameters[name]
+            else:
+                self.marks.append(name)
+                path, _, attribute = name.rpartition(".")
+                if path in self._modules:
+                    self.attributes[name] = (self._modules[path], attribute)
+
+    def _class_codes(self) -> Iterator[_ClassCode]:
+        return map(_class_code_of, self._modules.values())
 
     def is_expected(self, name: str) -> bool:
-        """Whether the module or its code shows that `name` is right, before anything has run."""
-        if name not in self.marks or any(name in source.marks for source in self._sources()):
+        """Return whether the module or its code shows that `name` is right, before it has run."""
+        if name not in self.marks or any(name in code.marks for code in self._class_codes()):
             return True
-        owner: Any
-        owner, own = self.attributes.get(name, (None, None))
-        return owner is not None and own in _source(owner.__class__).assigned
+        if name not in self.attributes:
+            return False
+        module, attribute = self.attributes[name]
+        return attribute in _class_code_of(module).assigned
 
     def refuse_misspelt(self) -> None:
         """Raise for a name that is nearly one of the module's, if its code cannot make that up."""
-        if self.marks and not any(source.makes_up_names for source in self._sources()):
+        if self.marks and not any(source.makes_up_names for source in self._class_codes()):
             known = set(self._known())
             for name in self.marks:
                 if name not in known and self._matches(name, cutoff=0.75):
                     raise self.unknown(name)
 
     def _known(self) -> Iterator[str]:
+        """Yield the names of the submodules, the parameters and the attributes for tensors."""
         yield from filter(None, self._modules)
         yield from self._parameters
-        module: Any
         for path, module in self._modules.items():
-            source = _source(module.__class__)
-            held = (name for name, value in vars(module).items() if isinstance(value, Tensor))
-            yield from (f"{path}.{name}".lstrip(".") for name in (*held, *source.assigned))
+            tensors = [name for name, value in vars(module).items() if isinstance(value, Tensor)]
+            for name in (*tensors, *_class_code_of(module).assigned):
+                yield f"{path}.{name}".lstrip(".")
 
     def _matches(self, name: str, cutoff: float, more: Iterable[str] = ()) -> list[str]:
         known = sorted({*self._known(), *more} - {name})
@@ -89,12 +93,15 @@ class Names:
         return difflib.get_close_matches(name, known, n=3, cutoff=cutoff) or nested[:3]
 
     def unknown(self, name: str, marks: Iterable[str] = ()) -> ValueError:
-        """The error for a name that stands for nothing; `marks` are those that `tap` was given."""
-        if close := self._matches(name, 0.6, marks):
+        """Return the error for a name that stands for nothing. `tap` was given the `marks`."""
+        close = self._matches(name, 0.6, marks)
+        if close:
             hint = f"Did you mean {' or '.join(map(repr, close))}?"
         else:
             known = list(dict.fromkeys((*marks, *self._known())))
-            listed = ", ".join(map(repr, known[:8])) + ", ..." * (len(known) > 8)
+            listed = ", ".join(map(repr, known[:8]))
+            if len(known) > 8:
+                listed += ", ..."
             hint = f"There are {listed or 'none'}."
         kinds = "a name that tap() was given in uncompiled code"
         if self._modules:
@@ -103,7 +110,15 @@ class Names:
         return ValueError(f"{name!r} is not {kinds}. {hint}")
 
 
-class _Source(NamedTuple):
+def _check_is_called(name: str, module: nn.Module) -> None:
+    if type(module).forward is nn.Module.forward and "forward" not in vars(module):
+        raise ValueError(
+            f"{name!r} is a {type(module).__name__}, which is never called. "
+            "Watch the modules or parameters inside it."
+        )
+
+
+class _ClassCode(NamedTuple):
     """What the methods of a class say, apart from those that come with torch."""
 
     assigned: tuple[str, ...]
@@ -112,8 +127,13 @@ class _Source(NamedTuple):
     makes_up_names: bool
 
 
+def _class_code_of(module: nn.Module) -> _ClassCode:
+    cls: type = type(module)
+    return _class_code(cls)
+
+
 @functools.lru_cache(maxsize=1024)
-def _source(cls: type) -> _Source:
+def _class_code(cls: type) -> _ClassCode:
     bases = (base for base in cls.__mro__ if not objects.is_library(base.__module__))
     functions = (f for base in bases for f in vars(base).values() if inspect.isfunction(f))
     codes = [getattr(inspect.unwrap(f), "__code__", f.__code__) for f in functions]
@@ -128,4 +148,6 @@ def _source(cls: type) -> _Source:
             marks |= bytecode.strings_in(code)
         if "tap" in names or "setattr" in names:
             makes_up_names = True
-    return _Source(assigned=tuple(assigned), marks=frozenset(marks), makes_up_names=makes_up_names)
+    return _ClassCode(
+        assigned=tuple(assigned), marks=frozenset(marks), makes_up_names=makes_up_names
+    )
