@@ -1,213 +1,304 @@
-"""The weighted mean of the clients' models, taken a chunk at a time."""
+"""The weighted mean of the clients' models, taken a chunk at a time.
+
+The server adds up the changes from one model, the origin, so that what no client has changed keeps
+its exact value. A tensor is named by its slot, which is its index among the tensors of the Model.
+"""
 
 from __future__ import annotations
 
-import itertools
-from collections.abc import Iterator, Sequence
-from functools import partial
-from typing import Any, NamedTuple, Protocol
+import enum
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from diffparams._clients import transforms, weighting
+from diffparams._clients import finiteness, transforms, weighting
 from diffparams._clients.transforms import Transform
-from diffparams._map.job import Job
+from diffparams._clients.weighted_sum import Addend, WeightedSum, as_column
+from diffparams._map import Job
 from diffparams._model.batches.rows import Positions, select
 from diffparams._model.model import Model, parts, stacked_flags
-from diffparams._ops import terms
-from diffparams._ops.terms import Dense, Term
-from diffparams._torch import engine
-from diffparams._utils.numerics import as_real, is_differentiable, safe_sqrt
+from diffparams._ops.terms import Dense
+from diffparams._torch import engine, functorch
+from diffparams._utils.numerics import is_differentiable, wide_dtype, widen
+from diffparams._utils.pytrees import PyTree
 
 
-class Unformed(Protocol):
-    """Some clients' values of one parameter, as the starting value plus a `change`."""
+class Quantity(enum.Enum):
+    """What is added up of a tensor."""
 
-    @property
-    def change(self) -> Term: ...
+    CHANGE = enum.auto()
+    VALUE = enum.auto()
+    """A buffer may move so far that its change rounds the new value away, as from infinity."""
 
-    def dense(self) -> Tensor:
-        """The values, stacked."""
+
+Key = tuple[Quantity, int]
 
 
 class Server(NamedTuple):
-    """What is done with the clients' results. `local` names the tensors that stay with them."""
+    """What is done with the clients' models.
 
-    local: tuple[str, ...]
+    Attributes:
+        weights: The clients' shares, or None for equal ones.
+        local: The names of the tensors that stay with the clients.
+        origins: The origin's tensor for each slot in which the clients start differently.
+    """
+
+    weights: Tensor | None
+    local: Collection[str]
+    origins: Mapping[int, Tensor]
     transform: Transform | None
     clip: Tensor | None
-    drops: bool
+    has_zero_weights: bool
+    drop_nonfinite: bool
 
 
 class Received(NamedTuple):
-    """Of each client: its update's norm, whether all that it made is finite, and what it keeps."""
+    """What the server keeps of each client.
+
+    Attributes:
+        norms: The norm of its update.
+        finite: Whether all that it has made is finite.
+        kept: The second output of the transform.
+        local: Its local tensors.
+    """
 
     norms: Tensor
     finite: Tensor
-    kept: Any
+    kept: PyTree
     local: dict[str, Tensor]
 
 
-class _Change(NamedTuple):
-    slot: int
-    term: Term
-    is_update: bool
-
-
 class Average:
-    """Adds up the changes from one starting model, so that what no client changed stays exact.
+    """The running sums of a round."""
 
-    Args:
-        shares: The clients' weights; None for ones.
-        origin: The one model that changes are counted from.
-
-    Attributes:
-        leaves_out: Whether a client that is not finite may be left out, and not be an error.
-    """
-
-    def __init__(self, job: Job, shares: Tensor | None, origin: Model, server: Server) -> None:
-        self._job, self.shares, self.server = job, shares, server
-        self._module_spec, self._initial = parts(job.model)
-        self._stacked = stacked_flags(self._module_spec, self._initial)
-        rows = zip(self._initial, parts(origin)[1], self._stacked, strict=True)
-        self._origins = [common if stacked else own for own, common, stacked in rows]
+    def __init__(self, job: Job, server: Server) -> None:
+        self._job = job
+        self._server = server
+        self._templates = job.templates
+        self._spec, self._initial = parts(job.model)
+        self._origins = dict(enumerate(self._initial)) | dict(server.origins)
+        self._local = [self._spec.slots[name] for name in server.local]
+        flags = stacked_flags(self._spec, self._initial)
+        self._stacked = [slot for slot, is_stacked in enumerate(flags) if is_stacked]
         slots = range(len(self._initial))
-        self._trained = [*slots[self._module_spec.params], *slots[self._module_spec.buffers]]
-        self._local = [self._module_spec.slots[name] for name in server.local]
-        self.leaves_out = server.drops or weighting.has_zeros(shares)
-        self._totals: dict[int, Tensor] = {}
+        self._params = slots[self._spec.params]
+        self._buffers = slots[self._spec.buffers]
+        self._sum: WeightedSum[Key] = WeightedSum(
+            clip=server.clip,
+            has_zero_weights=server.has_zero_weights,
+            drop_nonfinite=server.drop_nonfinite,
+        )
+
+    @property
+    def totals(self) -> dict[Key, Tensor]:
+        """The weighted sums so far."""
+        return self._sum.totals
 
     def add(
-        self, positions: Positions, params: Sequence[Tensor | Unformed], buffers: Sequence[Tensor]
+        self, positions: Positions, params: Sequence[Tensor], buffers: Sequence[Tensor]
     ) -> Received:
-        """Count these clients in, given their stacked parameters and buffers."""
-        stacked = itertools.compress(itertools.count(), self._stacked)
-        firsts = {slot: select(self._initial[slot], positions) for slot in stacked}
-        own: dict[int, Any] = dict(zip(self._trained, [*params, *buffers], strict=True))
-        own |= {i: t for i, t in firsts.items() if i not in own}
-        for slot in [slot for slot in own if self._origins[slot].is_sparse]:
-            self._check_constant(slot, own.pop(slot))
-        shares = select(self.shares, positions)
-        if shares is None:
-            shares = self._origins[0].new_ones(len(positions), dtype=torch.float32)
-        squares, witnesses = [torch.zeros_like(shares)], list[Tensor]()
-        local = {self._module_spec.names[slot]: own[slot] for slot in self._local}
-        witnesses += [_witness(self._change(i, own.pop(i), firsts[i])) for i in self._local]
+        """Count some clients in, given their stacked parameters and buffers after training."""
+        starts = {slot: select(self._initial[slot], positions) for slot in self._stacked}
+        ends = dict(zip([*self._params, *self._buffers], [*params, *buffers], strict=True))
+        ends = self._without_sparse(starts | ends)
+        self._count_resized_from_zero(ends)
+        witnesses = self._witnesses(ends, starts)
+        local = {self._spec.names[slot]: ends.pop(slot) for slot in self._local}
 
-        def measured(change: _Change) -> _Change:
-            if change.is_update:
-                squares.append(terms.squared_norms(change.term))
-            else:
-                witnesses.append(_witness(change.term))
-            return change
+        # Unless all must be seen first, only one parameter's update exists at a time.
+        updates: Iterable[tuple[int, Tensor]] = self._updates(ends, starts)
+        kept = None
+        if self._server.transform is not None:
+            raw = dict(updates)
+            witnesses += raw.values()
+            updates, kept = self._transform(self._server.transform, raw, positions)
 
-        def verdict() -> tuple[Tensor, Tensor]:
-            total = sum(squares[1:], squares[0])
-            return safe_sqrt(total), torch.stack([total, *witnesses]).isfinite().all(0)
-
-        # Unless they must all be seen first, only one change exists at a time.
-        changes, kept = self._changes(own, firsts), None
-        if self.server.transform:
-            changes, kept = self._transformed(positions, list(changes), witnesses)
-        changes, factors, ignored = map(measured, changes), shares, None
-        with engine.without_autocast():
-            if self.leaves_out or self.server.clip is not None:
-                changes, (norms, finite) = iter(list(changes)), verdict()
-                if self.leaves_out:
-                    ignored = ~finite if self.server.drops else weighting.ignored(shares, finite)
-                    factors = shares = shares.masked_fill(ignored, 0)
-                if self.server.clip is not None:
-                    factors = shares * weighting.clip_factors(norms, self.server.clip)
-            for slot, term, is_update in changes:
-                if ignored is not None:
-                    term = terms.map_tensors(partial(weighting.zeroed, chosen=ignored), term)
-                weights = factors if is_update else shares
-                # BatchNorm's statistics are constants, and its kernel refuses ones with a graph.
-                if slot >= self._module_spec.buffers.start and not own[slot].requires_grad:
-                    weights = weights.detach()
-                self._totals[slot] = terms.accumulate(self._totals.get(slot), term, weights)
-        return Received(*verdict(), kept, local)
-
-    def _changes(self, own: dict[int, Any], firsts: dict[int, Tensor]) -> Iterator[_Change]:
-        """Of a stack, each client's update counts from its own start, and that from the origin."""
-        for slot, tensor in own.items():
-            is_update = slot < self._module_spec.params.stop
-            first = firsts.get(slot) if is_update else None
-            yield _Change(slot, self._change(slot, tensor, first), is_update)
-            if first is not None:
-                yield _Change(slot, self._change(slot, first), False)
-
-    def _transformed(
-        self, positions: Positions, changes: list[_Change], witnesses: list[Tensor]
-    ) -> tuple[Iterator[_Change], Any]:
-        assert self.server.transform
-        names, rest = self._module_spec.names, [c for c in changes if not c.is_update]
-        slots = {names[change.slot]: change.slot for change in changes if change.is_update}
-        with engine.without_autocast():
-            raw = {names[c.slot]: c.term.dense() for c in changes if c.is_update}
-        witnesses += [_witness(Dense(update)) for update in raw.values()]
-        new, kept = transforms.applied(self.server.transform, self._job, positions, raw)
-        sent = [_Change(slots[n], Dense(new[n].to(old.dtype)), True) for n, old in raw.items()]
-        return iter(sent + rest), kept
-
-    def _check_constant(self, slot: int, stacked: Tensor) -> None:
-        new, old = stacked.coalesce(), torch.stack([self._origins[slot]] * len(stacked)).coalesce()
-        if not (new.indices().equal(old.indices()) and new.values().equal(old.values())):
-            raise ValueError(
-                f"The clients change the sparse buffer {self._module_spec.names[slot]!r}, of which "
-                "a round takes no mean. Make it dense."
-            )
-
-    def _change(self, slot: int, stacked: Tensor | Unformed, first: Tensor | None = None) -> Term:
-        if not isinstance(stacked, Tensor):
-            return stacked.change
-        if stacked.shape[1:] != self._origins[slot].shape:
-            # A buffer that got its shape in the first forward pass is counted from zero.
-            if slot in self._totals:
-                raise ValueError(
-                    f"The clients leave the buffer {self._module_spec.names[slot]!r} with "
-                    "different shapes, so it has no mean. Run the module on one batch first."
-                )
-            self._origins[slot] = stacked.new_zeros(stacked.shape[1:])
-        first = self._origins[slot] if first is None else first
-        new, old = map(weighting.at_least_single, (stacked, first))
-        if slot < self._module_spec.params.stop or not stacked.is_floating_point():
-            return Dense(new - old)
-        # A mask may hold infinities.
-        return Dense((new - old).masked_fill((new == old) & old.isinf(), 0))
-
-    def totals(self) -> dict[int, Tensor]:
-        """The weighted sum of the changes, by the index of each tensor that can have any."""
-        found = {}
-        for slot in sorted({*self._trained, *(i for i, own in enumerate(self._stacked) if own)}):
-            if (origin := self._origins[slot]).is_sparse or slot in self._local:
-                continue
-            zeros = weighting.at_least_single(origin.new_zeros(())).expand(origin.shape)
-            found[slot] = self._totals.get(slot, zeros).to(zeros.dtype)
-        return found
-
-
-def changed(
-    origin: Model, totals: dict[int, Tensor], weight: Tensor, local: Sequence[str]
-) -> Model:
-    """`origin`, plus `total / weight` in its tensors of these indices. Counters are rounded."""
-    module_spec, tensors = parts(origin)
-    tensors = [
-        t.clone() if n in local else t for n, t in zip(module_spec.names, tensors, strict=False)
-    ]
-    for slot, total in totals.items():
-        # BatchNorm's kernel refuses statistics with a graph.
-        old, divisor = tensors[slot], weight if total.requires_grad else weight.detach()
-        old = old if old.shape == total.shape else old.new_zeros(total.shape)
-        if is_differentiable(old):
-            tensors[slot] = torch.addcdiv(old, total, divisor).to(old.dtype)
+        if self._server.weights is None:
+            weights = weighting.ones(len(positions), self._templates)
         else:
-            tensors[slot] = (old + (total / divisor).round().long()).to(old.dtype)
+            weights = select(self._server.weights, positions)
+        finite = finiteness.finite_rows(witnesses) if witnesses else None
+        addends = self._addends(updates, ends, starts, weights)
+        with engine.without_autocast():
+            measures, _ = self._sum.add_clients(addends, weights, finite=finite)
+        return Received(norms=measures.norms, finite=measures.finite, kept=kept, local=local)
+
+    def _without_sparse(self, ends: dict[int, Tensor]) -> dict[int, Tensor]:
+        """Leave the sparse tensors out, which must be as they were."""
+        dense = {}
+        for slot, end in ends.items():
+            if not self._origins[slot].is_sparse:
+                dense[slot] = end
+            elif not _is_repeat(end, self._origins[slot]):
+                raise ValueError(
+                    f"The clients change the sparse buffer {self._spec.names[slot]!r}, of which a "
+                    "round takes no mean. Make it dense."
+                )
+        return dense
+
+    def _count_resized_from_zero(self, ends: dict[int, Tensor]) -> None:
+        """Give an origin of zeros to a buffer that got its shape in the first forward pass."""
+        for slot in self._buffers:
+            if slot not in ends or slot in self._local:
+                continue
+            shape = ends[slot].shape[1:]
+            if shape == self._origins[slot].shape:
+                continue
+            if (Quantity.CHANGE, slot) in self.totals:
+                raise ValueError(
+                    f"The clients leave the buffer {self._spec.names[slot]!r} with different "
+                    "shapes, so it has no mean. Run the module on one batch first."
+                )
+            self._origins[slot] = ends[slot].new_zeros(shape)
+
+    def _start(self, slot: int, end: Tensor, starts: dict[int, Tensor]) -> Tensor:
+        """Return what the clients started from, in a shape that broadcasts against `end`."""
+        start = starts.get(slot)
+        if start is None or start.shape != end.shape:
+            return self._origins[slot]
+        return start
+
+    def _witnesses(self, ends: dict[int, Tensor], starts: dict[int, Tensor]) -> list[Tensor]:
+        """Return stacks that are finite if the tensors are whose changes may have no norm."""
+        witnesses = []
+        for slot, end in ends.items():
+            is_update = slot in self._params and slot not in self._local
+            if is_differentiable(end) and not is_update:
+                # A mask may hold infinities from the start.
+                witnesses.append(end.masked_fill(end == self._start(slot, end, starts), 0))
+        return witnesses
+
+    def _updates(
+        self, ends: dict[int, Tensor], starts: dict[int, Tensor]
+    ) -> Iterator[tuple[int, Tensor]]:
+        """Yield each parameter's slot, and how far each client has moved it from its own start."""
+        for slot in self._params:
+            if slot in ends:
+                yield slot, widen(ends[slot]) - widen(self._start(slot, ends[slot], starts))
+
+    def _transform(
+        self, transform: Transform, updates: dict[int, Tensor], positions: Positions
+    ) -> tuple[list[tuple[int, Tensor]], PyTree]:
+        names = self._spec.names
+        by_name = {names[slot]: update for slot, update in updates.items()}
+        sent, kept = transforms.apply(transform, by_name, self._job, positions)
+        return [(slot, sent[names[slot]].to(old.dtype)) for slot, old in updates.items()], kept
+
+    def _addends(
+        self,
+        updates: Iterable[tuple[int, Tensor]],
+        ends: dict[int, Tensor],
+        starts: dict[int, Tensor],
+        weights: Tensor,
+    ) -> Iterator[Addend[Key]]:
+        for slot, update in updates:
+            yield Addend((Quantity.CHANGE, slot), Dense(update))
+        for slot, end in ends.items():
+            if slot in self._buffers:
+                yield from self._buffer_addends(slot, end, starts, weights)
+            elif slot in starts:
+                yield self._unclipped_change(slot, starts[slot])
+
+    def _buffer_addends(
+        self, slot: int, end: Tensor, starts: dict[int, Tensor], weights: Tensor
+    ) -> Iterator[Addend[Key]]:
+        if not is_differentiable(end):
+            yield self._unclipped_change(slot, end)
+            return
+
+        # BatchNorm's statistics are constants, and its kernel refuses ones with a graph.
+        constant = not functorch.needs_grad(end)
+        if self._server.clip is not None:
+            start = self._start(slot, end, starts)
+            yield Addend((Quantity.CHANGE, slot), Dense(_change(end, start)), constant=constant)
+            if start is starts.get(slot):
+                yield self._unclipped_change(slot, start)
+            return
+
+        yield self._unclipped_change(slot, end)
+        if self._server.has_zero_weights:
+            # Zero times infinity would be NaN.
+            end = end.masked_fill(end.isinf() & as_column(weights == 0, end), 0)
+        yield Addend((Quantity.VALUE, slot), Dense(end), clipped=False, constant=constant)
+
+    def _unclipped_change(self, slot: int, stack: Tensor) -> Addend[Key]:
+        """Return the distance of `stack` from the origin, which is no part of a client's update."""
+        constant = slot >= self._spec.buffers.start and not functorch.needs_grad(stack)
+        change = Dense(_change(stack, self._origins[slot]))
+        return Addend((Quantity.CHANGE, slot), change, clipped=False, constant=constant)
+
+
+class Sums(NamedTuple):
+    """The sums of a round, by slot.
+
+    Attributes:
+        weight: The sum of the weights of the clients that count.
+    """
+
+    changes: dict[int, Tensor]
+    values: dict[int, Tensor]
+    weight: Tensor
+
+
+def to_sums(totals: Mapping[Key, Tensor], weight: Tensor) -> Sums:
+    """Sort the `totals` of an `Average` by what they add up."""
+    by_quantity: dict[Quantity, dict[int, Tensor]] = {quantity: {} for quantity in Quantity}
+    for (quantity, slot), total in totals.items():
+        by_quantity[quantity][slot] = total
+    return Sums(
+        changes=by_quantity[Quantity.CHANGE], values=by_quantity[Quantity.VALUE], weight=weight
+    )
+
+
+def mean_model(
+    model: Model, origins: Mapping[int, Tensor], sums: Sums, local: Collection[str]
+) -> Model:
+    """Return the mean of the clients' models.
+
+    Args:
+        model: The server's model, of whose `local` tensors the result has copies.
+        origins: As in `Server`.
+    """
+    module_spec, initial = parts(model)
+    tensors = [origins.get(slot, tensor) for slot, tensor in enumerate(initial)]
+    for name in local:
+        slot = module_spec.slots[name]
+        tensors[slot] = tensors[slot].clone()
+
+    for slot, change in sums.changes.items():
+        old = tensors[slot]
+        if old.shape != change.shape:
+            old = old.new_zeros(change.shape)
+        weight = sums.weight
+        if slot >= module_spec.buffers.start and not functorch.needs_grad(change):
+            weight = weight.detach()
+        tensors[slot] = _mean(old, change, sums.values.get(slot), weight).to(old.dtype)
     return Model(module_spec, tensors)
 
 
-def _witness(change: Term) -> Tensor:
-    """For each client, a real number that is finite if its change is."""
-    own = as_real(change.dense().detach())
-    return own.sum(tuple(range(1, own.ndim))) if own.ndim > 1 else own
+def _mean(old: Tensor, change: Tensor, value: Tensor | None, weight: Tensor) -> Tensor:
+    if not is_differentiable(old):
+        return old + (change / weight).round().long()
+    mean = torch.addcdiv(old, change, weight)
+    if value is None:
+        return mean
+    # Both formulas give the mean. The first is exact near `old`, and the second far from it.
+    is_near = (change / weight).abs() < old.abs() / 2
+    return torch.where(is_near, mean, value / weight)
+
+
+def _change(new: Tensor, old: Tensor) -> Tensor:
+    """Return `new - old` in at least single precision. An infinity that has stayed gives zero."""
+    if not is_differentiable(new):
+        # A large counter would lose its steps as a float.
+        return (new.long() - old.long()).to(wide_dtype(new.dtype))
+    return (widen(new) - widen(old)).masked_fill((new == old) & old.isinf(), 0)
+
+
+def _is_repeat(stack: Tensor, sparse: Tensor) -> bool:
+    """Return whether each member of the sparse `stack` equals the tensor `sparse`."""
+    actual = stack.coalesce()
+    expected = torch.stack([sparse for _ in range(len(stack))]).coalesce()
+    return actual.indices().equal(expected.indices()) and actual.values().equal(expected.values())

@@ -13,7 +13,8 @@ from diffparams._clients.gradients import Gradients, Outputs
 from diffparams._clients.results import ClientGrads, RankGrads
 from diffparams._clients.term_rows import write_rows
 from diffparams._compile.background import Compile
-from diffparams._map import jobs, memory, ranks, whole
+from diffparams._map import jobs, memory, whole
+from diffparams._map import old_ranks as ranks
 from diffparams._map.clients import held_tensors
 from diffparams._map.distributed.collectives import ProcessGroup
 from diffparams._map.distributed.joint import joint_if_any

@@ -4,31 +4,29 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Iterable, Mapping
-from typing import Any
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from diffparams._clients import features, queries, weighting
-from diffparams._clients import gram as grams
-from diffparams._clients.features import Wanted
-from diffparams._clients.hashing import Hashes
-from diffparams._clients.sketch import Sketch, hashes_for
+from diffparams._clients import queries, weighting
+from diffparams._clients.features import Stats, StatsRequest, compute_stats
+from diffparams._clients.gram import gram_matrix
+from diffparams._clients.sketch import Sketch
 from diffparams._clients.weighting import Weights
 from diffparams._compile.background import Compile
-from diffparams._map import jobs, memory, ranks
-from diffparams._map.distributed.collectives import ProcessGroup
-from diffparams._map.distributed.joint import joint_if_any
-from diffparams._map.job import Job, Options
+from diffparams._map import Job, Options, Purpose, check_job, expect_count, keeps_graph, memory
+from diffparams._map.ranks import ProcessGroup, join, local_clients, over_ranks
 from diffparams._model.batches import checks
 from diffparams._model.gradient import Loss, Objective
-from diffparams._model.model import Model
+from diffparams._model.model import Model, functional, spec_of
+from diffparams._model.taps.names import check_names as check_taps
 from diffparams._model.taps.probe import Records
 from diffparams._model.verb import verb
-from diffparams._utils import scope
-from diffparams._utils.numerics import as_real
-from diffparams._utils.pytrees import record
+from diffparams._utils.pytrees import PyTree, record
 from diffparams.updaters._base import check_names
+
+Clip = float | Tensor | Mapping[str, float | Tensor] | None
 
 
 @record
@@ -41,7 +39,8 @@ class ClientStats:
         losses: Shape `[clients]`.
         norms: Each client's gradient norm.
         gram: The inner products between the clients, `[clients, clients]`.
-        sum: The sum of the clipped, weighted gradients, keyed like `model.params`.
+        sum: The sum of the clipped, weighted gradients, keyed like `model.params`. With `clip`, it
+            has at least single precision, since rounding could exceed the bound.
         parameter_norms: For each parameter's name, the norms of its gradients, `[clients]`.
         dots: The inner products with `dot`: `[clients]`, or `[clients, queries]`.
         sketch: Shape `[clients, size]`.
@@ -57,7 +56,7 @@ class ClientStats:
     dots: Tensor | None = None
     sketch: Tensor | None = None
     squares: dict[str, Tensor] | None = None
-    aux: Any = None
+    aux: PyTree = None
     taps: Records = dataclasses.field(default_factory=dict)
     _stacked = ("losses", "norms", "parameter_norms", "dots", "sketch", "aux", "taps")
 
@@ -66,11 +65,11 @@ class ClientStats:
 def client_stats(
     loss: Loss,
     model: Model | nn.Module,
-    batches: Any,
+    batches: PyTree,
     *,
-    args: tuple[Any, ...] = (),
+    args: tuple[PyTree, ...] = (),
     weights: Weights = None,
-    clip: float | Tensor | Mapping[str, float | Tensor] | None = None,
+    clip: Clip = None,
     gram: bool = False,
     chunk_size: int | None = None,
     compile: Compile = False,
@@ -80,7 +79,7 @@ def client_stats(
     sketch: Sketch | None = None,
     squares: bool = False,
     create_graph: bool = False,
-    client_args: tuple[Any, ...] = (),
+    client_args: tuple[PyTree, ...] = (),
     has_aux: bool = False,
     taps: Iterable[str] = (),
     vmap: bool | None = None,
@@ -129,86 +128,162 @@ def client_stats(
         >>> stats.norms, stats.sum
         (tensor([ 5., 10.]), {'weight': tensor([[6., 8.]])})
     """
-    objective = Objective(loss, args, has_aux, taps)  # type: ignore[arg-type]
-    options, graph = (
-        Options(vmap, chunk_size, checks.check_compile(compile), progress),
-        jobs.keeps_graph(create_graph),
+    with join(group, "client_stats()", model) as call:
+        model = functional(model)
+        inputs = (loss, args, client_args, weights, clip, dot)
+        with torch.set_grad_enabled(keeps_graph(create_graph, model, batches, *inputs)):
+            checked = make_job(
+                loss,
+                model,
+                local_clients(call, batches),
+                args=args,
+                weights=weights,
+                clip=clip,
+                gram=gram,
+                chunk_size=chunk_size,
+                compile=compile,
+                per_parameter=per_parameter,
+                dot=dot,
+                sketch=sketch,
+                squares=squares,
+                client_args=client_args,
+                has_aux=has_aux,
+                taps=taps,
+                vmap=vmap,
+                progress=progress,
+            )
+            stats = over_ranks(call, compute_stats, Stats)(checked.job, checked.request)
+            return _to_result(stats, checked)
+
+
+class StatsJob(NamedTuple):
+    """The checked arguments of `client_stats`.
+
+    Attributes:
+        templates: A tensor like each parameter, by its name.
+        has_query_axis: Whether `dot` holds several queries.
+    """
+
+    job: Job
+    request: StatsRequest
+    templates: dict[str, Tensor]
+    has_query_axis: bool
+
+
+def make_job(
+    loss: Loss,
+    model: Model | nn.Module,
+    batches: PyTree,
+    *,
+    args: tuple[PyTree, ...],
+    weights: Weights,
+    clip: Clip,
+    gram: bool,
+    chunk_size: int | None,
+    compile: Compile,
+    per_parameter: bool,
+    dot: Mapping[str, Tensor] | None,
+    sketch: Sketch | None,
+    squares: bool,
+    client_args: tuple[PyTree, ...],
+    has_aux: bool,
+    taps: Iterable[str],
+    vmap: bool | None,
+    progress: bool,
+) -> StatsJob:
+    """Check the arguments of `client_stats`."""
+    job = Job(
+        purpose=Purpose.GRADIENT,
+        objective=Objective(loss=loss, args=args, has_aux=has_aux, taps=check_taps(taps, "taps")),
+        model=functional(model),
+        batches=batches,
+        client_args=client_args,
+        options=Options(
+            vmap=vmap,
+            chunk_size=chunk_size,
+            compile=checks.check_compile(compile),
+            progress=progress,
+        ),
     )
-    with torch.set_grad_enabled(graph), joint_if_any(group, "client_stats()", model) as joint:
-        job = jobs.checked(
-            joint, objective, model, batches, client_args, options, may_be_empty=True
-        )
-        checks.check_flags(per_parameter=per_parameter, squares=squares)
-        templates = dict(zip(job.model.params, job.templates, strict=True))
-        directions, many = (None, False) if dot is None else queries.stacked(dot, templates, "dot")
-        clip, hashes = _checked_clip(clip, templates), _hashes(sketch, job, templates)
-        agreed = {"gram": gram, "per_parameter": per_parameter, "squares": squares}
-        agreed |= {"sketch": repr(sketch)}  # type: ignore[dict-item]
-        job, clip, directions = ranks.replicated(job, agreed, clip=clip, dot=directions)
-        wanted = Wanted(_bounds(clip, templates), gram, per_parameter, directions, hashes, squares)
-        job, factors = jobs.with_weights(job, weights)
-        with scope.Scope():
-            outputs, own, totals, kept = features.of_own_clients(job, factors, wanted)
-        forms = [*templates.values(), *(like.real for like in templates.values() if squares)]
-        stacked = [outputs.losses, *(tensor for tensor in own if tensor is not None)]
-        tensors, outline = grams.packed(kept) if joint else ([], None)
-        found = ranks.finish(
-            job,
-            len(own.norms),
-            sums=list(map(_whole, totals, forms)),
-            gathered=[] if joint and job.is_idle else stacked + tensors,
-            local=outputs[1:],
-            note=outline,
-            weighted=weights is not None,
-        )
-        losses, *rest = map(found.rows, range(len(stacked)))
-        norms, apart, dots, sketches = (
-            rest.pop(0),
-            *(t if t is None else rest.pop(0) for t in own[1:]),
-        )
-        kept = grams.unpacked(found, len(stacked)) if joint and gram else kept
-        sums = [total.to(form.dtype) for total, form in zip(found.sums, forms, strict=True)]
-        return ClientStats(
-            losses,
-            norms,
-            grams.gram(kept, job.templates, norms) if gram else None,
-            dict(zip(templates, sums, strict=False)),
-            None if apart is None else dict(zip(templates, apart.unbind(1), strict=True)),
-            dots if dots is None or many else dots[:, 0],
-            sketches,
-            dict(zip(templates, found.sums[len(templates) :], strict=True)) if squares else None,
-            *found.local,
-        )
+    job = check_job(job, may_be_empty=True)
+    checks.check_flags(gram=gram, per_parameter=per_parameter, squares=squares)
+    _check_sketch(sketch, job)
+
+    templates = dict(zip(spec_of(job.model).param_names, job.templates, strict=True))
+    directions = None
+    has_query_axis = False
+    if dot is not None:
+        directions, has_query_axis = queries.stacked(dot, templates, "dot")
+    if weights is not None:
+        weights = weighting.check_weights(weights, job.client_count, job.templates)
+        job = expect_count(job, len(weights), "weights")
+
+    request = StatsRequest(
+        weights=weights,
+        clip=_check_clip(clip, templates),
+        gram=gram,
+        per_parameter=per_parameter,
+        dot=directions,
+        sketch=sketch,
+        squares=squares,
+    )
+    return StatsJob(job=job, request=request, templates=templates, has_query_axis=has_query_axis)
 
 
-def _checked_clip(clip: Any, templates: dict[str, Tensor]) -> Any:
-    if not isinstance(clip, Mapping):
-        weighting.check_clip(clip)
-        return clip
-    check_names(clip, templates, "clip")
-    for name, bound in clip.items():
-        weighting.check_clip("None" if bound is None else bound, f"clip[{name!r}]")
-    return {name: clip[name] for name in templates}
-
-
-def _bounds(clip: Any, templates: dict[str, Tensor]) -> Tensor | list[Tensor] | None:
+def _check_clip(
+    clip: Clip, templates: dict[str, Tensor]
+) -> float | Tensor | dict[str, float | Tensor] | None:
+    """Return `clip`, with the bounds of a mapping in the order of the parameters."""
     if isinstance(clip, Mapping):
-        return [weighting.as_tensor(clip[name], templates.values()) for name in templates]
-    return None if clip is None else weighting.as_tensor(clip, templates.values())
+        check_names(clip, templates, "clip")
+        for name, bound in clip.items():
+            weighting.check_bound(bound, f"clip[{name!r}]")
+        return {name: clip[name] for name in templates}
+    if clip is not None:
+        weighting.check_bound(clip, "clip")
+    return clip
 
 
-def _hashes(sketch: Any, job: Job, templates: dict[str, Tensor]) -> list[Hashes] | None:
+def _check_sketch(sketch: object, job: Job) -> None:
     if sketch is None:
-        return None
+        return
     if not isinstance(sketch, Sketch):
         raise TypeError(f"sketch must be a Sketch, such as Sketch(4096), not {sketch!r}.")
-    if job.expected:
-        count = job.expected[0]
-        memory.check_room(4 * count * sketch.size, job.like.device, f"{count:,} sketches")
-    return [hashes_for(sketch, name, as_real(t).shape, t.device) for name, t in templates.items()]
+    count = job.client_count
+    if count is not None:
+        needed = count * sketch.size * torch.float32.itemsize
+        memory.check_room(needed, job.device, f"{count:,} sketches")
 
 
-def _whole(total: Tensor | None, like: Tensor) -> Tensor:
-    """In at least single precision, and with zeros if no client uses the parameter."""
-    zero = weighting.at_least_single(like.new_zeros(()))
-    return zero.expand_as(like).clone() if total is None else total.to(zero)
+def _to_result(stats: Stats, checked: StatsJob) -> ClientStats:
+    features = stats.features
+    templates = checked.templates
+
+    def by_name(tensors: Iterable[Tensor]) -> dict[str, Tensor]:
+        return dict(zip(templates, tensors, strict=True))
+
+    sums = by_name(stats.sums)
+    if checked.request.clip is None:
+        sums = {name: total.to(templates[name].dtype) for name, total in sums.items()}
+    gram = None
+    if checked.request.gram:
+        gram = gram_matrix(stats.gram_terms, list(templates.values()), features.norms)
+    parameter_norms = None
+    if features.parameter_norms is not None:
+        parameter_norms = by_name(features.parameter_norms.unbind(1))
+    dots = features.dots
+    if dots is not None and not checked.has_query_axis:
+        dots = dots[:, 0]
+
+    return ClientStats(
+        losses=features.losses,
+        norms=features.norms,
+        gram=gram,
+        sum=sums,
+        parameter_norms=parameter_norms,
+        dots=dots,
+        sketch=features.sketch,
+        squares=None if stats.squares is None else by_name(stats.squares),
+        aux=stats.aux,
+        taps=stats.taps or {},
+    )

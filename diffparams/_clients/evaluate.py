@@ -11,7 +11,8 @@ from torch import Tensor, nn
 
 from diffparams._clients import personal
 from diffparams._compile.background import Compile
-from diffparams._map import executor, jobs, ranks
+from diffparams._map import executor, jobs
+from diffparams._map import old_ranks as ranks
 from diffparams._map.distributed.collectives import ProcessGroup
 from diffparams._map.distributed.joint import joint_if_any
 from diffparams._map.executor import Chunk, Route, Work

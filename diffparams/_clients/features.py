@@ -1,152 +1,292 @@
-"""What `client_stats` takes from each chunk's gradients: numbers per client, and sums."""
+"""What `client_stats` takes from each chunk's gradients: some numbers per client, and sums."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from functools import partial
-from typing import Any, NamedTuple
+import functools
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
-from diffparams._clients import gradients, term_sketch, weighting
-from diffparams._clients.gradients import Gradients, Outputs
+from diffparams._clients import term_sketch, weighting
+from diffparams._clients.gram import ChunkTerms
 from diffparams._clients.hashing import Hashes
-from diffparams._map.executor import Copies
-from diffparams._map.job import Job
+from diffparams._clients.reruns import Reduced, reduce_finite
+from diffparams._clients.sketch import Sketch, hashes_for
+from diffparams._clients.weighted_sum import Addend, Measures, WeightedSum, add_totals
+from diffparams._map import Epilogue, Job, make_plan, map_clients
+from diffparams._map.ranks import Chained, Gathered, Local, Summed
 from diffparams._model.batches import rows
+from diffparams._model.batches.rows import Part
+from diffparams._model.gradient_terms import GradientTerms, gradient_terms
+from diffparams._model.model import spec_of
+from diffparams._model.taps.probe import Records
 from diffparams._ops import terms
-from diffparams._utils.numerics import added, safe_sqrt
+from diffparams._ops.terms import Compact
+from diffparams._utils.numerics import as_real, safe_sqrt, wide_dtype
+from diffparams._utils.pytrees import PyTree
+
+_PARTS_PER_MERGE = 4
 
 
-class Wanted(NamedTuple):
-    """The checked options. Each list has an entry for each parameter."""
+class StatsRequest(NamedTuple):
+    """The checked options of `client_stats`. A list has an entry for each parameter."""
 
-    clip: Tensor | list[Tensor] | None
+    weights: Local[Tensor | None]
+    clip: float | Tensor | dict[str, float | Tensor] | None
     gram: bool
+    per_parameter: bool
+    dot: list[Tensor] | None
+    sketch: Sketch | None
+    squares: bool
+
+
+class Features(NamedTuple):
+    """The numbers of each client, along axis 0. What was not asked for is None.
+
+    Attributes:
+        parameter_norms: Shape `[clients, parameters]`.
+        dots: Shape `[clients, queries]`.
+    """
+
+    losses: Tensor
+    norms: Tensor
+    parameter_norms: Tensor | None
+    dots: Tensor | None
+    sketch: Tensor | None
+
+
+class Stats(NamedTuple):
+    """The clients' features, and for each parameter their sums in at least single precision.
+
+    Attributes:
+        gram_terms: If the Gram matrix was asked for, the chunks of each process.
+    """
+
+    features: Gathered[Features]
+    sums: Summed[list[Tensor]]
+    squares: Summed[list[Tensor] | None]
+    gram_terms: Chained[list[list[ChunkTerms]]]
+    aux: PyTree = None
+    taps: Records | None = None
+
+
+class _Settings(NamedTuple):
+    """What each chunk is reduced with. A compiled program takes its tensors as inputs."""
+
+    templates: list[Tensor]
+    clip: Tensor | dict[int, Tensor] | None
+    has_zero_weights: bool
+    keep_terms: bool
     per_parameter: bool
     queries: list[Tensor] | None
     hashes: list[Hashes] | None
     squares: bool
 
 
-class Features(NamedTuple):
-    """Of each client, along axis 0. What is not wanted is None."""
+class _Rows(NamedTuple):
+    """What is left of some clients after they have been added up."""
 
-    norms: Tensor
-    parameter_norms: Tensor | None = None
-    dots: Tensor | None = None
-    sketch: Tensor | None = None
-
-
-class Totals(NamedTuple):
-    outputs: Outputs
     features: Features
-    sums: Sequence[Tensor | None]
-    """For each parameter its sum; and then, if they are wanted, for each its squares."""
-    kept: Any
-    """For the Gram matrix, the terms: of a chunk, or for each chunk beside its clients."""
+    finite: Tensor
+    aux: PyTree
+    taps: Records
+    terms: list[Compact | None]
 
 
-def of_own_clients(job: Job, weights: Tensor | None, wanted: Wanted) -> Totals:
-    """Run this process's clients. The caller has entered a `Scope`."""
+def compute_stats(job: Job, request: StatsRequest) -> Stats:
+    """Run the clients of `job`, and reduce their gradients a chunk at a time."""
+    job = job._replace(extras=request.weights)
+    settings = _make_settings(job, request)
+    reduced = reduce_finite(
+        functools.partial(_reduce_clients, settings=settings),
+        job,
+        request.weights,
+        has_zero_weights=settings.has_zero_weights,
+        drop_nonfinite=False,
+        what="gradient",
+    )
+    # A Poisson sample may have no clients.
+    parts = reduced.parts or [(range(0), _no_rows(settings))]
+
+    gram_terms = []
+    if request.gram:
+        gram_terms.append([ChunkTerms(positions, part.terms) for positions, part in parts])
+        parts = [(positions, part._replace(terms=[])) for positions, part in parts]
+    result: _Rows = rows.in_order(parts, "result") if reduced.parts else parts[0][1]
+
+    templates = settings.templates
+    squares = None
+    if request.squares:
+        real_templates = [template.real for template in templates]
+        squares = _fill_in(reduced.totals, real_templates, first_key=len(templates))
+    return Stats(
+        features=result.features,
+        sums=_fill_in(reduced.totals, templates, first_key=0),
+        squares=squares,
+        gram_terms=gram_terms,
+        aux=result.aux,
+        taps=result.taps,
+    )
+
+
+def _make_settings(job: Job, request: StatsRequest) -> _Settings:
     templates = job.templates
-    totals: list[Tensor | None] = [None] * (len(templates) * (1 + wanted.squares))
-    if job.is_idle:
-        outputs = Outputs(templates[0].real.new_zeros(0), None, {})
-        none = weighting.as_tensor([], templates)
-        return Totals(outputs, _features([None] * len(templates), none, wanted)[0], totals, [])
-    # Compiled code cannot add to the totals in place, and so gives each chunk's own sums.
-    running = None if job.options.compile else totals
-    shared = (templates, wanted, weighting.has_zeros(weights), running)
-    small: list[rows.Part] = []
-    kept, copies = [], Copies(partial(_muted, templates), _dropped)
-    for positions, found in gradients.run(job, _reduce, *shared, own=weights, copies=copies):
-        totals[:] = found.sums if running else map(added, totals, found.sums)
-        kept += [(positions, found.kept)] * wanted.gram
-        small.append((positions, found[:2]))
-        # Small tensors that outlive their chunks split up the heap, which then grows with them.
-        while len(small) > 3 and len(small[-4][0]) <= 2 * len(small[-1][0]):
-            small[-4:] = [rows.joined(small[-4:], "result")]
-    outputs, features = rows.in_order(small, "result")
-    weighting.check_finite(features.norms.isfinite(), weights, "gradient")
-    return Totals(outputs, features, totals, kept)
+    clip: Tensor | dict[int, Tensor] | None = None
+    if isinstance(request.clip, Mapping):
+        bounds = enumerate(request.clip.values())
+        clip = {index: weighting.as_tensor(bound, templates) for index, bound in bounds}
+    elif request.clip is not None:
+        clip = weighting.as_tensor(request.clip, templates)
 
-
-def _muted(templates: Sequence[Tensor], weights: Tensor | None, real: int, size: int) -> Tensor:
-    """A chunk with no copies gets weights too, and so runs the same program."""
-    if weights is None:
-        weights = torch.ones(size, dtype=weighting.dtype_for(templates), device=templates[0].device)
-    return weights if real == size else F.pad(weights[:real], (0, size - real))
-
-
-def _dropped(found: Totals, real: rows.Positions) -> Totals:
-    return rows.select(found._replace(sums=()), real)._replace(sums=found.sums)
-
-
-def _features(
-    own: Sequence[terms.Compact | None], like: Tensor, wanted: Wanted
-) -> tuple[Features, Tensor | None]:
-    """Also the norm of each parameter's gradient, if it is needed. `like` has a number a client."""
-    squared = [None if term is None else terms.squared_norms(term) for term in own]
-    used = [part for part in squared if part is not None] or [like]
-    norms = safe_sqrt(sum(used[1:], used[0]))
-    apart = dots = sketch = None
-    if wanted.per_parameter or isinstance(wanted.clip, list):
-        zeros = torch.zeros_like(norms)
-        apart = safe_sqrt(torch.stack([zeros if part is None else part for part in squared], 1))
-    if wanted.queries:
-        pairs = zip(own, wanted.queries, strict=True)
-        zeros = norms.new_zeros(len(norms), len(wanted.queries[0]))
-        dots = sum((terms.dots(term, queries) for term, queries in pairs if term), zeros)
-    if wanted.hashes:
-        maps = zip(own, wanted.hashes, strict=True)
-        zeros = norms.new_zeros(len(norms), wanted.hashes[0].size)
-        sketch = sum((term_sketch.sketch(term, hashes) for term, hashes in maps if term), zeros)
-    return Features(norms, apart if wanted.per_parameter else None, dots, sketch), apart
-
-
-def _reduce(
-    found: Gradients,
-    weights: Tensor | None,
-    templates: Sequence[Tensor],
-    wanted: Wanted,
-    has_zeros: bool,
-    totals: Sequence[Tensor | None] | None,
-) -> Totals:
-    kept = compacted(found, templates)
-    wide = [terms.widen(own[0]) if own else None for own in kept]
-    features, apart = _features(wide, found.outputs.losses, wanted)
-    norms, clip = features.norms, wanted.clip
-    shares = torch.ones_like(norms) if weights is None else weights
-    if isinstance(clip, list):
-        assert apart is not None
-        factors = shares * weighting.clip_factors(apart, torch.stack(clip)).T
-    else:
-        factors = shares if clip is None else shares * weighting.clip_factors(norms, clip)
-    if has_zeros and weights is not None:
-        ignored = weighting.ignored(weights, norms.isfinite())
-        factors = factors.masked_fill(ignored, 0)
-        wide = [t and terms.map_tensors(partial(weighting.zeroed, chosen=ignored), t) for t in wide]
-    old = totals or [None] * 2 * len(wide)
-    each = factors.unbind() if factors.ndim == 2 else [factors] * len(wide)
-    sums = [
-        total if term is None else terms.accumulate(total, term, own)
-        for term, total, own in zip(wide, old, each, strict=False)
-    ]
-    if wanted.squares:
-        pairs = zip(wide, old[len(wide) :], strict=True)
-        sums += [
-            total if term is None else added(total, terms.weighted_squares(term, shares))
-            for term, total in pairs
+    hashes = None
+    if request.sketch is not None:
+        hashes = [
+            hashes_for(request.sketch, name, as_real(template).shape, template.device)
+            for name, template in zip(spec_of(job.model).param_names, templates, strict=True)
         ]
-    return Totals(found.outputs, features, sums, kept if wanted.gram else None)
+    return _Settings(
+        templates=templates,
+        clip=clip,
+        has_zero_weights=weighting.may_be_zero(request.weights),
+        keep_terms=request.gram,
+        per_parameter=request.per_parameter,
+        queries=request.dot,
+        hashes=hashes,
+        squares=request.squares,
+    )
 
 
-def compacted(found: Gradients, templates: Sequence[Tensor]) -> list[list[terms.Compact]]:
-    """At most one term for each parameter."""
-    count = len(found.outputs.losses)
-    return [
-        terms.compact(own, like, count) for own, like in zip(found.terms, templates, strict=True)
-    ]
+def _reduce_clients(job: Job, settings: _Settings) -> Reduced[int]:
+    """Return the totals by key: a parameter's index, and after all those its squares' index."""
+    totals: dict[int, Tensor] = {}
+    # Compiled code cannot add to the totals in place, and so returns each chunk's sums.
+    running_totals = None if job.options.compile else totals
+    epilogue = Epilogue(_reduce_chunk, args=(settings, running_totals))
+    plan = make_plan(job)
+
+    parts: list[Part] = []
+    for chunk in map_clients(gradient_terms, plan, job, args=(job.objective,), epilogue=epilogue):
+        if running_totals is None:
+            add_totals(totals, chunk.totals)
+        parts.append((chunk.positions, chunk.rows))
+        if not settings.keep_terms:
+            _merge_last_parts(parts)
+    return Reduced(parts=parts, totals=totals)
+
+
+def _merge_last_parts(parts: list[Part]) -> None:
+    """Join parts of similar length: small tensors that outlive their chunks split up the heap."""
+    while len(parts) >= _PARTS_PER_MERGE:
+        last = parts[-_PARTS_PER_MERGE:]
+        sizes = [len(positions) for positions, _ in last]
+        if sizes[0] > 2 * sizes[-1]:
+            return
+        parts[-_PARTS_PER_MERGE:] = [rows.joined(last, "result")]
+
+
+def _reduce_chunk(
+    gradients: GradientTerms,
+    weights: Tensor | None,
+    is_real: Tensor | None,
+    settings: _Settings,
+    totals: dict[int, Tensor] | None,
+) -> tuple[_Rows, dict[int, Tensor]]:
+    """Take the features of one chunk, and add it to `totals`, or else to new ones."""
+    count = len(gradients.loss)
+    if weights is None:
+        weights = weighting.ones(count, settings.templates)
+    if is_real is not None:
+        weights = weights * is_real
+
+    compact = _compact_terms(gradients, settings.templates)
+    used = {index: terms.widen(term) for index, term in enumerate(compact) if term is not None}
+    weighted_sum = WeightedSum(
+        clip=settings.clip, has_zero_weights=settings.has_zero_weights, totals=totals
+    )
+    addends = [Addend(index, term) for index, term in used.items()]
+    measures, factors = weighted_sum.add_clients(addends, weights)
+    if settings.squares:
+        for index, term in used.items():
+            squares = terms.weighted_squares(factors.mask(term), factors.weights)
+            add_totals(weighted_sum.totals, {len(compact) + index: squares})
+
+    chunk_rows = _Rows(
+        features=_take_features(gradients.loss, used, measures, settings),
+        finite=measures.finite,
+        aux=gradients.aux,
+        taps=gradients.taps,
+        terms=compact if settings.keep_terms else [],
+    )
+    return chunk_rows, weighted_sum.totals
+
+
+def _compact_terms(gradients: GradientTerms, templates: Sequence[Tensor]) -> list[Compact | None]:
+    """Return one term for each parameter, or None where the loss does not use it."""
+    count = len(gradients.loss)
+    compact: list[Compact | None] = []
+    for addends, template in zip(gradients.terms, templates, strict=True):
+        at_most_one = terms.compact(addends, template, count)
+        compact.append(at_most_one[0] if at_most_one else None)
+    return compact
+
+
+def _take_features(
+    losses: Tensor, used: dict[int, Compact], measures: Measures[int], settings: _Settings
+) -> Features:
+    norms = measures.norms
+    parameter_norms = None
+    if settings.per_parameter:
+        zeros = torch.zeros_like(norms)
+        indices = range(len(settings.templates))
+        squared = [measures.squared_norms.get(index, zeros) for index in indices]
+        parameter_norms = safe_sqrt(torch.stack(squared, dim=1))
+
+    dots = None
+    if settings.queries is not None:
+        dots = norms.new_zeros(len(norms), len(settings.queries[0]))
+        for index, term in used.items():
+            dots = dots + terms.dots(term, settings.queries[index])
+
+    sketch = None
+    if settings.hashes is not None:
+        sketch = norms.new_zeros(len(norms), settings.hashes[0].size)
+        for index, term in used.items():
+            sketch = sketch + term_sketch.sketch(term, settings.hashes[index])
+    return Features(
+        losses=losses, norms=norms, parameter_norms=parameter_norms, dots=dots, sketch=sketch
+    )
+
+
+def _no_rows(settings: _Settings) -> _Rows:
+    """Reduce a chunk of no clients."""
+    gradients = GradientTerms(
+        terms=[[] for _ in settings.templates],
+        buffers=[],
+        loss=settings.templates[0].real.new_zeros(0),
+        aux=None,
+        taps={},
+    )
+    chunk_rows, _ = _reduce_chunk(gradients, None, None, settings, None)
+    return chunk_rows
+
+
+def _fill_in(
+    totals: dict[int, Tensor], templates: Sequence[Tensor], *, first_key: int
+) -> list[Tensor]:
+    """Return a total for each template, with zeros where no client has used the parameter."""
+    filled = []
+    for key, template in enumerate(templates, start=first_key):
+        dtype = wide_dtype(template.dtype)
+        if key in totals:
+            filled.append(totals[key].to(dtype))
+        else:
+            filled.append(template.new_zeros(template.shape, dtype=dtype))
+    return filled
+
+
+def compacted(found: PyTree, templates: Sequence[Tensor]) -> list[list[Compact]]:
+    """For callers that have yet to switch."""
+    pairs = zip(found.terms, templates, strict=True)
+    return [terms.compact(addends, t, len(found.outputs.losses)) for addends, t in pairs]

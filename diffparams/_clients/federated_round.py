@@ -3,36 +3,56 @@
 from __future__ import annotations
 
 import dataclasses
-import functools
 from collections.abc import Iterable, Mapping
-from typing import Any, Literal
+from typing import Literal, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from diffparams._clients import personal, rounds, training, weighting
-from diffparams._clients.average import Average, Server, changed
-from diffparams._clients.rounds import Trained
+from diffparams._clients import average, finiteness, personal, rounds, weighting
+from diffparams._clients.local_training import ClientUpdater
+from diffparams._clients.rounds import RoundRequest, RoundResult, run_round
 from diffparams._clients.transforms import Transform
 from diffparams._clients.weighting import Weights
 from diffparams._compile.background import Compile
-from diffparams._loops import inner
-from diffparams._loops.inner import Learner, Schedule
-from diffparams._loops.loop import Method
-from diffparams._loops.unroll import DEFAULT_METHOD
-from diffparams._map import jobs, ranks
+from diffparams._loops.method import DEFAULT_METHOD, Method
+from diffparams._loops.reverse import Reverse
+from diffparams._loops.training import (
+    InnerLoop,
+    TrainInputs,
+    can_use_factors,
+    count_inner_steps,
+    initial_state,
+)
+from diffparams._map import (
+    NO_CLIENTS,
+    InnerSteps,
+    Job,
+    Options,
+    Purpose,
+    check_job,
+    expect_count,
+    expect_stacked,
+    keeps_graph,
+)
 from diffparams._map.clients import Clients
-from diffparams._map.distributed.collectives import ProcessGroup
-from diffparams._map.distributed.joint import joint_if_any
-from diffparams._map.job import Job, Options
+from diffparams._map.ranks import (
+    JointCall,
+    ProcessGroup,
+    from_first_rank,
+    join,
+    local_clients,
+    over_ranks,
+)
 from diffparams._model import trees
 from diffparams._model.batches import checks
 from diffparams._model.gradient import Loss, Objective
 from diffparams._model.model import Model, functional, parts
+from diffparams._model.taps.names import check_names
 from diffparams._model.taps.probe import Records
 from diffparams._model.verb import verb
-from diffparams._utils import scope
-from diffparams._utils.pytrees import record
+from diffparams._utils.numerics import is_readable
+from diffparams._utils.pytrees import PyTree, record
 from diffparams.updaters._base import Updater
 
 
@@ -58,10 +78,10 @@ class Round:
     model: Model
     losses: Tensor
     clients: Model | None
-    state: Any
-    aux: Any = None
+    state: PyTree
+    aux: PyTree = None
     local: dict[str, Tensor] | None = None
-    kept: Any = None
+    kept: PyTree = None
     norms: Tensor | None = None
     dropped: Tensor | None = None
     taps: Records = dataclasses.field(default_factory=dict)
@@ -74,21 +94,21 @@ def federated_round(
     loss: Loss,
     model: Model | nn.Module,
     updater: Updater | Model,
-    batches: Any,
+    batches: PyTree,
     *,
-    args: tuple[Any, ...] = (),
+    args: tuple[PyTree, ...] = (),
     steps: int | None = None,
     weights: Weights = None,
     keep_clients: bool = False,
     create_graph: bool = False,
     chunk_size: int | None = None,
-    state: Any = None,
+    state: PyTree = None,
     first_order: bool = False,
     proximal: float | Tensor = 0.0,
     method: Method = DEFAULT_METHOD,
     compile: Compile = False,
     group: ProcessGroup | None = None,
-    client_args: tuple[Any, ...] = (),
+    client_args: tuple[PyTree, ...] = (),
     has_aux: bool = False,
     taps: Iterable[str] = (),
     vmap: bool | None = None,
@@ -118,7 +138,8 @@ def federated_round(
         weights: The clients' shares, which are normalised; FedAvg passes their example counts.
         keep_clients: Also return each client's model and state.
         create_graph: Let gradients flow back to the model, the updater, `weights`, `args` and the
-            data. Inside a loop, `compile` or a `torch.func` transform they always do.
+            data. They always do inside a loop, `compile` or a `torch.func` transform, and if the
+            data, `local`, `state` or weights that were computed require grad.
         chunk_size: How many clients to run at a time. By default it suits shapes and device.
         state: The updater's initial state: one for all, or stacked as in `Round.state`.
         group: A `torch.distributed` process group, each rank of which passes its own clients.
@@ -127,7 +148,8 @@ def federated_round(
         local: Parameters or buffers with a client axis, by name. Each client starts from its own,
             they come back in `Round.local`, and the model's stay as they were.
         transform: `transform(update, *client_args) -> (update, kept)`, on one client's dict.
-        clip: Scale each update down to at most this norm.
+        clip: Scale each update down to at most this norm. The changes of floating-point buffers
+            then count as a part of the update, unless those are `local`.
         nonfinite: With "drop", a client whose result is NaN or infinite gets a weight of zero.
 
     Returns:
@@ -148,144 +170,239 @@ def federated_round(
         >>> dp.federated_round(loss, net, sgd, targets, weights=[3, 1]).model.params
         {'weight': tensor([[1.5000]])}
     """
-    objective = Objective(loss, args, has_aux, taps)  # type: ignore[arg-type]
-    options, graph = (
-        Options(vmap, chunk_size, checks.check_compile(compile), progress),
-        jobs.keeps_graph(create_graph),
+    with join(group, "federated_round()", model) as call:
+        model = functional(model)
+        keep_graph = keeps_graph(create_graph, model, batches, local, state)
+        if torch.is_grad_enabled() and not keep_graph:
+            _check_nothing_dropped(
+                loss=loss,
+                updater=updater,
+                args=args,
+                weights=weights,
+                proximal=proximal,
+                client_args=client_args,
+                transform=transform,
+                clip=clip,
+            )
+        with torch.set_grad_enabled(keep_graph):
+            job, request = make_job(
+                loss,
+                model,
+                updater,
+                local_clients(call, batches),
+                args=args,
+                steps=steps,
+                weights=weights,
+                keep_clients=keep_clients,
+                chunk_size=chunk_size,
+                state=state,
+                first_order=first_order,
+                proximal=proximal,
+                method=method,
+                compile=compile,
+                client_args=client_args,
+                has_aux=has_aux,
+                taps=taps,
+                vmap=vmap,
+                progress=progress,
+                local=local,
+                transform=transform,
+                clip=clip,
+                nonfinite=nonfinite,
+            )
+            if model.batch_shape:
+                request = request._replace(origins=_choose_origins(call, job, request.weights))
+            result = over_ranks(call, run_round, RoundResult)(job, request)
+            return _to_round(result, model, request)
+
+
+class RoundJob(NamedTuple):
+    """The checked arguments of `federated_round`."""
+
+    job: Job
+    request: RoundRequest
+
+
+def make_job(
+    loss: Loss,
+    model: Model | nn.Module,
+    updater: Updater | Model,
+    batches: PyTree,
+    *,
+    args: tuple[PyTree, ...],
+    steps: int | None,
+    weights: Weights,
+    keep_clients: bool,
+    chunk_size: int | None,
+    state: PyTree,
+    first_order: bool,
+    proximal: float | Tensor,
+    method: Method,
+    compile: Compile,
+    client_args: tuple[PyTree, ...],
+    has_aux: bool,
+    taps: Iterable[str],
+    vmap: bool | None,
+    progress: bool,
+    local: Mapping[str, Tensor] | None,
+    transform: Transform | None,
+    clip: float | Tensor | None,
+    nonfinite: str,
+) -> RoundJob:
+    """Check the arguments of `federated_round`."""
+    job = Job(
+        purpose=Purpose.TRAIN,
+        objective=Objective(loss=loss, args=args, has_aux=has_aux, taps=check_names(taps, "taps")),
+        model=personal.with_local(functional(model), local, batches),
+        batches=batches,
+        client_args=client_args,
+        options=Options(
+            vmap=vmap,
+            chunk_size=chunk_size,
+            compile=checks.check_compile(compile),
+            progress=progress,
+        ),
     )
-    learner, schedule = Learner(objective, updater, first_order, proximal), Schedule(steps, method)  # type: ignore[arg-type]
-    drops = torch.is_grad_enabled() and not graph
-    with torch.set_grad_enabled(graph), joint_if_any(group, "federated_round()", model) as joint:
-        given = personal.with_local(server := functional(model), local, batches)
-        job = jobs.checked(joint, objective, given, batches, client_args, options)
-        job, learner = _with_updaters(job, learner)
-        inner.check(learner, schedule)
-        _check_server(transform, clip, nonfinite)
-        checks.check_devices(model=job.model, updater=learner.updater, state=state)
-        if drops:
-            named = {"args": args, "client_args": client_args, "proximal": proximal, "clip": clip}
-            _check_nothing_dropped(updater=updater, weights=weights, transform=transform, **named)
-        if not (job.is_idle or isinstance(job.batches, Clients)):
-            inner.step_count(job.batches, steps, "batches", axis=1)
-        job, factors = jobs.with_weights(job, weights)
-        if joint is None and factors is not None:
-            weighting.normalised(factors)
-        if factors is not None:
-            weighting.check_shares(factors)
-        job, shared, own = _states(job, learner, state)
-        names, first = tuple(local or ()), job.model if server.batch_shape else server
-        agreed = {"keep_clients": keep_clients, "local": sorted(names), "nonfinite": nonfinite}
-        job, learner, shared, transform, clip = inner.replicated(
-            job, learner, schedule, agreed, state=shared, transform=transform, clip=clip
-        )
-        origin = _origin(job, first, factors)
-        job = job._replace(demand=training.demand(job, learner, schedule))
-        bound = None if clip is None else weighting.as_tensor(clip, job.templates)
-        rules = Server(names, transform, bound, nonfinite == "drop")
-        new = functools.partial(Average, job, factors, origin, rules)
-        with scope.Scope(trains=True):
-            if job.is_idle:
-                kept = inner.of_nobody(learner, job.model, shared) if keep_clients else (None, None)
-                trained, average = rounds.of_nobody(job, local), new()
-            else:
-                work = training.work(learner, schedule, shared, own)
-                trained, average = rounds.train(job, work, new, keep_clients)
-                carry = trained.carry
-                kept = (None, None) if carry is None else (carry.model(job.model), carry.state)
-        return _result(job, origin, average, trained, kept)
+    job = check_job(job)
+    _check_server_options(transform, clip, nonfinite)
+    checks.check_flags(keep_clients=keep_clients)
+    if weights is not None:
+        weights = _check_shares(weights, job)
+        job = expect_count(job, len(weights), "weights")
+    updaters = None
+    if isinstance(updater, Model) and updater.batch_shape:
+        updater = updater.to(job.device)
+        updaters = updater
+        job = expect_stacked(job, updaters, "updater")
 
-
-def _result(job: Job, origin: Model, average: Average, trained: Trained, clients: Any) -> Round:
-    (outputs, (norms, finite, kept, local), _), server = trained, average.server
-    factors, dropped = average.shares, ~finite if server.drops else torch.zeros_like(finite)
-    if factors is None:
-        factors = weighting.as_tensor(1, job.templates).expand(len(finite))
-    factors, totals = factors.masked_fill(dropped, 0), average.totals()
-    module_spec, firsts = parts(job.model)
-    for name, tensor in local.items():
-        is_new = finite.view(-1, *[1] * (tensor.ndim - 1))
-        local[name] = torch.where(is_new, tensor, firsts[module_spec.slots[name]][: len(finite)])
-    found = ranks.finish(
-        job,
-        len(finite),
-        sums=[factors.sum(), factors.detach().abs().sum(), *totals.values()],
-        gathered=[] if job.is_idle else [outputs.losses, norms, dropped],
-        local=(*clients, outputs.aux, local or None, kept, outputs.taps),
-        weighted=average.shares is not None,
+    request = RoundRequest(
+        updater=updater,
+        steps=steps,
+        first_order=first_order,
+        proximal=proximal,
+        method=method,
+        state=state,
+        keep_clients=keep_clients,
+        local=tuple(local or ()),
+        transform=transform,
+        clip=clip,
+        nonfinite=nonfinite,
+        weights=weights,
+        origins={},
     )
-    (total, magnitude, *sums), dropped = found.sums, found.rows(2)
-    if server.drops and weighting.is_readable(total) and not total and dropped.any():
-        raise ValueError(
-            f"Every client with a weight was dropped: the trained model is NaN or infinite for "
-            f"{weighting.listed(dropped)}. Check their data, or lower the learning rate."
-        )
-    if job.joint is not None:
-        weighting.check_total(total, magnitude, found.clients)
-    mean = changed(origin, dict(zip(totals, sums, strict=True)), total, server.local)
-    *own, taps = found.local
-    initial = None
-    if clients[0] is not None:
-        started = job.model.params.items()
-        initial = {name: p.detach().clone() for name, p in started if name not in server.local}
-    return Round(mean, found.rows(0), *own, found.rows(1), dropped, taps, initial)  # type: ignore[call-arg]
+    inner_loop = rounds.make_inner_loop(job, request)
+    inner_loop.check()
+    checks.check_devices(model=job.model, updater=inner_loop.updater, state=state)
+    client_states = None
+    if _has_client_axis(state, inner_loop, job.model):
+        client_states = state
+        job = expect_stacked(job, client_states, "state")
+        request = request._replace(state=None)
+    job = job._replace(extras=ClientUpdater(updater=updaters, state=client_states))
+    return RoundJob(job=_describe_steps(job, inner_loop), request=request)
 
 
-def _check_server(transform: Any, clip: Any, nonfinite: Any) -> None:
-    if transform is not None:
-        checks.check_callable(transform, "transform", "(update, *client_args) -> (update, kept)")
-    weighting.check_clip(clip)
-    if nonfinite not in ("raise", "drop"):
-        raise ValueError(f'nonfinite must be "raise" or "drop", not {nonfinite!r}.')
-
-
-def _with_updaters(job: Job, learner: Learner) -> tuple[Job, Learner]:
-    """With a stack of updaters, the learner gets the first, which has the form of them all."""
-    stack: Any = learner.updater
-    if not (isinstance(stack, Model) and stack.batch_shape):
-        return job, learner
-    stack = ranks.with_stacked(stack, lambda tensor: tensor.to(job.like.device))
-    count = checks.axis_length(*trees.split(stack), "updater", "clients", expected=job.expected)
-    first = ranks.with_stacked(stack, lambda t: t[0] if count else t.new_ones(t.shape[1:]))
-    expected = job.expected or (count, "updater")
-    return job._replace(updaters=stack, expected=expected), learner.using(first)
-
-
-def _states(job: Job, learner: Learner, state: Any) -> tuple[Job, Any, Any]:
-    """The job, a state for all and a stacked one. The last says how many clients there are."""
-    if tensors := trees.split(state)[0]:
-        one = ranks.with_stacked(job.model, lambda tensor: tensor[0])
-        fresh = trees.split(inner.start(learner, one, None).state)[0]
-        more = sum(t.ndim for t in tensors) > sum(t.ndim for t in fresh)
-        if more if len(fresh) == len(tensors) else job.model.batch_shape:
-            return jobs.with_stacked(job, state, "state"), None, state
-    return job, state, None
-
-
-def _origin(job: Job, model: Model, weights: Tensor | None) -> Model:
-    """What changes are counted from, on every rank. Of a stack, the first client's that counts.
-
-    The mean does not depend on which it is, so over ranks it is a constant.
-    """
-    if not model.batch_shape:
-        return model
-    own = ranks.stacked_tensors(model)
-    if weights is None or job.is_idle:
-        own = [tensor[0] for tensor in own]
-    else:
-        index = (weights != 0).int().argmax(0, keepdim=True)
-        own = [tensor.index_select(0, index)[0] for tensor in own]
-    if job.joint is not None:
-        silent = job.is_idle or (weights is not None and not weights.any())
-        first = all(job.joint.meet(silent, again=True)[: job.joint.ranks.index]) and not silent
-        own = job.joint.ranks.add_up(own if first else list(map(torch.zeros_like, own)))
-    common = iter(own)
-    return ranks.with_stacked(model, lambda _: next(common))
-
-
-def _check_nothing_dropped(**named: Any) -> None:
-    for name, tree in named.items():
-        if any(tensor.requires_grad for tensor in trees.split(tree)[0]):
+def _check_nothing_dropped(**inputs: PyTree) -> None:
+    for name, tree in inputs.items():
+        tensors, _ = trees.split(tree)
+        if any(tensor.requires_grad for tensor in tensors):
             raise RuntimeError(
                 f"{name} requires grad, but federated_round() keeps no graph and would drop its "
                 "gradient. Pass create_graph=True, or call it under torch.no_grad()."
             )
+
+
+def _check_server_options(transform: object, clip: object, nonfinite: object) -> None:
+    if transform is not None:
+        checks.check_callable(transform, "transform", "(update, *client_args) -> (update, kept)")
+    if clip is not None:
+        weighting.check_bound(clip, "clip")
+    if nonfinite not in ("raise", "drop"):
+        raise ValueError(f'nonfinite must be "raise" or "drop", not {nonfinite!r}.')
+
+
+def _check_shares(weights: Weights, job: Job) -> Tensor:
+    shares = weighting.check_weights(weights, job.client_count, job.templates)
+    weighting.check_not_negative(shares)
+    return shares
+
+
+def _has_client_axis(state: PyTree, inner_loop: InnerLoop, model: Model) -> bool:
+    """Return whether the updater's `state` is a stack, by comparing it with a fresh one."""
+    given, _ = trees.split(state)
+    if not given:
+        return False
+    one_client = TrainInputs(model=rounds.first_member(model), batch=None)
+    fresh, _ = trees.split(initial_state(inner_loop, one_client).updater_state)
+    if len(fresh) != len(given):
+        return bool(model.batch_shape)
+    return sum(tensor.ndim for tensor in given) > sum(tensor.ndim for tensor in fresh)
+
+
+def _describe_steps(job: Job, inner_loop: InnerLoop) -> Job:
+    """Return the job with what the planner must know of the local steps."""
+    length = inner_loop.steps
+    if job.batches is not NO_CLIENTS and not isinstance(job.batches, Clients):
+        length = count_inner_steps(job.batches, inner_loop.steps, "batches", axis=1)
+    # Other methods count the steps from the end, so a loop cannot be cut into stages for them.
+    in_stages = (
+        type(inner_loop.method) is Reverse and inner_loop.steps is None and not job.objective.taps
+    )
+    obstacle = None
+    if not can_use_factors(inner_loop):
+        obstacle = "only plain SGD with no graph can do without the gradients"
+    steps = InnerSteps(length=length, vmap_inside=True, in_stages=in_stages)
+    return job._replace(steps=steps, factoring_obstacle=obstacle)
+
+
+def _choose_origins(call: JointCall | None, job: Job, weights: Tensor | None) -> dict[int, Tensor]:
+    """Return the stacked tensors of the first client that has a weight, by their slots.
+
+    Changes are counted from those. The mean does not depend on which client they belong to, so it
+    needs no gradient through those of another rank.
+    """
+    stacks = rounds.stacked_tensors(job.model)
+    is_candidate = job.client_count != 0
+    if weights is None or not is_candidate:
+        _, first = parts(rounds.first_member(job.model))
+        origins = [first[slot] for slot in stacks]
+    else:
+        counts = weights != 0
+        index = counts.int().argmax(0, keepdim=True)
+        origins = [stack.index_select(0, index)[0] for stack in stacks.values()]
+        is_candidate = not is_readable(counts) or bool(counts.any())
+    chosen = from_first_rank(call, job, origins, is_candidate=is_candidate)
+    return dict(zip(stacks, chosen, strict=True))
+
+
+def _to_round(result: RoundResult, model: Model, request: RoundRequest) -> Round:
+    _check_some_weight(result.sums.weight, result.dropped)
+    initial = None
+    if request.keep_clients:
+        shared = {name: p for name, p in model.params.items() if name not in request.local}
+        initial = {name: param.detach().clone() for name, param in shared.items()}
+    return Round(
+        model=average.mean_model(model, request.origins, result.sums, request.local),
+        losses=result.losses,
+        clients=result.clients,
+        state=result.state,
+        aux=result.aux,
+        local=result.local,
+        kept=result.kept,
+        norms=result.norms,
+        dropped=result.dropped,
+        taps=result.taps or {},
+        initial=initial,
+    )
+
+
+def _check_some_weight(total: Tensor, dropped: Tensor) -> None:
+    """Refuse a mean over clients whose weights have a `total` of zero."""
+    if not is_readable(total) or total != 0:
+        return
+    if dropped.any():
+        raise ValueError(
+            "Every client with a weight was dropped: the trained model is NaN or infinite for "
+            f"{finiteness.name_clients(dropped)}. Check their data, or lower the learning rate."
+        )
+    weighting.check_total(total, magnitude=total, count=len(dropped))

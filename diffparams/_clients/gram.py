@@ -3,63 +3,61 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
+from typing import NamedTuple
 
 from torch import Tensor
 
-from diffparams._map.distributed.joint import Joined
-from diffparams._model.batches.rows import Part, ordering
+from diffparams._model.batches.rows import Positions, ordering
 from diffparams._ops import terms
-from diffparams._ops.terms import Dense
+from diffparams._ops.terms import Compact, Dense
 from diffparams._torch import engine
 
 
-def gram(kept: Sequence[Part], templates: Sequence[Tensor], norms: Tensor) -> Tensor:
-    """`[clients, clients]`. Each chunk has at most one term for each parameter."""
+class ChunkTerms(NamedTuple):
+    """The gradients of one chunk.
+
+    Attributes:
+        positions: The places of its clients among those of its process.
+        terms: For each parameter its term, or None if the loss does not use it.
+    """
+
+    positions: Positions
+    terms: Sequence[Compact | None]
+
+
+def gram_matrix(
+    processes: Sequence[Sequence[ChunkTerms]], templates: Sequence[Tensor], norms: Tensor
+) -> Tensor:
+    """Return the inner products, of shape `[clients, clients]`.
+
+    Args:
+        processes: The chunks of each process.
+        templates: A tensor like each parameter.
+        norms: The clients' norms, whose dtype and device the result has.
+    """
+    chunks: list[ChunkTerms] = []
+    order: list[int] = []
+    for process in processes:
+        offset = len(order)
+        for chunk in process:
+            chunks.append(chunk)
+            order += [offset + position for position in chunk.positions]
+
     total = norms.new_zeros(len(norms), len(norms))
-    for slot, like in enumerate(templates):
-        if not any(own[slot] for _, own in kept):
-            continue
-        pieces = [
-            terms.widen(own[slot][0] if own[slot] else Dense(terms.dense([], like, len(positions))))
-            for positions, own in kept
-        ]
-        with engine.without_autocast():
-            total = total + terms.gram(pieces, like)
-    back = ordering([position for positions, _ in kept for position in positions], total.device)
-    return total if back is None else total[back][:, back]
+    with engine.without_autocast():
+        for index, template in enumerate(templates):
+            if any(chunk.terms[index] is not None for chunk in chunks):
+                pieces = [_term_or_zeros(chunk, index, template) for chunk in chunks]
+                total = total + terms.gram(pieces, template)
+
+    indices = ordering(order, total.device)
+    if indices is None:
+        return total
+    return total[indices][:, indices]
 
 
-def packed(kept: Sequence[Part]) -> tuple[list[Tensor], list[Any]]:
-    """For the other ranks: the terms' tensors, and in JSON the rest."""
-
-    def outline(term: Any) -> list[Any]:
-        return [type(term).__name__, getattr(term, "height", None)]
-
-    every = (term for _, own in kept for slot in own for term in slot)
-    chunks = [(list(at), [list(map(outline, slot)) for slot in own]) for at, own in kept]
-    return [field for term in every for field in terms.tensors(term)], chunks
-
-
-def unpacked(found: Joined, start: int) -> list[Part]:
-    """All ranks' chunks. Each rank has gathered the `packed` tensors from this `start` on."""
-    rest = iter([tensor for tensors in found.gathered for tensor in tensors[start:]])
-
-    def term(kind: str, height: int) -> Any:
-        if kind == "Dense":
-            return Dense(next(rest))
-        if kind == "Rows":
-            return terms.Rows(next(rest), next(rest), height)
-        linear = terms.LowRank(next(rest), next(rest))
-        if kind == "LowRank":
-            return linear
-        return terms.Tied(linear, term("Rows", linear.left.shape[1]))
-
-    kept: list[Part] = []
-    for chunks in found.notes:
-        start = sum(len(positions) for positions, _ in kept)
-        kept += [
-            ([start + position for position in at], [[term(*x) for x in slot] for slot in own])
-            for at, own in chunks
-        ]
-    return kept
+def _term_or_zeros(chunk: ChunkTerms, index: int, template: Tensor) -> Compact:
+    term = chunk.terms[index]
+    if term is None:
+        term = Dense(template.new_zeros(len(chunk.positions), *template.shape))
+    return terms.widen(term)

@@ -7,72 +7,94 @@ tensor sketch of Pham and Pagh (2013), in which an outer product is a circular c
 
 from __future__ import annotations
 
-import functools
 import hashlib
-from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-_ENTRIES = 2**20
-"""The places of so many entries exist at a time."""
+_ENTRIES_AT_ONCE = 2**20
+"""The places of at most about this many entries are in memory at a time."""
 
 
-class Axis(NamedTuple):
-    """A place and a sign for each index."""
+class AxisHashes(NamedTuple):
+    """A place and a sign for each index along one axis."""
 
     places: Tensor
     signs: Tensor
 
     def hashed(self, vectors: Tensor, size: int) -> Tensor:
-        """The count sketch of the last axis."""
+        """Return the count sketch of the last axis of `vectors`, which then has this `size`."""
         zeros = vectors.new_zeros(*vectors.shape[:-1], size)
         return zeros.scatter_add(-1, self.places.expand_as(vectors), vectors * self.signs)
 
 
 class Hashes(NamedTuple):
-    """One parameter's part of the map."""
+    """One parameter's part of the map into `size` places."""
 
-    rows: Axis
-    columns: Axis
+    rows: AxisHashes
+    columns: AxisHashes
     size: int
 
-    def of_rows(self, values: Tensor, ids: Tensor | slice, *, signed: bool = False) -> Tensor:
-        """`[count, size]`, for the rows `ids` with the `values`, `[count, rows, columns]`.
-
-        If they are `signed`, the values have their signs already.
-        """
-        rows, columns, size = self
-        places = (rows.places[ids][..., None] + columns.places).flatten(-2)
-        values = values if signed else values * (rows.signs[ids][..., None] * columns.signs)
-        # Twice the room spares a remainder for each entry.
-        zeros = values.new_zeros(count := len(values), 2 * size)
-        found = zeros.scatter_add(1, places.expand(count, -1), values.flatten(1))
-        return found.view(count, 2, size).sum(1)
-
-    def bands(self, count: int) -> Iterator[slice]:
-        """The rows, of which so many gradients are to be held a few at a time."""
-        step = max(1, _ENTRIES // max(1, count * len(self.columns.places)))
-        return (slice(at, at + step) for at in range(0, max(1, len(self.rows.places)), step))
-
     def of_whole(self, values: Tensor) -> Tensor:
-        """`[count, size]`, from `[count, *shape]`."""
-        values = values.reshape(len(values), len(self.rows.places), len(self.columns.places))
-        parts = (self.of_rows(values[:, band], band) for band in self.bands(len(values)))
-        return functools.reduce(torch.add, parts)
+        """Return the sketches, `[count, size]`, of `values` of shape `[count, *shape]`."""
+        count = len(values)
+        matrices = values.reshape(count, len(self.rows.places), len(self.columns.places))
+        first, *others = self.bands(count)
+        total = self.of_rows(matrices[:, first], first)
+        for band in others:
+            total = total + self.of_rows(matrices[:, band], band)
+        return total
+
+    def of_rows(self, values: Tensor, ids: Tensor | slice, *, signed: bool = False) -> Tensor:
+        """Return the sketches, `[count, size]`, of matrices that are zero but for some rows.
+
+        Args:
+            values: Those rows, `[count, rows, columns]`.
+            ids: Their indices.
+            signed: Whether `values` have been multiplied by their signs already.
+        """
+        count = len(values)
+        if not signed:
+            values = values * (self.rows.signs[ids][..., None] * self.columns.signs)
+        places = (self.rows.places[ids][..., None] + self.columns.places).flatten(-2)
+        # Twice the room spares a remainder for each entry.
+        zeros = values.new_zeros(count, 2 * self.size)
+        sums = zeros.scatter_add(1, places.expand(count, -1), values.flatten(1))
+        return sums.view(count, 2, self.size).sum(1)
+
+    def bands(self, count: int) -> list[slice]:
+        """Cut the rows into at least one band, of a size that suits `count` gradients at once."""
+        entries_per_row = max(1, count * len(self.columns.places))
+        step = max(1, _ENTRIES_AT_ONCE // entries_per_row)
+        height = max(1, len(self.rows.places))
+        return [slice(start, start + step) for start in range(0, height, step)]
 
 
 def hashes(size: int, seed: int, name: str, shape: torch.Size, device: torch.device) -> Hashes:
-    """They come from SHAKE-128, which no release of torch or NumPy can change."""
+    """Return the map of the real parameter `name` of this `shape`."""
+    if len(shape) > 1:
+        height = shape[0]
+        width = shape[1:].numel()
+    else:
+        height = 1
+        width = shape.numel()
+    return Hashes(
+        rows=_hash_axis(f"{seed} rows {name}", height, size, device),
+        columns=_hash_axis(f"{seed} columns {name}", width, size, device),
+        size=size,
+    )
 
-    def axis(label: str, length: int) -> Axis:
-        stream = hashlib.shake_128(f"{seed} {label} {name}".encode()).digest(8 * length)
-        words = np.frombuffer(stream, "<u8")
-        places = ((words >> np.uint64(1)) % np.uint64(size)).astype(np.int64)
-        signs = 1 - 2 * (words & np.uint64(1)).astype(np.float32)
-        return Axis(*(torch.from_numpy(table).to(device) for table in (places, signs)))
 
-    height, width = (shape[0], shape[1:].numel()) if len(shape) > 1 else (1, shape.numel())
-    return Hashes(axis("rows", height), axis("columns", width), size)
+def _hash_axis(label: str, length: int, size: int, device: torch.device) -> AxisHashes:
+    """Draw the numbers from SHAKE-128, which no release of torch or NumPy can change."""
+    stream = hashlib.shake_128(label.encode()).digest(8 * length)
+    words = np.frombuffer(stream, "<u8")
+    places = (words >> np.uint64(1)) % np.uint64(size)
+    lowest_bits = words & np.uint64(1)
+    signs = 1 - 2 * lowest_bits.astype(np.float32)
+    return AxisHashes(
+        places=torch.from_numpy(places.astype(np.int64)).to(device),
+        signs=torch.from_numpy(signs).to(device),
+    )

@@ -20,7 +20,8 @@ from diffparams._loops.inner import Adapted, Carry, Learner, Schedule
 from diffparams._loops.loop import Method
 from diffparams._loops.reverse import Reverse
 from diffparams._loops.unroll import DEFAULT_METHOD
-from diffparams._map import executor, jobs, ranks, whole
+from diffparams._map import executor, jobs, whole
+from diffparams._map import old_ranks as ranks
 from diffparams._map.clients import Clients, paired
 from diffparams._map.distributed.collectives import ProcessGroup
 from diffparams._map.distributed.joint import joint_if_any

@@ -1,24 +1,40 @@
-"""Every client's gradient, and what is commonly made of them."""
+"""`ClientGrads`: every client's gradient, and what is commonly made of them."""
 
 from __future__ import annotations
 
 import dataclasses
-import math
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from diffparams._clients import weighting
+from diffparams._clients import finiteness, weighting
+from diffparams._clients.weighted_sum import Addend, Factors, WeightedSum
 from diffparams._clients.weighting import Weights
 from diffparams._map import memory
-from diffparams._map.distributed.collectives import ProcessGroup
-from diffparams._map.distributed.joint import Joint
+from diffparams._map.ranks import JointCall, ProcessGroup, Summed
 from diffparams._model.taps.probe import Records
+from diffparams._ops.terms import Dense
 from diffparams._torch import engine
 from diffparams._utils import pytrees, tables
-from diffparams._utils.pytrees import record
+from diffparams._utils.numerics import widen
+from diffparams._utils.pytrees import PyTree, record
+
+
+class _GradSums(NamedTuple):
+    """The weighted sums of the gradients, and what a mean must know of the weights.
+
+    Attributes:
+        weight: The sum of the weights.
+        magnitude: The sum of their absolute values.
+        clients: Their number.
+    """
+
+    grads: Summed[dict[str, Tensor]]
+    weight: Summed[Tensor]
+    magnitude: Summed[Tensor]
+    clients: Summed[Tensor]
 
 
 @record
@@ -39,16 +55,9 @@ class ClientGrads:
     grads: dict[str, Tensor]
     losses: Tensor
     buffers: dict[str, Tensor]
-    aux: Any
+    aux: PyTree
     taps: Records
     _stacked = ("grads", "losses", "buffers", "aux", "taps")
-
-    def _rows(self) -> list[Tensor]:
-        return [grad.reshape(len(grad), math.prod(grad.shape[1:])) for grad in self.grads.values()]
-
-    def _wide_rows(self) -> Iterator[Tensor]:
-        """Half precision is too short for squares, and for the factors that clip them."""
-        return map(weighting.at_least_single, self._rows())
 
     def flat(self) -> Tensor:
         """Return the gradients as `[clients, parameters]`, in the order of `ravel(model)`.
@@ -56,18 +65,20 @@ class ClientGrads:
         It shares the memory of `grads`, unless they have a graph or differ in dtype.
         """
         shared = memory.joined(list(self.grads.values()))
-        return torch.cat(self._rows(), dim=1) if shared is None else shared
+        if shared is not None:
+            return shared
+        return torch.cat([_as_rows(grad) for grad in self.grads.values()], dim=1)
 
     def norms(self) -> Tensor:
         """Return each client's Euclidean norm over all parameters, as `[clients]`."""
-        parts = [torch.linalg.vector_norm(rows, dim=1) for rows in self._wide_rows()]
-        return torch.linalg.vector_norm(torch.stack(parts), dim=0)
+        norms = [torch.linalg.vector_norm(rows, dim=1) for rows in self._wide_rows()]
+        return torch.linalg.vector_norm(torch.stack(norms), dim=0)
 
     def gram(self) -> Tensor:
         """Return the inner products between the clients' gradients, as `[clients, clients]`."""
         with engine.without_autocast():
-            first, *rest = ((rows @ rows.mH).real for rows in self._wide_rows())
-        return sum(rest, first)
+            first, *others = [(rows @ rows.mH).real for rows in self._wide_rows()]
+        return sum(others, first)
 
     def cosine(self) -> Tensor:
         """Return the cosines as `[clients, clients]`. A gradient of zero has cosines of zero."""
@@ -81,42 +92,87 @@ class ClientGrads:
         """Add up `weights[i] * min(1, clip / |g[i]|) * g[i]` over the clients' gradients `g[i]`.
 
         Returns:
-            A dict with the names and shapes of the parameters.
+            A dict with the names and shapes of the parameters. With `clip`, it has at least single
+            precision, since rounding could exceed the bound.
 
         Raises:
             ValueError: The gradient of a client whose weight is not zero is not finite.
         """
-        return self._combine(self._weights(weights), clip)
+        sums = self._add_up("sum", weights, clip)
+        return self._round(sums.grads, clip)
 
     def mean(
         self, *, weights: Weights = None, clip: float | Tensor | None = None
     ) -> dict[str, Tensor]:
         """Return the dict that `sum` gives when the weights are scaled to add up to one."""
-        return self._combine(weighting.normalised(self._weights(weights)), clip)
+        sums = self._add_up("mean", weights, clip)
+        weighting.check_total(sums.weight, sums.magnitude, sums.clients)
+        means = {name: total / sums.weight for name, total in sums.grads.items()}
+        return self._round(means, clip)
 
-    def _weights(self, weights: Weights) -> Tensor:
-        given = torch.ones_like(self.losses) if weights is None else weights
-        return weighting.client_weights(given, len(self.losses), self.grads.values())
+    def _wide_rows(self) -> Iterator[Tensor]:
+        """Yield each gradient as a matrix. Half precision is too short for squares."""
+        for grad in self.grads.values():
+            yield widen(_as_rows(grad))
 
-    def _combine(self, weights: Tensor, clip: float | Tensor | None) -> dict[str, Tensor]:
-        weighting.check_clip(clip)
-        sums = self._weighted(weights, clip)
-        if weighting.all_finite(sums.values()):
-            return sums
-        finite = weighting.finite_rows(self.grads.values())
-        weighting.check_finite(finite, weights, "gradient")
-        grads = {name: weighting.zeroed(grad, ~finite) for name, grad in self.grads.items()}
-        return dataclasses.replace(self, grads=grads)._weighted(weights, clip)
-
-    def _weighted(self, weights: Tensor, clip: float | Tensor | None) -> dict[str, Tensor]:
+    def _add_up(self, method: str, weights: Weights, clip: float | Tensor | None) -> _GradSums:
+        """Add up the gradients for the `method` of this name."""
+        templates = list(self.grads.values())
+        count = len(self.losses)
+        if weights is None:
+            vector = weighting.ones(count, templates)
+        else:
+            vector = weighting.check_weights(weights, count, templates)
+        bound = None
         if clip is not None:
-            bound = weighting.as_tensor(clip, [weights])
-            weights = weights * weighting.clip_factors(self.norms(), bound)
+            weighting.check_bound(clip, "clip")
+            bound = weighting.as_tensor(clip, templates)
+
         with engine.without_autocast():
-            return {
-                name: (weights.to(rows.dtype) @ rows).view(grad.shape[1:]).to(grad.dtype)
-                for (name, grad), rows in zip(self.grads.items(), self._wide_rows(), strict=True)
-            }
+            totals = _weighted_totals(self.grads, vector, bound)
+        return _GradSums(
+            grads=totals,
+            weight=vector.sum(),
+            magnitude=vector.detach().abs().sum(),
+            clients=vector.new_full((), count),
+        )
+
+    def _round(self, totals: dict[str, Tensor], clip: object) -> dict[str, Tensor]:
+        """Return `totals` in the gradients' dtypes, unless they were clipped."""
+        if clip is not None:
+            return totals
+        return {name: total.to(self.grads[name].dtype) for name, total in totals.items()}
+
+
+def _as_rows(stack: Tensor) -> Tensor:
+    return stack.reshape(len(stack), stack.shape[1:].numel())
+
+
+def _weighted_totals(
+    grads: dict[str, Tensor], weights: Tensor, clip: Tensor | None
+) -> dict[str, Tensor]:
+    addends = [Addend(name, Dense(grad)) for name, grad in grads.items()]
+    if clip is None:
+        # Measuring costs as much as adding, and is needed only if the totals are not finite.
+        unchecked: WeightedSum[str] = WeightedSum()
+        for addend in addends:
+            unchecked.add(addend, Factors(weights))
+        if finiteness.all_finite(unchecked.totals.values()):
+            return unchecked.totals
+
+    checked: WeightedSum[str] = WeightedSum(
+        clip=clip, has_zero_weights=weighting.may_be_zero(weights)
+    )
+    measures, _ = checked.add_clients(addends, weights)
+    finiteness.check_finite(measures.finite, weights, "gradient")
+    return checked.totals
+
+
+def with_group(grads: ClientGrads, group: ProcessGroup | None) -> ClientGrads:
+    """Return one rank's `grads` in a form whose `sum` and `mean` cover all ranks of `group`."""
+    if group is None:
+        return grads
+    return RankGrads(**vars(grads), _group=group)
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
@@ -126,57 +182,45 @@ class RankGrads(ClientGrads):
     _group: ProcessGroup
 
     def __repr__(self) -> str:
-        return repr(self._local())
+        return repr(self._without_group())
 
     def _repr_html_(self) -> str:
-        return tables.table(self._local())
+        return tables.table(self._without_group())
 
-    def _local(self) -> ClientGrads:
-        return ClientGrads(self.grads, self.losses, self.buffers, self.aux, self.taps)
+    def _without_group(self) -> ClientGrads:
+        return ClientGrads(
+            grads=self.grads, losses=self.losses, buffers=self.buffers, aux=self.aux, taps=self.taps
+        )
 
-    def sum(
-        self, *, weights: Weights = None, clip: float | Tensor | None = None
-    ) -> dict[str, Tensor]:
-        return self._over_ranks("sum", weights, clip)
-
-    def mean(
-        self, *, weights: Weights = None, clip: float | Tensor | None = None
-    ) -> dict[str, Tensor]:
-        return self._over_ranks("mean", weights, clip)
-
-    def _over_ranks(
-        self, kind: str, weights: Weights, clip: float | Tensor | None
-    ) -> dict[str, Tensor]:
-        with Joint(self._group, f"ClientGrads.{kind}()", self.losses) as joint:
-            joint.agree(grads=list(self.grads))
-            (clip,) = joint.replicated(clip=clip)
-            joint.own((self.grads, weights))
-            factors = self._weights(weights)
-            magnitude = factors.detach().abs().sum()
-            # Weights such as example counts would overflow a sum in half precision.
-            scale = torch.where(magnitude > 0, magnitude, 1) if kind == "mean" else 1
-            own = self._local()._combine(factors / scale, clip).values()
-            parts = [weighting.at_least_single(part) * scale for part in own]
-            found = joint.finish(
-                len(factors), sums=[factors.sum(), magnitude, *parts], weighted=weights is not None
-            )
-        total, magnitude, *sums = found.sums
-        if kind == "mean":
-            weighting.check_total(total, magnitude, found.clients)
-            sums = [part / total for part in sums]
-        pairs = zip(self.grads.items(), sums, strict=True)
-        return {name: part.to(grad.dtype) for (name, grad), part in pairs}
+    def _add_up(self, method: str, weights: Weights, clip: float | Tensor | None) -> _GradSums:
+        with JointCall(self._group, f"ClientGrads.{method}()", self.losses) as call:
+            call.agree(grads=list(self.grads))
+            clip = call.replicate({"clip": clip})["clip"]
+            call.declare_local((self.grads, weights))
+            sums = None
+            if len(self.losses) > 0:
+                sums = super()._add_up(method, weights, clip)
+            return call.combine(sums, _GradSums, has_weights=weights is not None)
 
 
-def _flatten(own: RankGrads) -> tuple[list[Any], Any]:
-    """As for a record, but the group is no leaf."""
-    fields = {name: value for name, value in vars(own._local()).items() if value is not None}
-    return list(fields.values()), (tuple(fields), own._group)
+class _RankGradsSpec(NamedTuple):
+    """What a `RankGrads` has besides its leaves: the names of its fields, and its group."""
+
+    names: tuple[str, ...]
+    group: ProcessGroup
 
 
-def _unflatten(meta: Any, children: Any) -> RankGrads:
-    fields: Any = {"aux": None} | dict(zip(meta[0], children, strict=True))
-    return RankGrads(**fields, _group=meta[1])
+def _flatten(grads: RankGrads) -> tuple[list[PyTree], _RankGradsSpec]:
+    fields = vars(grads._without_group())
+    # torch.func takes None for a leaf, and refuses to return one.
+    names = tuple(name for name, value in fields.items() if value is not None)
+    return [fields[name] for name in names], _RankGradsSpec(names=names, group=grads._group)
 
 
-pytrees.register(RankGrads, _flatten, _unflatten, lambda meta: meta[0])
+def _unflatten(spec: _RankGradsSpec, children: Iterable[PyTree]) -> RankGrads:
+    fields = dict(zip(spec.names, children, strict=True))
+    fields.setdefault("aux", None)
+    return RankGrads(**fields, _group=spec.group)
+
+
+pytrees.register(RankGrads, _flatten, _unflatten, lambda spec: spec.names)

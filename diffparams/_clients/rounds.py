@@ -2,79 +2,198 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+import functools
+from collections.abc import Mapping
+from typing import NamedTuple, cast
 
 import torch
 from torch import Tensor
 
-from diffparams._clients import training, weighting
-from diffparams._clients.average import Average, Received
-from diffparams._clients.gradients import Outputs
-from diffparams._loops.inner import Carry
-from diffparams._map import executor, memory
-from diffparams._map.clients import Clients
-from diffparams._map.executor import Work
-from diffparams._map.job import Job
-from diffparams._model import trees
+from diffparams._clients import average, weighting
+from diffparams._clients.average import Average, Server, Sums
+from diffparams._clients.local_training import Trained, train_client, train_stack
+from diffparams._clients.reruns import Reduced, reduce_finite
+from diffparams._clients.transforms import Transform
+from diffparams._clients.weighted_sum import as_column
+from diffparams._loops.method import Method
+from diffparams._loops.training import InnerLoop, StepOutputs, TrainState
+from diffparams._map import Job, make_plan, map_clients, memory
+from diffparams._map.ranks import Gathered, Local, Summed
 from diffparams._model.batches import rows
+from diffparams._model.batches.rows import Part
+from diffparams._model.model import Model, parts, stacked_flags
+from diffparams._model.taps.probe import Records
+from diffparams._utils.call_context import CallContext
+from diffparams._utils.pytrees import PyTree
+from diffparams.updaters._base import Updater
 
 
-class Trained(NamedTuple):
-    """What is left of each client, stacked. The `carry` is there only if it is to be kept."""
+class RoundRequest(NamedTuple):
+    """The checked options of `federated_round`.
 
-    outputs: Outputs
-    received: Received
-    carry: Carry | None
+    Attributes:
+        updater: One updater for all clients, or a stack of them.
+        state: The updater's initial state, if there is one for all clients.
+        local: The names of the tensors that stay with the clients.
+        origins: As in `Server`.
+    """
+
+    updater: Updater | Model
+    steps: int | None
+    first_order: bool
+    proximal: float | Tensor
+    method: Method
+    state: PyTree
+    keep_clients: bool
+    local: tuple[str, ...]
+    transform: Transform | None
+    clip: float | Tensor | None
+    nonfinite: str
+    weights: Local[Tensor | None]
+    origins: Local[Mapping[int, Tensor]]
 
 
-def train(job: Job, work: Work, new: Callable[[], Average], keep: bool) -> tuple[Trained, Average]:
-    """Each client's part, and a `new` average to which they have been added."""
-    if keep and job.expected is not None:
-        memory.check_fits(job.expected[0], job.templates, "models", "Leave keep_clients out.")
-    average = new()
-    # A graph that holds a NaN spoils every gradient, even if that part gets a weight of zero.
-    may_repeat = torch.is_grad_enabled() and average.leaves_out
-    if may_repeat and isinstance(job.batches, Clients):
-        job = job._replace(batches=job.batches.held())
-    found = rows.in_order(_parts(job, work, average, keep), "result")
-    finite = found.received.finite
-    if not average.server.drops:
-        weighting.check_finite(finite, average.shares, "trained model")
-    elif may_repeat and not weighting.is_readable(finite):
-        raise RuntimeError(
-            'nonfinite="drop" must see which clients are finite to keep their NaNs out of the '
-            "gradient, and cannot inside vmap or compile(). Call federated_round() outside, with "
-            "its own compile=True, or under torch.no_grad()."
+class RoundResult(NamedTuple):
+    """The `sums` from which the mean is taken, and the fields of `Round` that are per client."""
+
+    sums: Summed[Sums]
+    losses: Gathered[Tensor]
+    norms: Gathered[Tensor]
+    dropped: Gathered[Tensor]
+    clients: Local[Model | None]
+    state: Local[PyTree]
+    local: Local[dict[str, Tensor] | None]
+    aux: PyTree = None
+    kept: PyTree = None
+    taps: Records | None = None
+
+
+class _Rows(NamedTuple):
+    """What is left of some clients after they have been added up."""
+
+    outputs: StepOutputs
+    norms: Tensor
+    finite: Tensor
+    kept: PyTree
+    local: dict[str, Tensor]
+    state: TrainState | None
+
+
+def run_round(job: Job, request: RoundRequest) -> RoundResult:
+    """Train the clients of `job`, and add up their changes a chunk at a time."""
+    if request.keep_clients and job.client_count is not None:
+        memory.check_fits(job.client_count, job.templates, "models", "Leave keep_clients out.")
+    if job.extras.updater is not None:
+        # The request has the stack in the form whose gradients are summed over the ranks.
+        job = job._replace(extras=job.extras._replace(updater=request.updater))
+    server = _make_server(job, request)
+    with CallContext(trains=True):
+        reduced = reduce_finite(
+            functools.partial(_train_and_add, request=request, server=server),
+            job,
+            request.weights,
+            has_zero_weights=server.has_zero_weights,
+            drop_nonfinite=server.drop_nonfinite,
+            what="trained model",
         )
-    left_out: set[int] = set()
-    while may_repeat and weighting.is_readable(finite):
-        bad = {at for at, flag in enumerate(found.received.finite.tolist()) if not flag}
-        if bad == left_out:
-            break
-        left_out, average = bad, new()
-        spoiled = trees.map_tensors(Tensor.detach, rows.select(found, sorted(bad)))
-        found, rest = None, [at for at in range(len(finite)) if at not in bad]
-        again = _parts(job._replace(only=rest), work, average, keep) if rest else []
-        found = rows.in_order([*again, (sorted(bad), spoiled)], "result")
-        if not average.server.drops:
-            weighting.check_finite(found.received.finite, average.shares, "trained model")
-    return found, average
+    result: _Rows = rows.in_order(reduced.parts, "result")
 
-
-def of_nobody(job: Job, local: Mapping[str, Tensor] | None) -> Trained:
-    """For a rank without clients."""
-    none = job.like.real.new_zeros(0)
-    return Trained(
-        Outputs(none, None, {}), Received(none, none.bool(), None, dict(local or {})), None
+    dropped = ~result.finite if server.drop_nonfinite else torch.zeros_like(result.finite)
+    weights = request.weights
+    if weights is None:
+        weights = weighting.ones(len(dropped), job.templates)
+    clients = None
+    updater_state = None
+    if result.state is not None:
+        clients = result.state.to_model(job.model)
+        updater_state = result.state.updater_state
+    return RoundResult(
+        sums=average.to_sums(reduced.totals, weights.masked_fill(dropped, 0).sum()),
+        losses=result.outputs.losses,
+        norms=result.norms,
+        dropped=dropped,
+        clients=clients,
+        state=updater_state,
+        local=_restore_failed(result.local, result.finite, job.model) or None,
+        aux=result.outputs.aux,
+        kept=result.kept,
+        taps=result.outputs.taps,
     )
 
 
-def _parts(job: Job, work: Work, average: Average, keep: bool) -> list[tuple[Any, Trained]]:
-    found = []
-    for positions, (carry, outputs) in executor.run(job, work):
-        received = average.add(positions, carry.params, carry.buffers)
-        own = training.formed(carry).apart(job.model) if keep else None
-        found.append((positions, Trained(outputs, received, own)))
-        del carry
-    return found
+def make_inner_loop(job: Job, request: RoundRequest) -> InnerLoop:
+    """Return the settings of the local steps. Of a stack of updaters, one member stands for all."""
+    inner_loop = InnerLoop(
+        objective=job.objective,
+        updater=cast(Updater, request.updater),
+        steps=request.steps,
+        first_order=request.first_order,
+        proximal=request.proximal,
+        method=request.method,
+    )
+    if isinstance(request.updater, Model) and request.updater.batch_shape:
+        return inner_loop.with_updater(first_member(request.updater))
+    return inner_loop
+
+
+def first_member(stack: Model) -> Model:
+    """Return the first model of `stack`, or one with its shapes if it is empty."""
+    module_spec, tensors = parts(stack)
+    members = list(tensors)
+    for slot, tensor in stacked_tensors(stack).items():
+        members[slot] = tensor[0] if len(tensor) > 0 else tensor.new_ones(tensor.shape[1:])
+    return Model(module_spec, members)
+
+
+def stacked_tensors(model: Model) -> dict[int, Tensor]:
+    """Return the tensors of `model` that have a client axis, by their slots."""
+    module_spec, tensors = parts(model)
+    flags = stacked_flags(module_spec, tensors)
+    return {slot: tensors[slot] for slot, is_stacked in enumerate(flags) if is_stacked}
+
+
+def _make_server(job: Job, request: RoundRequest) -> Server:
+    clip = None
+    if request.clip is not None:
+        clip = weighting.as_tensor(request.clip, job.templates)
+    return Server(
+        weights=request.weights,
+        local=request.local,
+        origins=request.origins,
+        transform=request.transform,
+        clip=clip,
+        has_zero_weights=weighting.may_be_zero(request.weights),
+        drop_nonfinite=request.nonfinite == "drop",
+    )
+
+
+def _train_and_add(job: Job, request: RoundRequest, server: Server) -> Reduced[average.Key]:
+    running = Average(job, server)
+    args = (make_inner_loop(job, request), request.state)
+    plan = make_plan(job)
+
+    chunk_rows: list[Part] = []
+    for chunk in map_clients(train_client, plan, job, args=args, stacked_fn=train_stack):
+        trained: Trained = chunk.rows
+        received = running.add(chunk.positions, trained.state.params, trained.state.buffers)
+        remainder = _Rows(
+            outputs=trained.outputs,
+            norms=received.norms,
+            finite=received.finite,
+            kept=received.kept,
+            local=received.local,
+            state=trained.state.unshared(job.model) if request.keep_clients else None,
+        )
+        chunk_rows.append((chunk.positions, remainder))
+        # These clients' weights are freed before the next ones train.
+        del chunk, trained
+    return Reduced(parts=chunk_rows, totals=running.totals)
+
+
+def _restore_failed(local: dict[str, Tensor], finite: Tensor, model: Model) -> dict[str, Tensor]:
+    """Give each client that is not `finite` the local tensors with which it came in `model`."""
+    module_spec, tensors = parts(model)
+    return {
+        name: torch.where(as_column(finite, trained), trained, tensors[module_spec.slots[name]])
+        for name, trained in local.items()
+    }

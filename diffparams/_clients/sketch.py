@@ -8,11 +8,13 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor
 
-from diffparams._clients import hashing, weighting
+from diffparams._clients import hashing
 from diffparams._clients.results import ClientGrads
 from diffparams._model.batches import checks
 from diffparams._model.model import named_tensors
-from diffparams._utils.numerics import as_real
+from diffparams._utils.numerics import as_real, widen
+
+_LARGEST_SIZE = 2**28
 
 
 @dataclasses.dataclass(frozen=True)
@@ -41,12 +43,10 @@ class Sketch:
     seed: int = dataclasses.field(default=0, kw_only=True)
 
     def __post_init__(self) -> None:
-        for name, value, least in (("size", self.size, 1), ("seed", self.seed, 0)):
-            if value is None:
-                raise TypeError(f"{name} must be an int, not None.")
-            checks.check_count(value, name, least=least)
-        if self.size > _LARGEST:
-            raise ValueError(f"size must be at most {_LARGEST:,}, not {self.size:,}.")
+        _check_int(self.size, "size", least=1)
+        _check_int(self.seed, "seed", least=0)
+        if self.size > _LARGEST_SIZE:
+            raise ValueError(f"size must be at most {_LARGEST_SIZE:,}, not {self.size:,}.")
 
     def __call__(self, grads: Mapping[str, Tensor] | ClientGrads, *, axes: int = 0) -> Tensor:
         """Return the sketches, of shape `[..., size]`, in at least single precision.
@@ -58,27 +58,34 @@ class Sketch:
         """
         checks.check_count(axes, "axes", least=0)
         if isinstance(grads, ClientGrads):
-            grads, axes = grads.grads, max(axes, 1)
+            grads = grads.grads
+            axes = max(axes, 1)
         if not named_tensors(grads, "grads"):
             raise ValueError("grads is empty.")
-        lead, parts = next(iter(grads.values())).shape[:axes], []
+
+        leading = next(iter(grads.values())).shape[:axes]
+        sketches = []
         for name, grad in grads.items():
-            if grad.ndim < axes or grad.shape[:axes] != lead:
+            if grad.ndim < axes or grad.shape[:axes] != leading:
                 raise ValueError(
                     f"grads[{name!r}] has shape {tuple(grad.shape)}, but with axes={axes} all "
                     "tensors must start with the same sizes."
                 )
-            grad = weighting.at_least_single(as_real(grad.to_dense() if grad.is_sparse else grad))
-            own = hashes_for(self, name, grad.shape[axes:], grad.device)
-            parts.append(own.of_whole(grad.reshape(lead.numel(), *grad.shape[axes:])))
-        return sum(parts[1:], parts[0]).view(*lead, self.size)
-
-
-_LARGEST = 2**28
+            values = widen(as_real(grad.to_dense()))
+            shape = values.shape[axes:]
+            hashes = hashes_for(self, name, shape, values.device)
+            sketches.append(hashes.of_whole(values.reshape(leading.numel(), *shape)))
+        return sum(sketches[1:], sketches[0]).view(*leading, self.size)
 
 
 def hashes_for(
     sketch: Sketch, name: str, shape: torch.Size, device: torch.device
 ) -> hashing.Hashes:
-    """For a real parameter; a complex one counts as real, with a last axis of two."""
+    """Return the map of one parameter. A complex one counts as real, with a last axis of two."""
     return hashing.hashes(int(sketch.size), int(sketch.seed), name, shape, device)
+
+
+def _check_int(value: int | None, name: str, *, least: int) -> None:
+    if value is None:
+        raise TypeError(f"{name} must be an int, not None.")
+    checks.check_count(value, name, least=least)

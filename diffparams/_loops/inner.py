@@ -15,7 +15,8 @@ from diffparams._clients.gradients import Outputs
 from diffparams._loops import in_place, unroll
 from diffparams._loops.loop import Loop, Method, like_first
 from diffparams._loops.training import Adapted as Adapted
-from diffparams._map import memory, ranks
+from diffparams._map import memory
+from diffparams._map import old_ranks as ranks
 from diffparams._map.executor import Chunk, Route
 from diffparams._map.job import Job
 from diffparams._model import binding, sharing, trees

@@ -5,10 +5,10 @@ from __future__ import annotations
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
-from diffparams._clients import weighting
-from diffparams._map import memory, ranks
+from diffparams._map import memory
+from diffparams._map import old_ranks as ranks
 from diffparams._map.clients import Clients, client_count
 from diffparams._map.distributed.joint import Joint
 from diffparams._map.job import Demand, Job, Options
@@ -97,13 +97,3 @@ def with_stacked(job: Job, tree: Any, name: str, unit: str = "clients") -> Job:
     if job.joint is not None:
         job.joint.own(tree)
     return job._replace(expected=job.expected or (count, name))
-
-
-def with_weights(job: Job, weights: Any) -> tuple[Job, Tensor | None]:
-    """The checked weights, and a job that expects as many clients."""
-    if weights is None:
-        return job, None
-    if job.joint is not None:
-        job.joint.own(weights)
-    weights = weighting.client_weights(weights, job.expected and job.expected[0], job.templates)
-    return job._replace(expected=job.expected or (len(weights), "weights")), weights

@@ -1,106 +1,181 @@
-"""A job as one rank's share of a call with `group=`. Without a group, nothing here changes it."""
+"""Run a verb on the ranks of a process group, without its body knowing of them.
+
+A verb that takes `group=` has this form. Without a group, each of the three functions does nothing.
+
+    with join(group, "verb()", model) as call:
+        job, request = make_job(loss, model, local_clients(call, batches), ...)
+        result = over_ranks(call, run, Result)(job, request)
+
+`request` and `Result` are named tuples, whose annotations say which fields are `Local`, `Gathered`,
+`Summed` or `Chained`.
+"""
 
 from __future__ import annotations
 
+import functools
 import itertools
-from collections.abc import Iterable, Iterator, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import TypeVar
 
+import torch
 from torch import Tensor, nn
 
+from diffparams._map.client_job import NO_CLIENTS, Job, Purpose
 from diffparams._map.clients import Clients, held_tensors
-from diffparams._map.distributed.collectives import world_size
-from diffparams._map.distributed.joint import Joined, Joint
-from diffparams._map.job import Job
+from diffparams._map.distributed import requests
+from diffparams._map.distributed.call import JointCall, join
+from diffparams._map.distributed.collectives import ProcessGroup, world_size
+from diffparams._map.distributed.fields import Chained, Gathered, Local, Summed
 from diffparams._model import trees
-from diffparams._model.batches import checks
 from diffparams._model.batches.steps import read_whole
-from diffparams._model.model import Model, parts, stacked_flags
-from diffparams._utils import scope
+from diffparams._model.model import Model, spec_of
+from diffparams._utils.pytrees import PyTree
 
-NOBODY: Any = []
-"""The batches of a rank that has no clients."""
+__all__ = [
+    "Chained",
+    "Gathered",
+    "JointCall",
+    "Local",
+    "ProcessGroup",
+    "Summed",
+    "combine_results",
+    "from_first_rank",
+    "join",
+    "local_clients",
+    "over_ranks",
+    "share_inputs",
+]
+
+Request = TypeVar("Request")
+Result = TypeVar("Result")
 
 
-def own_share(joint: Joint, model: Model, batches: Any, name: str, unit: str) -> tuple[Model, Any]:
-    """Declare this rank's data. With none, an empty stack gets a model of zeros, for its shapes."""
+def local_clients(call: JointCall | None, batches: PyTree) -> PyTree:
+    """Declare this rank's `batches`, and return them; or `NO_CLIENTS` if it has none."""
+    if call is None:
+        return batches
+    if isinstance(batches, Clients):
+        return _declare_clients(call, batches)
     if isinstance(batches, (list, tuple)) and not batches:
-        any_clients = False
-    elif not isinstance(batches, Clients):
-        joint.own(batches)
-        any_clients = checks.axis_length(*trees.split(batches), name, unit) > 0
-    elif batches.count == 0 or held_tensors(batches):
-        joint.own(held_tensors(batches))
-        any_clients = batches.count != 0
-    else:
-        source = _declared(joint, batches.read())
-        any_clients = bool(first := list(itertools.islice(source, 1)))
-        batches = Clients(itertools.chain(first, source), batches.separable)
-    if any_clients:
-        return model, batches
+        return NO_CLIENTS
+
+    batches = read_whole(batches)
+    call.declare_local(batches)
+    tensors, tree_spec = trees.split(batches)
+    stacked = list(itertools.compress(tensors, tree_spec.mapped(tensors)))
+    if stacked and all(tensor.shape[:1] == (0,) for tensor in stacked):
+        return NO_CLIENTS
+    return batches
+
+
+def over_ranks(
+    call: JointCall | None, run: Callable[[Job, Request], Result], result_type: type[Result]
+) -> Callable[[Job, Request], Result]:
+    """Return a version of `run` whose result covers the clients of all ranks.
+
+    It checks that the ranks have the same model, objective and request, and arranges that their
+    gradients are summed. A rank without clients does not call `run`.
+    """
+    if call is None and world_size() == 1:
+        return run
+    return functools.partial(_run_over_ranks, call, run, result_type)
+
+
+def share_inputs(call: JointCall | None, job: Job, request: Request) -> tuple[Job, Request]:
+    """Do what `over_ranks` does before `run`, for a verb that runs its clients in its own frame."""
+    if call is None:
+        if world_size() > 1:
+            _refuse_data_parallel(job)
+        return job, request
+
+    if job.batches is NO_CLIENTS:
+        _check_no_members(job.model)
+    call.declare_local((job.client_args, job.extras))
+    model, objective, request = requests.replicate(call, job.model, job.objective, request)
+    return job._replace(model=model, objective=objective), request
+
+
+def combine_results(
+    call: JointCall | None,
+    job: Job,
+    request: object,
+    result: Result | None,
+    result_type: type[Result],
+) -> Result:
+    """Do what `over_ranks` does after `run`. A rank without clients has None as its `result`."""
+    if call is None:
+        assert result is not None
+        return result
+    has_weights = getattr(request, "weights", None) is not None
+    return call.combine(result, result_type, model=job.model, has_weights=has_weights)
+
+
+def from_first_rank(
+    call: JointCall | None, job: Job, tensors: Sequence[Tensor], *, is_candidate: bool
+) -> Sequence[Tensor]:
+    """Return the `tensors` of the first rank that `is_candidate`; over ranks, with no graph.
+
+    Their shapes and dtypes must follow from those of the job's model.
+    """
+    if call is None:
+        return tensors
+    call.agree_with_graph({"model": job.model})
+    candidates = call.meet(is_candidate, again=True)
+    is_first = is_candidate and not any(candidates[: call.ranks.index])
+    if not is_first:
+        tensors = [torch.zeros_like(tensor) for tensor in tensors]
+    return call.ranks.all_reduce(tensors)
+
+
+def _run_over_ranks(
+    call: JointCall | None,
+    run: Callable[[Job, Request], Result],
+    result_type: type[Result],
+    job: Job,
+    request: Request,
+) -> Result:
+    job, request = share_inputs(call, job, request)
+    result = None
+    if job.batches is not NO_CLIENTS:
+        result = run(job, request)
+    return combine_results(call, job, request, result, result_type)
+
+
+def _refuse_data_parallel(job: Job) -> None:
+    is_wrapped = nn.parallel.DistributedDataParallel in spec_of(job.model).classes
+    if is_wrapped and job.purpose is not Purpose.EVALUATE:
+        raise TypeError(
+            "model is a DistributedDataParallel, whose averaging does not run in this call, so the "
+            "ranks would drift apart. Pass group=, or model.module if that is meant."
+        )
+
+
+def _check_no_members(model: Model) -> None:
     if model.batch_shape not in ((), (0,)):
         raise ValueError(
             f"This rank has no clients, but its model is a stack of {model.batch_shape[0]}. "
             "Pass a stack of length 0."
         )
-    joint.own(stacked_tensors(model))
-    return with_stacked(model, lambda t: t.new_zeros(1, *t.shape[1:])), NOBODY
 
 
-def warn_if_replicated(model: Model) -> None:
-    """For a call without `group=`, in which no wrapper communicates."""
-    if nn.parallel.DistributedDataParallel in parts(model)[0].classes and world_size() > 1:
-        with scope.Scope() as call:
-            call.remarks.add(
-                "model is a DistributedDataParallel, whose averaging does not run in this call, "
-                "so the ranks will drift apart. Pass group=, or model.module if that is meant."
-            )
+def _declare_clients(call: JointCall, clients: Clients) -> PyTree:
+    if clients.count == 0:
+        return NO_CLIENTS
+    tensors = held_tensors(clients)
+    if tensors:
+        call.declare_local(tensors)
+        return clients
+
+    # Only reading a generator shows whether it has any clients.
+    batches = _declare_each(call, clients.read())
+    first = list(itertools.islice(batches, 1))
+    if not first:
+        return NO_CLIENTS
+    return Clients(itertools.chain(first, batches), clients.separable)
 
 
-def _declared(joint: Joint, batches: Iterable[Any]) -> Iterator[Any]:
-    for batch in map(read_whole, batches):
-        joint.own(batch)
-        yield batch
-
-
-def stacked_tensors(model: Model) -> list[Tensor]:
-    """Those of a model's tensors that have a client axis."""
-    return list(itertools.compress(parts(model)[1], stacked_flags(*parts(model))))
-
-
-def with_stacked(model: Model, fn: Any) -> Model:
-    """`model`, with `fn` applied to its `stacked_tensors`."""
-    module_spec, tensors = parts(model)
-    pairs = zip(tensors, stacked_flags(module_spec, tensors), strict=True)
-    return Model(module_spec, [fn(tensor) if own else tensor for tensor, own in pairs])
-
-
-def replicated(job: Job, agreed: dict[str, Any], **more: Any) -> list[Any]:
-    """The job and the trees in `more`, whose gradients are now summed over the ranks.
-
-    They must be the same on every rank, and so must the options in `agreed`.
-    """
-    if job.joint is None:
-        return [job, *more.values()]
-    loss, args, has_aux, taps = job.objective
-    job.joint.agree(has_aux=has_aux is not False, taps=taps, **agreed)
-    model, loss, args, *rest = job.joint.replicated(model=job.model, loss=loss, args=args, **more)
-    return [
-        job._replace(objective=job.objective._replace(loss=loss, args=args), model=model),
-        *rest,
-    ]
-
-
-def finish(
-    job: Job,
-    count: int,
-    *,
-    sums: Sequence[Tensor] = (),
-    gathered: Sequence[Tensor] = (),
-    local: Any = None,
-    **more: Any,
-) -> Joined:
-    """`Joint.finish`; or what it would give to a rank that is alone."""
-    if job.joint is None:
-        return Joined(count, list(sums), [list(gathered)], [more.get("note")], local)
-    return job.joint.finish(count, sums=sums, gathered=gathered, local=local, **more)
+def _declare_each(call: JointCall, batches: Iterable[PyTree]) -> Iterator[PyTree]:
+    for batch in batches:
+        whole = read_whole(batch)
+        call.declare_local(whole)
+        yield whole

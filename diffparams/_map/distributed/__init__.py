@@ -1,1 +1,1 @@
-"""What the ranks of a process group do together."""
+"""How the ranks of a process group agree on inputs, report failures and combine results."""

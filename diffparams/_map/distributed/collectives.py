@@ -1,11 +1,10 @@
-"""The ranks of a process group: the one place that touches `torch.distributed`."""
+"""The collectives of a process group. No other module sends through `torch.distributed`."""
 
 from __future__ import annotations
 
-import functools
 import json
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 import torch
 import torch.distributed as dist
@@ -13,93 +12,136 @@ from torch import Tensor
 
 from diffparams._utils.numerics import as_real
 
-ProcessGroup = Any
-"""A `torch.distributed.ProcessGroup`, which some builds of torch lack."""
+if TYPE_CHECKING:
+    ProcessGroup: TypeAlias = dist.ProcessGroup
+else:
+    # Some builds of torch lack the class.
+    ProcessGroup = object
 
-_MESSAGE, _LENGTH = 1024, 8
-"""The bytes that each rank sends first, and those among them that say how many it has."""
+Json: TypeAlias = Any
+"""Whatever `json.dumps` takes. A tuple arrives as a list."""
+
+_MESSAGE_BYTES = 1024
+_HEADER_BYTES = 8
+"""A message starts with its length, in this many bytes."""
+_MOST_RANKS_NAMED = 3
 
 
 def world_size() -> int:
-    return dist.get_world_size() if dist.is_available() and dist.is_initialized() else 1
+    """Return the number of processes, which is 1 if no process group has been set up."""
+    if dist.is_available() and dist.is_initialized():
+        return dist.get_world_size()
+    return 1
 
 
 class Ranks:
-    """This process's view of `group`, in a call that errors name `verb`.
+    """This process's view of a process group.
+
+    Args:
+        group: The process group.
+        verb: What errors call the running function, such as "maml()".
+        device: The device that tensors should travel from, if the back end supports it.
 
     Attributes:
         index: This rank's place in the group.
         names: Each member's global rank, which is what logs and `torchrun` call it.
-        device: Where the tensors travel from: `wanted`, if the group's back end takes that.
+        device: The device that tensors travel from.
     """
 
-    def __init__(self, group: ProcessGroup, verb: str, wanted: torch.device | None) -> None:
-        if dist.is_available() and group is dist.GroupMember.NON_GROUP_MEMBER:
-            raise ValueError(
-                f"This process is no member of group, so it must not call {verb} with it."
-            )
-        if not (dist.is_available() and isinstance(group, dist.ProcessGroup)):
-            raise TypeError(
-                "group must be a torch.distributed process group, such as "
-                f"torch.distributed.group.WORLD, not {type(group).__name__}."
-            )
-        self._group, self.verb = group, verb
-        self.index, self.names = dist.get_rank(group), dist.get_process_group_ranks(group)
-        kinds = [pair.partition(":")[0] for pair in dist.get_backend_config(group).split(",")]
-        # NCCL has one communicator per device, so a rank with a bad argument must not pick another.
-        wanted = group.bound_device_id or wanted
-        usable = wanted is not None and wanted.type in kinds
-        self.device = wanted if wanted is not None and usable else torch.device(kinds[0])
+    def __init__(self, group: ProcessGroup, verb: str, device: torch.device | None) -> None:
+        _check_group(group, verb)
+        self.group = group
+        self.verb = verb
+        self.index = dist.get_rank(group)
+        self.names = dist.get_process_group_ranks(group)
+        self.device = _choose_device(group, device)
 
-    def exchange(self, message: Any) -> list[Any]:
-        """Every rank's `message`, as JSON.
+    def exchange(self, message: Json) -> list[Json]:
+        """Send `message` to every rank, and return all ranks' messages in order.
 
-        Its size is the same in every call, so ranks that are out of step still understand each
-        other. Collectives of unequal sizes would hang, or abort the process.
+        The first collective always has the same size, so ranks that are out of step still
+        understand each other. Collectives of unequal sizes would hang, or abort the process.
         """
         text = json.dumps(message, separators=(",", ":")).encode()
-        data = len(text).to_bytes(_LENGTH, "little") + text
-        rows = self._gather(data, _MESSAGE)
-        ends = [_LENGTH + int.from_bytes(row[:_LENGTH], "little") for row in rows]
-        if max(ends) > _MESSAGE:
-            rows = self._gather(data, max(ends))
-        return [json.loads(row[_LENGTH:end]) for row, end in zip(rows, ends, strict=True)]
+        data = len(text).to_bytes(_HEADER_BYTES, "little") + text
+        rows = self._gather_bytes(data, _MESSAGE_BYTES)
+        ends = [_HEADER_BYTES + int.from_bytes(row[:_HEADER_BYTES], "little") for row in rows]
+        if max(ends) > _MESSAGE_BYTES:
+            rows = self._gather_bytes(data, max(ends))
+        return [json.loads(row[_HEADER_BYTES:end]) for row, end in zip(rows, ends, strict=True)]
 
-    def _gather(self, data: bytes, size: int) -> list[bytes]:
-        own = torch.frombuffer(bytearray(data[:size].ljust(size)), dtype=torch.uint8)
-        rows = torch.empty(len(self.names), size, dtype=torch.uint8, device=self.device)
-        self._run(dist.all_gather, list(rows), own.to(self.device))
-        return [row.tobytes() for row in rows.cpu().numpy()]
-
-    def add_up(self, tensors: Sequence[Tensor]) -> list[Tensor]:
-        """The sums over the ranks, from one flat all-reduce, with no graph.
+    def all_reduce(self, tensors: Sequence[Tensor]) -> list[Tensor]:
+        """Return the sums of `tensors` over the ranks, with no graph, by one flat collective.
 
         The ranks must have agreed on the shapes and dtypes, through `exchange`.
         """
         reals = [as_real(tensor.detach()) for tensor in tensors]
-        dtypes = (t.dtype if t.is_floating_point() else torch.float64 for t in reals)
-        dtype = functools.reduce(torch.promote_types, dtypes, torch.float32)
         sizes = [real.numel() for real in reals]
-        flat = torch.empty(sum(sizes), dtype=dtype, device=self.device)
-        pieces = [
-            part.view(real.shape) for part, real in zip(flat.split(sizes), reals, strict=False)
-        ]
+        flat = torch.empty(sum(sizes), dtype=_common_dtype(reals), device=self.device)
+        pieces = flat.split(sizes)
         for piece, real in zip(pieces, reals, strict=True):
-            piece.copy_(real)
-        if len(flat):
+            piece.view(real.shape).copy_(real)
+        if flat.numel() > 0:
             self._run(dist.all_reduce, flat)
-        # Copies, so that a small result neither keeps nor saves the whole buffer.
-        sums = [p.to(r.device, r.dtype, copy=True) for p, r in zip(pieces, reals, strict=True)]
-        pairs = zip(sums, tensors, strict=True)
-        return [torch.view_as_complex(own) if like.is_complex() else own for own, like in pairs]
 
-    def _run(self, collective: Callable[..., Any], *tensors: Any) -> None:
+        sums = []
+        for piece, real, tensor in zip(pieces, reals, tensors, strict=True):
+            # A small result must neither keep nor save the whole buffer, so it is a copy.
+            total = piece.view(real.shape).to(real.device, real.dtype, copy=True)
+            if tensor.is_complex():
+                total = torch.view_as_complex(total)
+            sums.append(total)
+        return sums
+
+    add_up = all_reduce
+
+    def _gather_bytes(self, data: bytes, size: int) -> list[bytes]:
+        padded = bytearray(data[:size].ljust(size))
+        sent = torch.frombuffer(padded, dtype=torch.uint8).to(self.device)
+        rows = torch.empty(len(self.names), size, dtype=torch.uint8, device=self.device)
+        self._run(dist.all_gather, list(rows), sent)
+        return [row.tobytes() for row in rows.cpu().numpy()]
+
+    def _run(self, collective: Callable[..., object], *tensors: Tensor | list[Tensor]) -> None:
         try:
-            collective(*tensors, group=self._group)
+            collective(*tensors, group=self.group)
         except RuntimeError as error:
-            others = [str(name) for at, name in enumerate(self.names) if at != self.index]
-            who = f"rank {' or '.join(others)}" if 0 < len(others) < 4 else "another rank"
             raise RuntimeError(
-                f"{self.verb} lost contact with {who}, which has died, or did not make this call "
-                f"within the group's timeout. Restart all ranks. The back end says: {error}"
+                f"{self.verb} lost contact with {self._name_others()}, which has died, or did not "
+                "make this call within the group's timeout. Restart all ranks. The back end says: "
+                f"{error}"
             ) from error
+
+    def _name_others(self) -> str:
+        others = [str(name) for index, name in enumerate(self.names) if index != self.index]
+        if 0 < len(others) <= _MOST_RANKS_NAMED:
+            return "rank " + " or ".join(others)
+        return "another rank"
+
+
+def _check_group(group: object, verb: str) -> None:
+    if dist.is_available() and group is dist.GroupMember.NON_GROUP_MEMBER:
+        raise ValueError(f"This process is no member of group, so it must not call {verb} with it.")
+    if not (dist.is_available() and isinstance(group, dist.ProcessGroup)):
+        raise TypeError(
+            "group must be a torch.distributed process group, such as "
+            f"torch.distributed.group.WORLD, not {type(group).__name__}."
+        )
+
+
+def _choose_device(group: ProcessGroup, preferred: torch.device | None) -> torch.device:
+    backends = dist.get_backend_config(group).split(",")
+    device_types = [backend.partition(":")[0] for backend in backends]
+    # NCCL has one communicator per device, so a rank with a bad argument must not pick another.
+    device = group.bound_device_id or preferred
+    if device is not None and device.type in device_types:
+        return device
+    return torch.device(device_types[0])
+
+
+def _common_dtype(tensors: Sequence[Tensor]) -> torch.dtype:
+    """Return float32 if it holds all of the real `tensors` exactly, and else float64."""
+    for tensor in tensors:
+        if tensor.dtype == torch.float64 or not tensor.is_floating_point():
+            return torch.float64
+    return torch.float32

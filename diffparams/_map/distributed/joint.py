@@ -63,7 +63,7 @@ class Joint(Meeting):
 
     def agree(self, **named: Any) -> None:
         """These options or constants must be the same on every rank."""
-        self.facts |= replicas.describe(**named)
+        self.facts |= replicas.describe(named)
 
     def replicated(self, **named: Any) -> list[Any]:
         """The trees, which must be the same on every rank, and get the whole gradient on each.
@@ -127,7 +127,7 @@ class Joint(Meeting):
         live = [t for t in (*sums, *gathered, *tensors) if recording and t.requires_grad]
         if live:
             self.check_declared(live)
-            leaks.check_apart(self._own, self._replicated)
+            leaks.check_independent(self._own, self._replicated)
         self.facts["the size of the result"] = str([(tuple(t.shape), t.dtype) for t in sums])
         declaration = _Declaration(
             next(_calls),

@@ -1,26 +1,29 @@
-"""Refuse the paths on which a gradient would miss the sum over the ranks."""
+"""Refuse the graphs in which a gradient would miss the sum over the ranks."""
 
 from __future__ import annotations
 
 import sys
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.graph import get_gradient_edge
+from torch.autograd.graph import Node, get_gradient_edge
 
-from diffparams._map.distributed import crossing
+from diffparams._map.distributed import differentiable
 from diffparams._torch import engine
 
 
 def check_nothing_captured(
-    results: Sequence[Tensor], declared: Sequence[Tensor], start: int
+    results: Sequence[Tensor], inputs: Sequence[Tensor], first_node: int
 ) -> None:
-    """The graph of `results` since the node numbered `start` begins at `declared` tensors alone."""
-    ends = set(map(_node, declared))
-    for node in _walk(results, ends.__contains__):
-        if _is_held(node) if hasattr(node, "variable") else engine.node_number(node) < start:
+    """Raise if the graph of `results` reaches anything from before the call but its `inputs`.
+
+    Args:
+        first_node: The sequence number of the first autograd node that the call could have made.
+    """
+    input_nodes = {_node_of(tensor) for tensor in inputs}
+    for node in _ancestors(results, stop_at=input_nodes.__contains__):
+        if _is_from_outside(node, first_node):
             raise RuntimeError(
                 "The loss or the updater uses a tensor that requires grad but is not among the "
                 "arguments. With group=, it would get only this rank's part of its gradient. "
@@ -28,14 +31,16 @@ def check_nothing_captured(
             )
 
 
-def check_apart(own: Sequence[Tensor], replicated: Sequence[Tensor]) -> None:
-    """No replicated tensor also reaches the work through a rank's own data.
+def check_independent(local: Sequence[Tensor], replicated: Sequence[Tensor]) -> None:
+    """Raise if this rank's `local` inputs share a part of their graph with the `replicated` ones.
 
-    A path through an earlier call is safe: its backward pass checks what it is given.
+    A path through an earlier call is safe, because its backward pass checks what it is given.
     """
-    if own and not set(_walk(own, crossing.is_combine)).isdisjoint(
-        _walk(replicated, crossing.is_combine)
-    ):
+    if not local:
+        return
+    behind_local = set(_ancestors(local, stop_at=differentiable.is_all_reduce))
+    behind_replicated = _ancestors(replicated, stop_at=differentiable.is_all_reduce)
+    if not behind_local.isdisjoint(behind_replicated):
         raise RuntimeError(
             "This rank's data or weights depend on the model, the updater or args. With group=, "
             "that path would give only this rank's part of the gradient. Compute them inside the "
@@ -43,27 +48,34 @@ def check_apart(own: Sequence[Tensor], replicated: Sequence[Tensor]) -> None:
         )
 
 
-def _node(tensor: Tensor) -> Any:
+def _node_of(tensor: Tensor) -> Node:
     return tensor.grad_fn or get_gradient_edge(tensor).node
 
 
-def _walk(tensors: Sequence[Tensor], ends: Callable[[Any], bool]) -> Iterator[Any]:
-    """The nodes behind `tensors`, short of those at which the walk `ends`."""
-    seen = set(map(_node, tensors))
+def _ancestors(tensors: Sequence[Tensor], stop_at: Callable[[Node], bool]) -> Iterator[Node]:
+    """Yield the nodes behind `tensors`, without those to `stop_at` and what only they lead to."""
+    seen = {_node_of(tensor) for tensor in tensors}
     pending = list(seen)
     while pending:
-        if not ends(node := pending.pop()):
-            yield node
-            parents = {parent for parent, _ in node.next_functions if parent is not None} - seen
-            seen |= parents
-            pending += parents
+        node = pending.pop()
+        if stop_at(node):
+            continue
+        yield node
+        for parent, _ in node.next_functions:
+            if parent is not None and parent not in seen:
+                seen.add(parent)
+                pending.append(parent)
 
 
-def _is_held(node: Any) -> bool:
-    """Whether anything but the graph refers to a leaf.
+def _is_from_outside(node: Node, first_node: int) -> bool:
+    if not hasattr(node, "variable"):
+        return engine.node_number(node) < first_node
+    # A loss may make a leaf for itself, as for a gradient penalty. If only the graph refers to
+    # that leaf, its gradient can never be read.
+    product = -torch.zeros((), device="cpu", requires_grad=True)
+    unreferenced, _ = _node_of(product).next_functions[0]
+    return _count_references(node) > _count_references(unreferenced)
 
-    Nobody can read the gradient of one that a loss made for itself, as for a gradient penalty.
-    """
-    product: Any = -torch.zeros((), device="cpu", requires_grad=True)
-    unheld = product.grad_fn.next_functions[0][0]
-    return sys.getrefcount(node.variable) > sys.getrefcount(unheld.variable)
+
+def _count_references(leaf_node: Node | None) -> int:
+    return sys.getrefcount(getattr(leaf_node, "variable", None))

@@ -1,0 +1,103 @@
+"""Apply the policy for clients that are not finite, and keep their NaNs out of the gradient.
+
+Leaving a client out of a sum is not enough where a graph is kept. The backward pass multiplies the
+zero that it sends to the client by the NaNs in its graph, and adds the product to every gradient.
+So the other clients run again, without it.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable
+from typing import Generic, NamedTuple, TypeVar
+
+import torch
+from torch import Tensor
+
+from diffparams._clients import finiteness
+from diffparams._map import Job
+from diffparams._map.clients import Clients
+from diffparams._model import trees
+from diffparams._model.batches import rows
+from diffparams._model.batches.rows import Part
+from diffparams._utils.numerics import is_readable
+
+Key = TypeVar("Key", bound=Hashable)
+
+_CANNOT_DROP = (
+    'nonfinite="drop" must see which clients are finite to keep their NaNs out of the gradient, '
+    "and cannot inside vmap or compile(). Make the call outside, with its own compile=True, or "
+    "under torch.no_grad()."
+)
+
+
+class Reduced(NamedTuple, Generic[Key]):
+    """What running and adding up some clients leaves.
+
+    Attributes:
+        parts: For each chunk, its positions and a stacked record that has the field `finite`.
+        totals: The totals of the `WeightedSum`.
+    """
+
+    parts: list[Part]
+    totals: dict[Key, Tensor]
+
+
+def reduce_finite(
+    reduce: Callable[[Job], Reduced[Key]],
+    job: Job,
+    weights: Tensor | None,
+    *,
+    has_zero_weights: bool,
+    drop_nonfinite: bool,
+    what: str,
+) -> Reduced[Key]:
+    """Return `reduce(job)`, with no graph through a client that is left out; or raise.
+
+    Args:
+        has_zero_weights, drop_nonfinite: The policy of the `WeightedSum` that `reduce` uses.
+        what: What errors call a client's result.
+    """
+    may_repeat = torch.is_grad_enabled() and (has_zero_weights or drop_nonfinite)
+    if may_repeat and isinstance(job.batches, Clients):
+        job = job._replace(batches=job.batches.held())
+
+    reduced = reduce(job)
+    left_out: set[int] = set()
+    # With random layers, another client may fail in the next run.
+    while reduced.parts:
+        finite = rows.in_order([(at, part.finite) for at, part in reduced.parts], "result")
+        if not drop_nonfinite:
+            finiteness.check_finite(finite, weights, what)
+        if not may_repeat:
+            break
+        if not is_readable(finite):
+            if drop_nonfinite:
+                raise RuntimeError(_CANNOT_DROP)
+            break
+
+        failed = {position for position, flag in enumerate(finite.tolist()) if not flag}
+        if failed == left_out:
+            break
+        left_out = failed
+        others = [position for position in range(len(finite)) if position not in left_out]
+        # This frees the spoiled graph before the next one is made.
+        reduced = Reduced(
+            parts=_detach_rows(reduced.parts, left_out),
+            totals={key: torch.zeros_like(total) for key, total in reduced.totals.items()},
+        )
+        if others:
+            again = reduce(job._replace(subset=others))
+            reduced = Reduced(parts=again.parts + reduced.parts, totals=again.totals)
+            del again
+    return reduced
+
+
+def _detach_rows(parts: list[Part], chosen: set[int]) -> list[Part]:
+    """Return the rows of the `chosen` clients, with no graph."""
+    detached: list[Part] = []
+    for positions, part in parts:
+        places = [place for place, position in enumerate(positions) if position in chosen]
+        if places:
+            selected = trees.map_tensors(Tensor.detach, rows.select(part, places))
+            detached.append(([positions[place] for place in places], selected))
+    return detached
