@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 import dataclasses
 import operator
 import warnings
@@ -12,7 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from diffparams._compile import backends, tracing, trial
+from diffparams._compile import accelerator, backends, tracing, trial
 from diffparams._compile.program import Program
 from diffparams._compile.reads import Reads
 from diffparams._model.batches import checks
@@ -20,7 +19,8 @@ from diffparams._model.fingerprint import Fingerprint
 from diffparams._model.trees import Constant, Opened, TreeSpec
 from diffparams._ops import Rewrites
 from diffparams._torch import engine, internals
-from diffparams._utils import accelerators, copies, recording, scope
+from diffparams._utils import copies, recording, scope
+from diffparams._utils.cache import Cache
 
 _MAX_KEYS = 256
 _MAX_VARIANTS = 16
@@ -53,7 +53,7 @@ class _Entry:
     the blueprint would keep the user's module alive."""
 
 
-_entries: dict[Any, list[_Entry]] = {}
+_entries: Cache[list[_Entry]] = Cache(maxsize=_MAX_KEYS)
 
 
 def clear() -> None:
@@ -80,7 +80,7 @@ def _torch_state() -> tuple[Any, ...]:
         torch.get_default_dtype(),
         internals.default_device(),
         torch.get_num_threads(),
-        accelerators.state(),
+        accelerator.state(),
         torch.are_deterministic_algorithms_enabled(),
     )
 
@@ -124,7 +124,7 @@ def find(
             declined = _Entry(reads := Reads(), reads.fingerprint(roots).facts, None, [])
             variants[_MAX_VARIANTS - 1 :] = [declined]
             return None
-        with backends.lock, copies.in_graph(False):
+        with backends.using_compiler(), copies.in_graph(False):
             entry, state = recording.recordable(_new_entry, fn, tensors, tree_spec, roots, name)
             _remember(variants, entry, name)
     outcome = entry.outcome
@@ -137,10 +137,11 @@ def find(
                 call.note(outcome, "uncompiled")
         return None
     copies.refuse()
-    outcome = entry.outcome = outcome.current()
+    outcome = entry.outcome = outcome.refreshed()
     if entry.borrowed:
-        outcome = copy.copy(outcome)
-        outcome.tree_spec = _with_module_specs(outcome.tree_spec, entry.borrowed, roots)
+        outcome = outcome.with_tree_spec(
+            _with_module_specs(outcome.tree_spec, entry.borrowed, roots)
+        )
     constants = [state.tensors[c] if isinstance(c, int) else c for c in entry.constants]
     return BoundProgram(outcome, constants)
 
@@ -157,11 +158,9 @@ def _with_module_specs(tree_spec: TreeSpec, places: dict[int, int], roots: list[
 
 
 def _variants(key: Any) -> list[_Entry]:
-    if (variants := _entries.get(key)) is None:
-        with backends.lock:
-            variants = _entries.setdefault(key, [])
-            if len(_entries) > _MAX_KEYS:
-                del _entries[next(iter(_entries))]
+    variants = _entries.get(key)
+    if variants is None:
+        variants = _entries[key] = []
     return variants
 
 

@@ -4,47 +4,51 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Iterable
-from typing import Any
 
 import torch
 from torch import Tensor, fx
 
-from diffparams._compile.partition import behind_views, is_pointwise
-from diffparams._torch import inductor
+from diffparams._compile import nodes
+from diffparams._torch import faking, inductor
 
-_LARGEST_EXPRESSION = 100
+_MAX_EXPRESSION_SIZE = 100
 
 
 def cut_chains(module: fx.GraphModule) -> None:
     """Bound each inlined expression. Where steps use a value twice, it doubles with every step."""
     sizes: dict[fx.Node, int] = {}
     cuts = []
-    for node in filter(is_pointwise, module.graph.nodes):
-        operands = ([*behind_views(a)][-1] for a in node.args if isinstance(a, fx.Node))
-        sizes[node] = 1 + sum(sizes.get(operand, 1) for operand in operands)
-        if sizes[node] > _LARGEST_EXPRESSION:
-            sizes[node] = 1
+    for node in filter(nodes.is_pointwise, module.graph.nodes):
+        size = 1
+        for operand in node.args:
+            if isinstance(operand, fx.Node):
+                size += sizes.get(nodes.view_base(operand), 1)
+        if size > _MAX_EXPRESSION_SIZE:
             cuts.append(node)
+            size = 1
+        sizes[node] = size
     store(module, cuts)
 
 
-def store(module: fx.GraphModule, nodes: Iterable[fx.Node]) -> None:
-    """Put an identity after each node, which Inductor may not inline."""
-    for node in nodes:
+def store(module: fx.GraphModule, values: Iterable[fx.Node]) -> None:
+    """Have each of `values` written to memory, by an identity that Inductor may not inline."""
+    for node in values:
         with module.graph.inserting_after(node):
-            stored = module.graph.call_function(_stored(), (node,))
+            stored = module.graph.call_function(_stored_op(), (node,))
         node.replace_all_uses_with(stored)
+        # That has replaced the identity's argument too.
         stored.args = (node,)
         stored.meta.update(node.meta)
     module.recompile()
 
 
 @functools.cache
-def _stored() -> Any:
-    def copy(tensor: Tensor) -> Tensor:
+def _stored_op() -> faking.Op:
+    def stored(tensor: Tensor) -> Tensor:
         return tensor.clone()
 
-    op = torch.library.custom_op("diffparams::stored", copy, mutates_args=())
-    op.register_fake(torch.empty_like)
-    inductor.lower_to_buffer(torch.ops.diffparams.stored.default)
-    return torch.ops.diffparams.stored.default
+    definition = torch.library.custom_op("diffparams::stored", stored, mutates_args=())
+    definition.register_fake(torch.empty_like)
+    op = torch.ops.diffparams.stored.default
+    inductor.lower_to_buffer(op)
+    return op

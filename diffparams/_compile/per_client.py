@@ -9,15 +9,15 @@ from torch import Tensor
 from diffparams._compile import backends, cache
 from diffparams._compile.accelerator import CPU_LOOP
 from diffparams._model.trees import TreeSpec
-from diffparams._utils import scope
+from diffparams._utils import call_context
 from diffparams._utils.fallbacks import Unsupported
 from diffparams._utils.pytrees import PyTree
 
 
 def is_available() -> bool:
     """Return whether native loops over clients can be built for CPU tensors."""
-    # Traced ops stand in while a program is built in the background, and they are too slow.
-    if scope.compiles_in_background():
+    # Traced ops run while a program is built in the background, and they are too slow for this.
+    if call_context.compiles_in_background():
         return False
     return CPU_LOOP.get() is not None and backends.is_native(on_cpu=True)
 
@@ -41,20 +41,17 @@ def run(
 
     Raises:
         Unsupported: If a kernel fails, as on a bad label. The uncompiled run then raises the error
-            in torch's words, or has its own way to go on.
+            in torch's words, or has another way to go on.
     """
-    native = CPU_LOOP.get()
-    if native is None:
+    cpu_loop = CPU_LOOP.get()
+    if cpu_loop is None:
         return None
-    firsts = [tensor[:1] for tensor in tensors[:stacked]]
-    bound = cache.find(fn, firsts + tensors[stacked:], tree_spec, name, _always, trace=trace)
+    first_client = [tensor[:1] for tensor in tensors[:stacked]]
+    templates = first_client + tensors[stacked:]
+    bound = cache.find(fn, templates, tree_spec, name, lambda: True, trace=trace)
     if bound is None:
         return None
     try:
-        return native.for_each(bound, tensors, firsts)
+        return cpu_loop.for_each_client(bound, tensors, first_client)
     except (RuntimeError, IndexError, MemoryError) as error:
         raise Unsupported(error) from error
-
-
-def _always() -> bool:
-    return True

@@ -1,117 +1,108 @@
-"""A traced function that runs on flat tensors, forwards and backwards."""
+"""A traced function that runs on flat lists of tensors, forwards and backwards."""
 
 from __future__ import annotations
 
-import copy
+import dataclasses
 import functools
+import itertools
+import threading
 from collections.abc import Iterable, Sequence
-from threading import Event
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, fx
 
-from diffparams._compile import backends, background
-from diffparams._compile.partition import Partition, is_random
+from diffparams._compile import backends, background, nodes
+from diffparams._compile.backends import Runner
+from diffparams._compile.build_request import BuildRequest
+from diffparams._compile.partition import Partition
 from diffparams._compile.tracing import Trace
 from diffparams._model import cotangents
+from diffparams._model.trees import TreeSpec
 from diffparams._torch import engine, functorch, internals
 from diffparams._torch.dynamo import opaque
-from diffparams._utils import scope
+from diffparams._torch.engine import FunctionContext
+from diffparams._torch.faking import TensorLayout
+from diffparams._utils import call_context
+from diffparams._utils.pytrees import PyTree
 
 
-class Backward(NamedTuple):
-    """A backward graph, which gives the gradients of the inputs at `indices`."""
+class BackwardRunner(NamedTuple):
+    """A built backward graph, which gives the gradients of the inputs at `indices`, if any."""
 
     indices: list[int]
-    runner: backends.Runner | None
+    runner: Runner | None
+
+
+@dataclasses.dataclass
+class _Runners:
+    """The graphs of a program that have been built so far.
+
+    Attributes:
+        in_background: Whether new graphs go to another process, while their ops run here.
+        backward: By the outputs that have a cotangent.
+        pending: For each graph whose ops run meanwhile, the event that says that it is built.
+    """
+
+    in_background: bool
+    forward: Runner | None = None
+    backward: dict[tuple[bool, ...], BackwardRunner] = dataclasses.field(default_factory=dict)
+    pending: list[threading.Event] = dataclasses.field(default_factory=list)
 
 
 class Program:
-    """Compiles each of its graphs when it is first run.
+    """The forward and backward graphs of a trace. Each is built when it is first run.
+
+    Its inputs are the tensors of the function's arguments, and then the trace's constants.
+
+    Args:
+        name: What messages call the function.
 
     Attributes:
-        skeleton, sources, differentiable: As in `Trace`.
+        tree_spec: The structure of the function's result.
+        sources: For each tensor of that result, its index in `(*arguments, *outputs)`.
+        outputs: How many tensors the forward graph returns before its residuals.
+        differentiable: The indices of the outputs that require grad.
         saved_inputs: The indices of the inputs that the backward pass reads.
-        outputs: How many tensors it returns.
-        size: How many nodes its graph has.
+        size: How many nodes the trace has.
         ops: The ops among those.
     """
 
     def __init__(self, trace: Trace, name: str) -> None:
-        self.tree_spec, self.sources = trace.tree_spec, trace.sources
+        self.tree_spec = trace.tree_spec
+        self.sources = trace.sources
+        self.outputs = len(trace.outputs)
         self.differentiable = trace.differentiable
-        self.outputs, self._reached, self._name = len(trace.outputs), trace.reached, name
-        self._constant = [i for i in range(self.outputs) if i not in self.differentiable]
+        self._name = name
+        self._inputs_with_gradient = trace.inputs_with_gradient
+        self._non_differentiable = sorted(set(range(self.outputs)) - set(self.differentiable))
+
         self._partition = Partition(
-            trace.graph, outputs=self.outputs, cotangents=len(self.differentiable)
+            trace.graph, output_count=self.outputs, cotangent_count=len(self.differentiable)
         )
-        self.size = len(trace.graph.graph.nodes)
-        self.ops = frozenset(n.target for n in trace.graph.graph.nodes if n.op == "call_function")
         self.saved_inputs = self._partition.saved_inputs
-        self._start()
+        graph_nodes = trace.graph.graph.nodes
+        self.size = len(graph_nodes)
+        self.ops = frozenset(node.target for node in graph_nodes if node.op == "call_function")
+        self._runners = _Runners(in_background=call_context.compiles_in_background())
 
-    def __copy__(self) -> Program:
-        """Each call may make one, and the general way takes ten times as long."""
-        new = object.__new__(Program)
-        vars(new).update(vars(self))
-        return new
+    def __call__(self, tensors: list[Tensor], constants: list[Tensor]) -> PyTree:
+        """Run once, as an op of autograd's, and return the function's result."""
+        with engine.without_autocast():
+            if self.differentiable:
+                outputs = _RunProgram.apply(self, *tensors, *constants)
+            else:
+                with torch.no_grad():
+                    outputs, _ = self.forward(laid_out(tensors + constants))
+        return self.result(tensors, outputs)
 
-    def _start(self) -> None:
-        self._forward: list[backends.Runner] = []
-        """At most one. A copy with another skeleton shares it."""
-        self._backward: dict[tuple[bool, ...], Backward] = {}
-        self._waits, self._tickets = not scope.compiles_in_background(), list[Event]()
-
-    def current(self) -> Program:
-        """This program; or a new one, if it runs traced ops that now need not or may not run.
-
-        Its own runners never change: each backward graph is built for the residuals' strides.
-        """
-        if self._waits != scope.compiles_in_background() and not any(
-            map(Event.is_set, self._tickets)
-        ):
-            return self
-        if not self._tickets:
-            self._waits = not self._waits
-            return self
-        new = copy.copy(self)
-        new._start()
-        return new
-
-    def _build(
-        self, graph: fx.GraphModule, inputs: Sequence[Tensor], results: int, name: str
-    ) -> backends.Runner:
-        is_ours = self._waits or backends.is_at_hand(graph, inputs, results)
-        if not (is_ours or (ticket := background.ticket(graph, inputs, results)).is_set()):
-            self._tickets.append(ticket)
-            return backends.interpreter(graph)
-        return backends.build(graph, inputs, results, name)
-
-    def forward_runner(self, inputs: Sequence[Tensor]) -> backends.Runner:
-        """What maps such inputs to the outputs and then the residuals."""
-        if not self._forward:
-            job = self._partition.forward(), inputs, self.outputs
-            runner = self._build(*job, self._name)
-            checks = self._partition.checks
-            self._forward.append(functools.partial(_checked, runner, checks) if checks else runner)
-        return self._forward[0]
-
-    def known_forward(self) -> backends.Runner | None:
-        """What `forward_runner` has built, if it has."""
-        return self._forward[0] if self._forward else None
-
-    def traced_results(self, tensors: list[Tensor], constants: list[Tensor]) -> list[Tensor] | None:
-        """The result's tensors from the graph's own ops; None if those draw random numbers."""
-        graph = self._partition.forward()
-        if any(map(is_random, graph.graph.nodes)):
-            return None
-        with torch.no_grad(), engine.without_autocast():
-            available = [*tensors, *graph.forward(*laid_out(tensors + constants))]
-        return [available[source] for source in self.sources]
+    def result(self, tensors: Sequence[Tensor], outputs: Sequence[Tensor]) -> PyTree:
+        """Put the function's result together from its arguments' `tensors` and the `outputs`."""
+        available = [*tensors, *outputs]
+        return self.tree_spec.fill([available[source] for source in self.sources])
 
     def forward(self, inputs: list[Tensor]) -> tuple[Sequence[Tensor], list[Tensor]]:
-        """The outputs, and what `backward` needs. Takes over the contiguous `inputs`."""
+        """Return the outputs and what `backward` needs. It may empty the `laid_out` inputs."""
         saved = [inputs[index] for index in self.saved_inputs]
         results = self.forward_runner(inputs)(inputs)
         saved += results[self.outputs :]
@@ -120,94 +111,168 @@ class Program:
     def backward(
         self, saved: Sequence[Tensor], grads: Sequence[Tensor | None]
     ) -> Iterable[tuple[int, Tensor]]:
-        """The inputs' gradients, with their indices, from those of the outputs, `laid_out`."""
+        """Return the inputs' gradients with their indices, from the outputs' `laid_out_grads`."""
         seeds = [grads[index] for index in self.differentiable]
         present = tuple([seed is not None for seed in seeds])
         inputs = [*saved, *[seed for seed in seeds if seed is not None]]
-        if present not in self._backward:
-            graph, gives = self._partition.backward(present)
-            indices = [index for index, given in zip(self._reached, gives, strict=True) if given]
-            name = f"the backward pass of {self._name}"
-            runner = self._build(graph, inputs, len(indices), name) if indices else None
-            self._backward[present] = Backward(indices, runner)
-        indices, runner = self._backward[present]
-        return zip(indices, runner(inputs), strict=True) if runner else ()
+        built = self._runners.backward.get(present)
+        if built is None:
+            built = self._build_backward(present, inputs)
+            self._runners.backward[present] = built
+        if built.runner is None:
+            return ()
+        return zip(built.indices, built.runner(inputs), strict=True)
 
-    def known_backward(self, grads: Sequence[Tensor | None]) -> Backward:
-        """What `backward` has used for such gradients, if it has."""
+    def forward_runner(self, inputs: Sequence[Tensor]) -> Runner:
+        """Return the runner from such inputs to the outputs and then the residuals."""
+        if self._runners.forward is None:
+            graph = self._partition.forward()
+            runner = self._build(graph, inputs, result_count=self.outputs, is_backward=False)
+            if self._partition.checks:
+                runner = functools.partial(_run_and_check, runner, self._partition.checks)
+            self._runners.forward = runner
+        return self._runners.forward
+
+    def known_forward(self) -> Runner | None:
+        """Return what `forward_runner` has built, if it has been called."""
+        return self._runners.forward
+
+    def known_backward(self, grads: Sequence[Tensor | None]) -> BackwardRunner:
+        """Return what `backward` has built for gradients of these outputs; no runner if nothing."""
         present = tuple([grads[index] is not None for index in self.differentiable])
-        return self._backward.get(present, Backward([], None))
+        return self._runners.backward.get(present, _NOT_BUILT)
 
-    def describe_outputs(self, ctx: Any, outputs: Sequence[Tensor]) -> tuple[Tensor, ...]:
+    def describe_outputs(
+        self, ctx: FunctionContext, outputs: Sequence[Tensor]
+    ) -> tuple[Tensor, ...]:
         """Tell autograd which outputs have no gradient, and to leave absent gradients None."""
         ctx.set_materialize_grads(False)
-        if self._constant:
-            ctx.mark_non_differentiable(*[outputs[index] for index in self._constant])
+        if self._non_differentiable:
+            ctx.mark_non_differentiable(*[outputs[index] for index in self._non_differentiable])
         return tuple(outputs)
 
-    def __call__(self, tensors: list[Tensor], constants: list[Tensor]) -> Any:
-        """Run once, as an op of autograd's, and rebuild the function's result."""
-        with engine.without_autocast():
-            if self.differentiable:
-                outputs = _Compiled.apply(self, *tensors, *constants)
-            else:
-                with torch.no_grad():
-                    outputs = self.forward(laid_out(tensors + constants))[0]
-        available = [*tensors, *outputs]
-        return self.tree_spec.fill([available[source] for source in self.sources])
+    def traced_results(self, tensors: list[Tensor], constants: list[Tensor]) -> list[Tensor] | None:
+        """Return the result's tensors by the traced ops, or None if those draw random numbers."""
+        graph = self._partition.forward()
+        if any(map(nodes.is_random, graph.graph.nodes)):
+            return None
+        with torch.no_grad(), engine.without_autocast():
+            available = [*tensors, *graph.forward(*laid_out(tensors + constants))]
+        return [available[source] for source in self.sources]
+
+    def with_tree_spec(self, tree_spec: TreeSpec) -> Program:
+        """Return a program that shares all else with this one, its future runners too."""
+        # Each call may need one, and `copy.copy` takes ten times as long.
+        program = object.__new__(Program)
+        vars(program).update(vars(self))
+        program.tree_spec = tree_spec
+        return program
+
+    def refreshed(self) -> Program:
+        """Return this program, or a new one if its traced ops need not or may not run any longer.
+
+        A program's runners never change: each backward graph is built for the residuals' strides.
+        """
+        in_background = call_context.compiles_in_background()
+        pending = self._runners.pending
+        if not pending:
+            self._runners.in_background = in_background
+            return self
+        if in_background and not any(event.is_set() for event in pending):
+            return self
+        program = self.with_tree_spec(self.tree_spec)
+        program._runners = _Runners(in_background=in_background)
+        return program
+
+    def _build_backward(self, present: Sequence[bool], inputs: list[Tensor]) -> BackwardRunner:
+        backward = self._partition.backward(present)
+        indices = list(itertools.compress(self._inputs_with_gradient, backward.gives))
+        if not indices:
+            return BackwardRunner(indices=[], runner=None)
+        runner = self._build(backward.graph, inputs, result_count=len(indices), is_backward=True)
+        return BackwardRunner(indices=indices, runner=runner)
+
+    def _build(
+        self,
+        graph: fx.GraphModule,
+        inputs: Sequence[Tensor],
+        *,
+        result_count: int,
+        is_backward: bool,
+    ) -> Runner:
+        request = BuildRequest(
+            graph=graph,
+            code=graph.code,
+            inputs=tuple(map(TensorLayout.of, inputs)),
+            result_count=result_count,
+            is_backward=is_backward,
+            name=f"the backward pass of {self._name}" if is_backward else self._name,
+        )
+        if self._runners.in_background and not backends.is_at_hand(request):
+            built = background.submit(request)
+            if not built.is_set():
+                self._runners.pending.append(built)
+                return backends.interpreter(graph)
+        return backends.build(request)
 
 
-def _checked(runner: backends.Runner, checks: list[Any], inputs: list[Tensor]) -> Sequence[Tensor]:
-    """Compiled code would drop the ops that only raise, so they run after it."""
+_NOT_BUILT = BackwardRunner(indices=[], runner=None)
+
+
+def _run_and_check(runner: Runner, checks: list[fx.Node], inputs: list[Tensor]) -> Sequence[Tensor]:
+    """Run a forward graph and then the ops that only raise, which compiled code would drop."""
     results = runner(inputs)
-    for node, value in zip(checks, results[-len(checks) :], strict=True):
-        node.target(value, *node.args[1:], **node.kwargs)
-    return results[: -len(checks)]
+    first_checked = len(results) - len(checks)
+    for check, value in zip(checks, results[first_checked:], strict=True):
+        assert callable(check.target)
+        check.target(value, *check.args[1:], **check.kwargs)
+    return results[:first_checked]
 
 
 def laid_out(tensors: Sequence[Tensor]) -> list[Tensor]:
-    """The tensors as a program takes them."""
+    """Return the tensors as a program takes them: contiguous, and with their values in memory."""
     return list(map(Tensor.contiguous, map(internals.written_out, tensors)))
 
 
 def laid_out_grads(grads: Sequence[Tensor | None]) -> list[Tensor | None]:
+    """Return the gradients `laid_out`, with the absent ones left None."""
     return [None if grad is None else internals.written_out(grad).contiguous() for grad in grads]
 
 
 def single_backward(
     backward: cotangents.Pullback, grads: Sequence[Tensor | None]
 ) -> list[Tensor | None]:
-    """Run a compiled backward pass: once for each cotangent, if those are mapped."""
-
-    def plain(own: Sequence[Tensor | None]) -> cotangents.Grads:
-        if functorch.in_legacy_vmap():
-            raise RuntimeError("Compiled code takes one level of is_grads_batched. Use vmap.")
-        with engine.without_autocast():
-            return backward(own)
-
-    if torch.is_grad_enabled() or (
-        functorch.transforms_active() and any(functorch.transforms()[1:])
-    ):
+    """Run a compiled backward pass on `grads`: once for each cotangent, if those are mapped."""
+    is_nested = functorch.transforms_active() and any(functorch.transforms()[1:])
+    if torch.is_grad_enabled() or is_nested:
         raise RuntimeError(
             "Compiled code has one plain backward pass: no create_graph=True. Take the inner "
             "gradient inside the compiled function, or do not compile."
         )
-    return list(cotangents.one_by_one(plain, grads))
+
+    def on_plain_tensors(seeds: Sequence[Tensor | None]) -> cotangents.Grads:
+        if functorch.in_legacy_vmap():
+            raise RuntimeError("Compiled code takes one level of is_grads_batched. Use vmap.")
+        with engine.without_autocast():
+            return backward(seeds)
+
+    return list(cotangents.one_by_one(on_plain_tensors, grads))
 
 
-class _Compiled(torch.autograd.Function):
+class _RunProgram(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, program: Program, *inputs: Tensor) -> tuple[Tensor, ...]:
+    def forward(ctx: FunctionContext, program: Program, *inputs: Tensor) -> tuple[Tensor, ...]:
         outputs, saved = program.forward(laid_out(inputs))
-        ctx.program, ctx.size = program, len(inputs)
+        ctx.program = program
+        ctx.input_count = len(inputs)
         ctx.save_for_backward(*saved)
         return program.describe_outputs(ctx, outputs)
 
     @staticmethod
     @opaque
-    def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
-        def backward(own: Sequence[Tensor | None]) -> list[Tensor | None]:
-            found = dict(ctx.program.backward(ctx.saved_tensors, laid_out_grads(own)))
-            return list(map(found.get, range(ctx.size)))
+    def backward(ctx: FunctionContext, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
+        def pull_back(seeds: Sequence[Tensor | None]) -> list[Tensor | None]:
+            by_index = dict(ctx.program.backward(ctx.saved_tensors, laid_out_grads(seeds)))
+            return list(map(by_index.get, range(ctx.input_count)))
 
-        return None, *single_backward(backward, grads)
+        return None, *single_backward(pull_back, grads)

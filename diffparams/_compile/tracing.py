@@ -12,7 +12,7 @@ from torch import Tensor, fx
 from torch.overrides import TorchFunctionMode
 
 from diffparams._compile import gates, reads, strides
-from diffparams._compile.partition import reshaping
+from diffparams._compile.nodes import views_to_reshapes
 from diffparams._model import trees
 from diffparams._model.gradient import uncached_autocast
 from diffparams._model.inspection.aliases import Aliases
@@ -42,7 +42,7 @@ class Trace(NamedTuple):
     outputs: list[Tensor]
     """Stand-ins for the graph's outputs."""
     differentiable: list[int]
-    reached: list[int]
+    inputs_with_gradient: list[int]
     transcript: list[str]
     """The forward pass's ops with their Python arguments, to compare with a `rehearse`."""
     reads_layout: bool
@@ -149,8 +149,13 @@ def _backward(
     gradients: Sequence[Any] = ()
     if wanted:
         with engine.without_autocast(), _NoValueOps(), _NoValueReads(), log.recording.on():
-            gradients = gates.gradients(outputs, [inputs[index] for index in wanted], cotangents)
-    found["reached"] = [i for i, grad in zip(wanted, gradients, strict=True) if grad is not None]
+            gated = gates.trace_backward(outputs, [inputs[index] for index in wanted], cotangents)
+        gradients = gated.grads
+        if gated.may_pass_none and "set_materialize_grads" in log.recording.names():
+            raise RuntimeError("a Function with set_materialize_grads(False) may get None.")
+    found["inputs_with_gradient"] = [
+        i for i, grad in zip(wanted, gradients, strict=True) if grad is not None
+    ]
     return [grad for grad in gradients if grad is not None]
 
 
@@ -199,7 +204,7 @@ def _functional(module: fx.GraphModule, like: Sequence[Tensor]) -> fx.GraphModul
     with torch.no_grad(), engine.without_autocast():
         result = faking.record_graph(torch.func.functionalize(module), faking.stand_ins(like))
         if strides.replace_strided(result):
-            result = faking.record_graph(reshaping(result), faking.stand_ins(like))
+            result = faking.record_graph(views_to_reshapes(result), faking.stand_ins(like))
     if result.graph.find_nodes(op="call_function", target=torch.ops.aten.copy_.default):
         raise RuntimeError(_WRITES)
     return result

@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 
 from diffparams._compile import cache
+from diffparams._compile.accelerator import CPU_LOOP
 from diffparams._map import executor, planner, sizes
 from diffparams._map.groups import ClientGroup
 from diffparams._map.job import Job
@@ -23,7 +24,6 @@ from diffparams._model.batches import rows
 from diffparams._model.model import functional
 from diffparams._model.trees import Constant
 from diffparams._utils import copies, objects, scope
-from diffparams._utils.accelerators import CPU_LOOP
 
 _OUTSIDE = {"group", "progress", "out", "backward"}
 """The options that act on more than the call's result."""
@@ -85,7 +85,7 @@ def for_each(
     like = firsts + tensors[stacked:]
     found = _find(like, tree_spec, name, lambda: verb(**arguments), planner.runs_each)
     try:
-        return found and (fast := CPU_LOOP.get()) and fast.for_each(found, tensors, firsts)
+        return found and (fast := CPU_LOOP.get()) and fast.for_each_client(found, tensors, firsts)
     except (RuntimeError, IndexError, MemoryError) as error:
         failure = error
     return _uncompiled(failure, verb, fn, arguments)

@@ -1,127 +1,184 @@
-"""Fake tensors, and the graphs that are recorded on them."""
+"""Fake tensors, which have a shape but no values, and the graphs that are recorded on them."""
 
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import NamedTuple, TypeAlias, TypeGuard
 
 import torch
-from torch import Tensor, fx
+from torch import Tensor, fx, nn
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
-DispatchMode = TorchDispatchMode
+DispatchMode: TypeAlias = TorchDispatchMode
+FakeMode: TypeAlias = FakeTensorMode
+Op: TypeAlias = torch._ops.OpOverload
+"""One overload of one of torch's ops, such as `aten.add.Tensor`."""
+Decompositions: TypeAlias = Mapping[Op, Callable[..., object]]
+"""For some ops, a function that computes the op from others, or returns `NotImplemented`."""
+
+
+class TensorLayout(NamedTuple):
+    """All that compiled code assumes of a tensor."""
+
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    dtype: torch.dtype
+    device: torch.device
+
+    @classmethod
+    def of(cls, tensor: Tensor) -> TensorLayout:
+        """Return the layout of `tensor`."""
+        return cls(
+            shape=tuple(tensor.shape),
+            strides=tensor.stride(),
+            dtype=tensor.dtype,
+            device=tensor.device,
+        )
+
+
+def stand_ins(tensors: Iterable[Tensor]) -> list[Tensor]:
+    """Return a distinct, contiguous fake tensor for each of `tensors`, all in one new mode."""
+    with FakeTensorMode(allow_non_fake_inputs=True):
+        return [
+            torch.empty(tensor.shape, dtype=tensor.dtype, device=tensor.device)
+            for tensor in tensors
+        ]
+
+
+def strided_stand_ins(
+    layouts: Iterable[TensorLayout], mode: FakeMode | None = None
+) -> list[Tensor]:
+    """Return a fake tensor for each of `layouts`, in `mode` or else in one new mode."""
+    if mode is None:
+        mode = FakeTensorMode(allow_non_fake_inputs=True)
+    with mode:
+        return [
+            torch.empty_strided(shape, strides, dtype=dtype, device=device)
+            for shape, strides, dtype, device in layouts
+        ]
+
+
+def fake_mode_of(fakes: Sequence[Tensor]) -> FakeMode:
+    """Return the mode in which `fakes` live, and in which new tensors are fake too."""
+    if fakes and isinstance(fakes[0], FakeTensor):
+        return fakes[0].fake_mode
+    return FakeTensorMode(allow_non_fake_inputs=True)
 
 
 def is_fake(tensor: Tensor) -> bool:
-    """Whether the tensor is a trace's stand-in, with a shape but no values."""
+    """Return whether `tensor` is a trace's stand-in."""
     return isinstance(tensor, FakeTensor)
 
 
 def pose_as(fake: Tensor, cls: type) -> bool:
-    """Have `isinstance` take a stand-in for a parameter, if `cls` is one's. Its class is fixed."""
-    if cls is not torch.nn.Parameter and issubclass(cls, torch.nn.Parameter):
-        raise RuntimeError(f"it reads a {cls.__name__}, whose methods a trace would not run.")
-    if cls is torch.nn.Parameter:
+    """Have `isinstance` take `fake` for a parameter if `cls` is `nn.Parameter`, and say if it is.
+
+    Raises:
+        RuntimeError: If `cls` is a subclass of that, since a fake tensor's class is fixed.
+    """
+    if cls is nn.Parameter:
         fake._is_param = True
-    return cls is torch.nn.Parameter
+        return True
+    if issubclass(cls, nn.Parameter):
+        raise RuntimeError(f"it reads a {cls.__name__}, whose methods a trace would not run.")
+    return False
 
 
 def is_literal(tensor: Tensor) -> bool:
-    """Whether a trace knows the value, because it was computed from Python numbers alone."""
+    """Return whether a trace knows the value, because it was computed from Python numbers."""
     return isinstance(tensor, FakeTensor) and tensor.constant is not None
 
 
-def without_value(result: Any) -> Any:
-    """An op's result, no longer `is_literal`."""
+def without_value(result: object) -> object:
+    """Return an op's `result`, for which `is_literal` no longer holds."""
     if isinstance(result, FakeTensor):
         result.constant = None
     return result
 
 
-def stand_ins(tensors: Sequence[Tensor], *, keep_strides: bool = False) -> list[Tensor]:
-    """Distinct fake tensors like `tensors`, in one new fake mode."""
-    return stand_ins_in(tensors, FakeTensorMode(allow_non_fake_inputs=True), keep_strides)
-
-
-def stand_ins_in(
-    tensors: Sequence[Tensor], mode: FakeTensorMode, keep_strides: bool
-) -> list[Tensor]:
-    with mode:
-        return [
-            torch.empty_strided(t.shape, t.stride(), dtype=t.dtype, device=t.device)
-            if keep_strides
-            else torch.empty(t.shape, dtype=t.dtype, device=t.device)
-            for t in tensors
-        ]
-
-
-def fake_mode_of(inputs: Sequence[Any]) -> contextlib.AbstractContextManager[Any]:
-    """The mode in which these `stand_ins` live, and in which new tensors are fake too."""
-    return inputs[0].fake_mode if inputs else FakeTensorMode(allow_non_fake_inputs=True)
-
-
 def digest(tensor: Tensor) -> int:
-    """A hash of a real tensor's values, taken without a trace noticing."""
+    """Return a hash of a real tensor's values, taken without a trace noticing."""
     with torch.utils._python_dispatch._disable_current_modes(), torch._C.DisableTorchFunction():
-        return hash(tensor.cpu().contiguous().reshape(-1).view(torch.uint8).numpy().tobytes())
+        raw_bytes = tensor.cpu().contiguous().reshape(-1).view(torch.uint8)
+        return hash(raw_bytes.numpy().tobytes())
 
 
 def record_graph(
-    function: Callable[..., Any], inputs: Sequence[Tensor], decompositions: Any = None
+    function: Callable[..., object],
+    fakes: Sequence[Tensor],
+    decompositions: Decompositions | None = None,
 ) -> fx.GraphModule:
-    """The ATen ops that `function` runs on `stand_ins`; `fake_value` gives each node's shape."""
+    """Return the graph of the ATen ops that `function` runs on `fakes`."""
     from torch._dispatch.python import enable_python_dispatcher
     from torch.fx.experimental.proxy_tensor import make_fx
 
-    dispatcher = enable_python_dispatcher() if decompositions else contextlib.nullcontext()
-    with fake_mode_of(inputs), dispatcher:
-        return make_fx(function, decomposition_table=decompositions)(*inputs)
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(fake_mode_of(fakes))
+        if decompositions:
+            stack.enter_context(enable_python_dispatcher())
+        return make_fx(function, decomposition_table=decompositions)(*fakes)
 
 
-def fake_value(node: fx.Node) -> Any:
-    """The stand-in that a node of `record_graph` produced."""
+def fake_value(node: fx.Node) -> object:
+    """Return what `node` produced in `record_graph`, or None if it was added afterwards."""
     return node.meta.get("val")
 
 
+def fake_tensor(node: fx.Node) -> Tensor:
+    """Return the `fake_value` of a node that is known to produce one tensor."""
+    return node.meta["val"]
+
+
 def node_of(tensor: Tensor) -> fx.Node:
-    """During `record_graph`, the node that produced `tensor`."""
+    """Return the node that produced `tensor`, while `record_graph` runs."""
     from torch.fx.experimental.proxy_tensor import get_proxy_mode, get_proxy_slot
 
-    return get_proxy_slot(tensor, get_proxy_mode().tracer).proxy.node  # type: ignore[union-attr]
+    mode = get_proxy_mode()
+    assert mode is not None
+    return get_proxy_slot(tensor, mode.tracer).proxy.node
 
 
-def is_op(target: Any) -> bool:
-    """Whether a node's target is one of torch's ops, and not a name or a Python function."""
+def is_op(target: object) -> TypeGuard[Op]:
+    """Return whether a node's target is one of torch's ops, and not a name or a function."""
     return isinstance(target, torch._ops.OpOverload)
 
 
-def has_tag(target: Any, tag: torch.Tag) -> bool:
+def has_tag(target: object, tag: torch.Tag) -> bool:
+    """Return whether `target` is an op with this tag."""
     return is_op(target) and tag in target.tags
 
 
-def is_view(op: Any) -> bool:
-    """Whether an ATen op returns a view of its first argument."""
-    return is_op(op) and op.is_view
+def is_view(target: object) -> bool:
+    """Return whether `target` is an op that returns a view of its first argument."""
+    return is_op(target) and target.is_view
 
 
-def is_reshaping_view(op: Any) -> bool:
-    """Whether it is a `reshape` that holds only for some layouts of its input."""
-    return op in (torch.ops.aten.view.default, torch.ops.aten._unsafe_view.default)
+def is_reshaping_view(target: object) -> bool:
+    """Return whether `target` is a `reshape` that holds only for some layouts of its input."""
+    return target in (torch.ops.aten.view.default, torch.ops.aten._unsafe_view.default)
 
 
-def first_argument(op: Any) -> str:
-    """Its name in the op's schema."""
-    return op._schema.arguments[0].name
+def is_lazy_zeros(target: object) -> bool:
+    """Return whether `target` makes the zeros of forward mode, which have no memory."""
+    return target is torch.ops.aten._efficientzerotensor.default
 
 
-def written_arguments(op: Any) -> tuple[tuple[int, str], ...]:
-    """The position and the name of each argument that an op may write to."""
-    arguments = enumerate(op._schema.arguments)
-    return tuple((at, a.name) for at, a in arguments if a.alias_info and a.alias_info.is_write)
+def only_raises(target: object) -> bool:
+    """Return whether `target` is a check of its first argument, which has no result."""
+    return str(target).startswith(("aten._linalg_check_errors.", "aten._assert_async."))
 
 
-def is_mutating(op: Any) -> bool:
-    """Whether an ATen op writes to an argument."""
+def written_arguments(op: Op) -> tuple[tuple[int, str], ...]:
+    """Return the position and the name of each argument that `op` may write to."""
+    written = []
+    for position, argument in enumerate(op._schema.arguments):
+        if argument.alias_info and argument.alias_info.is_write:
+            written.append((position, argument.name))
+    return tuple(written)
+
+
+def is_mutating(op: Op) -> bool:
+    """Return whether `op` writes to an argument."""
     return op._schema.is_mutable

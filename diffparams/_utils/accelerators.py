@@ -89,7 +89,7 @@ class Accelerator:
             return None
         try:
             package = importlib.import_module(path)
-            if not package.available():
+            if hasattr(package, "available") and not package.available():
                 return None
             # A new thread has none of the caller's transforms, traces, modes or autocast.
             with ThreadPoolExecutor(1) as thread:
@@ -103,11 +103,10 @@ class Accelerator:
 
 
 FACTORED = Accelerator("factored", "diffparams._clients")
-CPU_MATMUL = Accelerator("cpu_matmul")
 CPU_LOOP = Accelerator("cpu_loop")
 BARE_STEPS = Accelerator("bare_steps", "diffparams._loops")
 FOLDED = Accelerator("folded", "diffparams._curvature")
-ALL = (FACTORED, CPU_MATMUL, CPU_LOOP, BARE_STEPS, FOLDED)
+ALL = (FACTORED, CPU_LOOP, BARE_STEPS, FOLDED)
 
 
 def state() -> tuple[Any, ...]:

@@ -6,7 +6,7 @@ import torch.nn.functional as F
 from torch.testing import assert_close
 
 import diffparams as dp
-from diffparams._utils.accelerators import CPU_LOOP
+from diffparams._compile.accelerator import CPU_LOOP
 from tests.oracles import assert_gradient
 
 pytestmark = pytest.mark.cpu

@@ -8,8 +8,8 @@ from torch.testing import assert_close
 
 import diffparams as dp
 from diffparams._compile import backends
+from diffparams._compile.accelerator import CPU_LOOP
 from diffparams._compile.native.cpu_loop import each, kernels
-from diffparams._utils.accelerators import CPU_LOOP
 from tests import oracles
 
 pytestmark = [pytest.mark.cpu, pytest.mark.inductor]
@@ -97,8 +97,8 @@ def test_threads_share_the_clients_and_large_results_are_right(net, counts, monk
 
 
 def test_a_backward_graph_without_bare_kernels_runs_client_by_client(net, counts, monkeypatch):
-    def build(graph, *job, build=backends.build):
-        return backends.interpreter(graph) if graph.meta.get("is_backward") else build(graph, *job)
+    def build(request, build=backends.build):
+        return backends.interpreter(request.graph) if request.is_backward else build(request)
 
     monkeypatch.setattr(backends, "build", build)
     for count in (3, 2):
@@ -138,7 +138,6 @@ def test_a_wrong_native_loop_is_noticed(net, monkeypatch):
     def same_client(self, tensors, steps, count, run=kernels.Kernels.each):
         run(self, tensors, [0] * len(steps), count)
 
-    monkeypatch.setattr(backends, "_compiled", {})
     monkeypatch.setattr(kernels.Kernels, "each", same_client)
     data = batch(3)
     with pytest.warns(UserWarning, match="cpu_loop failed"):

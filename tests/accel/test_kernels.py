@@ -11,11 +11,11 @@ from torch.testing import assert_close
 
 import diffparams as dp
 from diffparams._compile import backends
+from diffparams._compile.accelerator import CPU_LOOP
 from diffparams._compile.native.cpu_loop import driver, kernels, store_scalars, wrapper
 from diffparams._compile.native.cpu_loop.kernels import Kernels
-from diffparams._compile.native.cpu_loop.wrapper import Call, Extent, Schedule, View
+from diffparams._compile.native.cpu_loop.wrapper import Extent, KernelCall, KernelSchedule, View
 from diffparams._torch import faking
-from diffparams._utils.accelerators import CPU_LOOP
 
 pytestmark = pytest.mark.cpu
 
@@ -119,8 +119,9 @@ void inductor_entry_impl(
     ],
 )
 def test_a_wrapper_that_does_anything_else_is_not_read(line):
-    assert wrapper.read(SOURCE % "", [torch.ones(2)]).sizes == [8]
-    assert wrapper.read(SOURCE % line, [torch.ones(2)]) is None
+    inputs = [Extent((2,), (1,), torch.float32)]
+    assert wrapper.read(SOURCE % "", inputs).sizes == [8]
+    assert wrapper.read(SOURCE % line, inputs) is None
 
 
 @given(
@@ -129,8 +130,8 @@ def test_a_wrapper_that_does_anything_else_is_not_read(line):
 )
 def test_buffers_that_are_in_use_together_share_no_scratch(sizes, uses):
     extent = Extent((), (), torch.uint8)
-    calls = [Call("kernel", [View(buffer, 0, extent) for buffer in used]) for used in uses]
-    places = driver._share_scratch(Schedule(sizes, calls, []), ())
+    calls = [KernelCall("kernel", [View(buffer, 0, extent) for buffer in used]) for used in uses]
+    places = driver._share_scratch(KernelSchedule(sizes, calls, []), ())
     times = {b: [t for t, used in enumerate(uses) if b in used] for b in places}
     spans = {b: set(range(start, start + sizes[b])) for b, start in places.items()}
     assert places.keys() == set(itertools.chain(*uses))

@@ -9,11 +9,9 @@ from hypothesis import strategies as st
 from torch.testing import assert_close
 
 import diffparams as dp
-from diffparams._compile import backends
+from diffparams._compile.accelerator import CPU_MATMUL
 from diffparams._compile.native import cpu_matmul
-from diffparams._compile.native.cpu_matmul import products as native
 from diffparams._torch import faking, inductor
-from diffparams._utils.accelerators import CPU_MATMUL
 
 pytestmark = pytest.mark.cpu
 
@@ -45,8 +43,8 @@ def products(cases):
     [(torch.float32, SIZES, 1), (torch.float64, [(3, 70, 131, 41), SIZES[0]], 2)],
 )
 def test_native_products_match_torch(dtype, sizes, threads, monkeypatch):
-    made, compiled = [], CPU_MATMUL.get().compiled
-    monkeypatch.setattr(cpu_matmul, "compiled", lambda *a: made.append(compiled(*a)) or made[-1])
+    made, compiled = [], CPU_MATMUL.get().native_code
+    monkeypatch.setattr(cpu_matmul, "native_code", lambda *a: made.append(compiled(*a)) or made[-1])
     cases = list(operands(sizes, dtype))
     torch.set_num_threads(threads)
     try:
@@ -78,7 +76,6 @@ def test_products_of_random_shapes_are_exact_on_whole_numbers(sizes, dtype):
 def test_a_wrong_kernel_is_noticed_before_its_first_use(monkeypatch):
     right, slip = inductor.preamble, ("sums[i] = Vec(0)", "sums[i] = Vec(1)")
     monkeypatch.setattr(inductor, "preamble", lambda wrapper: right(wrapper).replace(*slip))
-    monkeypatch.setattr(backends, "_compiled", {})
     a, b = torch.randn(2, 5, 3), torch.randn(2, 3, 9)
     state = torch.get_rng_state()
     with pytest.warns(UserWarning, match="cpu_matmul failed.*5x3 by 3x9.*The fault is ours"):
@@ -99,7 +96,7 @@ def test_a_wrong_kernel_is_noticed_before_its_first_use(monkeypatch):
 def test_a_product_is_laid_out_as_its_last_reader_wants_it(read, is_flipped):
     inputs = [torch.randn(4, 3), torch.randn(3, 4), torch.randn(4, 4)]
     graph = faking.record_graph(lambda a, b, w: read(a @ b, w), faking.stand_ins(inputs))
-    native.orient(graph)
+    cpu_matmul.orient(graph)
     (product,) = graph.graph.find_nodes(op="call_function", target=torch.ops.aten.mm.default)
     assert (product.args[0].op != "placeholder") == is_flipped
     assert_close(graph(*inputs), read(inputs[0] @ inputs[1], inputs[2]))
@@ -107,5 +104,7 @@ def test_a_product_is_laid_out_as_its_last_reader_wants_it(read, is_flipped):
 
 def test_a_wrong_decomposition_is_noticed(monkeypatch):
     assert cpu_matmul.agrees()
-    monkeypatch.setitem(native.DECOMPOSITIONS, torch.ops.aten.addmm.default, lambda _, a, b: a @ b)
+    monkeypatch.setitem(
+        cpu_matmul.DECOMPOSITIONS, torch.ops.aten.addmm.default, lambda _, a, b: a @ b
+    )
     assert not cpu_matmul.agrees()

@@ -7,17 +7,17 @@ import types
 import pytest
 import torch
 
+from diffparams._compile.accelerator import CPU_LOOP, Accelerator, state
 from diffparams._torch import versions
 from diffparams._utils import accelerators
-from diffparams._utils.accelerators import Accelerator
 
 
 @pytest.fixture
 def made(monkeypatch):
-    def make(available=lambda: True, **members):
+    def make(**members):
         package = types.ModuleType("diffparams._compile.native.made_up")
         package.__spec__ = importlib.machinery.ModuleSpec(package.__name__, None)
-        vars(package).update(available=available, **members)
+        vars(package).update(**members)
         monkeypatch.setitem(sys.modules, package.__name__, package)
         return Accelerator("made_up")
 
@@ -25,29 +25,32 @@ def made(monkeypatch):
 
 
 def test_the_variable_turns_it_off_and_on_and_changes_the_state(made, monkeypatch):
-    accelerator, before = made(), accelerators.state()
+    accelerator, before = made(), state()
     assert accelerator.get()
     monkeypatch.setenv("DIFFPARAMS_ACCELERATORS", "0")
-    assert (accelerator.get(), accelerator.obstacle()) == (None, "DIFFPARAMS_ACCELERATORS is 0")
-    assert accelerators.state() != before
+    assert (accelerator.get(), accelerators.obstacle()) == (None, "DIFFPARAMS_ACCELERATORS is 0")
+    assert state() != before
     monkeypatch.setenv("DIFFPARAMS_ACCELERATORS", "off")
     with pytest.raises(ValueError, match="must be '0' or '1', not 'off'"):
         accelerator.get()
     monkeypatch.delenv("DIFFPARAMS_ACCELERATORS")
     assert accelerator.get()
-    assert accelerators.state() == before
+    assert state() == before
 
 
 def test_it_is_not_even_loaded_on_an_untested_torch(made, monkeypatch):
     monkeypatch.setattr(versions, "RUNNING", "2.99")
-    accelerator = made(available=lambda: pytest.fail("it was loaded"))
+    accelerator = made(agrees=lambda: pytest.fail("it was loaded"))
     assert accelerator.get() is None
-    assert "torch 2.99" in accelerator.obstacle()
+    assert "torch 2.99" in accelerators.obstacle()
 
 
-def test_one_that_is_missing_or_unavailable_is_off_without_a_warning(made):
+def test_one_that_is_missing_or_unavailable_is_off_without_a_warning(made, monkeypatch):
     assert Accelerator("missing").get() is None
-    assert made(available=lambda: False).get() is None
+    with monkeypatch.context() as patch:
+        patch.setattr(sys, "platform", "win32")
+        package = made().get()
+    assert package is None
 
 
 @pytest.mark.parametrize(
@@ -59,7 +62,7 @@ def test_one_that_disagrees_or_raises_warns_once_and_stays_off(made, agrees, wor
     with pytest.warns(UserWarning, match=f"made_up failed.*{words}.*The fault is ours"):
         assert accelerator.get() is None
     assert accelerator.get() is None
-    assert words in accelerator.obstacle()
+    assert words in accelerator.failure
 
 
 def test_it_is_compared_once_and_outside_the_callers_modes(made):
@@ -88,7 +91,7 @@ def test_an_error_of_the_callers_arrives_alone_and_leaves_it_on(made):
 
 
 def test_a_failure_changes_the_state():
-    before = accelerators.state()
+    before = state()
     with pytest.warns(UserWarning, match="cpu_loop failed"):
-        accelerators.CPU_LOOP.fail("a test")
-    assert accelerators.state() != before
+        CPU_LOOP.fail("a test")
+    assert state() != before

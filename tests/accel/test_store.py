@@ -10,20 +10,21 @@ import torch
 from torch.testing import assert_close
 
 import diffparams as dp
-from diffparams._compile import backends, cache
+from diffparams._compile import backends
 from diffparams._compile.native.cpu_loop import store
 from diffparams._torch import inductor
+from diffparams._utils.cache import clear_all
 
 pytestmark = [pytest.mark.cpu, pytest.mark.inductor]
 
 
 @pytest.fixture
 def folder(tmp_path, monkeypatch):
-    monkeypatch.setattr(inductor, "cache_folder", lambda: tmp_path)
+    monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path))
     return tmp_path / "diffparams"
 
 
-@pytest.fixture
+@pytest.fixture(scope="module")
 def library():
     return inductor.load_kernels('extern "C" int seven() { return 7; }', [])[0]
 
@@ -31,10 +32,9 @@ def library():
 def test_a_stored_program_runs_without_inductor(folder, monkeypatch):
     x = torch.randn(7)
     for _ in range(2):
-        cache.clear()
-        monkeypatch.setattr(backends, "_compiled", {})
+        clear_all()
         assert_close(dp.compile(torch.sin)(x), x.sin())
-        monkeypatch.setattr(backends, "native", lambda *_: pytest.fail("it compiled again"))
+        monkeypatch.setattr(backends, "native_code", lambda *_: pytest.fail("it compiled again"))
     assert len(list(folder.iterdir())) == 1
 
 
@@ -44,8 +44,8 @@ def renamed(entry):
 
 
 def rewritten(entry):
-    content, checksum = json.loads((entry / "entry.json").read_text())
-    (entry / "entry.json").write_text(json.dumps([[*content[:2], [2]], checksum]))
+    manifest = json.loads((entry / "entry.json").read_text())
+    (entry / "entry.json").write_text(json.dumps(manifest | {"description": "two"}))
 
 
 DAMAGE = {
@@ -60,17 +60,17 @@ DAMAGE = {
 
 @pytest.mark.parametrize("damage", DAMAGE)
 def test_a_damaged_or_foreign_entry_is_made_again(damage, folder, library):
-    store.save("a", [library], [1])
+    store.save("a", store.Entry([library], "one"))
     name = DAMAGE[damage](folder / "a") or "a"
     assert store.load(name) is None
-    store.save(name, [library], [1])
+    store.save(name, store.Entry([library], "one"))
     (loaded,), description = store.load(name)
-    assert (loaded.seven(), description) == (7, [1])
+    assert (loaded.seven(), description) == (7, "one")
 
 
 @pytest.mark.parametrize("opened", [lambda path: path, lambda path: path.parent])
 def test_a_folder_that_others_can_write_is_not_loaded_from(opened, folder, library, monkeypatch):
-    store.save("a", [library], [])
+    store.save("a", store.Entry([library], ""))
     opened(folder).chmod(0o777)
     monkeypatch.setattr(ctypes, "CDLL", lambda *_: pytest.fail("it was loaded"))
     assert store.load("a") is None
@@ -78,11 +78,11 @@ def test_a_folder_that_others_can_write_is_not_loaded_from(opened, folder, libra
 
 def test_writers_may_race_and_the_size_is_bounded(folder, library, monkeypatch):
     with ThreadPoolExecutor(4) as pool:
-        list(pool.map(lambda _: store.save("a", [library], []), range(8)))
+        list(pool.map(lambda _: store.save("a", store.Entry([library], "")), range(8)))
     assert [path.name for path in folder.iterdir()] == ["a"]
-    monkeypatch.setattr(store, "MOST_BYTES", 2.5 * (folder / "a" / "0.so").stat().st_size)
+    monkeypatch.setattr(store, "MAX_BYTES", 2.5 * (folder / "a" / "0.so").stat().st_size)
     for name in "bcd":
-        store.save(name, [library], [])
+        store.save(name, store.Entry([library], ""))
     assert len(list(folder.iterdir())) == 2
 
 

@@ -69,12 +69,16 @@ def built(monkeypatch):
     """The graphs that were built here. Nothing is at hand, and no other process starts."""
     found, tickets = [], {}
 
-    def ticket(graph, *_):
-        return tickets.setdefault(graph.code, threading.Event())
+    def submit(request):
+        return tickets.setdefault(request.code, threading.Event())
 
-    monkeypatch.setattr(backends, "is_at_hand", lambda *_: False)
-    monkeypatch.setattr(backends, "build", lambda g, *_: found.append(g) or backends.interpreter(g))
-    monkeypatch.setattr(background, "ticket", ticket)
+    def build(request):
+        found.append(request.graph)
+        return backends.interpreter(request.graph)
+
+    monkeypatch.setattr(backends, "is_at_hand", lambda _: False)
+    monkeypatch.setattr(backends, "build", build)
+    monkeypatch.setattr(background, "submit", submit)
     return found, tickets
 
 
@@ -105,8 +109,7 @@ def test_a_call_that_asks_to_wait_does(built):
 @pytest.mark.accelerator
 def test_the_other_process_leaves_nothing_to_compile_here(monkeypatch, tmp_path):
     monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path))
-    monkeypatch.setattr(backends, "_compiled", {})
-    monkeypatch.setattr(backends, "native", lambda *_: pytest.fail("it compiled here"))
+    monkeypatch.setattr(backends, "native_code", lambda *_: pytest.fail("it compiled here"))
     compiled = dp.compile(lambda x: (x @ x.T).tanh().sum(), background=True)
     x, deadline = torch.randn(3, 5, requires_grad=True), time.monotonic() + 600
     expected = torch.autograd.grad((x @ x.T).tanh().sum(), x)

@@ -15,8 +15,8 @@ from torch.testing import assert_close
 
 import diffparams as dp
 from diffparams._compile import backends
+from diffparams._compile.accelerator import CPU_LOOP
 from diffparams._torch import inductor
-from diffparams._utils.accelerators import CPU_LOOP
 from tests.oracles import assert_gradient, flat, plain_gradient
 from tests.zoo import CASES
 
@@ -235,7 +235,6 @@ def test_a_long_compile_says_so_and_a_failed_one_runs_uncompiled(monkeypatch, ca
 
     monkeypatch.setenv("DIFFPARAMS_BACKEND", "inductor")
     monkeypatch.setattr(backends, "_QUIET_SECONDS", 0)
-    monkeypatch.setattr(backends, "_compiled", {})
     monkeypatch.setattr(inductor, "inductor_compile", fail)
     with pytest.warns(UserWarning, match="Inductor failed on cosh.*no space left"):
         assert dp.compile(torch.cosh)(torch.zeros(())) == 1

@@ -10,7 +10,7 @@ from torch import nn
 from torch.testing import assert_close
 
 import diffparams as dp
-from diffparams._compile import cache
+from diffparams._utils.cache import clear_all
 
 CAPTURED = torch.tensor([3.0, -4.0], dtype=torch.float64)
 
@@ -98,14 +98,34 @@ def test_every_choice_of_outputs(name):
 def test_a_backward_pass_that_skips_an_absent_gradient_meets_no_infinity():
     link = custom(lambda g, h: (g if h is None else g + h / 0, None), materialize=False)
     x = torch.ones(2, requires_grad=True)
-    dp.compile(lambda x: link(x, x))(x)[0].sum().backward()
+    with pytest.warns(UserWarning, match="uncompiled.*set_materialize_grads"):
+        dp.compile(lambda x: link(x, x))(x)[0].sum().backward()
     assert x.grad.tolist() == [1, 1]
+
+
+def test_a_function_that_asks_for_none_can_tell_it_from_zeros():
+    def first_given(g, h):
+        return (h.cos() if g is None else g), None
+
+    fn = chained([custom(first_given, materialize=False)])
+    with pytest.warns(UserWarning, match="uncompiled.*set_materialize_grads"):
+        assert_as_autograd(fn, dp.compile(fn))
+
+
+def test_a_function_that_asks_for_none_and_never_gets_it_is_compiled():
+    link = custom(lambda g, h: (g + 1, h * g), materialize=False)
+
+    def fn(a, b):
+        first, second = link(a, b)
+        return first * second, a.sin()
+
+    assert_as_autograd(fn, dp.compile(fn))
 
 
 @settings(max_examples=25)
 @given(st.lists(st.sampled_from(sorted(LINKS)), min_size=2, max_size=4))
 def test_every_choice_of_outputs_of_a_chain(names):
-    cache.clear()
+    clear_all()
     fn = chained([LINKS[name] for name in names])
     assert_as_autograd(fn, dp.compile(fn))
 

@@ -31,7 +31,6 @@ def test_ops_give_their_names_and_what_they_write():
     assert calls.operator_name(torch.ops.higher_order.cond) == ("higher_order", "cond")
     assert calls.operator_name(torch.add) is None
     assert faking.written_arguments(aten.exp.out) == ((1, "out"),)
-    assert faking.first_argument(aten.tanh_backward.default) == "grad_output"
 
 
 def test_code_that_steps_aside_sees_the_first_client_in_plain_torch():

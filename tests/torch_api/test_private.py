@@ -237,7 +237,7 @@ def test_a_graph_is_recorded_on_distinct_stand_ins():
     a, b = faking.stand_ins([x, x])
     assert faking.is_fake(a)
     assert (a is b, a.stride()) == (False, (2, 1))
-    assert faking.stand_ins([x], keep_strides=True)[0].stride() == x.stride()
+    assert faking.strided_stand_ins([faking.TensorLayout.of(x)])[0].stride() == x.stride()
 
     def fn(a, b):
         assert faking.is_literal(torch.tensor(2.0))
@@ -316,12 +316,6 @@ def test_the_public_vjp_gives_a_grad_level():
 
     x = torch.tensor([1.0, 2.0])
     assert (vmap(slope)(x).tolist(), vmap(grad(slope))(x).tolist()) == ([3, 12], [6, 12])
-
-
-def test_tensors_are_copied_in_pairs(form):
-    targets, sources = [torch.zeros(2), torch.zeros(3, 1)], [torch.ones(2), torch.randn(3, 1)]
-    internals.copy_all(targets, sources)
-    assert all(map(torch.equal, targets, sources))
 
 
 def test_lazy_values_are_written_out():

@@ -1,1 +1,1 @@
-"""Code that is only there for speed. `_runtime/accelerators.py` says how it is reached."""
+"""Code that only makes compiled CPU graphs quicker. `_compile/accelerator.py` is the way in."""

@@ -1,14 +1,12 @@
 """Run a compiled CPU graph without Inductor's wrapper, and a loop of it in one native call.
 
-The kernels are compiled side by side and kept on disk, with the wrapper if it calls torch.
+`building` has Inductor write a graph's C++. `wrapper` reads from that which kernels run on which
+buffers, `driver` writes the C++ that calls them, and `store` keeps the compiled libraries on disk.
+`kernels` runs them once; `each` runs them for many clients, and `sweep` for many steps.
 """
 
-from __future__ import annotations
-
-import sys
-
-from diffparams._compile.native.cpu_loop.building import is_stored, runner
-from diffparams._compile.native.cpu_loop.each import for_each
+from diffparams._compile.native.cpu_loop.building import build, is_stored
+from diffparams._compile.native.cpu_loop.each import for_each_client
 from diffparams._compile.native.cpu_loop.scalars import store_scalars
 from diffparams._compile.native.cpu_loop.scatters import BACKWARD_DECOMPOSITIONS
 from diffparams._compile.native.cpu_loop.sweep import BlockSweep
@@ -16,13 +14,8 @@ from diffparams._compile.native.cpu_loop.sweep import BlockSweep
 __all__ = [
     "BACKWARD_DECOMPOSITIONS",
     "BlockSweep",
-    "available",
-    "for_each",
+    "build",
+    "for_each_client",
     "is_stored",
-    "runner",
     "store_scalars",
 ]
-
-
-def available() -> bool:
-    return sys.platform != "win32"

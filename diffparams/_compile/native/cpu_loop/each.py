@@ -7,163 +7,236 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Sequence
-from typing import Any
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from diffparams._compile.backends import Runner, interpreter
+from diffparams._compile import backends
+from diffparams._compile.accelerator import CPU_LOOP
+from diffparams._compile.backends import Runner
 from diffparams._compile.cache import BoundProgram
 from diffparams._compile.native.cpu_loop.kernels import Kernels, check_equal
 from diffparams._compile.native.cpu_loop.wrapper import Extent
 from diffparams._compile.program import Program, laid_out, laid_out_grads, single_backward
 from diffparams._torch import engine, faking, inductor
 from diffparams._torch.dynamo import opaque
+from diffparams._torch.engine import FunctionContext
 from diffparams._utils import memory
-from diffparams._utils.accelerators import CPU_LOOP
+from diffparams._utils.cache import Cache
+from diffparams._utils.pytrees import PyTree
 
-_LEFT_TO_TORCH = ("convolution", "linalg", "scaled_dot", "sort", "topk", "rnn", "fft")
+_OPS_LEFT_TO_TORCH = ("convolution", "linalg", "scaled_dot", "sort", "topk", "rnn", "fft")
 
-
-@functools.lru_cache(maxsize=256)
-def _may_be_bare(ops: frozenset[Any]) -> bool:
-    """It only saves compiling in vain: a graph that calls torch's kernels has no `Kernels`."""
-    is_random = any(faking.has_tag(op, torch.Tag.nondeterministic_seeded) for op in ops)
-    return not (is_random or any(word in str(op) for op in ops for word in _LEFT_TO_TORCH))
+_stacked_extents: Cache[list[Extent]] = Cache(maxsize=256)
 
 
-def for_each(found: BoundProgram, tensors: list[Tensor], firsts: list[Tensor]) -> Any:
-    """The result for all clients, or None if the program cannot serve.
+def for_each_client(
+    bound: BoundProgram, tensors: list[Tensor], first_client: list[Tensor]
+) -> PyTree | None:
+    """Return the program's result for all clients, or None if a native loop cannot run it.
 
-    The first of `tensors` have a client axis. The program was traced on their `firsts`, where that
-    axis has the length one, and each of its outputs must have such an axis too.
+    Args:
+        tensors: The function's arguments. The first of them have a client axis.
+        first_client: Those, with the axis cut to length one, as the program was traced. Each of
+            its outputs must have such an axis too.
     """
-    (program, constants), own = found, len(firsts)
-    if not _may_be_bare(program.ops):
+    program = bound.program
+    if not _may_need_only_kernels(program.ops):
         return None
+    stacked = len(first_client)
+    inputs = tensors + bound.constants
+
     with engine.without_autocast():
-        if (kernels := program.known_forward()) is None:
-            kernels = program.forward_runner(laid_out([*firsts, *tensors[own:], *constants]))
-        if not isinstance(kernels, Kernels) or _stacked(kernels, program.outputs, 1) is None:
+        kernels = program.known_forward()
+        if kernels is None:
+            kernels = program.forward_runner(laid_out(first_client + inputs[stacked:]))
+        if not isinstance(kernels, Kernels):
             return None
+        for extent in kernels.outputs[: program.outputs]:
+            if extent.shape[:1] != (1,):
+                return None
+
         if program.differentiable:
-            outputs = _Each.apply(program, own, *tensors, *constants)
+            outputs = _RunForEachClient.apply(program, stacked, *inputs)
         else:
             with torch.no_grad():
-                outputs = _forward(program, own, laid_out(tensors + constants))
-    available = [*tensors, *outputs]
-    return program.tree_spec.fill([available[source] for source in program.sources])
+                outputs = _forward(program, stacked, laid_out(inputs))
+    return program.result(tensors, outputs)
 
 
 @functools.lru_cache(maxsize=256)
-def _stacked(kernels: Kernels, joined: int, count: int) -> list[Extent] | None:
-    """The outputs of all clients. The first are `joined` along axis 0, and the rest get an axis."""
-    if any(extent.shape[:1] != (1,) for extent in kernels.outputs[:joined]):
-        return None
-    found = []
-    for index, (shape, strides, dtype) in enumerate(kernels.outputs):
-        span, cut = kernels.outputs[index].nbytes // dtype.itemsize, int(index < joined)
-        found.append(Extent((count, *shape[cut:]), (span, *strides[cut:]), dtype))
-    return found
+def _may_need_only_kernels(ops: frozenset[object]) -> bool:
+    """Return False if a graph of these ops surely calls torch, which saves compiling it in vain."""
+    for op in ops:
+        if faking.has_tag(op, torch.Tag.nondeterministic_seeded):
+            return False
+        if any(word in str(op) for word in _OPS_LEFT_TO_TORCH):
+            return False
+    return True
 
 
-def _empty(extent: Extent) -> Tensor:
-    if extent.nbytes < memory.HUGE:
-        return inductor.cpu_allocator()(*extent)
-    return memory.on_huge_pages(*extent)
+class _Operands(NamedTuple):
+    """The inputs of a graph for all clients, in the graph's order.
+
+    Attributes:
+        stacked: The graph takes one client's row of these, as an axis of length one.
+        shared: The graph takes these whole.
+        residuals: The graph takes one client's row of these, without that axis.
+        cotangents: These are taken as the stacked ones are.
+    """
+
+    stacked: Sequence[Tensor]
+    shared: Sequence[Tensor]
+    residuals: Sequence[Tensor] = ()
+    cotangents: Sequence[Tensor] = ()
+
+    def whole(self) -> list[Tensor]:
+        return [*self.stacked, *self.shared, *self.residuals, *self.cotangents]
+
+    def of_client(self, client: int) -> list[Tensor]:
+        row = slice(client, client + 1)
+        inputs = [tensor[row] for tensor in self.stacked]
+        inputs += self.shared
+        inputs += [tensor[client] for tensor in self.residuals]
+        inputs += [tensor[row] for tensor in self.cotangents]
+        return inputs
+
+    def steps(self, count: int) -> list[int]:
+        """Return the bytes from one client's row to the next, for each input."""
+        steps = [tensor.nbytes // count for tensor in self.stacked]
+        steps += [0] * len(self.shared)
+        steps += [tensor.stride(0) * tensor.itemsize for tensor in self.residuals]
+        steps += [tensor.nbytes // count for tensor in self.cotangents]
+        return steps
 
 
-def _forward(program: Program, own: int, inputs: list[Tensor]) -> list[Tensor]:
-    """The outputs, and then the residuals."""
-    kernels: Any = program.known_forward()
-    count = inputs[0].shape[0]
-    extents: Any = _stacked(kernels, program.outputs, count)
-    results = list(map(_empty, extents))
-
-    def row(client: int) -> list[Tensor]:
-        return [tensor[client : client + 1] for tensor in inputs[:own]] + inputs[own:]
-
-    steps = [tensor.nbytes // count for tensor in inputs[:own]] + [0] * (len(inputs) - own)
-    _fill(results, kernels, inputs, steps, row)
+def _forward(program: Program, stacked: int, inputs: list[Tensor]) -> list[Tensor]:
+    """Return all clients' outputs and then their residuals, if `stacked` inputs have their axis."""
+    kernels = program.known_forward()
+    assert isinstance(kernels, Kernels)
+    results = _empty_results(kernels, inputs[0].shape[0], concatenated=program.outputs)
+    _run_clients(kernels, _Operands(stacked=inputs[:stacked], shared=inputs[stacked:]), results)
     return results
 
 
-def _fill(
-    results: list[Tensor], runner: Any, inputs: list[Tensor], steps: list[int], row: Any
-) -> None:
-    """Write `runner(row(client))` into the results. A client's inputs lie `steps` bytes on."""
-    count = results[0].shape[0]
-
-    def one_by_one(run: Runner) -> None:
-        for client in range(count):
-            for result, value in zip(results, run(row(client)), strict=True):
-                result[client] = value
-
-    def natively() -> None:
-        runner.each(inputs + results, steps, count)
-        if not runner.repeated:
-            expected = runner(row(count - 1))
-            check_equal(
-                [r[-1].view_as(e) for r, e in zip(results, expected, strict=True)], expected
-            )
-            runner.repeated = count > 1
-
-    if isinstance(runner, Kernels):
-        CPU_LOOP.attempt(natively, lambda: one_by_one(interpreter(runner.graph)))
-    else:
-        one_by_one(runner)
-
-
 def _backward(
-    program: Program, own: int, saved: Sequence[Tensor], grads: list[Tensor | None], size: int
-) -> list[Tensor | None]:
-    kept, count = len(program.saved_inputs), next(g for g in grads if g is not None).shape[0]
-    seeds = [seed for index in program.differentiable if (seed := grads[index]) is not None]
-    apart = sum(index < own for index in program.saved_inputs)
+    program: Program, stacked: int, saved: Sequence[Tensor], grads: list[Tensor | None]
+) -> dict[int, Tensor]:
+    """Return the gradients of the inputs by their index, from those of the outputs."""
+    seeds = [grads[index] for index in program.differentiable]
+    cotangents = [seed for seed in seeds if seed is not None]
+    if not cotangents:
+        return {}
+    stacked_saved = len([index for index in program.saved_inputs if index < stacked])
+    operands = _Operands(
+        stacked=saved[:stacked_saved],
+        shared=saved[stacked_saved : len(program.saved_inputs)],
+        residuals=saved[len(program.saved_inputs) :],
+        cotangents=cotangents,
+    )
+    results = _empty_gradients(program, operands, grads)
 
-    def row(client: int) -> list[Tensor]:
-        rows = slice(client, client + 1)
-        inputs = [tensor[rows] for tensor in saved[:apart]] + list(saved[apart:kept])
-        return inputs + [t[client] for t in saved[kept:]] + [seed[rows] for seed in seeds]
+    built = program.known_backward(grads)
+    if built.runner is not None:
+        _run_clients(built.runner, operands, results)
+    input_grads = {}
+    for index, per_client in zip(built.indices, results, strict=True):
+        input_grads[index] = per_client.squeeze(1) if index < stacked else per_client.sum(0)
+    return input_grads
 
-    indices, runner = program.known_backward(grads)
+
+def _empty_gradients(
+    program: Program, operands: _Operands, grads: list[Tensor | None]
+) -> list[Tensor]:
+    """Allocate each client's gradients, and have the backward graph built if it is not."""
+    count = operands.cotangents[0].shape[0]
+    runner = program.known_backward(grads).runner
     if isinstance(runner, Kernels):
-        results = list(map(_empty, _stacked(runner, 0, count) or ()))
-    else:
-        first = dict(
-            program.backward(row(0)[: len(saved)], [g if g is None else g[:1] for g in grads])
-        )
-        indices, runner = program.known_backward(grads)
-        results = [grad.new_empty(count, *grad.shape) for grad in first.values()]
-    found: list[Tensor | None] = [None] * size
-    if results:
-        inputs = [*saved, *seeds]
-        steps = [t.nbytes // count for t in inputs]
-        steps[apart:kept] = [0] * (kept - apart)
-        steps[kept : len(saved)] = [t.stride(0) * t.itemsize for t in saved[kept:]]
-        _fill(results, runner, inputs, steps, row)
-    for index, result in zip(indices, results, strict=True):
-        found[index] = result.squeeze(1) if index < own else result.sum(0)
-    return found
+        return _empty_results(runner, count, concatenated=0)
+
+    first_saved = operands._replace(cotangents=()).of_client(0)
+    first_grads = [None if grad is None else grad[:1] for grad in grads]
+    templates = dict(program.backward(first_saved, first_grads))
+    return [template.new_empty(count, *template.shape) for template in templates.values()]
 
 
-class _Each(torch.autograd.Function):
+def _empty_results(kernels: Kernels, count: int, *, concatenated: int) -> list[Tensor]:
+    """Allocate all clients' outputs, of which the first `concatenated` have a client axis."""
+    key = (kernels, count, concatenated)
+    extents = _stacked_extents.get(key)
+    if extents is None:
+        extents = [
+            _stack(extent, count, has_client_axis=index < concatenated)
+            for index, extent in enumerate(kernels.outputs)
+        ]
+        _stacked_extents[key] = extents
+
+    allocate = inductor.cpu_allocator()
+    return [
+        allocate(*extent) if extent.nbytes < memory.HUGE else memory.on_huge_pages(*extent)
+        for extent in extents
+    ]
+
+
+def _stack(extent: Extent, count: int, *, has_client_axis: bool) -> Extent:
+    first_axis = 1 if has_client_axis else 0
+    client_stride = extent.nbytes // extent.dtype.itemsize
+    return Extent(
+        shape=(count, *extent.shape[first_axis:]),
+        strides=(client_stride, *extent.strides[first_axis:]),
+        dtype=extent.dtype,
+    )
+
+
+def _run_clients(runner: Runner, operands: _Operands, results: list[Tensor]) -> None:
+    """Write what `runner` returns for each client into that client's row of `results`."""
+    if not isinstance(runner, Kernels):
+        _run_one_by_one(runner, operands, results)
+        return
+    CPU_LOOP.attempt(
+        lambda: _run_natively(runner, operands, results),
+        lambda: _run_one_by_one(backends.interpreter(runner.graph), operands, results),
+    )
+
+
+def _run_one_by_one(runner: Runner, operands: _Operands, results: list[Tensor]) -> None:
+    for client in range(results[0].shape[0]):
+        for result, value in zip(results, runner(operands.of_client(client)), strict=True):
+            result[client] = value
+
+
+def _run_natively(kernels: Kernels, operands: _Operands, results: list[Tensor]) -> None:
+    count = results[0].shape[0]
+    kernels.each(operands.whole() + results, operands.steps(count), count)
+    if kernels.repeated:
+        return
+    expected = kernels(operands.of_client(count - 1))
+    last_rows = [result[-1].view_as(row) for result, row in zip(results, expected, strict=True)]
+    check_equal(last_rows, expected)
+    # One client cannot show a wrong step between the rows.
+    kernels.repeated = count > 1
+
+
+class _RunForEachClient(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, program: Program, own: int, *tensors: Tensor) -> tuple[Tensor, ...]:
-        results = _forward(program, own, inputs := laid_out(tensors))
-        ctx.program, ctx.own, ctx.size = program, own, len(inputs)
+    def forward(
+        ctx: FunctionContext, program: Program, stacked: int, *tensors: Tensor
+    ) -> tuple[Tensor, ...]:
+        inputs = laid_out(tensors)
+        results = _forward(program, stacked, inputs)
+        ctx.program = program
+        ctx.stacked = stacked
+        ctx.input_count = len(inputs)
         saved = [inputs[index] for index in program.saved_inputs]
         ctx.save_for_backward(*saved, *results[program.outputs :])
         return program.describe_outputs(ctx, results[: program.outputs])
 
     @staticmethod
     @opaque
-    def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
-        def backward(seeds: Sequence[Tensor | None]) -> list[Tensor | None]:
-            if all(seed is None for seed in seeds):
-                return [None] * ctx.size
-            return _backward(
-                ctx.program, ctx.own, ctx.saved_tensors, laid_out_grads(seeds), ctx.size
-            )
+    def backward(ctx: FunctionContext, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
+        def pull_back(seeds: Sequence[Tensor | None]) -> list[Tensor | None]:
+            by_index = _backward(ctx.program, ctx.stacked, ctx.saved_tensors, laid_out_grads(seeds))
+            return list(map(by_index.get, range(ctx.input_count)))
 
-        return None, None, *single_backward(backward, grads)
+        return None, None, *single_backward(pull_back, grads)

@@ -1,115 +1,153 @@
 """Call a compiled CPU graph's kernels on bare addresses.
 
-Inductor's own wrapper makes a tensor of every buffer and view, which for a small model takes longer
+Inductor's wrapper makes a tensor of every buffer and view, which for a small model takes longer
 than the kernels do. Here they share one scratch area, and a whole loop can run in one native call.
 """
 
 from __future__ import annotations
 
 import ctypes
+import functools
 import itertools
 import struct
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from ctypes import c_int64, c_void_p
 
 import numpy as np
 import torch
-from torch import Tensor, fx
+from torch import Tensor
 
-from diffparams._compile.backends import Runner
+from diffparams._compile import backends
+from diffparams._compile.accelerator import CPU_LOOP
+from diffparams._compile.build_request import BuildRequest
+from diffparams._compile.native.cpu_loop import driver
 from diffparams._compile.native.cpu_loop.wrapper import Extent
 from diffparams._torch import inductor
-from diffparams._utils.accelerators import CPU_LOOP
-from diffparams._utils.numerics import differs
+from diffparams._utils import numerics
 
 _BYTES_PER_THREAD = 2**20
+_KERNEL_ERROR = "a kernel threw an exception"
 
 
 class Kernels:
     """A runner that can also be given addresses: of the graph's inputs, then of its outputs.
 
-    Its first call is compared with the `graph`'s own ops. Those round otherwise, so if they differ,
-    Inductor's wrapper of the same kernels decides. `plain()` builds that, which also words the
-    errors that a kernel throws.
+    Its first call is compared with the graph's ops. Those round otherwise, so if the two differ,
+    Inductor's wrapper of the same kernels decides. That wrapper also words a kernel's errors.
+
+    Args:
+        library: The compiled driver, which has this `interface`.
+        kernels: The functions that the interface names.
+        request: The graph that they were built from.
 
     Attributes:
         outputs: How each output lies in memory. None shares memory with another, or with an input.
-        repeated: Whether a block of its calls has been compared with the same calls one by one.
+        repeated: Whether a native loop of it has been compared with the same calls one by one.
     """
 
     def __init__(
         self,
-        driver: ctypes.CDLL,
-        kernels: list[int],
-        scratch: int,
-        outputs: list[Extent],
-        graph: fx.GraphModule,
-        plain: Callable[[], Runner],
+        library: ctypes.CDLL,
+        kernels: list[inductor.CFunction],
+        interface: driver.Interface,
+        request: BuildRequest,
     ) -> None:
-        self.outputs, self.repeated = outputs, False
-        self.graph, self._plain, self._checked = graph, plain, False
-        self._kernels, self._scratch = struct.pack(f"{len(kernels)}P", *kernels), scratch
-        self._driver, pointer = driver.run, ctypes.c_void_p
-        self._driver.argtypes = pointer, pointer, ctypes.c_int64, pointer
-        self._each, number = driver.each, ctypes.c_int64
-        self._each.argtypes = pointer, pointer, pointer, number, pointer, number, number
-        self._driver.restype = self._each.restype = number
-        self._sizes = [extent.nbytes for extent in outputs]
+        self.graph = request.graph
+        self.outputs = interface.outputs
+        self.repeated = False
+        self._request = request
+        self._is_checked = False
+        self._output_bytes = [extent.nbytes for extent in interface.outputs]
+        self._scratch_bytes = driver.aligned(interface.scratch_bytes)
+
+        addresses = [ctypes.cast(kernel, c_void_p).value for kernel in kernels]
+        self._kernel_table = struct.pack(f"{len(addresses)}P", *addresses)
+        self._native_run = library.run
+        self._native_run.argtypes = (c_void_p, c_void_p, c_int64, c_void_p)
+        self._native_run.restype = c_int64
+        self._native_each = library.each
+        self._native_each.argtypes = (*[c_void_p] * 3, c_int64, c_void_p, c_int64, c_int64)
+        self._native_each.restype = c_int64
 
     def __call__(self, inputs: list[Tensor]) -> Sequence[Tensor]:
-        return CPU_LOOP.attempt(lambda: self._once(inputs), lambda: self._plain()(inputs))
-
-    def _once(self, inputs: list[Tensor]) -> Sequence[Tensor]:
-        outputs = empty(self.outputs)
-        row = inputs + outputs
-        self._run(struct.pack(f"{len(row)}P", *map(Tensor.data_ptr, row)), 1)
-        if not self._checked:
-            if not all(map(_is_near, outputs, self.graph.forward(*inputs))):
-                check_equal(outputs, self._plain()(list(inputs)))
-            self._checked = True
-        return outputs
+        return CPU_LOOP.attempt(lambda: self._run_once(inputs), lambda: self._wrapped(inputs))
 
     def repeat(self, table: np.ndarray) -> None:
-        """Run once for each row of addresses. The caller keeps that memory alive."""
+        """Run once for each row of addresses, in order. The caller keeps that memory alive."""
         table = np.ascontiguousarray(table, np.intp)
-        while len(table):
-            table = table[self._run(table.ctypes.data, len(table)) :]
+        while len(table) > 0:
+            done = self._run(table.ctypes.data, len(table))
+            table = table[done:]
 
     def each(self, tensors: list[Tensor], steps: list[int], count: int) -> None:
         """Run `count` independent times, on the inputs and outputs in `tensors`.
 
         Each time, the inputs lie `steps` bytes further, and each output follows the one before.
         """
-        steps, size = steps + self._sizes, self._scratch + -self._scratch % 64
-        work = count * (size + sum(steps))
-        threads = min(torch.get_num_threads(), count, 1 + work // _BYTES_PER_THREAD)
-        scratch = inductor.cpu_allocator()((threads * size,), (1,), torch.uint8)
-        first = struct.pack(f"{len(steps)}P", *map(Tensor.data_ptr, tensors))
-        table = struct.pack(f"{len(steps)}q", *steps)
-        if self._each(self._kernels, first, table, count, scratch.data_ptr(), size, threads) < 0:
-            raise RuntimeError("a kernel threw an exception")
+        steps = steps + self._output_bytes
+        total_bytes = count * (self._scratch_bytes + sum(steps))
+        threads = min(torch.get_num_threads(), count, 1 + total_bytes // _BYTES_PER_THREAD)
+        scratch = inductor.cpu_allocator()((threads * self._scratch_bytes,), (1,), torch.uint8)
+        status = self._native_each(
+            self._kernel_table,
+            _addresses(tensors),
+            struct.pack(f"{len(steps)}q", *steps),
+            count,
+            scratch.data_ptr(),
+            self._scratch_bytes,
+            threads,
+        )
+        if status < 0:
+            raise RuntimeError(_KERNEL_ERROR)
+
+    @functools.cached_property
+    def _wrapped(self) -> backends.Runner:
+        return backends.build_wrapped(self._request)
+
+    def _run_once(self, inputs: list[Tensor]) -> Sequence[Tensor]:
+        outputs = empty(self.outputs)
+        self._run(_addresses(inputs + outputs), 1)
+        if not self._is_checked:
+            if not all(map(_is_near, outputs, self.graph.forward(*inputs))):
+                check_equal(outputs, self._wrapped(list(inputs)))
+            self._is_checked = True
+        return outputs
 
     def _run(self, table: bytes | int, rows: int) -> int:
-        scratch = inductor.cpu_allocator()((self._scratch,), (1,), torch.uint8)
-        if (done := self._driver(self._kernels, table, rows, scratch.data_ptr())) < 0:
-            raise RuntimeError("a kernel threw an exception")
+        """Run the first of the `rows` in `table`, or more, and return how many were done."""
+        scratch = inductor.cpu_allocator()((self._scratch_bytes,), (1,), torch.uint8)
+        done = self._native_run(self._kernel_table, table, rows, scratch.data_ptr())
+        if done < 0:
+            raise RuntimeError(_KERNEL_ERROR)
         return done
 
 
-def _is_near(found: Tensor, expected: Tensor) -> bool:
-    """Rounding may flip a few ReLUs or maxima, and leaves only noise in a gradient that is zero."""
-    if (found.shape, found.dtype) != (expected.shape, expected.dtype):
-        return False
-    wide = torch.promote_types(found.dtype, torch.float64)
-    found, expected = (tensor.to(wide).nan_to_num(1, 1, -1) for tensor in (found, expected))
-    return bool((found - expected).norm() <= 0.02 * expected.norm() + 1e-5)
+def empty(extents: Sequence[Extent]) -> list[Tensor]:
+    """Return an uninitialised tensor for each of `extents`."""
+    return list(itertools.starmap(inductor.cpu_allocator(), extents))
 
 
-def check_equal(found: Sequence[Tensor], expected: Sequence[Tensor]) -> None:
-    """Both come from the same kernels, so no ReLU flips; and these draw no random numbers."""
-    for new, old in zip(found, expected, strict=True):
-        if (new.shape, new.dtype) != (old.shape, old.dtype) or differs(new, old).any():
+def check_equal(actual: Sequence[Tensor], expected: Sequence[Tensor]) -> None:
+    """Raise unless two runs of the same kernels agree. These draw no random numbers."""
+    for new, old in zip(actual, expected, strict=True):
+        if not _has_same_type(new, old) or not numerics.close(new, old, same_kernels=True):
             raise RuntimeError("its result is not that of the plain path")
 
 
-def empty(extents: Sequence[Extent]) -> list[Tensor]:
-    return list(itertools.starmap(inductor.cpu_allocator(), extents))
+def _addresses(tensors: list[Tensor]) -> bytes:
+    return struct.pack(f"{len(tensors)}P", *map(Tensor.data_ptr, tensors))
+
+
+def _has_same_type(actual: Tensor, expected: Tensor) -> bool:
+    return actual.shape == expected.shape and actual.dtype == expected.dtype
+
+
+def _is_near(actual: Tensor, expected: Tensor) -> bool:
+    """Return whether a kernel's result is that of torch's ops, but for rounding."""
+    if not _has_same_type(actual, expected):
+        return False
+    if not numerics.is_differentiable(expected):
+        # Rounding may flip a few entries of a mask, or move a few maxima.
+        return _is_near(actual.float(), expected.float())
+    # The scale allows for a gradient that is zero, of which rounding leaves only noise.
+    return bool(numerics.close(actual, expected, same_kernels=False, scale=1))

@@ -4,20 +4,19 @@ from __future__ import annotations
 
 from torch import fx
 
-from diffparams._compile import inlining
-from diffparams._compile.partition import behind_views, is_pointwise
-from diffparams._torch import faking
+from diffparams._compile import inlining, nodes
+from diffparams._torch.faking import fake_tensor
 
-_SPREAD = 64
-"""A value counts as a scalar if an op uses it for this many elements."""
+_MIN_BROADCAST = 64
+"""A value counts as a scalar if an op uses each of its entries so many times."""
 
 
 def store_scalars(module: fx.GraphModule) -> None:
-    graph = module.graph
-    scalars = {
-        [*behind_views(operand)][-1]: None
-        for node in filter(is_pointwise, graph.nodes)
-        for operand in node.all_input_nodes
-        if _SPREAD * faking.fake_value(operand).numel() <= faking.fake_value(node).numel()
-    }
-    inlining.store(module, filter(is_pointwise, scalars))
+    """Keep Inductor from inlining the pointwise values that another op broadcasts."""
+    scalars = []
+    for node in filter(nodes.is_pointwise, module.graph.nodes):
+        for operand in node.all_input_nodes:
+            if _MIN_BROADCAST * fake_tensor(operand).numel() <= fake_tensor(node).numel():
+                scalars.append(nodes.view_base(operand))
+    distinct = dict.fromkeys(scalars)
+    inlining.store(module, filter(nodes.is_pointwise, distinct))

@@ -2,20 +2,26 @@
 
 from __future__ import annotations
 
-from typing import Any
+from types import NotImplementedType
 
 import torch
 from torch import Tensor
 
 
-def _scatter_add(base: Tensor, dim: int, index: Tensor, values: Tensor) -> Any:
-    dim, shape = dim % max(base.ndim, 1), list(base.shape)
-    one_each = base.ndim and list(index.shape) == [*shape[:dim], 1, *shape[dim + 1 :]]
-    if not (one_each and values.shape == index.shape and base.is_floating_point()):
+def _scatter_add(
+    base: Tensor, dim: int, index: Tensor, values: Tensor
+) -> Tensor | NotImplementedType:
+    if base.ndim == 0 or not base.is_floating_point():
         return NotImplemented
-    places = torch.arange(shape[dim], device=base.device).view(-1, *[1] * (base.ndim - dim - 1))
-    return torch.where(places == index, base + values, base)
+    dim %= base.ndim
+    one_per_row = (*base.shape[:dim], 1, *base.shape[dim + 1 :])
+    if index.shape != one_per_row or values.shape != one_per_row:
+        return NotImplemented
+
+    later_axes = [1] * (base.ndim - dim - 1)
+    positions = torch.arange(base.shape[dim], device=base.device).view(-1, *later_axes)
+    return torch.where(positions == index, base + values, base)
 
 
 BACKWARD_DECOMPOSITIONS = {torch.ops.aten.scatter_add.default: _scatter_add}
-"""They check no index, which the forward pass has done."""
+"""These check no index, because the forward pass has done that."""

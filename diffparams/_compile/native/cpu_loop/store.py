@@ -11,127 +11,149 @@ import ctypes
 import functools
 import hashlib
 import json
-import logging
 import os
 import platform
 import re
 import shutil
-import stat
 import sysconfig
 import tempfile
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple
 
 import torch
 
+from diffparams._compile import cache_folder
 from diffparams._torch import inductor
 
-MOST_BYTES = 2**29
+MAX_BYTES = 2**29
 """Past this, the entries that were used longest ago are removed."""
+
+_MANIFEST = "entry.json"
 _PACKAGE = Path(__file__).parents[3]
-_GENERATORS = ("__init__.py", "_compile/native/cpu_*/*.*", "_compile/*.py", "_torch/*.py")
-"""The files of ours that decide what code a graph becomes."""
+_GENERATORS = (
+    "__init__.py",
+    "_compile/*.py",
+    "_compile/native/cpu_*/*.*",
+    "_torch/faking.py",
+    "_torch/inductor.py",
+)
+"""The files of this library that decide what code a graph becomes."""
 
 
-def key(*facts: Any) -> str:
-    """For a program that depends on these, and on the versions, the CPU and the flags."""
-    chosen = ("CXX", "ATEN_CPU_CAPABILITY")
-    flags = [os.environ.get(name) for name in chosen], inductor.settings()
-    return _digest(repr((facts, flags, _versions_and_cpu())).encode())
+class Entry(NamedTuple):
+    """Loaded libraries, and a text that says how to call them."""
+
+    libraries: list[ctypes.CDLL]
+    description: str
+
+
+def key(facts: object) -> str:
+    """Return the key of a program that depends on `facts`, the versions, the CPU and the flags."""
+    variables = [os.environ.get(name) for name in ("CXX", "ATEN_CPU_CAPABILITY")]
+    everything = (facts, variables, inductor.settings(), _installation())
+    return _digest(repr(everything).encode())
+
+
+def folder() -> Path | None:
+    """Return the folder of the entries, or None if none can be had that is private."""
+    parent = cache_folder.trusted()
+    if parent is None:
+        return None
+    path = parent / "diffparams"
+    return path if cache_folder.make_private(path) else None
+
+
+def has(name: str) -> bool:
+    """Return whether there is an entry under the key `name`."""
+    root = folder()
+    return root is not None and (root / name).exists()
+
+
+def load(name: str) -> Entry | None:
+    """Return the entry under the key `name`. One that is damaged or not private is removed."""
+    root = folder()
+    if root is None or not (root / name).exists():
+        return None
+    try:
+        return _read(root / name)
+    except (OSError, ValueError, TypeError, KeyError):
+        shutil.rmtree(root / name, ignore_errors=True)
+        return None
+
+
+def save(name: str, entry: Entry) -> None:
+    """Keep `entry` under the key `name`, unless the disk is full or another process was quicker."""
+    root = folder()
+    if root is None:
+        return
+    with contextlib.suppress(OSError), tempfile.TemporaryDirectory(dir=root) as scratch:
+        draft = Path(scratch, name)
+        _write(draft, entry)
+        draft.rename(root / name)
+        _trim(root)
+
+
+def _read(path: Path) -> Entry:
+    if not all(map(cache_folder.is_private, [path, *path.iterdir()])):
+        raise PermissionError(path)
+    manifest = json.loads((path / _MANIFEST).read_text())
+    description = manifest["description"]
+    files = [path / f"{index}.so" for index in range(len(manifest["digests"]))]
+    if manifest != _manifest(path.name, [file.read_bytes() for file in files], description):
+        raise ValueError(f"{path} is damaged")
+
+    # The time of its last use decides which entry `_trim` removes.
+    os.utime(path)
+    return Entry(libraries=[ctypes.CDLL(str(file)) for file in files], description=description)
+
+
+def _write(path: Path, entry: Entry) -> None:
+    binaries = [inductor.file_of(library).read_bytes() for library in entry.libraries]
+    files = {f"{index}.so": binary for index, binary in enumerate(binaries)}
+    files[_MANIFEST] = json.dumps(_manifest(path.name, binaries, entry.description)).encode()
+    path.mkdir(mode=0o700)
+    for name, content in files.items():
+        (path / name).touch(mode=0o600)
+        (path / name).write_bytes(content)
+
+
+def _manifest(name: str, binaries: list[bytes], description: str) -> dict[str, object]:
+    content = {"key": name, "digests": list(map(_digest, binaries)), "description": description}
+    return {**content, "checksum": _digest(json.dumps(content).encode())}
+
+
+def _trim(root: Path) -> None:
+    newest_first = sorted(root.iterdir(), key=os.path.getmtime, reverse=True)
+    total = 0
+    for path in newest_first:
+        total += sum(file.stat().st_size for file in path.iterdir())
+        if total > MAX_BYTES:
+            shutil.rmtree(path, ignore_errors=True)
 
 
 @functools.cache
-def _versions_and_cpu() -> tuple[Any, ...]:
+def _installation() -> tuple[object, ...]:
+    """Describe this library, torch, Python and the machine."""
     files = sorted(path for pattern in _GENERATORS for path in _PACKAGE.glob(pattern))
-    ours = _digest(b"".join(map(Path.read_bytes, files)))
-    info = Path("/proc/cpuinfo")
-    lines = r"(?m)^(?:model name|flags|Features|CPU part)\s*:.*"
-    cpu = sorted(set(re.findall(lines, info.read_text()))) if info.exists() else platform.node()
     return (
+        _digest(b"".join(map(Path.read_bytes, files))),
         torch.__version__,
         torch.version.git_version,
-        ours,
+        sysconfig.get_config_var("SOABI"),
         platform.machine(),
         platform.libc_ver(),
-        sysconfig.get_config_var("SOABI"),
-        cpu,
+        _cpu(),
     )
+
+
+def _cpu() -> list[str]:
+    """Name the CPU and its instructions, or else the machine."""
+    info = Path("/proc/cpuinfo")
+    if not info.exists():
+        return [platform.node()]
+    lines = re.findall(r"(?m)^(?:model name|flags|Features|CPU part)\s*:.*", info.read_text())
+    return sorted(set(lines))
 
 
 def _digest(data: bytes) -> str:
     return hashlib.sha256(data).hexdigest()
-
-
-def folder() -> Path | None:
-    """None if it cannot be made, or if another user could put code there."""
-    try:
-        (path := Path(inductor.cache_folder(), "diffparams")).mkdir(0o700, exist_ok=True)
-        path = path.resolve()
-        if _is_ours(path) and all(map(_is_safe_above, path.parents)):
-            return path
-    except OSError:
-        return None
-    _say_once(f"diffparams: others can write to {path} or above it, so no program is kept there.")
-    return None
-
-
-_say_once = functools.cache(logging.getLogger("diffparams").warning)
-
-
-def _is_ours(path: Path) -> bool:
-    facts = path.lstat()
-    return facts.st_uid == os.getuid() and not facts.st_mode & (stat.S_IWGRP | stat.S_IWOTH)
-
-
-def _is_safe_above(path: Path) -> bool:
-    """In a sticky folder such as /tmp nobody can rename what is ours. A group may be our own."""
-    facts, user = path.stat(), os.getuid()
-    shared = facts.st_mode & (stat.S_IWOTH | stat.S_IWGRP * (facts.st_gid != user))
-    return facts.st_uid in (0, user) and (not shared or bool(facts.st_mode & stat.S_ISVTX))
-
-
-def load(name: str) -> tuple[list[ctypes.CDLL], Any] | None:
-    """An entry's libraries and description. One that is damaged or not ours is removed."""
-    if (root := folder()) is None or not (entry := root / name).exists():
-        return None
-    try:
-        text = (entry / "entry.json").read_text()
-        (stored_key, digests, description), checksum = json.loads(text)
-        files = [entry / f"{index}.so" for index in range(len(digests))]
-        whole = checksum == _checksum([stored_key, digests, description]) and stored_key == name
-        whole = whole and digests == [_digest(file.read_bytes()) for file in files]
-        if whole and all(map(_is_ours, [entry, *entry.iterdir()])):
-            os.utime(entry)
-            return [ctypes.CDLL(str(file)) for file in files], description
-    except (OSError, ValueError, TypeError):
-        pass
-    shutil.rmtree(entry, ignore_errors=True)
-    return None
-
-
-def _checksum(content: Any) -> str:
-    return _digest(json.dumps(content).encode())
-
-
-def save(name: str, libraries: list[ctypes.CDLL], description: Any) -> None:
-    """With a full disk, or if another process was quicker, nothing is saved."""
-    if (root := folder()) is None:
-        return
-    with contextlib.suppress(OSError), tempfile.TemporaryDirectory(dir=root) as scratch:
-        (entry := Path(scratch, name)).mkdir(0o700)
-        files = {f"{i}.so": inductor.file_of(own).read_bytes() for i, own in enumerate(libraries)}
-        content = [name, list(map(_digest, files.values())), description]
-        files["entry.json"] = json.dumps([content, _checksum(content)]).encode()
-        for file, data in files.items():
-            (entry / file).touch(0o600)
-            (entry / file).write_bytes(data)
-        entry.rename(root / name)
-        _trim(root)
-
-
-def _trim(root: Path) -> None:
-    total = 0
-    for entry in sorted(root.iterdir(), key=lambda path: -path.stat().st_mtime):
-        total += sum(file.stat().st_size for file in entry.iterdir())
-        if total > MOST_BYTES:
-            shutil.rmtree(entry, ignore_errors=True)

@@ -4,15 +4,14 @@ from __future__ import annotations
 
 import functools
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import torch
-from torch import Tensor
 
 
 class Extent(NamedTuple):
-    """How a tensor lies in memory."""
+    """How a CPU tensor lies in memory."""
 
     shape: tuple[int, ...]
     strides: tuple[int, ...]
@@ -21,122 +20,151 @@ class Extent(NamedTuple):
     @property
     @functools.lru_cache(maxsize=4096)  # noqa: B019
     def nbytes(self) -> int:
-        """From the first element to the end of the last."""
-        steps = zip(self.shape, self.strides, strict=True)
-        span = 0 if 0 in self.shape else 1 + sum((size - 1) * stride for size, stride in steps)
-        return span * self.dtype.itemsize
+        """The bytes from its first element to the end of its last."""
+        if 0 in self.shape:
+            return 0
+        axes = zip(self.shape, self.strides, strict=True)
+        last = sum((size - 1) * stride for size, stride in axes)
+        return (last + 1) * self.dtype.itemsize
 
     def is_contiguous(self) -> bool:
+        """Return whether such a tensor is contiguous."""
         return torch.empty_strided(self.shape, self.strides, device="meta").is_contiguous()
 
 
 class View(NamedTuple):
-    """A tensor that starts `offset` bytes into a buffer."""
+    """A tensor that starts `offset` bytes into the buffer with the index `buffer`."""
 
     buffer: int
     offset: int
     extent: Extent
 
 
-class Call(NamedTuple):
+class KernelCall(NamedTuple):
+    """One call of the kernel with this name."""
+
     kernel: str
     arguments: list[View]
 
 
-class Schedule(NamedTuple):
-    """A graph as calls of kernels on buffers. The first buffers are its inputs."""
+class KernelSchedule(NamedTuple):
+    """A graph as calls of kernels on buffers.
+
+    Attributes:
+        sizes: The bytes of each buffer. The first buffers are the graph's inputs.
+    """
 
     sizes: list[int]
-    calls: list[Call]
+    calls: list[KernelCall]
     outputs: list[View]
 
 
-def read(source: str, inputs: Sequence[Tensor]) -> Schedule | None:
-    """The wrapper's schedule, or None if it does anything else, such as call an op of torch's."""
-    body = re.search(r"^void inductor_entry_impl\(.*?^\) \{$(.*?)^\}", source, re.M | re.S)
-    if body is None:
+_ENTRY = re.compile(r"^void inductor_entry_impl\(.*?^\) \{$(.*?)^\}", re.MULTILINE | re.DOTALL)
+_POINTER = r"\([\w: ]+\*\)\((\w+)\.data_ptr\(\)\)"
+
+
+def read(source: str, inputs: Sequence[Extent]) -> KernelSchedule | None:
+    """Return the wrapper's schedule, or None if it does anything else, such as call a torch op."""
+    entry = _ENTRY.search(source)
+    if entry is None:
         return None
-    reader = _Reader(inputs)
-    statements = re.sub(r"//.*", "", body[1]).split(";")
-    if not all(reader.take(" ".join(statement.split())) for statement in statements):
+    body = re.sub(r"//.*", "", entry[1])
+    reader = _WrapperReader(inputs)
+    try:
+        for statement in body.split(";"):
+            reader.read(" ".join(statement.split()))
+    except LookupError:
         return None
     return reader.schedule
 
 
-_POINTER = r"\([\w: ]+\*\)\((\w+)\.data_ptr\(\)\)"
-_CHECKED = r"AOTI_TORCH_ERROR_CODE_CHECK\(%s\)"
+class _WrapperReader:
+    """Follows the wrapper's statements. Each method takes the named groups of its `_STATEMENTS`."""
 
-
-class _Reader:
-    """Each method takes the groups of the statement that `_FORMS` lists it under."""
-
-    def __init__(self, inputs: Sequence[Tensor]) -> None:
-        extents = [Extent(tuple(t.shape), t.stride(), t.dtype) for t in inputs]
-        self.schedule = Schedule([extent.nbytes for extent in extents], [], [])
-        self._views = {f"inputs[{i}]": View(i, 0, extent) for i, extent in enumerate(extents)}
+    def __init__(self, inputs: Sequence[Extent]) -> None:
+        sizes = [extent.nbytes for extent in inputs]
+        self.schedule = KernelSchedule(sizes=sizes, calls=[], outputs=[])
         self._arrays: dict[str, tuple[int, ...]] = {}
+        self._views = {
+            f"inputs[{index}]": View(buffer=index, offset=0, extent=extent)
+            for index, extent in enumerate(inputs)
+        }
 
-    def take(self, statement: str) -> bool:
-        """Whether the statement is of a known form, and uses known names."""
-        for form, action in _FORMS:
-            if match := form.fullmatch(statement):
-                try:
-                    if action:
-                        action(self, *match.groups())
-                except LookupError:
-                    return False
-                return True
-        return False
+    def read(self, statement: str) -> None:
+        """Raise a LookupError unless `statement` has a known form, and uses known names."""
+        for form, method in _STATEMENTS.items():
+            match = re.fullmatch(form, statement)
+            if match is not None:
+                method(self, **match.groupdict())
+                return
+        raise LookupError(statement)
 
-    def array(self, name: str, items: str = "") -> None:
+    def ignore(self) -> None:
+        pass
+
+    def define_array(self, name: str, items: str = "") -> None:
         self._arrays[name] = tuple(map(int, re.findall(r"\d+", items)))
 
-    def allocate(self, shape: str, strides: str, dtype: str, name: str) -> None:
-        extent = Extent(self._arrays[shape], self._arrays[strides], vars(torch)[dtype])
-        self._views[name] = View(len(self.schedule.sizes), 0, extent)
+    def allocate(self, name: str, shape: str, strides: str, dtype: str) -> None:
+        extent = self._extent(shape, strides, vars(torch)[dtype])
+        self._views[name] = View(buffer=len(self.schedule.sizes), offset=0, extent=extent)
         self.schedule.sizes.append(extent.nbytes)
 
-    def rename(self, new: str, old: str) -> None:
-        self._views[new] = self._views[old]
-
-    def copy_handle(self, old: str, new: str) -> None:
-        self.rename(new, old)
+    def alias(self, name: str, base: str) -> None:
+        self._views[name] = self._views[base]
 
     def reinterpret(self, name: str, base: str, shape: str, strides: str, shift: str) -> None:
-        buffer, offset, (*_, dtype) = self._views[base]
-        extent = Extent(self._arrays[shape], self._arrays[strides], dtype)
-        self._views[name] = View(buffer, offset + int(shift) * dtype.itemsize, extent)
+        view = self._views[base]
+        dtype = view.extent.dtype
+        self._views[name] = View(
+            buffer=view.buffer,
+            offset=view.offset + int(shift) * dtype.itemsize,
+            extent=self._extent(shape, strides, dtype),
+        )
 
-    def call(self, kernel: str, arguments: str, *_: str) -> None:
+    def call(self, kernel: str, arguments: str) -> None:
         views = [self._views[name] for name in re.findall(_POINTER, arguments)]
-        self.schedule.calls.append(Call(kernel, views))
+        self.schedule.calls.append(KernelCall(kernel=kernel, arguments=views))
 
     def output(self, index: str, name: str) -> None:
         if int(index) != len(self.schedule.outputs):
             raise IndexError(index)
-        self.rename(f"output_handles[{index}]", name)
+        self.alias(f"output_handles[{index}]", name)
         self.schedule.outputs.append(self._views[name])
 
+    def _extent(self, shape: str, strides: str, dtype: torch.dtype) -> Extent:
+        return Extent(shape=self._arrays[shape], strides=self._arrays[strides], dtype=dtype)
 
-_FORMS = [
-    (re.compile(form), action)
-    for form, action in {
-        r"|AtenTensorHandle \w+|\w+\.reset\(\)": None,
-        r"py::gil_scoped_release\w* release": None,
-        r"auto inputs = steal_from_raw_handles_to_raii_handles\(input_handles, \d+\)": None,
-        r"static constexpr int64_t (\w+)\[\] = \{((?:\d+L*,? ?)+)\}": _Reader.array,
-        r"static constexpr int64_t \*(\w+) ?= ?nullptr": _Reader.array,
-        _CHECKED
-        % (
-            r"aoti_torch_empty_strided\(\d+, (\w+), (\w+), cached_torch_dtype_(\w+), "
-            r"cached_torch_device_type_cpu, 0, &(\w+)\)"
-        ): _Reader.allocate,
-        _CHECKED % r"aoti_torch_new_tensor_handle\((\w+), &(\w+)\)": _Reader.copy_handle,
-        r"RAIIAtenTensorHandle (\w+)\((\w+)\)": _Reader.rename,
-        r"auto (\w+) = (?:std::move|RAIIAtenTensorHandle)\(([\w\[\]]+)\)": _Reader.rename,
-        r"auto (\w+) = wrap_with_raii_handle_if_needed\("
-        r"reinterpret_tensor_wrapper\((\w+), \d+, (\w+), (\w+), (\d+)L*\)\)": _Reader.reinterpret,
-        rf"((?:cpp_fused|inline)\w+)\(((?:{_POINTER}(?:, )?)+)\)": _Reader.call,
-        r"output_handles\[(\d+)\] = ([\w\[\]]+)(?:\.release\(\))?": _Reader.output,
-    }.items()
-]
+
+_NAME = r"(?P<name>\w+)"
+_LAYOUT = r"\d+, (?P<shape>\w+), (?P<strides>\w+)"
+_ALLOCATION = (
+    rf"AOTI_TORCH_ERROR_CODE_CHECK\(aoti_torch_empty_strided\({_LAYOUT}, "
+    rf"cached_torch_dtype_(?P<dtype>\w+), cached_torch_device_type_cpu, 0, &{_NAME}\)\)"
+)
+_NEW_HANDLE = (
+    rf"AOTI_TORCH_ERROR_CODE_CHECK\(aoti_torch_new_tensor_handle\((?P<base>\w+), &{_NAME}\)\)"
+)
+_REINTERPRETATION = (
+    rf"auto {_NAME} = wrap_with_raii_handle_if_needed\("
+    rf"reinterpret_tensor_wrapper\((?P<base>\w+), {_LAYOUT}, (?P<shift>\d+)L*\)\)"
+)
+_MOVE = rf"auto {_NAME} = (?:std::move|RAIIAtenTensorHandle)\((?P<base>[\w\[\]]+)\)"
+_ARRAY = rf"static constexpr int64_t {_NAME}\[\] = \{{(?P<items>(?:\d+L*,? ?)+)\}}"
+_CALL = rf"(?P<kernel>(?:cpp_fused|inline)\w+)\((?P<arguments>(?:{_POINTER}(?:, )?)+)\)"
+_OUTPUT = r"output_handles\[(?P<index>\d+)\] = (?P<name>[\w\[\]]+)(?:\.release\(\))?"
+
+_STATEMENTS: dict[str, Callable[..., None]] = {
+    r"|AtenTensorHandle \w+|\w+\.reset\(\)": _WrapperReader.ignore,
+    r"py::gil_scoped_release\w* release": _WrapperReader.ignore,
+    r"auto inputs = steal_from_raw_handles_to_raii_handles\(.*\)": _WrapperReader.ignore,
+    _ARRAY: _WrapperReader.define_array,
+    rf"static constexpr int64_t \*{_NAME} ?= ?nullptr": _WrapperReader.define_array,
+    _ALLOCATION: _WrapperReader.allocate,
+    _NEW_HANDLE: _WrapperReader.alias,
+    rf"RAIIAtenTensorHandle {_NAME}\((?P<base>\w+)\)": _WrapperReader.alias,
+    _MOVE: _WrapperReader.alias,
+    _REINTERPRETATION: _WrapperReader.reinterpret,
+    _CALL: _WrapperReader.call,
+    _OUTPUT: _WrapperReader.output,
+}
