@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from diffparams._ops.backward import watched
 from diffparams._ops.norms import CumulativeMomentum
 from diffparams._torch import functorch, internals
+from diffparams._torch.modules import has_legacy_backward_hooks
 from diffparams._utils import call_context
 
 
@@ -30,6 +31,9 @@ def watch_backward_hooks(copies: Iterable[nn.Module]) -> None:
         for hooks in internals.backward_hooks(module):
             for key, hook in hooks.items():
                 hooks[key] = watched(hook)
+                if has_legacy_backward_hooks(module):
+                    # The graph holds the hook, which must keep the copy alive until it runs.
+                    vars(hooks[key])["module"] = module
 
 
 def _leave_the_weights() -> None:

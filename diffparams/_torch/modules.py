@@ -20,6 +20,11 @@ NON_PERSISTENT = "_non_persistent_buffers_set"
 COMPILED_CALL = "_compiled_call_impl"
 
 
+def has_legacy_backward_hooks(module: nn.Module) -> bool:
+    """Return whether `register_backward_hook` was used. The graph holds such a module weakly."""
+    return module._is_full_backward_hook is False
+
+
 def separate_parametrization_cache() -> contextlib.AbstractContextManager[None]:
     """Keep a block apart from the weights that `parametrize.cached()` has cached around it.
 

@@ -25,7 +25,7 @@ def scaled(model, factor):
     return model.replace(params={name: factor * p for name, p in model.params.items()})
 
 
-def test_looped_clients_run_on_one_copy_through_functional_call(monkeypatch):
+def test_the_calls_of_a_model_run_on_one_copy_through_functional_call(monkeypatch):
     copies = []
     functional_call = torch.func.functional_call
 
@@ -34,11 +34,10 @@ def test_looped_clients_run_on_one_copy_through_functional_call(monkeypatch):
         return functional_call(module, *args, **kwargs)
 
     net = fresh(small)
-    dp.client_grads(squares, net, dp.stack(data()), vmap=False)
     monkeypatch.setattr(torch.func, "functional_call", spy)
-    dp.client_grads(squares, net, dp.stack(data()), vmap=False)
-    dp.functional(net)(data()[0])
-    assert len(copies) == 4
+    for x in data():
+        dp.functional(net)(x)
+    assert len(copies) == 3
     assert all(module is copies[0] for module in copies)
 
 
@@ -91,6 +90,22 @@ def test_a_later_backward_reads_the_weights_of_its_own_call(reader):
     out, _ = model.run(reader, x)
     scaled(model, 3)(x)
     assert_close(torch.autograd.grad(out.sum(), x), torch.autograd.grad(reader(net, x).sum(), x))
+
+
+@pytest.mark.filterwarnings("ignore:Using a non-full backward hook")
+@pytest.mark.parametrize("register", ["register_backward_hook", "register_full_backward_hook"])
+def test_a_backward_hook_gets_the_layer_of_its_own_call(register):
+    def scale(layer, grads, _):
+        return tuple(None if grad is None else grad * layer.bias[0] for grad in grads)
+
+    net = fresh(small)
+    getattr(net[2], register)(scale)
+    x = data()[0]
+    model = dp.functional(net)
+    loss = squares(model, x)
+    scaled(model, 3)(x)
+    expected = torch.autograd.grad(squares(net, x), net[0].bias)
+    assert_close(torch.autograd.grad(loss, net[0].bias), expected)
 
 
 def test_a_call_inside_a_call_leaves_the_outer_weights_alone():

@@ -12,15 +12,20 @@ from tests.clients.cases import batch, batches, loss, mlp
 from tests.oracles import plain_client_grads, plain_gradient, plain_training
 
 
-def test_all_clients_and_steps_run_on_one_copy():
+def test_all_clients_and_steps_run_on_one_copy(monkeypatch):
     net, seen = mlp(nn.BatchNorm1d(12)).eval(), []
+    functional_call = torch.func.functional_call
 
-    def noting(net, batch):
-        seen.append(net)
-        return loss(net, batch)
+    def noting(module, *args, **kwargs):
+        seen.append(module)
+        return functional_call(module, *args, **kwargs)
 
-    dp.federated_round(noting, net, dp.updaters.SGD(0.1), batch(4, 5), steps=2, vmap=False)
-    del seen[0]  # the check on first use
+    def train():
+        dp.federated_round(loss, net, dp.updaters.SGD(0.1), batch(4, 5), steps=2, vmap=False)
+
+    train()  # The first call also inspects the loss.
+    monkeypatch.setattr(torch.func, "functional_call", noting)
+    train()
     assert len(seen) == 8
     assert len(set(map(id, seen))) == 1
     assert seen[0] is not net
