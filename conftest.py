@@ -11,7 +11,6 @@ from torch import nn
 
 import diffparams as dp
 from diffparams._compile import cache
-from diffparams._model.inspection import first_use
 from diffparams._utils import accelerators
 from diffparams._utils.cache import clear_all
 from tests.device import simulated
@@ -84,7 +83,6 @@ def _environment(request, monkeypatch, doctest_namespace, device):
         # Inductor imports it, with deprecations that a test would count among its own warnings.
         importlib.import_module("torch.utils.mkldnn")
     cache.clear()
-    first_use.clear()
     clear_all()
     for accelerator in accelerators.ALL:
         # One that fails in a test is on again in the next.

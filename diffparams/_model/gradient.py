@@ -15,12 +15,12 @@ from diffparams._model.batches import checks
 from diffparams._model.batches.micro_batches import MicroBatches
 from diffparams._model.batches.per_step import PerStep
 from diffparams._model.batches.steps import Steps
-from diffparams._model.inspection import first_use
+from diffparams._model.inspection import LossCall, LossResult, inspect
 from diffparams._model.model import Model, params_of, spec_of, tensors_of
 from diffparams._model.module_copy import Call
 from diffparams._ops import custom_functions
 from diffparams._ops.backward import Pass
-from diffparams._ops.needs import NO_NEEDS, Needs
+from diffparams._ops.needs import Needs
 from diffparams._torch import engine, functorch, internals, references
 from diffparams._utils import call_context
 from diffparams._utils.call_context import CallContext
@@ -57,7 +57,7 @@ class Probe(Protocol):
         """Whether a gradient by one of `targets` shows that a parameter was used.
 
         Such a probe comes last. Its `first(what it read, grads)` gives the first client's whole
-        gradients, or None if the pass will be thrown away.
+        gradients.
         """
 
 
@@ -121,11 +121,11 @@ def differentiate(
             loss, model, batch, args, has_aux=has_aux, first_order=first_order
         )
 
-    factors: Any = next((probe for probe in probes if probe.covers_params), None)
-    review = None
+    call = LossCall(loss=loss, model=model, batch=batch, args=args)
+    inspection = None
     if needs is None:
-        needs = NO_NEEDS
-        review = first_use.begin(loss, model, batch, args, grads="factored" if factors else "dense")
+        inspection = inspect(call)
+        needs = inspection.needs
 
     passes = _ForwardAndBackward(
         loss,
@@ -150,10 +150,34 @@ def differentiate(
             _, wrapped = passes(*variables.tensors)
         result = variables.release(wrapped.result)
 
-    if review:
-        grads = factors.first(result.probed[-1], result.grads) if factors else result.grads
-        review.compare(result.loss, grads)
+    if inspection is not None:
+        inspection.add_needs(passes.needs)
+        way = "factored" if probes and probes[-1].covers_params else "dense"
+        if inspection.is_unverified(way, passes.op_count):
+
+            def rerun(other_loss: Loss) -> LossResult:
+                other = differentiate(
+                    other_loss,
+                    model,
+                    batch,
+                    args,
+                    has_aux=has_aux,
+                    first_order=first_order,
+                    probes=probes,
+                    needs=passes.needs,
+                )
+                return _to_compare(other, probes)
+
+            inspection.verify(call, way, passes.op_count, _to_compare(result, probes), rerun)
     return result
+
+
+def _to_compare(result: Differentiated, probes: Sequence[Any]) -> LossResult:
+    """Return the part of `result` that the inspection compares with plain torch."""
+    if probes and probes[-1].covers_params:
+        grads = probes[-1].first(result.probed[-1], result.grads)
+        return LossResult(value=result.loss, grads=grads, has_first_grads_only=True)
+    return LossResult(value=result.loss, grads=result.grads)
 
 
 def _differentiate_pieces(
@@ -418,19 +442,31 @@ def evaluate(
 def _evaluate_whole(
     loss: Loss, model: Model, batch: PyTree, args: tuple[PyTree, ...], *, has_aux: bool, name: str
 ) -> pieces.PieceResult:
-    make_call = _call_maker(loss, batch, args, always_copy_batch=True)
-    review = first_use.begin(loss, model, batch, args)
-    passes = 1 if torch.is_grad_enabled() else 0
-    # The loss may take a gradient of its own.
-    with _on_this_thread(), CallContext(differentiable=True):
-        outcome = binding.run(spec_of(model), tensors_of(model), make_call, passes=passes)
+    call = LossCall(loss=loss, model=model, batch=batch, args=args)
+    inspection = inspect(call)
+    outcome = _forward_only(call, inspection.needs)
     value, aux = _split_output(outcome.output, has_aux=has_aux, name=name)
-    if review:
-        review.compare(value)
+    inspection.add_needs(outcome.needs)
+    if inspection.is_unverified("value", outcome.op_count):
+
+        def rerun(other_loss: Loss) -> LossResult:
+            output = _forward_only(call._replace(loss=other_loss), outcome.needs).output
+            return LossResult(value=output[0] if has_aux else output)
+
+        inspection.verify(call, "value", outcome.op_count, LossResult(value=value), rerun)
     if not outcome.used_params:
         raise _unused_error(name)
     aux = _apart_from_parameters(aux, model)
     return pieces.PieceResult(loss=value, grads=[], buffers=outcome.buffers, aux=aux)
+
+
+def _forward_only(call: LossCall, needs: Needs) -> binding.Outcome:
+    make_call = _call_maker(call.loss, call.batch, call.args, always_copy_batch=True)
+    passes = 1 if torch.is_grad_enabled() else 0
+    spec = spec_of(call.model)
+    # The loss may take a gradient of its own.
+    with _on_this_thread(), CallContext(differentiable=True):
+        return binding.run(spec, tensors_of(call.model), make_call, passes=passes, needs=needs)
 
 
 def evaluate_metric(fn: Loss, model: Model, batch: PyTree, args: tuple[PyTree, ...]) -> PyTree:

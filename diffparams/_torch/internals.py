@@ -49,6 +49,18 @@ def has_own_ops(tensor: Tensor) -> bool:
     return type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__
 
 
+def changes_functions(cls: type[Tensor]) -> bool:
+    """Return whether a class of tensors has a `__torch_function__` that is not torch's."""
+    handler = cls.__torch_function__
+    return getattr(handler, "__func__", handler) not in _USUAL_HANDLERS
+
+
+_USUAL_HANDLERS = (
+    vars(Tensor)["__torch_function__"].__func__,
+    torch.nn.Parameter.__torch_function__,
+)
+
+
 def empty_buffers(module: torch.nn.Module) -> list[str]:
     """Return the names of the module's buffers that are None, which `named_buffers` skips."""
     return [name for name, buffer in module._buffers.items() if buffer is None]

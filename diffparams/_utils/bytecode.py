@@ -38,7 +38,7 @@ def names_in(code: CodeType) -> frozenset[str]:
 
 
 @functools.lru_cache(maxsize=_CACHED_CODES)
-def _names_used_by(code: CodeType, opnames: tuple[str, ...]) -> tuple[str, ...]:
+def _operands_of(code: CodeType, opnames: tuple[str, ...]) -> tuple[str, ...]:
     instructions = dis.get_instructions(code)
     names = [instruction.argval for instruction in instructions if instruction.opname in opnames]
     return tuple(dict.fromkeys(names))
@@ -46,17 +46,22 @@ def _names_used_by(code: CodeType, opnames: tuple[str, ...]) -> tuple[str, ...]:
 
 def loaded_globals(code: CodeType) -> tuple[str, ...]:
     """Return the globals and built-ins that `code` reads."""
-    return _names_used_by(code, ("LOAD_GLOBAL", "LOAD_NAME"))
+    return _operands_of(code, ("LOAD_GLOBAL", "LOAD_NAME"))
 
 
 def assigned_attributes(code: CodeType) -> tuple[str, ...]:
     """Return the attributes that `code` assigns, of any object."""
-    return _names_used_by(code, ("STORE_ATTR",))
+    return _operands_of(code, ("STORE_ATTR",))
 
 
 def assigned_variables(code: CodeType) -> tuple[str, ...]:
     """Return the globals and the variables of closures that `code` assigns."""
-    return _names_used_by(code, ("STORE_GLOBAL", "STORE_DEREF"))
+    return _operands_of(code, ("STORE_GLOBAL", "STORE_DEREF"))
+
+
+def matches_classes(code: CodeType) -> bool:
+    """Return whether `code` has a `case` with a class pattern."""
+    return bool(_operands_of(code, ("MATCH_CLASS",)))
 
 
 @functools.lru_cache(maxsize=_CACHED_CODES)

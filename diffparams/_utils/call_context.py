@@ -45,7 +45,8 @@ class CallContext:
     notes: dict[FallbackReason, list[str]]
     remarks: set[str]
     slow_ops: set[str]
-    memo: dict[Hashable, object]
+    memo: dict[Hashable, Any]
+    unchecked: set[Hashable]
 
     def __init__(
         self,
@@ -103,7 +104,7 @@ class CallContext:
         self.remarks = set()
         self.slow_ops = set()
         self.memo = {}
-        self.unchecked: set[Hashable] = set()
+        self.unchecked = set()
         # The code inside may replace `warnings.filters`, so remember which list has the entry.
         self._filters: list[object] = vars(warnings)["filters"]
         self._filters.insert(0, _SLOW_OP_FILTER)

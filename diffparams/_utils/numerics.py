@@ -113,19 +113,27 @@ def is_readable(tensor: Tensor) -> bool:
     return not (functorch.is_abstract(tensor) or tensor.is_meta)
 
 
-def epsilon(tensor: Tensor) -> float:
-    """The relative rounding of ops on such a tensor, which autocast and TF32 make coarser."""
-    own, kind = torch.finfo(tensor.dtype).eps, tensor.device.type
+def epsilon(tensor: Tensor, *, convolves: bool = True) -> float:
+    """Return the relative rounding of ops on such a tensor, which autocast and TF32 make coarser.
+
+    Args:
+        convolves: Whether those ops may be convolutions or recurrent layers. On a GPU these use
+            TF32 by default, while matrix products do not.
+    """
+    eps = torch.finfo(tensor.dtype).eps
+    kind = tensor.device.type
     if tensor.dtype != torch.float32:
-        return own
+        return eps
     if torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind):
         return torch.finfo(torch.get_autocast_dtype(kind)).eps
+
     backends: Any = torch.backends
-    if kind == "cuda":
-        settings = backends.cuda.matmul, backends.cudnn.conv, backends.cudnn.rnn
-    else:
-        settings = backends.mkldnn.matmul, backends.mkldnn.conv, backends.mkldnn.rnn
-    return max(_ROUNDINGS.get(setting.fp32_precision, own) for setting in settings)
+    products = backends.cuda if kind == "cuda" else backends.mkldnn
+    layers = backends.cudnn if kind == "cuda" else backends.mkldnn
+    settings = [products.matmul]
+    if convolves:
+        settings += [layers.conv, layers.rnn]
+    return max(_ROUNDINGS.get(setting.fp32_precision, eps) for setting in settings)
 
 
 _ROUNDINGS = {"tf32": 2.0**-10, "bf16": 2.0**-7}

@@ -145,8 +145,8 @@ def fill(container: object, items: Iterable[Any]) -> None:
     if issubclass(base, dict):
         for key, item in items:
             base.__setitem__(container, key, item)
-    elif base is set:
-        base.update(container, items)
+    elif isinstance(container, set):
+        set.update(container, items)
     else:
         base.extend(container, items)
 

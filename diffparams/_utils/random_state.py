@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from diffparams._torch import functorch
+from diffparams._utils import recording
 
 Generator = random.Random | np.random.RandomState | np.random.Generator | torch.Generator
 
@@ -68,6 +69,7 @@ class RandomState:
         for generator in self.others:
             self.restore_other(generator)
 
+    @recording.unrecorded
     def restore_defaults(self) -> None:
         """Put torch's default generators back."""
         torch.set_rng_state(self.states[0])

@@ -22,7 +22,7 @@ _unrecorded: set[CodeType] = set()
 
 
 def unrecorded(function: Function) -> Function:
-    """Keep a trial run of ours out of any recording that encloses it."""
+    """Keep a function of ours, and all that it calls, out of any recording that encloses it."""
     _unrecorded.add(function.__code__)
     return function
 
@@ -105,7 +105,7 @@ def _is_users(namespace: Globals) -> bool:
 
 
 def _is_replay(frame: FrameType) -> bool:
-    if frame.f_code.co_name != "recompute_fn":
+    if frame.f_code.co_name not in ("recompute_fn", "backward"):
         return False
     return frame.f_globals["__name__"] == "torch.utils.checkpoint"
 

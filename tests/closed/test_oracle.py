@@ -10,8 +10,7 @@ from torch import nn
 from torch.testing import assert_close
 
 import diffparams as dp
-from diffparams._model import binding
-from diffparams._model.inspection import first_use
+from diffparams._model import binding, gradient, inspection
 from diffparams._ops import backward, probing
 from tests.closed.test_backward import AGAIN, BROKEN, cube
 from tests.closed.test_copy import marked
@@ -29,7 +28,7 @@ def decayed(net, x):
     )
 
 
-UNCHECKED = first_use, "begin", lambda *_, **__: None
+UNCHECKED = gradient, "inspect", lambda call: inspection.Inspection(has_values=False)
 SWITCHED_OFF = {
     "attributes": (decayed, marked, (binding, "_pose_as", lambda *_, **__: None)),
     "filled .grad": (

@@ -1,1 +1,21 @@
-"""The trial run that finds out what a loss needs."""
+"""The trial run that tells what a loss needs, how large it is, and whether `vmap` gets it right."""
+
+from diffparams._model.inspection.comparison import LossResult
+from diffparams._model.inspection.effects import without_effects
+from diffparams._model.inspection.function_trial import FunctionTrial, is_trying
+from diffparams._model.inspection.plain_run import LossCall
+from diffparams._model.inspection.sizes import LinearMap, Profile
+from diffparams._model.inspection.trial import Inspection, inspect, profile
+
+__all__ = [
+    "FunctionTrial",
+    "Inspection",
+    "LinearMap",
+    "LossCall",
+    "LossResult",
+    "Profile",
+    "inspect",
+    "is_trying",
+    "profile",
+    "without_effects",
+]

@@ -1,0 +1,82 @@
+"""Compare what a faster path gave for a client with that client's run in plain torch."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from diffparams._model.inspection.plain_run import PlainRun
+from diffparams._torch import engine, samples
+from diffparams._utils import numerics
+
+_COMPARED_ENTRIES = 2**12
+"""About so many entries of each parameter's gradient are compared."""
+
+
+class LossResult(NamedTuple):
+    """What a run of the loss gave, under whatever transforms are active.
+
+    Attributes:
+        grads: The gradient by each trainable parameter, None if it is unused. It is itself None
+            if no gradient was taken.
+        has_first_grads_only: Whether `grads` are the first client's, as a factored pass gives
+            them. They are then read just once, and may be formed one at a time.
+    """
+
+    value: Tensor
+    grads: Iterable[Tensor | None] | None = None
+    has_first_grads_only: bool = False
+
+    def has_grads_of(self, client: int) -> bool:
+        """Return whether there is a gradient to compare for `client`."""
+        return self.grads is not None and (client == 0 or not self.has_first_grads_only)
+
+
+def agrees(result: LossResult, client: int, plain: PlainRun) -> bool | None:
+    """Return whether `client` has the results of `plain`, or None if those are not finite.
+
+    The caller has stepped `functorch.aside`.
+    """
+    with torch.no_grad(), engine.without_autocast():
+        expected_value = _entries(plain.value, 0)
+        pairs = [(_entries(result.value, client), expected_value)]
+        if result.grads is not None and result.has_grads_of(client):
+            pairs.append(_gradient_entries(result.grads, client, plain.grads))
+        if not all(expected.isfinite().all() for _, expected in pairs):
+            return None
+
+        scale = max(1.0, float(expected_value.abs()))
+        for actual, expected in pairs:
+            eps = plain.seen.epsilon
+            if not numerics.close(actual, expected, same_kernels=False, scale=scale, eps=eps):
+                return False
+    return True
+
+
+def _gradient_entries(
+    grads: Iterable[Tensor | None], client: int, plain_grads: Sequence[Tensor | None]
+) -> tuple[Tensor, Tensor]:
+    """Return the same entries of both gradients as two vectors. An absent gradient is zero."""
+    actual = [torch.zeros(1, dtype=torch.float64, device="cpu")]
+    expected = list(actual)
+    for grad, plain_grad in zip(grads, plain_grads, strict=True):
+        if grad is not None:
+            actual.append(_entries(grad, client))
+        if plain_grad is not None:
+            expected.append(_entries(plain_grad, 0))
+        if len(actual) < len(expected):
+            actual.append(torch.zeros_like(expected[-1]))
+        elif len(expected) < len(actual):
+            expected.append(torch.zeros_like(actual[-1]))
+    return torch.cat(actual), torch.cat(expected)
+
+
+def _entries(tensor: Tensor, client: int) -> Tensor:
+    flat = samples.sample_at(tensor, client).to_dense().flatten()
+    # An odd stride does not stay in the same columns of a matrix whose width is a power of two.
+    stride = (len(flat) // _COMPARED_ENTRIES) | 1
+    dtype = torch.complex128 if flat.is_complex() else torch.float64
+    return flat[::stride].cpu().to(dtype)
