@@ -21,7 +21,7 @@ from diffparams._model.batches.rows import Positions, select
 from diffparams._model.model import Model, parts, stacked_flags
 from diffparams._ops.terms import Dense
 from diffparams._torch import engine, functorch
-from diffparams._utils.numerics import is_differentiable, wide_dtype, widen
+from diffparams._utils.numerics import is_differentiable, is_readable, wide_dtype, widen
 from diffparams._utils.pytrees import PyTree
 
 
@@ -106,6 +106,8 @@ class Average:
         self._count_resized_from_zero(ends)
         witnesses = self._witnesses(ends, starts)
         local = {self._spec.names[slot]: ends.pop(slot) for slot in self._local}
+        if self._server.clip is not None and _is_differentiated(params):
+            self._check_clip_is_differentiable(ends, starts)
 
         # Unless all must be seen first, only one parameter's update exists at a time.
         updates: Iterable[tuple[int, Tensor]] = self._updates(ends, starts)
@@ -169,6 +171,22 @@ class Average:
                 # A mask may hold infinities from the start.
                 witnesses.append(end.masked_fill(end == self._start(slot, end, starts), 0))
         return witnesses
+
+    def _check_clip_is_differentiable(
+        self, ends: dict[int, Tensor], starts: dict[int, Tensor]
+    ) -> None:
+        """Refuse a buffer that counts in the norm, and that has moved without a graph."""
+        for slot in self._buffers:
+            end = ends.get(slot)
+            if end is None or not is_differentiable(end) or functorch.needs_grad(end):
+                continue
+            has_moved = (end != self._start(slot, end, starts)).any()
+            if not is_readable(has_moved) or has_moved:
+                raise RuntimeError(
+                    f"With clip, the buffer {self._spec.names[slot]!r} counts in the norm of each "
+                    "update. It has no graph, so the gradient through the clip would be wrong. "
+                    "Keep the buffer in local=, or put its layer in eval mode."
+                )
 
     def _updates(
         self, ends: dict[int, Tensor], starts: dict[int, Tensor]
@@ -295,6 +313,13 @@ def _change(new: Tensor, old: Tensor) -> Tensor:
         # A large counter would lose its steps as a float.
         return (new.long() - old.long()).to(wide_dtype(new.dtype))
     return (widen(new) - widen(old)).masked_fill((new == old) & old.isinf(), 0)
+
+
+def _is_differentiated(params: Sequence[Tensor]) -> bool:
+    """Return whether a derivative of the trained `params` may be taken."""
+    if functorch.forward_mode_active():
+        return True
+    return torch.is_grad_enabled() and any(functorch.needs_grad(param) for param in params)
 
 
 def _is_repeat(stack: Tensor, sparse: Tensor) -> bool:

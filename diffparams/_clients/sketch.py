@@ -71,7 +71,8 @@ class Sketch:
                     f"grads[{name!r}] has shape {tuple(grad.shape)}, but with axes={axes} all "
                     "tensors must start with the same sizes."
                 )
-            values = widen(as_real(grad.to_dense()))
+            dense = grad.to_dense() if grad.is_sparse else grad
+            values = widen(as_real(dense))
             shape = values.shape[axes:]
             hashes = hashes_for(self, name, shape, values.device)
             sketches.append(hashes.of_whole(values.reshape(leading.numel(), *shape)))

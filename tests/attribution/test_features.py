@@ -74,9 +74,10 @@ def test_with_a_graph_every_feature_has_its_derivative(problem):
         parts = [found.dots, found.sketch, *found.squares.values(), *found.sum.values()]
         return oracles.flat([*parts, *found.parameter_norms.values()]).sin().sum()
 
+    assert not value().requires_grad
     for tensor in inputs:
         tensor.requires_grad_()
-    assert not value().requires_grad
+    assert value().requires_grad
     oracles.assert_gradient(value(create_graph=True), lambda: value(vmap=False), inputs)
 
 

@@ -21,19 +21,27 @@ def names_distributed(node):
 
 def test_one_module_of_the_library_touches_torch_distributed():
     # The demo is a user's program, which sets up its own process group.
-    files = [path for path in PACKAGE.rglob("*.py") if path.parent.name != "_demo"]
+    files = [path for path in PACKAGE.rglob("*.py") if path.parent.name != "demo"]
     found = [p for p in files if any(map(names_distributed, ast.walk(ast.parse(p.read_text()))))]
     # SyncBatchNorm's rewrite only asks whether there are other processes.
-    assert set(found) == {PACKAGE / "_distributed/collectives.py", PACKAGE / "_rewrites/layers.py"}
+    assert set(found) == {PACKAGE / "_map/distributed/collectives.py", PACKAGE / "_ops/layers.py"}
 
 
-def test_a_wrapper_without_a_group_warns_and_a_sharded_module_is_refused(group):
+def test_a_wrapper_without_a_group_and_a_sharded_module_are_refused(group):
     def total(net, x):
         return net(x).sum()
 
     x, wrapped = torch.ones(2, 3, 4), nn.parallel.DistributedDataParallel(nn.Linear(4, 6))
-    with pytest.warns(UserWarning, match="drift apart. Pass group="):
-        dp.client_grads(total, wrapped, x)
+    sgd = dp.updaters.SGD(0.1)
+    for call in (
+        lambda: dp.client_grads(total, wrapped, x),
+        lambda: dp.client_stats(total, wrapped, x),
+        lambda: dp.federated_round(total, wrapped, sgd, x),
+        lambda: dp.maml(total, wrapped, sgd, x, x),
+    ):
+        with pytest.raises(TypeError, match="drift apart. Pass group="):
+            call()
+    torch.testing.assert_close(dp.evaluate(total, wrapped, x)[0], total(wrapped.module, x[0]))
     sharded = fully_shard(nn.Linear(4, 6), mesh=DeviceMesh.from_group(group, "cpu"))
     with pytest.raises(TypeError, match=r"sharded \(DTensor\)"):
         dp.client_grads(total, sharded, x)

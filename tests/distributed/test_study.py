@@ -19,6 +19,8 @@ def test_a_round_with_every_option_is_that_of_one_process(group, split, graph):
     net, batches, scales = Net(), data(), torch.rand(CLIENTS) + 0.5
     batches[0][4, 0, 0] = torch.nan
     local = {"last.bias": torch.randn(CLIENTS, 2), "norm.running_mean": torch.randn(CLIENTS, 4)}
+    if graph:
+        local["norm.running_var"] = torch.ones(CLIENTS, 4)
     clip = torch.tensor(0.2, requires_grad=graph)
     updaters = dp.stack([dp.updaters.SGD(0.05 * (1 + i)) for i in range(CLIENTS)])
 

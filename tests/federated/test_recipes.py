@@ -130,6 +130,7 @@ def test_per_fedavg(page, net, rounds):
 
 
 def test_clipped_and_noised_fedavg(page, net, rounds):
+    net[1] = nn.LayerNorm(8).double()
     model, clip = dp.detach(net), 0.15
     for seed, (ids, plain, data) in enumerate(rounds):
         torch.manual_seed(seed)

@@ -38,6 +38,8 @@ def plain_round(net, clients, *, local=None, scales=None, clip=None, weights=Non
     weights = torch.ones(len(clients)).double() if weights is None else weights.detach()
     first, changes, own, norms = net.state_dict(), [], [], []
     shared = [n for n, p in net.named_parameters() if p.requires_grad and n not in local]
+    floats = [n for n, b in net.named_buffers() if b.is_floating_point() and n not in local]
+    clipped = shared if clip is None else shared + floats
     for index, steps in enumerate(clients):
         start = copy.deepcopy(net)
         start.load_state_dict({name: t[index] for name, t in local.items()}, strict=False)
@@ -45,8 +47,9 @@ def plain_round(net, clients, *, local=None, scales=None, clip=None, weights=Non
         own.append({name: last[name] for name in local})
         change = {name: (last[name] - first[name]) * (name not in local) for name in first}
         change |= {n: change[n] * (1 if scales is None else scales[index]) for n in shared}
-        norms.append(flat([change[name] for name in shared]).norm())
-        change |= {n: change[n] * (1 if clip is None else min(1, clip / norms[-1])) for n in shared}
+        norms.append(flat([change[name] for name in clipped]).norm())
+        factor = 1 if clip is None else min(1, clip / norms[-1])
+        change |= {name: change[name] * factor for name in clipped}
         changes.append(change)
     shares, state = weights / weights.sum(), {}
     for name, old in first.items():
@@ -84,7 +87,7 @@ def test_all_options_together_match_a_plain_loop(options, momentum, sizes):
     before = copy.deepcopy((net.state_dict(), local))
     plain = {"local": local, "scales": scales, "weights": weights}
     plain["make"] = lambda params: torch.optim.SGD(params, 0.2, momentum)
-    clip = plain_round(net, clients, **plain)[2].mean()
+    clip = plain_round(net, clients, clip=torch.inf, **plain)[2].mean()
     options = options | {"local": local, "clip": clip, "weights": weights, "transform": scaling}
     sgd = dp.updaters.SGD(0.2, momentum)
     found = dp.federated_round(
@@ -158,6 +161,7 @@ def test_each_client_may_have_its_own_learning_rate(vmap, name):
 def test_gradients_through_a_round_match_finite_differences(vmap, spoil, lazy):
     net, clients, query = network(), epochs(6, 8, 6, 4), batch(8)
     local, scales, weights = own_tensors(net, 4), *torch.rand(2, 4).double().add(0.5)
+    local["1.running_var"] = torch.ones(4, 12).double()
     clip, lr = (torch.tensor(value, dtype=torch.float64) for value in (0.4, 0.2))
     leaves = [net[0].weight, net[3].weight, local["3.bias"], scales, weights, clip, lr]
     alive = [0, 2, 3] if spoil else [0, 1, 2, 3]
@@ -190,6 +194,8 @@ def test_a_dropped_clients_nan_reaches_nothing(vmap, stacked, graph):
     net, clients = network(), epochs(4, 4, 4)
     clients[1][0][0][0, 0] = torch.nan
     local = own_tensors(net, 3)
+    if graph:
+        local["1.running_var"] = torch.ones(3, 12).double()
     data = dp.per_step(dp.stack(map(dp.stack, clients))) if stacked else as_clients(clients)
     options = {"local": local, "clip": 0.3, "vmap": vmap, "create_graph": graph}
     found = dp.federated_round(loss, net, SGD, data, nonfinite="drop", **options)

@@ -231,7 +231,8 @@ def test_a_nan_names_its_client_unless_its_weight_is_zero():
 @pytest.mark.parametrize(
     ("data", "options", "message"),
     [
-        ([batch(2), batch(2)], {"weights": [1, -1]}, "add up to zero"),
+        ([batch(2), batch(2)], {"weights": [0, 0]}, "add up to zero"),
+        ([batch(2), batch(2)], {"weights": [1, -1]}, "negative for client 1"),
         ([batch(2), batch(2)], {"weights": [1]}, "client 1 has none"),
         ([dp.per_step(batch(2, 2)), dp.per_step(batch(0, 2))], {}, "client 1 is empty"),
         (
