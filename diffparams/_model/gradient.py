@@ -10,14 +10,13 @@ from typing import Any, NamedTuple, Protocol
 import torch
 from torch import Tensor
 
-from diffparams._model import binding, pieces, sharing, trees
+from diffparams._model import binding, loss_io, pieces, trees
 from diffparams._model.batches import checks
 from diffparams._model.batches.micro_batches import MicroBatches
 from diffparams._model.batches.per_step import PerStep
 from diffparams._model.batches.steps import Steps
-from diffparams._model.inspection import LossCall, LossResult, inspect
+from diffparams._model.inspection import Inspection, LossCall, LossResult, inspect
 from diffparams._model.model import Model, params_of, spec_of, tensors_of
-from diffparams._model.module_copy import Call
 from diffparams._ops import custom_functions
 from diffparams._ops.backward import Pass
 from diffparams._ops.needs import Needs
@@ -128,14 +127,7 @@ def differentiate(
         needs = inspection.needs
 
     passes = _ForwardAndBackward(
-        loss,
-        model,
-        batch,
-        args,
-        has_aux=has_aux,
-        first_order=first_order,
-        probes=probes,
-        needs=needs,
+        call, has_aux=has_aux, first_order=first_order, probes=probes, needs=needs
     )
     if functorch.transforms_active():
         # The backward pass happens inside, where it sees which parameters are unused, and builds a
@@ -151,25 +143,33 @@ def differentiate(
         result = variables.release(wrapped.result)
 
     if inspection is not None:
-        inspection.add_needs(passes.needs)
-        way = "factored" if probes and probes[-1].covers_params else "dense"
-        if inspection.is_unverified(way, passes.op_count):
-
-            def rerun(other_loss: Loss) -> LossResult:
-                other = differentiate(
-                    other_loss,
-                    model,
-                    batch,
-                    args,
-                    has_aux=has_aux,
-                    first_order=first_order,
-                    probes=probes,
-                    needs=passes.needs,
-                )
-                return _to_compare(other, probes)
-
-            inspection.verify(call, way, passes.op_count, _to_compare(result, probes), rerun)
+        _verify(inspection, passes, result)
     return result
+
+
+def _verify(inspection: Inspection, passes: _ForwardAndBackward, result: Differentiated) -> None:
+    """Tell the inspection what the loss needed, and have it check a new way against plain torch."""
+    inspection.add_needs(passes.needs)
+    call = passes.call
+    probes = passes.probes
+    way = "factored" if probes and probes[-1].covers_params else "dense"
+    if not inspection.is_unverified(way, passes.op_count):
+        return
+
+    def rerun(other_loss: Loss) -> LossResult:
+        other = differentiate(
+            other_loss,
+            call.model,
+            call.batch,
+            call.args,
+            has_aux=passes.has_aux,
+            first_order=passes.first_order,
+            probes=probes,
+            needs=passes.needs,
+        )
+        return _to_compare(other, probes)
+
+    inspection.verify(call, way, passes.op_count, _to_compare(result, probes), rerun)
 
 
 def _to_compare(result: Differentiated, probes: Sequence[Any]) -> LossResult:
@@ -222,21 +222,17 @@ class _ForwardAndBackward:
 
     def __init__(
         self,
-        loss: Loss,
-        model: Model,
-        batch: PyTree,
-        args: tuple[PyTree, ...],
+        call: LossCall,
         *,
         has_aux: bool | None,
         first_order: bool,
         probes: Sequence[Probe],
         needs: Needs,
     ) -> None:
-        self._model = model
-        self._inputs = (batch, args)
-        self._has_aux = has_aux
-        self._first_order = first_order
-        self._probes = probes
+        self.call = call
+        self.has_aux = has_aux
+        self.first_order = first_order
+        self.probes = probes
         self.needs = needs
         self.op_count = 0
         self._keeps_graph = torch.is_grad_enabled()
@@ -246,16 +242,18 @@ class _ForwardAndBackward:
 
         is_transformed = functorch.transforms_active()
         # A transform refuses a write to the batch, so under one the batch is copied only on demand.
-        self._make_call = _call_maker(loss, batch, args, always_copy_batch=not is_transformed)
+        self._make_call = loss_io.call_maker(
+            call.loss, call.batch, call.args, always_copy_batch=not is_transformed
+        )
         self._plain_passes = 1 if self._keeps_graph else 0
         if not is_transformed:
             self._plain_passes += 1
 
     def __call__(self, *variables: Tensor) -> tuple[Tensor, _Wrapped]:
-        spec = spec_of(self._model)
+        spec = spec_of(self.call.model)
         params = list(variables)
         binding.as_parameters(spec, params)
-        token = call_context.probes.set(self._probes)
+        token = call_context.probes.set(self.probes)
         try:
             with (
                 _on_this_thread(),
@@ -264,31 +262,31 @@ class _ForwardAndBackward:
             ):
                 outcome = binding.run(
                     spec,
-                    [*params, *tensors_of(self._model)[spec.params.stop :]],
+                    [*params, *tensors_of(self.call.model)[spec.params.stop :]],
                     self._make_call,
                     passes=self._plain_passes,
                     needs=self.needs,
-                    around=functools.partial(_watched_by, self._probes, params),
+                    around=functools.partial(_watched_by, self.probes, params),
                 )
-                value, aux = _split_output(outcome.output, has_aux=self._has_aux, name="loss")
+                value, aux = loss_io.split_output(outcome.output, has_aux=self.has_aux, name="loss")
                 grads, probed = self._backward(step, value)
         finally:
             call_context.probes.reset(token)
 
         self.needs = outcome.needs
         self.op_count = outcome.op_count
-        aux = _apart_from_parameters(aux, self._model)
+        aux = loss_io.apart_from_parameters(aux, self.call.model)
         result = Differentiated(
             loss=value, grads=grads, buffers=outcome.buffers, aux=aux, probed=probed
         )
         return value, _Wrapped(result)
 
     def _new_pass(self, params: list[Tensor]) -> Pass:
-        return Pass(params, functools.partial(trees.tensors_in, self._inputs))
+        return Pass(params, functools.partial(trees.tensors_in, (self.call.batch, self.call.args)))
 
     def _backward(self, step: Pass, value: Tensor) -> tuple[Grads, tuple[PyTree, ...]]:
         """Return the gradients by the parameters, and what each probe reads of its own."""
-        probe_targets = [probe.targets() for probe in self._probes]
+        probe_targets = [probe.targets() for probe in self.probes]
         targets = list(step.params)
         for group in probe_targets:
             targets.extend(group)
@@ -298,19 +296,19 @@ class _ForwardAndBackward:
         uses_params = any(grad is not None for grad in grads)
         probe_grads = []
         start = len(grads)
-        for probe, group in zip(self._probes, probe_targets, strict=True):
+        for probe, group in zip(self.probes, probe_targets, strict=True):
             probe_grads.append(every_grad[start : start + len(group)])
             start += len(group)
             if probe.covers_params and any(grad is not None for grad in probe_grads[-1]):
                 uses_params = True
         if not uses_params:
-            raise _unused_error("loss")
-        pairs = zip(self._probes, probe_grads, strict=True)
+            raise loss_io.unused_error("loss")
+        pairs = zip(self.probes, probe_grads, strict=True)
         return grads, tuple(probe.read(group) for probe, group in pairs)
 
     def _gradients(self, step: Pass, value: Tensor, targets: list[Tensor]) -> Grads:
         if not value.requires_grad:
-            raise _unused_error("loss")
+            raise loss_io.unused_error("loss")
         with engine.without_autocast():
             grads = step.gradients(
                 value,
@@ -321,7 +319,7 @@ class _ForwardAndBackward:
         grads = [grad.to_dense() if grad is not None and grad.is_sparse else grad for grad in grads]
         if self._create_graph:
             return custom_functions.guard_second_order(value, grads, step.fault, step.start)
-        if self._first_order:
+        if self.first_order:
             return [None if grad is None else grad.detach() for grad in grads]
         return grads
 
@@ -445,7 +443,7 @@ def _evaluate_whole(
     call = LossCall(loss=loss, model=model, batch=batch, args=args)
     inspection = inspect(call)
     outcome = _forward_only(call, inspection.needs)
-    value, aux = _split_output(outcome.output, has_aux=has_aux, name=name)
+    value, aux = loss_io.split_output(outcome.output, has_aux=has_aux, name=name)
     inspection.add_needs(outcome.needs)
     if inspection.is_unverified("value", outcome.op_count):
 
@@ -455,13 +453,13 @@ def _evaluate_whole(
 
         inspection.verify(call, "value", outcome.op_count, LossResult(value=value), rerun)
     if not outcome.used_params:
-        raise _unused_error(name)
-    aux = _apart_from_parameters(aux, model)
+        raise loss_io.unused_error(name)
+    aux = loss_io.apart_from_parameters(aux, model)
     return pieces.PieceResult(loss=value, grads=[], buffers=outcome.buffers, aux=aux)
 
 
 def _forward_only(call: LossCall, needs: Needs) -> binding.Outcome:
-    make_call = _call_maker(call.loss, call.batch, call.args, always_copy_batch=True)
+    make_call = loss_io.call_maker(call.loss, call.batch, call.args, always_copy_batch=True)
     passes = 1 if torch.is_grad_enabled() else 0
     spec = spec_of(call.model)
     # The loss may take a gradient of its own.
@@ -473,78 +471,7 @@ def evaluate_metric(fn: Loss, model: Model, batch: PyTree, args: tuple[PyTree, .
     """Return whatever `fn(net, batch, *args)` returns."""
     if isinstance(batch, MicroBatches | PerStep | Steps):
         raise TypeError(f"evaluate() takes no steps or pieces. {checks.ONE_BATCH}")
-    make_call = _call_maker(fn, batch, args, always_copy_batch=True)
+    make_call = loss_io.call_maker(fn, batch, args, always_copy_batch=True)
     passes = 1 if torch.is_grad_enabled() else 0
     with CallContext():
         return binding.run(spec_of(model), tensors_of(model), make_call, passes=passes).output
-
-
-def _call_maker(
-    loss: Loss, batch: PyTree, args: tuple[PyTree, ...], *, always_copy_batch: bool
-) -> Callable[[Needs], Call]:
-    """Return what gives `binding.run` a call of the loss that cannot change the caller's inputs."""
-    if isinstance(batch, Steps):
-        raise TypeError(
-            "A loss takes one batch, and steps() is for adapt(), maml()'s support and "
-            "federated_round(). For one batch in pieces, use micro_batches()."
-        )
-
-    def make_call(needs: Needs) -> Call:
-        private_loss, private_args = trees.isolated((loss, args))
-        private_batch = batch
-        if always_copy_batch or needs.copied_batch:
-            copy = _copy_on_this_level if functorch.transforms_active() else torch.clone
-            private_batch = trees.map_tensors(copy, batch)
-        return Call(private_loss, (private_batch, *private_args))
-
-    return make_call
-
-
-def _copy_on_this_level(tensor: Tensor) -> Tensor:
-    """Copy a tensor. If it requires grad, the copy does so on the innermost level too."""
-    copy = tensor.clone()
-    if functorch.needs_grad(tensor) and functorch.is_on_a_grad_level(copy):
-        return functorch.watch(copy)
-    return copy
-
-
-def _split_output(output: object, *, has_aux: bool | None, name: str) -> tuple[Tensor, PyTree]:
-    """Check what the loss called `name` has returned, and split it into the value and the `aux`."""
-    value = output
-    aux = None
-    if has_aux or (has_aux is None and isinstance(output, tuple)):
-        if not (isinstance(output, tuple) and len(output) == 2):
-            raise TypeError(f"{name} must return a pair (loss, aux), since has_aux=True.")
-        value = output[0]
-        if has_aux:
-            aux = output[1]
-
-    if not isinstance(value, Tensor):
-        message = f"{name} must return a scalar tensor, not {type(value).__name__}."
-        if isinstance(value, tuple):
-            message += " To return (loss, aux), pass has_aux=True."
-        raise TypeError(message)
-    if value.ndim > 0:
-        raise ValueError(
-            f"{name} must return a scalar, but returned shape {tuple(value.shape)}. "
-            "Reduce it with mean() or sum()."
-        )
-    if not value.is_floating_point():
-        raise TypeError(f"{name} must return a real floating-point scalar, not {value.dtype}.")
-    return value, aux
-
-
-def _apart_from_parameters(aux: PyTree, model: Model) -> PyTree:
-    """Copy any parameter in `aux`, so that a write to the result does not reach the module."""
-    if aux is None:
-        return None
-    parameters = tensors_of(model)[: spec_of(model).frozen.stop]
-    tensors, tree_spec = trees.split(aux)
-    return tree_spec.fill(sharing.apart(tensors, parameters))
-
-
-def _unused_error(name: str) -> ValueError:
-    return ValueError(
-        f"{name} does not use any trainable parameter of its first argument. "
-        "Call that argument, not the original module, and do not detach the result."
-    )
