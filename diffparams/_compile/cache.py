@@ -1,32 +1,37 @@
-"""Find the trace that is valid for a call, or make one."""
+"""Find the program that is valid for a call, or trace the function to make one.
+
+A call is looked up in two steps. Its structure, its tensors' shapes and torch's settings are the
+key of a short list of entries. Of those, the valid one has the fingerprint of the Python state.
+"""
 
 from __future__ import annotations
 
 import dataclasses
 import operator
 import warnings
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from typing import NamedTuple, cast
 
 import torch
 from torch import Tensor
 
-from diffparams._compile import accelerator, backends, tracing, trial
+from diffparams._compile import accelerator, backends, refusals, tracing
 from diffparams._compile.program import Program
-from diffparams._compile.reads import Reads
-from diffparams._model.batches import checks
-from diffparams._model.fingerprint import Fingerprint
+from diffparams._model import inspection
+from diffparams._model.fingerprint import Fingerprint, StateReader
+from diffparams._model.module_spec import ModuleSpec
 from diffparams._model.trees import Constant, Opened, TreeSpec
 from diffparams._ops import Rewrites
 from diffparams._torch import engine, internals
-from diffparams._utils import copies, recording, scope
+from diffparams._utils import call_context, copies, recording
 from diffparams._utils.cache import Cache
+from diffparams._utils.fallbacks import FallbackReason, Unsupported
+from diffparams._utils.pytrees import PyTree
 
-_MAX_KEYS = 256
 _MAX_VARIANTS = 16
-"""How many traces are kept for one function and one set of shapes."""
+"""How many entries are kept under one key."""
 
-_FACTS = operator.attrgetter(
+_tensor_facts = operator.attrgetter(
     "shape", "dtype", "device", "requires_grad", "layout", "__class__.__torch_dispatch__"
 )
 
@@ -40,67 +45,89 @@ class BoundProgram(NamedTuple):
 
 @dataclasses.dataclass
 class _Entry:
-    """A trace, or why there is none, and the Python state for which that holds."""
+    """A program, or why there is none, and the Python state for which that holds.
 
-    reads: Reads
-    facts: list[Any]
-    outcome: Program | scope.FallbackReason | None
-    constants: list[Tensor | int]
-    """Each is the tensor itself, or its index among those that the fingerprint finds."""
+    Attributes:
+        facts: The fingerprint that `reader` took of that state.
+        constants: Each is a tensor, or its index among the tensors that the fingerprint finds.
+        reads_layout: As in `Trace`.
+        returned_specs: For each leaf of the result that has an argument's ModuleSpec, the index of
+            that root. To keep the ModuleSpec itself would keep the user's module alive.
+    """
+
+    reader: StateReader
+    facts: list[object]
+    outcome: Program | FallbackReason
+    constants: Sequence[Tensor | int] = ()
     reads_layout: bool = False
-    borrowed: dict[int, int] = dataclasses.field(default_factory=dict)
-    """For the result's leaves whose blueprint is an argument's, the index of that root. To keep
-    the blueprint would keep the user's module alive."""
+    returned_specs: Mapping[int, int] = dataclasses.field(default_factory=dict)
 
 
-_entries: Cache[list[_Entry]] = Cache(maxsize=_MAX_KEYS)
+class _Match(NamedTuple):
+    """An entry that is valid, and the fingerprint that has shown it."""
+
+    entry: _Entry
+    state: Fingerprint
 
 
-def clear() -> None:
-    """Forget every trace."""
-    _entries.clear()
+_entries: Cache[list[_Entry]] = Cache(maxsize=256)
+
+
+Found = BoundProgram
+clear = _entries.clear
 
 
 def can_run_compiled() -> bool:
-    """Under a transform, in another trace or in a loss, a function must show its ops one by one."""
-    if not scope.is_eager() or trial.is_running.get():
+    """Return False under a transform, in a trace or in a loss, which must see every op."""
+    if not call_context.is_eager() or inspection.is_trying():
         return False
     return not any(isinstance(mode, Rewrites) for mode in internals.function_modes())
 
 
-def _torch_state() -> tuple[Any, ...]:
-    autocast = engine.any_autocast() and tuple(
-        torch.is_autocast_enabled(kind) and torch.get_autocast_dtype(kind)
-        for kind in engine.AUTOCAST_DEVICES
-    )
-    return (
-        autocast,
-        torch.is_grad_enabled(),
-        torch.is_inference_mode_enabled(),
-        torch.get_default_dtype(),
-        internals.default_device(),
-        torch.get_num_threads(),
-        accelerator.state(),
-        torch.are_deterministic_algorithms_enabled(),
-    )
-
-
 def find(
-    fn: Callable[..., Any],
+    fn: Callable[..., PyTree],
     tensors: list[Tensor],
     tree_spec: TreeSpec,
     name: str,
     is_wanted: Callable[[], bool] | None = None,
     *,
     trace: bool = True,
+    warn: bool = True,
 ) -> BoundProgram | None:
-    """The program for `fn(*skeleton.fill(tensors))`.
+    """Return the program for `fn(*tree_spec.fill(tensors))`, or None if it must run uncompiled.
 
-    None means that the function must run uncompiled; the running call will warn of it. A caller
-    that has another way gives `is_wanted`, which is asked before a trace, and gets no warning.
+    Args:
+        name: What messages call the user's part of `fn`.
+        trace: Whether to trace `fn` if no entry is valid. If not, the result is then None.
+        warn: Whether the running call warns that `fn` runs uncompiled.
     """
-    roots: list[Any] = [fn]
-    kinds = [getattr(fn, "__code__", type(fn))]
+    roots, kinds = _roots_and_kinds(fn, tree_spec)
+    key = (tree_spec.spec, *kinds, *map(_tensor_facts, tensors), _torch_state())
+    match = _look_up(key, roots)
+    if match is None:
+        if not trace or (is_wanted and not is_wanted()):
+            return None
+        with backends.using_compiler(), copies.in_graph(False):
+            match = recording.recordable(_new_entry, fn, tensors, tree_spec, roots, name)
+            _remember(key, match.entry, name)
+
+    outcome = match.entry.outcome
+    if match.entry.reads_layout and not all(map(_lies_as_traced, tensors)):
+        outcome = FallbackReason(
+            "it reads the strides of a tensor that is a slice or is not contiguous."
+        )
+    if isinstance(outcome, Program):
+        copies.refuse()
+        return _bind(outcome, match, roots)
+    if warn and not is_wanted:
+        call_context.report(outcome, "uncompiled")
+    return None
+
+
+def _roots_and_kinds(fn: object, tree_spec: TreeSpec) -> tuple[list[object], list[object]]:
+    """Return the Python objects that a call starts from, and what kind of thing each leaf is."""
+    roots = [fn]
+    kinds: list[object] = [getattr(fn, "__code__", type(fn))]
     for leaf in tree_spec.leaves:
         if leaf is None:
             kinds.append(None)
@@ -110,123 +137,120 @@ def find(
         else:
             roots.append(leaf.module_spec)
             kinds.append(leaf.is_model)
-    if any(hooks := internals.global_module_hooks()):
+    hooks = internals.global_module_hooks()
+    if any(hooks):
         roots.append(hooks)
-    variants = _variants((tree_spec.spec, *kinds, *map(_FACTS, tensors), _torch_state()))
-    for entry in variants:
-        state = entry.reads.fingerprint(roots)
+    return roots, kinds
+
+
+def _torch_state() -> Hashable:
+    autocast = []
+    if engine.any_autocast():
+        for device_type in engine.AUTOCAST_DEVICES:
+            if torch.is_autocast_enabled(device_type):
+                autocast.append((device_type, torch.get_autocast_dtype(device_type)))
+    return (
+        tuple(autocast),
+        torch.is_grad_enabled(),
+        torch.is_inference_mode_enabled(),
+        torch.get_default_dtype(),
+        internals.default_device(),
+        torch.get_num_threads(),
+        torch.are_deterministic_algorithms_enabled(),
+        accelerator.state(),
+    )
+
+
+def _look_up(key: Hashable, roots: list[object]) -> _Match | None:
+    for entry in _entries.get(key) or ():
+        state = entry.reader.fingerprint(roots)
         if state.facts == entry.facts:
-            break
-    else:
-        if not trace:
-            return None
-        if is_wanted and not is_wanted():
-            declined = _Entry(reads := Reads(), reads.fingerprint(roots).facts, None, [])
-            variants[_MAX_VARIANTS - 1 :] = [declined]
-            return None
-        with backends.using_compiler(), copies.in_graph(False):
-            entry, state = recording.recordable(_new_entry, fn, tensors, tree_spec, roots, name)
-            _remember(variants, entry, name)
-    outcome = entry.outcome
-    if entry.reads_layout and not all(map(_is_laid_out, tensors)):
-        reason = "it reads the strides of a tensor that is a slice or is not contiguous."
-        outcome = scope.FallbackReason(RuntimeError(reason))
-    if not isinstance(outcome, Program):
-        if outcome and not is_wanted:
-            with scope.Scope() as call:
-                call.note(outcome, "uncompiled")
-        return None
-    copies.refuse()
-    outcome = entry.outcome = outcome.refreshed()
-    if entry.borrowed:
-        outcome = outcome.with_tree_spec(
-            _with_module_specs(outcome.tree_spec, entry.borrowed, roots)
-        )
-    constants = [state.tensors[c] if isinstance(c, int) else c for c in entry.constants]
-    return BoundProgram(outcome, constants)
+            return _Match(entry, state)
+    return None
 
 
-def _is_laid_out(tensor: Tensor) -> bool:
-    return tensor.is_contiguous() and tensor.untyped_storage().nbytes() == tensor.nbytes
-
-
-def _with_module_specs(tree_spec: TreeSpec, places: dict[int, int], roots: list[Any]) -> TreeSpec:
-    leaves: list[Any] = list(tree_spec.leaves)
-    for leaf, root in places.items():
-        leaves[leaf] = leaves[leaf]._replace(module_spec=roots[root])
-    return tree_spec._replace(leaves=tuple(leaves))
-
-
-def _variants(key: Any) -> list[_Entry]:
-    variants = _entries.get(key)
-    if variants is None:
-        variants = _entries[key] = []
-    return variants
-
-
-def _remember(variants: list[_Entry], entry: _Entry, name: str) -> None:
-    variants.insert(0, entry)
+def _remember(key: Hashable, entry: _Entry, name: str) -> None:
+    variants = [entry, *(_entries.get(key) or ())]
+    _entries[key] = variants[:_MAX_VARIANTS]
     if len(variants) == _MAX_VARIANTS:
         warnings.warn(
             f"diffparams: {name} was traced {_MAX_VARIANTS} times for the same shapes, because a "
             "Python number or object that it reads keeps changing. Pass that value as a tensor.",
             stacklevel=1,
         )
-    del variants[_MAX_VARIANTS:]
 
 
 def _new_entry(
-    fn: Callable[..., Any], tensors: list[Tensor], tree_spec: TreeSpec, roots: list[Any], name: str
-) -> tuple[_Entry, Fingerprint]:
-    reads = Reads()
-
-    def uncompiled(fallback_reason: scope.FallbackReason) -> tuple[_Entry, Fingerprint]:
-        state = reads.fingerprint(roots)
-        return _Entry(reads, state.facts, fallback_reason, []), state
-
+    fn: Callable[..., PyTree],
+    tensors: list[Tensor],
+    tree_spec: TreeSpec,
+    roots: list[object],
+    name: str,
+) -> _Match:
+    """Try the function on its real tensors, trace it, and compare the two."""
+    trial = inspection.FunctionTrial(fn, tensors, tree_spec, roots)
     try:
-        with scope.Scope() as call:
-            call.unchecked = unchecked = set[Any]()
-            trace = tracing.trace(fn, tensors, tree_spec, reads)
-    except tracing.CapturedGradient:
-        raise checks.capture_error(name, "compiled code") from None
-    except Exception as error:
-        # If the fault is the user's, the uncompiled run raises it again.
-        scope.raise_interruption(error)
-        reads.settle(roots)
-        return uncompiled(scope.FallbackReason(error))
+        refusals.check_plain_tensors(tensors)
+        trial.run(name)
+        trace = tracing.trace(fn, tensors, tree_spec, trial, name)
+        program = Program(trace, name)
+        trial.settle()
+        if trial.reader.blind is not None:
+            raise Unsupported(trial.reader.blind)
+        trial.confirm(lambda: program.traced_results(tensors, trace.constants))
+    except Unsupported as unsupported:
+        trial.settle()
+        state = trial.reader.fingerprint(roots)
+        entry = _Entry(reader=trial.reader, facts=state.facts, outcome=unsupported.reason)
+        return _Match(entry, state)
 
-    reads.settle(roots)
-    if reads.blind:
-        return uncompiled(scope.FallbackReason(reads.blind))
-    program = Program(trace, name)
-    if unchecked and (
-        fallback_reason := trial.objection(fn, tensors, tree_spec, program, trace.constants)
-    ):
-        return uncompiled(fallback_reason)
-    streams = reads.fingerprint(roots).streams
-    before = reads.positions(streams)
-    if (
-        tracing.rehearse(fn, tensors, tree_spec) != trace.transcript
-        or reads.positions(streams) != before
-    ):
-        raise RuntimeError(
-            f"{name} does something else each time it runs: it advances a counter, an iterator, a "
-            "cache or a random generator that is not torch's own. Compiled code would repeat the "
-            "first run. Pass what changes in as a tensor. A cache of tensors now holds the trace's "
-            "stand-ins: clear it, and fill it with one uncompiled call first."
-        )
-    state = reads.fingerprint(roots)
-    places = {id(tensor): index for index, tensor in enumerate(state.tensors)}
-    constants = [places.get(id(tensor), tensor) for tensor in trace.constants]
-    given = {id(root): index for index, root in enumerate(roots)}
-    borrowed = {
-        index: given[id(leaf.module_spec)]
-        for index, leaf in enumerate(program.tree_spec.leaves)
-        if isinstance(leaf, Opened) and id(leaf.module_spec) in given
+    state = trial.reader.fingerprint(roots)
+    index_of = {id(tensor): index for index, tensor in enumerate(state.tensors)}
+    returned_specs = _returned_specs(program.tree_spec, roots)
+    entry = _Entry(
+        reader=trial.reader,
+        facts=state.facts,
+        outcome=_with_module_specs(program, dict.fromkeys(returned_specs)),
+        constants=[index_of.get(id(tensor), tensor) for tensor in trace.constants],
+        reads_layout=trace.reads_layout,
+        returned_specs=returned_specs,
+    )
+    return _Match(entry, state)
+
+
+def _bind(program: Program, match: _Match, roots: list[object]) -> BoundProgram:
+    """Give the entry's `program` the ModuleSpecs and the captured tensors of the present call."""
+    entry = match.entry
+    program = program.refreshed()
+    entry.outcome = program
+    if entry.returned_specs:
+        module_specs = {leaf: roots[root] for leaf, root in entry.returned_specs.items()}
+        program = _with_module_specs(program, module_specs)
+    constants = [
+        match.state.tensors[constant] if isinstance(constant, int) else constant
+        for constant in entry.constants
+    ]
+    return BoundProgram(program, constants)
+
+
+def _returned_specs(result: TreeSpec, roots: list[object]) -> dict[int, int]:
+    index_of = {id(root): index for index, root in enumerate(roots)}
+    return {
+        position: index_of[id(leaf.module_spec)]
+        for position, leaf in enumerate(result.leaves)
+        if isinstance(leaf, Opened) and id(leaf.module_spec) in index_of
     }
-    program.tree_spec = _with_module_specs(program.tree_spec, borrowed, [None] * len(roots))
-    return _Entry(reads, state.facts, program, constants, trace.reads_layout, borrowed), state
 
 
-Found = BoundProgram
+def _with_module_specs(program: Program, module_specs: Mapping[int, object]) -> Program:
+    """Return the program with these ModuleSpecs, or None, at those leaves of its result."""
+    leaves = list(program.tree_spec.leaves)
+    for position, module_spec in module_specs.items():
+        leaf = leaves[position]
+        assert isinstance(leaf, Opened)
+        leaves[position] = leaf._replace(module_spec=cast(ModuleSpec, module_spec))
+    return program.with_tree_spec(program.tree_spec._replace(leaves=tuple(leaves)))
+
+
+def _lies_as_traced(tensor: Tensor) -> bool:
+    return tensor.is_contiguous() and tensor.untyped_storage().nbytes() == tensor.nbytes

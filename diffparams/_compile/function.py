@@ -1,10 +1,10 @@
-"""`compile`: any function of pytrees, Models and modules."""
+"""Run a function by its program, or else uncompiled: `dp.compile`, and what the verbs call."""
 
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
-from typing import Any, ParamSpec, TypeVar
+from collections.abc import Callable, Mapping
+from typing import NamedTuple, ParamSpec, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -13,9 +13,13 @@ from diffparams._compile import cache
 from diffparams._model import binding, trees
 from diffparams._model.batches import checks
 from diffparams._model.model import Model
+from diffparams._model.trees import Opened, TreeSpec
 from diffparams._torch import faking
 from diffparams._torch.dynamo import opaque
-from diffparams._utils import pytrees, scope
+from diffparams._utils import call_context, pytrees
+from diffparams._utils.call_context import CallContext
+from diffparams._utils.fallbacks import FallbackReason
+from diffparams._utils.pytrees import PyTree
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -49,67 +53,96 @@ def compile(fn: Callable[P, T], *, background: bool = False) -> Callable[P, T]:
 
     @opaque
     def wrapper(*args: P.args, **kwargs: P.kwargs) -> T:
+        # As an argument, a `fn` that is a module or a Model has its tensors among the inputs.
         if not background:
-            return compiled(_apply, fn, args, kwargs, name=name, as_given=True)
-        with scope.Scope(background=True):
-            return compiled(_apply, fn, args, kwargs, name=name, as_given=True)
+            return compiled(_apply, fn, args, kwargs, name=name, keeps_traits=True)
+        with CallContext(background=True):
+            return compiled(_apply, fn, args, kwargs, name=name, keeps_traits=True)
 
-    return wrapper if isinstance(fn, (Model, nn.Module)) else functools.wraps(fn)(wrapper)
-
-
-def _apply(fn: Callable[..., T], args: tuple[Any, ...], kwargs: dict[str, Any]) -> T:
-    return fn(*args, **kwargs)
+    if isinstance(fn, (Model, nn.Module)):
+        return wrapper
+    return functools.wraps(fn)(wrapper)
 
 
-def _marks(tensors: list[Tensor], tree_spec: trees.TreeSpec) -> tuple[Any, ...]:
-    """What a stand-in lacks, for the bare tensors that have it: a twin, a class or attributes."""
-    first: dict[int, int] = {}
-    marks, at, count = [], 0, 0
-    for leaf in tree_spec.leaves:
-        if leaf is None:
-            tensor = tensors[at]
-            twin = first.setdefault(id(tensor), count)
-            if twin != count or vars(tensor) or type(tensor) is not Tensor:
-                marks.append((count, twin, type(tensor), vars(tensor)))
-            count += 1
-        at += 1 if leaf is None else getattr(leaf, "size", 0)
-    return tuple(marks)
+def compiled(fn: Callable[..., T], *args: PyTree, name: str, keeps_traits: bool = False) -> T:
+    """Return `fn(*args)`, computed by its program if it can have one.
 
-
-def _marked(fn: Callable[..., T], marks: tuple[Any, ...], *args: Any) -> T:
-    """`fn` on stand-ins that are as alike, and as marked, as the tensors that it was given."""
-    if scope.tracing():
-        leaves, spec = pytrees.flatten(args)
-        bare = [index for index, leaf in enumerate(leaves) if isinstance(leaf, Tensor)]
-        for at, twin, cls, attributes in marks:
-            leaves[bare[at]] = tensor = leaves[bare[twin]]
-            faking.pose_as(tensor, cls)
-            vars(tensor).update(attributes)
-        return fn(*spec.unflatten(leaves))
-    return fn(*args)
-
-
-def compiled(fn: Callable[..., T], *args: Any, name: str, as_given: bool = False) -> T:
-    """`fn(*args)`, compiled if it can be. `name` is what messages call the user's part of it.
-
-    With `as_given`, the function may also ask which tensor an argument is.
+    Args:
+        name: What messages call the user's part of `fn`.
+        keeps_traits: Whether `fn` may ask which tensor an argument is, or for its class or its
+            attributes.
     """
-    with scope.Scope(differentiable=True) as running:
+    with CallContext(differentiable=True) as context:
         if cache.can_run_compiled():
             tensors, tree_spec = trees.split(args)
-            marks = as_given and _marks(tensors, tree_spec)
-            traced = functools.partial(_marked, fn, marks) if marks else fn
-            if found := cache.find(traced, tensors, tree_spec, name):
-                program, constants = found
-                try:
-                    return program(tensors, constants)
-                except (RuntimeError, IndexError) as error:
-                    if isinstance(error, torch.OutOfMemoryError):
-                        raise
-                    # The uncompiled run raises it in torch's words, or has its own way to go on.
-                    running.note(scope.FallbackReason(error), "uncompiled")
+            traced = _keeping_traits(fn, tensors, tree_spec) if keeps_traits else fn
+            bound = cache.find(traced, tensors, tree_spec, name)
+            try:
+                if bound is not None:
+                    return bound.program(tensors, bound.constants)
+            except torch.OutOfMemoryError:
+                raise
+            except (RuntimeError, IndexError) as error:
+                # The uncompiled run raises it in torch's words, or has another way to go on.
+                context.note(FallbackReason(error), "uncompiled")
+
         with binding.rewritten_under_transforms():
             return fn(*trees.isolated(args))
 
 
 call = compiled
+
+
+def _apply(fn: Callable[..., T], args: tuple[PyTree, ...], kwargs: dict[str, PyTree]) -> T:
+    return fn(*args, **kwargs)
+
+
+class _Traits(NamedTuple):
+    """What a tensor argument has and a stand-in for it lacks.
+
+    Attributes:
+        leaf: The tensor's position among the leaves of the arguments.
+        first_leaf: The first position at which the same tensor was given.
+    """
+
+    leaf: int
+    first_leaf: int
+    cls: type
+    attributes: Mapping[str, object]
+
+
+def _keeping_traits(
+    fn: Callable[..., T], tensors: list[Tensor], tree_spec: TreeSpec
+) -> Callable[..., T]:
+    """Return `fn`, wrapped so that its stand-ins get the traits of `tensors` if any has some."""
+    all_traits = []
+    first_leaves: dict[int, int] = {}
+    index = 0
+    for position, leaf in enumerate(tree_spec.leaves):
+        if isinstance(leaf, Opened):
+            index += leaf.size
+        elif leaf is None:
+            tensor = tensors[index]
+            index += 1
+            first = first_leaves.setdefault(id(tensor), position)
+            if first != position or vars(tensor) or type(tensor) is not Tensor:
+                traits = _Traits(
+                    leaf=position, first_leaf=first, cls=type(tensor), attributes=vars(tensor)
+                )
+                all_traits.append(traits)
+    if not all_traits:
+        return fn
+    # The traits are then part of the function's fingerprint.
+    return functools.partial(_call_with_traits, fn, tuple(all_traits))
+
+
+def _call_with_traits(fn: Callable[..., T], all_traits: tuple[_Traits, ...], *args: PyTree) -> T:
+    if not call_context.is_tracing():
+        return fn(*args)
+    leaves, spec = pytrees.flatten(args)
+    for traits in all_traits:
+        fake: Tensor = leaves[traits.first_leaf]
+        faking.pose_as(fake, traits.cls)
+        fake.__dict__.update(traits.attributes)
+        leaves[traits.leaf] = fake
+    return fn(*spec.unflatten(leaves))

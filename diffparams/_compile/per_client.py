@@ -48,7 +48,7 @@ def run(
         return None
     first_client = [tensor[:1] for tensor in tensors[:stacked]]
     templates = first_client + tensors[stacked:]
-    bound = cache.find(fn, templates, tree_spec, name, lambda: True, trace=trace)
+    bound = cache.find(fn, templates, tree_spec, name, trace=trace, warn=False)
     if bound is None:
         return None
     try:

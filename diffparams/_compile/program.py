@@ -71,7 +71,7 @@ class Program:
     def __init__(self, trace: Trace, name: str) -> None:
         self.tree_spec = trace.tree_spec
         self.sources = trace.sources
-        self.outputs = len(trace.outputs)
+        self.outputs = trace.output_count
         self.differentiable = trace.differentiable
         self._name = name
         self._inputs_with_gradient = trace.inputs_with_gradient

@@ -98,13 +98,6 @@ def without_value(result: object) -> object:
     return result
 
 
-def digest(tensor: Tensor) -> int:
-    """Return a hash of a real tensor's values, taken without a trace noticing."""
-    with torch.utils._python_dispatch._disable_current_modes(), torch._C.DisableTorchFunction():
-        raw_bytes = tensor.cpu().contiguous().reshape(-1).view(torch.uint8)
-        return hash(raw_bytes.numpy().tobytes())
-
-
 def record_graph(
     function: Callable[..., object],
     fakes: Sequence[Tensor],

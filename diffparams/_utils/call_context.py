@@ -46,7 +46,6 @@ class CallContext:
     remarks: set[str]
     slow_ops: set[str]
     memo: dict[Hashable, Any]
-    unchecked: set[Hashable]
 
     def __init__(
         self,
@@ -76,7 +75,6 @@ class CallContext:
             self.remarks = outer.remarks
             self.slow_ops = outer.slow_ops
             self.memo = outer.memo
-            self.unchecked = outer.unchecked
         self._token = _current.set(self)
         return self
 
@@ -104,7 +102,6 @@ class CallContext:
         self.remarks = set()
         self.slow_ops = set()
         self.memo = {}
-        self.unchecked = set()
         # The code inside may replace `warnings.filters`, so remember which list has the entry.
         self._filters: list[object] = vars(warnings)["filters"]
         self._filters.insert(0, _SLOW_OP_FILTER)

@@ -202,26 +202,27 @@ def test_a_value_that_keeps_changing_is_pointed_out():
 
 
 def stateful():
-    counter, rng, items = collections.Counter(), random.Random(0), itertools.count()
-    flat, generator = iter([1] * 9 + [2]), np.random.default_rng(0)
+    counter, rng, generator = collections.Counter(), random.Random(0), np.random.default_rng(0)
 
     def count(x):
         counter["calls"] += 1
         return x * torch.tensor(counter["calls"])
 
-    return [
-        count,
-        lambda x: x * next(items),
-        lambda x: x * next(flat),
-        lambda x: x * (rng.random() < 0.99),
-        lambda x: x * bool(generator.random() < 0.99),
-    ]
+    return [count, lambda x: x * rng.random(), lambda x: x * generator.random()]
 
 
-@pytest.mark.parametrize("fn", stateful())
-def test_a_function_that_differs_from_run_to_run_is_refused(fn):
+@pytest.mark.parametrize("index", range(3))
+def test_a_function_that_differs_from_run_to_run_runs_uncompiled(index):
+    compiled, plain = dp.compile(stateful()[index]), stateful()[index]
+    for _ in range(3):
+        with pytest.warns(UserWarning, match="uncompiled"):
+            assert_close(compiled(X), plain(X))
+
+
+@pytest.mark.parametrize("items", [itertools.count(), iter([1] * 9 + [2])])
+def test_a_function_that_advances_an_iterator_is_refused(items):
     with pytest.raises(RuntimeError, match="does something else each time it runs"):
-        dp.compile(fn)(X)
+        dp.compile(lambda x: x * next(items))(X)
 
 
 @pytest.mark.parametrize("source", [random, np.random])

@@ -243,7 +243,6 @@ def test_a_graph_is_recorded_on_distinct_stand_ins():
         assert faking.is_literal(torch.tensor(2.0))
         assert not faking.is_literal(faking.without_value(torch.tensor(2.0)))
         assert faking.is_mutating(torch.ops.aten.add_.Tensor)
-        assert faking.digest(x) != faking.digest(ONE)
         nodes.append(faking.node_of(a.t()))
         return F.silu(a - b)
 

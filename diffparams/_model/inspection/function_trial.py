@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator, Sequence
 
 import torch
 from torch import Tensor
+from torch.utils.hooks import RemovableHandle
 
 from diffparams._model import trees
 from diffparams._model.fingerprint import StateReader
@@ -19,11 +20,27 @@ from diffparams._utils import call_context, numerics, objects
 from diffparams._utils.call_context import CallContext
 from diffparams._utils.fallbacks import Unsupported, raise_interruption
 from diffparams._utils.random_state import RandomState
+from diffparams._utils.recording import Recording
 
 _TRYING = "trying"
 _RESHAPE_IN_PLACE = {"t_", "transpose_", "squeeze_", "unsqueeze_"}
 _LEAST_EPSILON = (0.05 / 4) ** 3
 """With it, `close` allows 5%. Adam turns the rounding of a zero gradient into a whole step."""
+_GRAD_PROPERTY = vars(Tensor.__base__)["grad"]
+_DATA_PROPERTY = vars(Tensor.__base__)["data"]
+_GRAD_ACCESS = {
+    Tensor.backward,
+    torch.autograd.backward,
+    _GRAD_PROPERTY.__get__,
+    _GRAD_PROPERTY.__set__,
+    _DATA_PROPERTY.__set__,
+}
+
+
+def refuse_grad_access(func: TorchFunction) -> None:
+    """Raise `Unsupported` if `func` uses `.grad` or replaces `.data`, which a graph cannot do."""
+    if func in _GRAD_ACCESS:
+        raise Unsupported("it uses backward() or .grad; keep those outside compiled code.")
 
 
 def is_trying() -> bool:
@@ -83,12 +100,15 @@ class FunctionTrial:
             raise
 
     @contextlib.contextmanager
-    def tracing(self) -> Iterator[None]:
-        """Enclose the trace, and take its fake tensors back out of the user's objects."""
+    def tracing(self) -> Iterator[Recording]:
+        """Enclose the trace, and take its fake tensors back out of the user's objects.
+
+        Yields:
+            A recording to turn on around the function and its backward pass, but not the tracer.
+        """
         effects = self._side_effects()
         try:
-            with effects.recording.on():
-                yield
+            yield effects.recording
         finally:
             self._note_code(effects)
             effects.undo()
@@ -134,7 +154,7 @@ class FunctionTrial:
             earlier_reasons = set(context.notes)
             context.memo[_TRYING] = True
             try:
-                with effects.watching(), Watch(before=self._refuse_reshaping):
+                with effects.watching(), self._protecting_tensors():
                     result = self._fn(*self._tree_spec.fill(self._tensors))
             except (torch.OutOfMemoryError, MemoryError):
                 return None
@@ -150,8 +170,23 @@ class FunctionTrial:
             raise Unsupported(new_reasons[0])
         return [tensor.detach() for tensor in trees.tensors_in(result)]
 
-    def _refuse_reshaping(self, func: TorchFunction, args: Arguments, kwargs: Keywords) -> None:
-        """Stop a change of an argument's shape, which could not be undone."""
+    @contextlib.contextmanager
+    def _protecting_tensors(self) -> Iterator[None]:
+        """Refuse the changes to tensors that cannot be undone, and remove new hooks at the end."""
+        with contextlib.ExitStack() as hooks:
+
+            def note_hook(func: TorchFunction, _: Arguments, __: Keywords, result: object) -> None:
+                if isinstance(result, RemovableHandle):
+                    hooks.enter_context(result)
+
+            with Watch(before=self._refuse_lasting_change, after=note_hook):
+                yield
+
+    def _refuse_lasting_change(
+        self, func: TorchFunction, args: Arguments, kwargs: Keywords
+    ) -> None:
+        """Stop a change of any tensor's gradient, or of an argument's shape."""
+        refuse_grad_access(func)
         if getattr(func, "__name__", "") not in _RESHAPE_IN_PLACE:
             return
         for target in protection.targets(func, args, kwargs):
