@@ -2,133 +2,175 @@
 
 from __future__ import annotations
 
+import contextlib
+import threading
 from collections.abc import Iterable, Iterator
-from typing import Any, Self
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 from torch.utils.weak import WeakTensorKeyDictionary
 
-from diffparams._map.job import Job
+from diffparams._map import Chunk
+from diffparams._map.distributed.call import JointCall
 from diffparams._model import trees
-from diffparams._model.batches.rows import Part
 from diffparams._torch import engine, graphs, references
-from diffparams._utils import scope
+from diffparams._torch.engine import FunctionContext
+from diffparams._utils import call_context
+from diffparams._utils.pytrees import PyTree
+
+_grad_lock = threading.RLock()
+"""Is held while a `.grad` of the user's is set aside, so that no other call loses its share."""
 
 
-class Backward:
-    """Encloses a call that adds to `.grad`. If the call raises, every `.grad` is as it was.
+class _Cut(NamedTuple):
+    """An input that requires grad, and the leaf that stands for it in the chunks' graphs."""
 
-    The chunks run on leaves of our own, so the graph behind the inputs, their hooks and the sum
-    over the ranks run once. A tensor that the loss closes over gets each chunk's share directly.
+    input: Tensor
+    leaf: Tensor
+
+
+class ChunkedBackward:
+    """Adds the gradient of a mean loss to `.grad`. Until `finish` has ended, no `.grad` changes.
+
+    The chunks run on leaves that are cut off from the inputs. So the graph behind the inputs, their
+    hooks and the sum over the ranks run only once. A tensor that the loss closes over cannot be cut
+    off, and each chunk's backward pass reaches it.
+
+    Args:
+        name: What messages call the verb.
+        call: The ranks' joint call, if there is a process group.
     """
 
-    def __init__(self, verb: str) -> None:
-        self._verb = verb
-        self._pairs: dict[int, tuple[Tensor, Tensor]] = {}
-        """By an input's id, that input and the leaf that stands for it."""
-        # Weak, since an inner gradient makes leaves of the model's size, which go with its chunk.
-        self._earlier: Any = WeakTensorKeyDictionary()
-        self._totals: list[Tensor] = []
-        self._count, self._has_graph = 1, False
-
-    def check(self) -> None:
-        """Refuse the places where `backward()` cannot run."""
-        if not scope.is_eager() or scope.in_differentiable_scope():
+    def __init__(self, name: str, call: JointCall | None) -> None:
+        if not call_context.is_eager() or call_context.keeps_graphs():
             raise RuntimeError(
-                f"{self._verb} changes .grad, which it cannot do under a torch.func transform or "
+                f"{name} changes .grad, which it cannot do under a torch.func transform or "
                 "forward mode, in compiled code or in another loss. Leave backward=True out, and "
                 "differentiate the losses."
             )
         if not torch.is_grad_enabled():
             raise RuntimeError(
-                f"{self._verb} needs gradients, but they are off. To evaluate under no_grad(), "
+                f"{name} needs gradients, but they are off. To evaluate under no_grad(), "
                 "leave backward=True out."
             )
+        self._name = name
+        self._call = call
+        self._cuts: dict[int, _Cut] = {}
+        self._leaves_in_use: dict[int, Tensor] = {}
+        self._input_grads: list[Tensor] = []
+        # An inner gradient makes leaves of the model's size, which must go with their chunk.
+        self._new_grads = WeakTensorKeyDictionary()
+        self._assumed_count = 1
+        self._has_graph = False
 
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, failure: type[BaseException] | None, *_: object) -> None:
-        with torch.no_grad():
-            for leaf, old in list(self._earlier.items()):
-                if failure is not None or leaf.grad is None:
-                    leaf.grad = old
-                elif old is not None:
-                    leaf.grad = leaf.grad + old if old.is_sparse else old.add_(leaf.grad)
-
-    def cut(self, tree: Any) -> Any:
-        """`tree`, with a leaf of our own for each tensor that requires grad."""
+    def cut(self, tree: PyTree) -> PyTree:
+        """Return `tree` with a leaf in place of each tensor that requires grad."""
         tensors, tree_spec = trees.split(tree)
-        for tensor in tensors:
-            if tensor.requires_grad and id(tensor) not in self._pairs:
-                self._pairs[id(tensor)] = tensor, tensor.detach().requires_grad_()
         if not any(tensor.requires_grad for tensor in tensors):
             return tree
-        return tree_spec.fill([self._pairs[id(t)][1] if t.requires_grad else t for t in tensors])
+        return tree_spec.fill([self._leaf_for(tensor) for tensor in tensors])
 
-    def through(self, job: Job, parts: Iterable[Part]) -> Iterator[Part]:
-        """Differentiate the `losses` of each part, and give it back with no graph."""
-        self._count = job.expected[0] if job.expected else 1
-        ours, start = [leaf for _, leaf in self._pairs.values()], engine.next_node_number()
-        for positions, found in parts:
-            if found.losses.requires_grad:
-                self._has_graph = True
-                if job.joint is not None:
-                    job.joint.check_declared([found.losses], ours)
-                # The next chunk needs the graph behind a tensor that the loss closes over.
-                shared = references.reach_outside([found.losses], ours, start)
-                self._run(found.losses.sum() / self._count, retain_graph=shared)
-            found = trees.map_tensors(Tensor.detach, found)
-            yield positions, found
-            start = engine.next_node_number()
+    def differentiate(self, chunks: Iterable[Chunk], count: int | None) -> Iterator[Chunk]:
+        """Run the backward pass of each chunk's `losses`, and yield the chunk without its graph.
 
-    def attached(self, losses: Tensor) -> Tensor:
-        """This process's losses, with a graph that hands the chunks' gradients to the inputs."""
+        Args:
+            count: The number of this process's clients, if it is known.
+        """
+        self._assumed_count = count or 1
+        shared_leaves = dict(self._leaves_in_use)
+        first_node = engine.next_node_number()
+        for chunk in chunks:
+            if chunk.rows.losses.requires_grad:
+                self._differentiate_chunk(chunk.rows.losses, first_node)
+            chunk = chunk._replace(rows=trees.map_tensors(Tensor.detach, chunk.rows))
+            yield chunk
+            self._leaves_in_use = dict(shared_leaves)
+            first_node = engine.next_node_number()
+
+    def attach(self, losses: Tensor) -> Tensor:
+        """Return this process's losses with a graph that hands the gradients on to the inputs."""
         reached = []
-        for tensor, leaf in self._pairs.values():
-            if leaf.grad is not None:
-                reached.append(tensor)
-                self._totals.append(leaf.grad)
-                leaf.grad = None
-        return _Known.apply(self._totals, losses, *reached)
+        for cut in self._cuts.values():
+            if cut.leaf.grad is not None:
+                reached.append(cut.input)
+                self._input_grads.append(cut.leaf.grad)
+                cut.leaf.grad = None
+        return _KnownGradients.apply(self._input_grads, losses, *reached)
 
     def finish(self, losses: Tensor) -> Tensor:
-        """Differentiate the mean of all processes' `attached` losses, and return them detached."""
-        if not (self._has_graph or losses.requires_grad):
+        """Differentiate the mean of all processes' attached losses, and return them detached."""
+        if not self._has_graph and not losses.requires_grad:
             raise RuntimeError(
-                f"{self._verb} found nothing that requires grad. Pass the module and not "
+                f"{self._name} found nothing that requires grad. Pass the module and not "
                 "detach(module), or an updater with parameters."
             )
-        if len(losses) != self._count:
+        if len(losses) != self._assumed_count:
             # A generator's clients and those of other ranks were not counted in advance.
-            for total in (*self._totals, *(leaf.grad for leaf in self._earlier)):
-                if total is not None:
-                    total.mul_(self._count / len(losses))
+            for grad in [*self._input_grads, *self._new_grads.values()]:
+                grad.mul_(self._assumed_count / len(losses))
         if losses.requires_grad:
-            self._run(losses.mean(), retain_graph=False)
+            self._backward(losses.mean(), retain_graph=False)
+
+        with _grad_lock, torch.no_grad():
+            for leaf, grad in list(self._new_grads.items()):
+                if leaf.grad is None:
+                    leaf.grad = grad
+                elif leaf.grad.is_sparse:
+                    leaf.grad = grad + leaf.grad
+                else:
+                    leaf.grad.add_(grad)
         return losses.detach()
 
-    def _run(self, value: Tensor, *, retain_graph: bool) -> None:
-        ours = {id(leaf) for _, leaf in self._pairs.values()}
-        for leaf in graphs.leaves([value]):
-            if id(leaf) not in ours and leaf not in self._earlier:
-                self._earlier[leaf], leaf.grad = leaf.grad, None
-        with engine.without_autocast():
-            value.backward(retain_graph=retain_graph)
+    def _leaf_for(self, tensor: Tensor) -> Tensor:
+        if not tensor.requires_grad:
+            return tensor
+        if id(tensor) not in self._cuts:
+            self._cuts[id(tensor)] = _Cut(input=tensor, leaf=tensor.detach().requires_grad_())
+        leaf = self._cuts[id(tensor)].leaf
+        self._leaves_in_use[id(leaf)] = leaf
+        return leaf
+
+    def _differentiate_chunk(self, losses: Tensor, first_node: int) -> None:
+        self._has_graph = True
+        leaves = list(self._leaves_in_use.values())
+        if self._call is not None:
+            self._call.check_declared([losses], leaves)
+        # The next chunk needs the graph behind a tensor that the loss closes over.
+        is_shared = references.reach_outside([losses], leaves, first_node)
+        self._backward(losses.sum() / self._assumed_count, retain_graph=is_shared)
+
+    def _backward(self, value: Tensor, *, retain_graph: bool) -> None:
+        """Run `value.backward()`, and add what the user's leaves get to `_new_grads`."""
+        leaves = [leaf for leaf in graphs.leaves([value]) if id(leaf) not in self._leaves_in_use]
+        with _grad_lock if leaves else contextlib.nullcontext():
+            earlier_grads = [leaf.grad for leaf in leaves]
+            try:
+                for leaf in leaves:
+                    leaf.grad = self._new_grads.pop(leaf, None)
+                with engine.without_autocast():
+                    value.backward(retain_graph=retain_graph)
+                for leaf in leaves:
+                    if leaf.grad is not None:
+                        self._new_grads[leaf] = leaf.grad
+            finally:
+                for leaf, grad in zip(leaves, earlier_grads, strict=True):
+                    leaf.grad = grad
 
 
-class _Known(torch.autograd.Function):
-    """Gives the inputs gradients that are known already, whatever the cotangent."""
+class _KnownGradients(torch.autograd.Function):
+    """Gives the inputs gradients that are known already, whatever the output's gradient."""
 
     @staticmethod
-    def forward(ctx: Any, totals: list[Tensor], losses: Tensor, *inputs: Tensor) -> Tensor:
-        ctx.totals = totals
+    def forward(
+        ctx: FunctionContext, grads: list[Tensor], losses: Tensor, *inputs: Tensor
+    ) -> Tensor:
+        ctx.grads = grads
         return losses.detach()
 
     @staticmethod
-    def backward(ctx: Any, *_: Tensor) -> tuple[Tensor | None, ...]:
-        totals = tuple(ctx.totals)
+    def backward(ctx: FunctionContext, *grad_outputs: Tensor) -> tuple[Tensor | None, ...]:
+        grads = tuple(ctx.grads)
         # With no other holder, each becomes a `.grad` without a copy.
-        ctx.totals.clear()
-        return None, None, *totals
+        ctx.grads.clear()
+        return None, None, *grads

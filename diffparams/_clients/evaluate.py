@@ -1,52 +1,60 @@
-"""`evaluate`: any function of a model and a batch, for every client, with no gradient."""
+"""`evaluate`: any function of a model and a batch, for every client."""
 
 from __future__ import annotations
 
-import json
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from diffparams._clients import personal
 from diffparams._compile.background import Compile
-from diffparams._map import executor, jobs
-from diffparams._map import old_ranks as ranks
-from diffparams._map.distributed.collectives import ProcessGroup
-from diffparams._map.distributed.joint import joint_if_any
-from diffparams._map.executor import Chunk, Route, Work
-from diffparams._map.job import Demand, Job, Options
+from diffparams._map import (
+    ClientInputs,
+    Job,
+    Options,
+    Purpose,
+    check_job,
+    collect,
+    keeps_graph,
+    make_plan,
+    map_clients,
+    ranks,
+)
+from diffparams._map.ranks import Gathered, ProcessGroup
 from diffparams._model import trees
-from diffparams._model.batches import rows
+from diffparams._model.batches import checks
 from diffparams._model.gradient import Objective, evaluate_metric
 from diffparams._model.model import Model, functional
-from diffparams._model.vectorise import vmapped
 from diffparams._model.verb import verb
-from diffparams._utils import pytrees, scope
+from diffparams._utils.pytrees import PyTree
 
-_DEMAND = Demand(unfactored="evaluate takes no gradient", differentiates=False)
+
+class _Result(NamedTuple):
+    values: Gathered[PyTree]
 
 
 @verb
 def evaluate(
-    fn: Callable[..., Any],
+    fn: Callable[..., PyTree],
     model: Model | nn.Module,
-    batches: Any,
+    batches: PyTree,
     *,
     local: Mapping[str, Tensor] | None = None,
-    args: tuple[Any, ...] = (),
-    client_args: tuple[Any, ...] = (),
+    args: tuple[PyTree, ...] = (),
+    client_args: tuple[PyTree, ...] = (),
     has_aux: bool = False,
     chunk_size: int | None = None,
     compile: Compile = False,
     group: ProcessGroup | None = None,
     vmap: bool | None = None,
     progress: bool = False,
-) -> Any:
-    """`fn(net, batch, *args, *client_args)` for each client, stacked along axis 0, with no graph.
+) -> PyTree:
+    """Return `fn(net, batch, *args, *client_args)` for each client, stacked along axis 0.
 
-    The module runs in the mode that it is in, and what it writes to its buffers is dropped.
+    The module runs in the mode that it is in, and what it writes to its buffers is dropped. The
+    result has a graph only where that of `client_grads` would have one without `create_graph`.
 
     Args:
         fn: Sees one client's batch, and returns a pytree of tensors with the same shapes for all.
@@ -69,44 +77,81 @@ def evaluate(
         >>> dp.evaluate(accuracy, nn.Linear(4, 3), batches).shape
         torch.Size([25])
     """
-    objective, options = Objective(fn, args, has_aux), Options(vmap, chunk_size, compile, progress)
-    with torch.no_grad(), joint_if_any(group, "evaluate()", model) as joint:
-        model = personal.with_local(functional(model), local, batches)
-        job = jobs.checked(joint, objective, model, batches, client_args, options, demand=_DEMAND)
-        (job,), found = ranks.replicated(job, {}), None
-        if not job.is_idle:
-            with scope.Scope():
-                work = Work(_together, one_client, (job.objective,), name="fn")
-                found = rows.in_order(list(executor.run(job, work)), "result")
-        # It may be a view of the model or of the batches.
-        return trees.map_tensors(torch.clone, found) if joint is None else _of_all_ranks(job, found)
+    with ranks.join(group, "evaluate()", model) as call:
+        model = functional(model)
+        keep_graph = keeps_graph(False, model, batches, local, args, client_args)
+        refuses_data_grad = torch.is_grad_enabled() and not keep_graph
+        with torch.set_grad_enabled(keep_graph):
+            job = make_job(
+                fn,
+                model,
+                ranks.local_clients(call, batches),
+                local=local,
+                args=args,
+                client_args=client_args,
+                has_aux=has_aux,
+                chunk_size=chunk_size,
+                compile=compile,
+                vmap=vmap,
+                progress=progress,
+            )
+            job = job._replace(refuses_data_grad=refuses_data_grad)
+            return ranks.over_ranks(call, _run, _Result)(job, None).values
 
 
-def _together(route: Route, chunk: Chunk, objective: Objective) -> Any:
-    return vmapped(lambda own: one_client(Route(False), own, objective), chunk)
+def make_job(
+    fn: Callable[..., PyTree],
+    model: Model | nn.Module,
+    batches: PyTree,
+    *,
+    local: Mapping[str, Tensor] | None,
+    args: tuple[PyTree, ...],
+    client_args: tuple[PyTree, ...],
+    has_aux: bool,
+    chunk_size: int | None,
+    compile: Compile,
+    vmap: bool | None,
+    progress: bool,
+) -> Job:
+    """Check the arguments of `evaluate`."""
+    job = Job(
+        purpose=Purpose.EVALUATE,
+        objective=Objective(fn, args=args, has_aux=has_aux),
+        model=personal.with_local(functional(model), local, batches),
+        batches=batches,
+        client_args=client_args,
+        options=Options(
+            vmap=vmap,
+            chunk_size=chunk_size,
+            compile=checks.check_compile(compile),
+            progress=progress,
+        ),
+    )
+    return check_job(job)
 
 
-def one_client(route: Route, chunk: Chunk, objective: Objective) -> Any:
-    args = objective.args + chunk.client_args
-    out = evaluate_metric(objective.loss, chunk.model, chunk.batch, args)
-    if objective.has_aux and not (isinstance(out, tuple) and len(out) == 2):
+def _run(job: Job, request: None) -> _Result:
+    plan = make_plan(job)
+    values = collect(map_clients(evaluate_client, plan, job, args=(job.objective,)))
+    # They may be views of the model or of the batches.
+    return _Result(trees.map_tensors(torch.clone, values))
+
+
+def evaluate_client(client: ClientInputs, objective: Objective) -> PyTree:
+    """Return what the user's function gives for one client."""
+    args = objective.args + client.client_args
+    output = evaluate_metric(objective.loss, client.model, client.batch, args)
+    if objective.has_aux and not (isinstance(output, tuple) and len(output) == 2):
         raise TypeError("fn must return a pair, since has_aux=True.")
-    tensors, tree_spec = trees.split(out)
-    for leaf in (leaf for leaf in tree_spec.leaves if isinstance(leaf, trees.Constant)):
-        raise TypeError(
-            f"fn must return tensors, not the {type(leaf.value).__name__} {leaf.value!r:.40}. "
-            "Leave item() out, and wrap a count in torch.tensor()."
-        )
-    return tree_spec.fill(list(map(Tensor.detach, tensors)))
 
-
-def _of_all_ranks(job: Job, own: Any) -> Any:
-    """A rank without clients has not seen the result's containers, and gets dicts and lists."""
-    tensors, tree_spec = trees.split(own)
-    outline = json.dumps(tree_spec.fill(range(len(tensors))), default=vars)
-    count = len(tensors[0]) if tensors else 0
-    found = ranks.finish(job, count, gathered=tensors, note=outline if count else None)
-    if len(outlines := set(filter(None, found.notes))) > 1:
-        raise ValueError(f"fn gives the ranks results of unlike structures: {sorted(outlines)}.")
-    places, spec = pytrees.flatten(json.loads(outlines.pop()))
-    return (tree_spec.spec if count else spec).unflatten(map(found.rows, places))
+    tensors, tree_spec = trees.split(output)
+    for leaf in tree_spec.leaves:
+        if isinstance(leaf, trees.Constant):
+            raise TypeError(
+                f"fn must return tensors, not the {type(leaf.value).__name__} {leaf.value!r:.40}. "
+                "Leave item() out, and wrap a count in torch.tensor()."
+            )
+    if not torch.is_grad_enabled():
+        # The function may have turned gradients on for itself.
+        tensors = [tensor.detach() for tensor in tensors]
+    return tree_spec.fill(tensors)

@@ -2,45 +2,54 @@
 
 from __future__ import annotations
 
-import contextlib
 import dataclasses
 import functools
-import operator
 from collections.abc import Iterable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from diffparams._clients.backward import Backward
-from diffparams._compile import function
+from diffparams._clients.backward import ChunkedBackward
+from diffparams._clients.tasks import (
+    TaskResult,
+    TaskSettings,
+    adapt_and_score,
+    adapt_and_score_stack,
+    check_scored_once,
+)
 from diffparams._compile.background import Compile
-from diffparams._loops import inner
-from diffparams._loops.inner import Adapted, Carry, Learner, Schedule
-from diffparams._loops.loop import Method
+from diffparams._loops.method import DEFAULT_METHOD, Method
 from diffparams._loops.reverse import Reverse
-from diffparams._loops.unroll import DEFAULT_METHOD
-from diffparams._map import executor, jobs, whole
-from diffparams._map import old_ranks as ranks
+from diffparams._loops.training import Adapted, InnerLoop, count_inner_steps
+from diffparams._map import (
+    NO_CLIENTS,
+    ClientFunction,
+    InnerSteps,
+    Job,
+    Options,
+    Purpose,
+    check_job,
+    collect,
+    expect_stacked,
+    make_plan,
+    map_clients,
+    native,
+    ranks,
+)
 from diffparams._map.clients import Clients, paired
-from diffparams._map.distributed.collectives import ProcessGroup
-from diffparams._map.distributed.joint import joint_if_any
-from diffparams._map.executor import Chunk, Route, Work
-from diffparams._map.job import Demand, Job, Options
+from diffparams._map.ranks import Gathered, Local, ProcessGroup
 from diffparams._model import trees
-from diffparams._model.batches import checks, rows
-from diffparams._model.batches.per_step import PerStep
-from diffparams._model.batches.steps import Steps, read_whole
-from diffparams._model.gradient import Loss, Objective, evaluate
-from diffparams._model.model import Model
+from diffparams._model.batches import checks
+from diffparams._model.batches.steps import read_whole
+from diffparams._model.gradient import Loss, Objective
+from diffparams._model.model import Model, functional
+from diffparams._model.taps.names import check_names
 from diffparams._model.taps.probe import Records
-from diffparams._model.vectorise import vmapped
 from diffparams._model.verb import verb
-from diffparams._torch import functorch
-from diffparams._utils import scope
-from diffparams._utils.pytrees import record
+from diffparams._utils.call_context import CallContext
+from diffparams._utils.pytrees import PyTree, record
 from diffparams.updaters._base import Updater
-from diffparams.updaters._rule import is_on
 
 
 @record
@@ -56,10 +65,19 @@ class Tasks:
     """
 
     losses: Tensor
-    aux: Any
+    aux: PyTree
     adapted: Adapted
     taps: Records = dataclasses.field(default_factory=dict)
     _stacked = ("losses", "aux", "adapted", "taps")
+
+
+class _Result(NamedTuple):
+    """The fields of `Tasks`, with what becomes of each on several ranks."""
+
+    losses: Gathered[Tensor]
+    adapted: Local[Adapted]
+    aux: PyTree = None
+    taps: Records | None = None
 
 
 @verb
@@ -67,22 +85,22 @@ def maml(
     loss: Loss,
     model: Model | nn.Module,
     updater: Updater,
-    support: Any,
-    query: Any,
+    support: PyTree,
+    query: PyTree,
     *,
-    args: tuple[Any, ...] = (),
+    args: tuple[PyTree, ...] = (),
     steps: int | None = None,
     query_loss: Loss | None = None,
     has_aux: bool = False,
     chunk_size: int | None = None,
-    state: Any = None,
+    state: PyTree = None,
     first_order: bool = False,
     proximal: float | Tensor = 0.0,
     method: Method = DEFAULT_METHOD,
     compile: Compile = False,
     progress: bool = False,
     group: ProcessGroup | None = None,
-    client_args: tuple[Any, ...] = (),
+    client_args: tuple[PyTree, ...] = (),
     taps: Iterable[str] = (),
     vmap: bool | None = None,
     backward: bool = False,
@@ -129,150 +147,183 @@ def maml(
         >>> tasks.losses.shape, net.weight.grad.shape
         (torch.Size([25]), torch.Size([1, 1]))
     """
-    if compile is True and (done := _compiled_whole(locals())):
-        return done
-    objective = Objective(loss, args, None if has_aux else False, taps)  # type: ignore[arg-type]
-    learner, schedule = Learner(objective, updater, first_order, proximal), Schedule(steps, method)
-    options = Options(vmap, chunk_size, compile, progress)
+    with ranks.join(group, "maml()", model) as call, CallContext(trains=True):
+        job, settings = describe_job(
+            loss,
+            model,
+            updater,
+            ranks.local_clients(call, support),
+            ranks.local_clients(call, query),
+            args=args,
+            steps=steps,
+            query_loss=query_loss,
+            has_aux=has_aux,
+            chunk_size=chunk_size,
+            state=state,
+            first_order=first_order,
+            proximal=proximal,
+            method=method,
+            compile=compile,
+            progress=progress,
+            group=group,
+            client_args=client_args,
+            taps=taps,
+            vmap=vmap,
+            backward=backward,
+        )
+        rows = native.rerun(ClientFunction(adapt_and_score, args=(settings,)), job)
+        if rows is not None:
+            return _as_tasks(_as_result(rows, job.model))
+
+        chunked = ChunkedBackward("maml(backward=True)", call) if backward else None
+        job, settings = check_tasks(job, settings)
+        run = functools.partial(_run, chunked=chunked)
+        result = ranks.over_ranks(call, run, _Result)(job, settings)
+        if chunked is not None:
+            result = result._replace(losses=chunked.finish(result.losses))
+    return _as_tasks(result)
+
+
+def describe_job(
+    loss: Loss,
+    model: Model | nn.Module,
+    updater: Updater,
+    support: PyTree,
+    query: PyTree,
+    *,
+    args: tuple[PyTree, ...],
+    steps: int | None,
+    query_loss: Loss | None,
+    has_aux: bool,
+    chunk_size: int | None,
+    state: PyTree,
+    first_order: bool,
+    proximal: float | Tensor,
+    method: Method,
+    compile: Compile,
+    progress: bool,
+    group: ProcessGroup | None,
+    client_args: tuple[PyTree, ...],
+    taps: Iterable[str],
+    vmap: bool | None,
+    backward: bool,
+) -> tuple[Job, TaskSettings]:
+    """Return the job of `maml` with these arguments, and its settings, both not yet checked."""
     if not isinstance(backward, bool):
         raise TypeError(f"backward must be True or False, not {backward!r}.")
-    meta = Backward("maml(backward=True)") if backward else None
-    with meta or contextlib.nullcontext(), joint_if_any(group, "maml()", model) as joint:
-        if meta:
-            meta.check()
-        unequal = isinstance(support, Clients) or isinstance(query, Clients)
-        support = read_whole(support)
-        data = paired(support, query) if unequal else support
-        job = jobs.checked(joint, objective, model, data, client_args, options, **_TASKS)
-        inner.check(learner, schedule)
-        if query_loss is not None:
-            checks.check_callable(query_loss, "query_loss", "(net, batch) -> scalar")
-        length = steps if unequal else inner.step_count(support, steps, "support", axis=1)
-        if not (unequal or (job.is_idle and isinstance(query, (list, tuple)) and not query)):
-            _check_scored_once(query)
-            checks.axis_length(*trees.split(query), "query", "tasks", expected=job.expected)
-            job = job._replace(batches=(support, query))
-            if joint is not None:
-                joint.own(query)
-        shared, own = (None, state) if job.model.batch_shape else (state, None)
-        if trees.split(own)[0] and not job.is_idle:
-            job = jobs.with_stacked(job, own, "state", "tasks")
-        checks.check_devices(model=job.model, updater=updater, query=query, state=state)
-        job, learner, query_loss, shared = inner.replicated(
-            job, learner, schedule, {"backward": backward}, query_loss=query_loss, state=shared
-        )
-        if meta:
-            given = job, learner, query_loss, shared, own
-            job, learner, query_loss, shared, own = map(meta.cut, given)
-        judge = Objective(query_loss or job.objective.loss, job.objective.args, has_aux)
-        watched = job.expected and job.expected[0] * progress
-        lesson = _Lesson(learner, schedule, judge, shared, watched, keeps=not backward)
-        if job.is_idle:
-            losses = job.templates[0].real.new_zeros(0, 1 if length is None else length)
-            aux, records = None, Records()
-            trained: Any = (None, None) if meta else inner.of_nobody(learner, job.model, shared)
-            adapted = Adapted(trained[0], trained[1], losses)
-        else:
-            losses, aux, carry, inner_losses, records = _run(job, lesson, own, length, meta)
-            trained = (None, None) if carry is None else (carry.model(job.model), carry.state)
-            adapted = Adapted(trained[0], trained[1], inner_losses)
-        gathered = [] if job.is_idle else [meta.attached(losses) if meta else losses]
-        found = ranks.finish(job, len(losses), gathered=gathered, local=(aux, adapted, records))
-        if meta:
-            return Tasks(meta.finish(found.rows(0)), aux, adapted, records)
-    return Tasks(found.rows(0), *found.local)
+    model = functional(model)
+    # If the query loss has an `aux`, the support loss may be the same function, and have one too.
+    support_has_aux = None if has_aux else False
+    objective = Objective(loss, args=args, has_aux=support_has_aux, taps=check_names(taps, "taps"))
+    is_stack = bool(model.batch_shape)
+
+    job = Job(
+        purpose=Purpose.ADAPT_AND_SCORE,
+        objective=objective,
+        model=model,
+        batches=(support, query),
+        client_args=client_args,
+        options=Options(
+            vmap=vmap,
+            chunk_size=chunk_size,
+            compile=checks.check_compile(compile),
+            progress=progress,
+        ),
+        extras=state if is_stack else None,
+        allows_native=type(method) is Reverse and not backward and group is None,
+    )
+    inner_loop = InnerLoop(
+        objective=objective,
+        updater=updater,
+        steps=steps,
+        first_order=first_order,
+        proximal=proximal,
+        method=method,
+    )
+    settings = TaskSettings(
+        inner_loop=inner_loop,
+        query_loss=query_loss,
+        query_has_aux=has_aux,
+        state=None if is_stack else state,
+        backward=backward,
+    )
+    return job, settings
 
 
-_TASKS: Any = {"name": "support", "unit": "tasks"}
+def check_tasks(job: Job, settings: TaskSettings) -> tuple[Job, TaskSettings]:
+    """Check what `describe_job` has returned, and add what the planner must know of the steps."""
+    support, query = job.batches
+    support = read_whole(support)
+    is_listed = isinstance(support, Clients) or isinstance(query, Clients)
+    batches = paired(support, query) if is_listed and support is not NO_CLIENTS else support
+    job = check_job(job._replace(batches=batches), name="support", unit="tasks")
+
+    inner_loop = settings.inner_loop._replace(objective=job.objective)
+    inner_loop.check()
+    if settings.query_loss is not None:
+        checks.check_callable(settings.query_loss, "query_loss", "(net, batch) -> scalar")
+    length = inner_loop.steps
+    if not is_listed and not (support is NO_CLIENTS and query is NO_CLIENTS):
+        length = count_inner_steps(support, inner_loop.steps, "support", axis=1)
+        check_scored_once(query)
+        checks.axis_length(*trees.split(query), "query", "tasks", expected=job.expected)
+        job = job._replace(batches=(support, query))
+    if trees.tensors_in(job.extras) and support is not NO_CLIENTS:
+        job = expect_stacked(job, job.extras, "state", "tasks")
+    states = job.extras if job.model.batch_shape else settings.state
+    checks.check_devices(model=job.model, updater=inner_loop.updater, query=query, state=states)
+
+    job = job._replace(
+        steps=InnerSteps(length, vmap_inside=_vmaps_each_step(job, settings, length))
+    )
+    if settings.backward:
+        # Each step has a graph, and so has the query loss.
+        job = job._replace(graphs_per_chunk=(length or 1) + 1)
+    return job, settings._replace(inner_loop=inner_loop)
 
 
-def _compiled_whole(arguments: dict[str, Any]) -> Tasks | None:
-    job = maml, arguments, ("support", "query", "client_args"), checks.TRAINING_STEP
-    return whole.for_each(*job) or (whole.call(*job) if arguments["steps"] in (None, 1) else None)
+def _vmaps_each_step(job: Job, settings: TaskSettings, length: int | None) -> bool:
+    """Return whether the loop over the steps must stay outside `vmap` and the compiler.
+
+    Otherwise all of a task runs inside one `vmap`, in which the initial weights stay shared.
+    """
+    if type(settings.inner_loop.method) is not Reverse:
+        return True
+    if job.options.progress or torch.is_anomaly_enabled():
+        return True
+    return job.options.compile and length != 1
 
 
-class _Lesson(NamedTuple):
-    """What all tasks have in common. A chunk of so many as are `watched` shows its sweeps."""
-
-    learner: Learner
-    schedule: Schedule
-    judge: Objective
-    state: Any
-    watched: int | None
-    keeps: bool
-    """Whether the adapted models are among the results."""
-
-
-class _Scored(NamedTuple):
-    losses: Tensor
-    aux: Any
-    carry: Carry | None
-    inner_losses: Tensor
-    taps: Records
-
-
-def _run(job: Job, lesson: _Lesson, own: Any, steps: int | None, meta: Backward | None) -> _Scored:
-    options, method = job.options, lesson.schedule.method
-    watched = options.progress or torch.is_anomaly_enabled() or type(method) is not Reverse
-    by_step = watched or (options.compile and steps != 1)
-    graphs = (steps or 1) + 1 if meta else None
-    demand = Demand(True, True, "maml needs the gradients", by_step, graphs=graphs)
-    alone = None if watched or meta or job.joint else steps
-    demand = demand._replace(alone=alone, by_programs=method._by_programs)
-    together = _adapt_and_score if by_step else _together
-    work = Work(together, _adapt_and_score, (lesson,), own, checks.TRAINING_STEP)
-    with scope.Scope(trains=True):
-        parts = executor.run(job._replace(demand=demand), work)
-        return rows.in_order(list(meta.through(job, parts) if meta else parts), "result")
+def _run(job: Job, settings: TaskSettings, *, chunked: ChunkedBackward | None) -> _Result:
+    if job.options.progress:
+        settings = settings._replace(show_sweeps_from=job.client_count)
+    if chunked is not None:
+        settings = chunked.cut(settings)
+    chunks = map_clients(
+        adapt_and_score,
+        make_plan(job),
+        job,
+        args=(settings,),
+        stacked_fn=adapt_and_score_stack,
+        prologue=None if chunked is None else chunked.cut,
+    )
+    if chunked is None:
+        return _as_result(collect(chunks), job.model)
+    rows = collect(chunked.differentiate(chunks, job.client_count))
+    return _as_result(rows._replace(losses=chunked.attach(rows.losses)), job.model)
 
 
-def _together(route: Route, chunk: Chunk, lesson: _Lesson) -> _Scored:
-    """Everything runs inside one `vmap`, in which the first weights stay shared."""
-    return vmapped(lambda own: _adapt_and_score(Route(False), own, lesson), chunk)
+def _as_result(rows: TaskResult, initial: Model) -> _Result:
+    model: PyTree = None
+    updater_state = None
+    if rows.state is not None:
+        model = rows.state.to_model(initial)
+        updater_state = rows.state.updater_state
+    adapted = Adapted(model=model, state=updater_state, losses=rows.support_losses)
+    return _Result(losses=rows.losses, adapted=adapted, aux=rows.aux, taps=rows.taps)
 
 
-def _adapt_and_score(route: Route, chunk: Chunk, lesson: _Lesson) -> _Scored:
-    """For one task; or on a vectorised route, for a stack of them, with `vmap` inside each step."""
-    (support, query), (learner, schedule, judge, state, watched, keeps) = chunk.batch, lesson
-    schedule = schedule._replace(progress=0 < (watched or 0) <= route.size)
-    _check_scored_once(query)
-    _check_uncut(chunk.model, learner, schedule, support, int(route.vectorised))
-    if route.vectorised:
-        carry = inner.start_together(learner, chunk, route.size, state)
-    else:
-        carry = inner.start(learner, chunk.model, state if chunk.own is None else chunk.own)
-    carry, found = inner.train(learner, schedule, route, chunk._replace(batch=support), carry)
-    adapted = Chunk(carry.model(chunk.model), query, chunk.client_args, None)
-    score: Any = (vmapped, _score) if route.vectorised else (_score,)
-    if route.compile_steps:
-        score = (functools.partial(function.call, name=checks.TRAINING_STEP), *score)
-    taps = inner.last_step(found.taps, int(route.vectorised))
-    losses, aux = score[0](*score[1:], adapted, judge)
-    kept = route.vectorised or any(map(operator.is_, carry.params, chunk.model.params.values()))
-    carry = carry.apart(chunk.model) if kept and keeps and not route.compile_steps else carry
-    return _Scored(losses, aux, carry if keeps else None, found.losses, taps)
-
-
-def _score(chunk: Chunk, judge: Objective) -> tuple[Tensor, Any]:
-    inputs = chunk.model, chunk.batch, judge.args + chunk.client_args
-    return evaluate(judge.loss, *inputs, has_aux=bool(judge.has_aux), name="The query loss")
-
-
-def _check_scored_once(query: Any) -> None:
-    if isinstance(query, PerStep | Steps):
-        raise TypeError(
-            "query is scored once, after the last step, so it cannot be per_step() or steps()."
-        )
-
-
-def _check_uncut(
-    model: Model, learner: Learner, schedule: Schedule, support: Any, axis: int
-) -> None:
-    """The proximal term is a second path from the initial weights, which no method cuts."""
-    steps, method = inner.step_count(support, schedule.steps, "support", axis=axis), schedule.method
-    cut = steps and method._cuts_start(steps) and not is_on(learner.proximal)
-    if cut and torch.is_grad_enabled() and any(map(functorch.needs_grad, model.params.values())):
-        raise ValueError(
-            f"With {method} and {steps} steps, the initial weights would get no gradient. Pass "
-            "proximal=, or detach(model) to learn the updater alone."
-        )
+def _as_tasks(result: _Result) -> Tasks:
+    return Tasks(
+        losses=result.losses, aux=result.aux, adapted=result.adapted, taps=result.taps or {}
+    )

@@ -13,7 +13,7 @@ import torch
 
 from diffparams._map import thresholds
 from diffparams._map.client_job import Job, Purpose
-from diffparams._model.inspection.survey import Profile
+from diffparams._model.inspection import Profile
 from diffparams._model.model import spec_of, tensors_of
 from diffparams._utils import memory
 

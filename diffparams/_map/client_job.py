@@ -72,6 +72,8 @@ class Job(NamedTuple):
         graphs_per_chunk: If each chunk is differentiated and then freed, how many forward passes'
             graphs it holds until then.
         allows_native: Whether one client's program could give that client's whole result.
+        refuses_data_grad: Whether a generator's batch that requires grad is an error, because the
+            caller has gradients on and the job keeps no graph.
     """
 
     purpose: Purpose
@@ -87,6 +89,7 @@ class Job(NamedTuple):
     factoring_obstacle: str | None = None
     graphs_per_chunk: int | None = None
     allows_native: bool = False
+    refuses_data_grad: bool = False
 
     @property
     def client_count(self) -> int | None:
@@ -110,6 +113,11 @@ class Job(NamedTuple):
             else:
                 templates.append(param.new_zeros(shape))
         return templates
+
+    @property
+    def user_objects(self) -> list[object]:
+        """The objects whose state a trial run of the loss could change."""
+        return [self.objective.loss, self.objective.args, spec_of(self.model)]
 
     @property
     def device(self) -> torch.device:

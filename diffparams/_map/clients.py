@@ -1,11 +1,11 @@
-"""`clients`: batches of any sizes, read a window at a time."""
+"""`clients`: one batch per client, of any sizes, from a list or from a generator."""
 
 from __future__ import annotations
 
 import contextlib
 import itertools
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import Any, NamedTuple
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -20,13 +20,17 @@ from diffparams._model.trees import Constant, TreeSpec
 from diffparams._model.verb import without_inference_tensors
 from diffparams._torch.dynamo import opaque
 from diffparams._utils import objects, pytrees
+from diffparams._utils.pytrees import PyTree
 
-_WINDOW_CLIENTS, _WINDOW_BYTES = 256, 2**24
+_READ_AHEAD_CLIENTS = 256
+_READ_AHEAD_BYTES = 2**24
 """How far a generator is read ahead by default, to find clients of equal shapes."""
+
+_MISSING = object()
 
 
 class Client(NamedTuple):
-    """One client's batch, taken apart."""
+    """One client's batch, as its tensors and the rest, and its place among the clients."""
 
     position: int
     tensors: list[Tensor]
@@ -34,115 +38,136 @@ class Client(NamedTuple):
 
     @property
     def name(self) -> str:
+        """What messages call the batch."""
         return f"batches[{self.position}]"
 
     @property
-    def batch(self) -> Any:
+    def batch(self) -> PyTree:
+        """The batch as the user gave it."""
         return self.tree_spec.fill(self.tensors)
 
-    def kind(self, first_axis: int = 0) -> tuple[Any, ...]:
-        """Equal for clients that differ only in their tensors' values, and before `axis`."""
-        facts = [(t.shape[first_axis:], t.dtype, t.device) for t in self.tensors]
-        values = [leaf.value for leaf in self.tree_spec.leaves if isinstance(leaf, Constant)]
-        return (
-            self.tree_spec.spec,
-            *facts,
-            *((type(v), v if objects.is_atom(v) else id(v)) for v in values),
-        )
+    def kind(self, first_axis: int = 0) -> Hashable:
+        """Return a key that ignores only the tensors' values and their axes before `first_axis`."""
+        key: list[object] = [self.tree_spec.spec]
+        key += [(tensor.shape[first_axis:], tensor.dtype, tensor.device) for tensor in self.tensors]
+        for leaf in self.tree_spec.leaves:
+            if isinstance(leaf, Constant):
+                identity = leaf.value if objects.is_atom(leaf.value) else id(leaf.value)
+                key.append((type(leaf.value), identity))
+        return tuple(key)
 
 
 class Clients:
-    """The result of `clients`."""
+    """The result of `clients`.
 
-    def __init__(self, batches: Iterable[Any], separable: bool) -> None:
+    Attributes:
+        count: The number of clients, or None if only reading the source shows it.
+        listed: The checked clients, or None if each call reads them anew.
+    """
+
+    def __init__(self, batches: Iterable[PyTree], separable: bool) -> None:
         self.separable = separable
-        self._source, self._spent = batches, False
-        self._known = None
-        listed = batches if isinstance(batches, (list, tuple)) else None
-        # Each call reads a client's loader anew, when that client's turn comes.
-        if listed is not None and not any(isinstance(one, (Unread, Called)) for one in listed):
-            # In a group, a rank may have no clients; in one process, the verb refuses that.
-            self._known = list(_parsed(listed)) if listed else []
-        self.count = None if listed is None else len(listed)
-        """None until a lazy source has been read, which is every time."""
+        self.count: int | None = None
+        self.listed: list[Client] | None = None
+        self._source = batches
+        self._is_spent = False
+        if isinstance(batches, (list, tuple)):
+            self.count = len(batches)
+            # Each call reads a client's loader anew, when that client's turn comes.
+            if not any(isinstance(batch, (Unread, Called)) for batch in batches):
+                # In a group, a rank may have no clients. In one process, the verb refuses that.
+                self.listed = list(_check_each(batches)) if batches else []
 
     def __repr__(self) -> str:
         count = "read lazily" if self.count is None else self.count
         return f"clients({count}, separable={self.separable})"
 
-    def read(self) -> Iterable[Any]:
-        """A lazy source, for one pass over it."""
-        if self._spent:
+    @property
+    def is_read_once(self) -> bool:
+        """Whether the source is a generator, which one pass uses up."""
+        return isinstance(self._source, Iterator)
+
+    def read(self) -> Iterable[PyTree]:
+        """Return the source of the batches, for one pass over it."""
+        if self._is_spent:
             raise RuntimeError(
                 "These clients came from a generator, which is spent. Call clients() on a new "
                 "generator, or on a list."
             )
-        self._spent = self.is_read_once
+        self._is_spent = self.is_read_once
         return self._source
 
-    @property
-    def listed(self) -> list[Client] | None:
-        return self._known
+    def read_ahead(
+        self, size: int | None, check: Callable[[Client], None] | None = None
+    ) -> Iterator[list[Client]]:
+        """Yield the clients in order: all at once if they are listed, or else `size` at a time.
 
-    @property
-    def is_read_once(self) -> bool:
-        return isinstance(self._source, Iterator)
+        Args:
+            check: Sees each client of a lazy source as it is read, before it is copied.
+        """
+        if self.listed is not None:
+            yield self.listed
+            return
+        clients: list[Client] = []
+        held_bytes = 0
+        for client in _check_each(self.read()):
+            if check is not None:
+                check(client)
+            # A source may refill the same tensors, as `load_state_dict` does.
+            client = client._replace(tensors=[tensor.clone() for tensor in client.tensors])
+            clients.append(client)
+            held_bytes += sum(tensor.numel() * tensor.itemsize for tensor in client.tensors)
+            if size is None:
+                is_full = len(clients) == _READ_AHEAD_CLIENTS or held_bytes >= _READ_AHEAD_BYTES
+            else:
+                is_full = len(clients) == size
+            if is_full:
+                yield clients
+                clients = []
+                held_bytes = 0
+        if clients:
+            yield clients
+
+    windows = read_ahead
 
     def held(self) -> Clients:
-        """The same clients, read now, for more than one pass."""
-        every = [client.batch for window in self.windows(None) for client in window]
-        return Clients(every, self.separable)
-
-    def mapped(self, fn: Callable[[Any], Any]) -> Clients:
-        """With `fn` applied to each batch. A lazy source is copied as it is read, and stays."""
-        if self._known is None:
-            return self
-        return Clients([fn(client.batch) for client in self._known], self.separable)
+        """Read all the clients, and return them in a form that allows more than one pass."""
+        batches = [client.batch for clients in self.read_ahead(None) for client in clients]
+        return Clients(batches, self.separable)
 
     @contextlib.contextmanager
     def rewound(self) -> Iterator[None]:
-        """What is read from a generator meanwhile is there to be read again afterwards."""
-        source, taken = self._source, []
-        if not isinstance(source, Iterator) or self._spent:
+        """Put back whatever the block reads from a generator."""
+        source = self._source
+        if not isinstance(source, Iterator) or self._is_spent:
             yield
             return
+        taken = []
 
-        def kept(batch: Any) -> Any:
-            taken.append(trees.map_tensors(torch.clone, batch))
-            return batch
+        def remember_each() -> Iterator[PyTree]:
+            for batch in source:
+                taken.append(trees.map_tensors(torch.clone, batch))
+                yield batch
 
-        self._source = map(kept, source)
+        self._source = remember_each()
         try:
             yield
         finally:
-            self._source, self._spent = itertools.chain(taken, source), False
-
-    def windows(self, size: int | None) -> Iterator[list[Client]]:
-        """The clients in order: all at once, or if they are read lazily, `size` at a time."""
-        if self._known is not None:
-            yield self._known
-            return
-        window: list[Client] = []
-        held = 0
-        for client in _parsed(self.read()):
-            # A source may refill the same tensors, as `load_state_dict` does.
-            client = client._replace(tensors=[tensor.clone() for tensor in client.tensors])
-            window.append(client)
-            held += sum(tensor.numel() * tensor.itemsize for tensor in client.tensors)
-            if len(window) == (size or _WINDOW_CLIENTS) or (not size and held >= _WINDOW_BYTES):
-                yield window
-                window, held = [], 0
-        if window:
-            yield window
+            self._source = itertools.chain(taken, source)
+            self._is_spent = False
 
 
 @without_inference_tensors.register
-def _(tree: Clients, *, as_models: bool = False) -> Clients:
-    return tree.mapped(without_inference_tensors)
+def _without_inference_tensors(tree: Clients, *, as_models: bool = False) -> Clients:
+    if tree.listed is None:
+        # The tensors of a lazy source are copied as they are read.
+        return tree
+    batches = [without_inference_tensors(client.batch) for client in tree.listed]
+    return Clients(batches, tree.separable)
 
 
 @opaque
-def clients(batches: Iterable[Any], *, separable: bool = False) -> Clients:
+def clients(batches: Iterable[PyTree], *, separable: bool = False) -> Clients:
     """Mark one batch per client, of any sizes, where a verb would take a stacked pytree.
 
     Nothing is padded: clients of equal shapes run together, and results keep the given order.
@@ -162,84 +187,160 @@ def clients(batches: Iterable[Any], *, separable: bool = False) -> Clients:
         tensor([[3., 3., 3.],
                 [5., 5., 5.]])
     """
-    listed = isinstance(batches, Iterable) or hasattr(batches, "__getitem__")
-    if not listed or isinstance(batches, (Mapping, str)):
-        hint = " Pass its values()." * isinstance(batches, Mapping)
-        raise TypeError(
-            f"clients() takes an iterable with one batch per client, not a "
-            f"{type(batches).__name__}.{hint}"
-        )
-    return Clients(batches, separable)
+    is_iterable = isinstance(batches, Iterable) or hasattr(batches, "__getitem__")
+    if is_iterable and not isinstance(batches, (Mapping, str)):
+        return Clients(batches, separable)
+    message = (
+        f"clients() takes an iterable with one batch per client, not a {type(batches).__name__}."
+    )
+    if isinstance(batches, Mapping):
+        message += " Pass its values()."
+    raise TypeError(message)
 
 
-def paired(support: Any, query: Any) -> Clients:
-    """One batch `(support, query)` per task, where one or both of them are `clients(...)`."""
+def paired(support: PyTree, query: PyTree) -> Clients:
+    """Return one batch `(support, query)` per task, where one or both are `clients(...)`."""
+    supports = _task_batches(support, "support")
+    queries = _task_batches(query, "query")
 
-    def items(tasks: Any, name: str) -> Iterable[Any]:
-        if not isinstance(tasks, Clients):
-            checks.axis_length(*trees.split(tasks := read_whole(tasks)), name, "tasks")
-            return list(rows.each(tasks))
-        return tasks.read() if tasks._known is None else [task.batch for task in tasks._known]
-
-    def pairs() -> Iterator[tuple[Any, Any]]:
-        for position, pair in enumerate(itertools.zip_longest(*sources, fillvalue=...)):
-            if pair[0] is ... or pair[1] is ...:
-                lacking = "support" if pair[0] is ... else "query"
+    def pairs() -> Iterator[tuple[PyTree, PyTree]]:
+        both = itertools.zip_longest(supports, queries, fillvalue=_MISSING)
+        for position, (task_support, task_query) in enumerate(both):
+            if task_support is _MISSING or task_query is _MISSING:
+                lacking = "support" if task_support is _MISSING else "query"
                 raise ValueError(f"support and query differ: task {position} has no {lacking}.")
-            yield read_whole(pair[0]), read_whole(pair[1])
+            yield read_whole(task_support), read_whole(task_query)
 
-    sources = items(support, "support"), items(query, "query")
-    known = all(isinstance(source, list) for source in sources)
     separable = any(isinstance(tasks, Clients) and tasks.separable for tasks in (support, query))
-    return Clients(list(pairs()) if known else pairs(), separable)
+    if isinstance(supports, list) and isinstance(queries, list):
+        return Clients(list(pairs()), separable)
+    return Clients(pairs(), separable)
 
 
-def _parsed(batches: Iterable[Any]) -> Iterator[Client]:
-    first, position = None, -1
-    for position, batch in enumerate(map(read_whole, batches)):
-        if _has_own_length(batch):
-            client = Client(position, *trees.split(batch, as_models=True))
-        elif first is None:
-            tensors, first = trees.split(batch, as_models=True)
-            client = Client(position, tensors, first)
+def _task_batches(tasks: PyTree, name: str) -> Iterable[PyTree]:
+    if not isinstance(tasks, Clients):
+        stacked = read_whole(tasks)
+        checks.axis_length(*trees.split(stacked), name, "tasks")
+        return list(rows.each(stacked))
+    if tasks.listed is None:
+        return tasks.read()
+    return [task.batch for task in tasks.listed]
+
+
+def held_tensors(batches: PyTree) -> list[Tensor]:
+    """Return the tensors inside a `clients(...)` that is not read lazily, or else none."""
+    if not isinstance(batches, Clients) or batches.listed is None:
+        return []
+    return [tensor for client in batches.listed for tensor in client.tensors]
+
+
+def client_count(model: Model, batches: PyTree, name: str, unit: str) -> int | None:
+    """Return the number of clients, which may be 0, or None if it takes reading a generator.
+
+    Args:
+        name: What messages call the batches.
+        unit: What messages call the clients.
+    """
+    stack_shape = model.batch_shape
+    if len(stack_shape) > 1:
+        raise ValueError(
+            f"model has the batch shape {stack_shape}, but only one axis can hold {unit}."
+        )
+    expected = (stack_shape[0], "the model") if stack_shape else None
+    if isinstance(batches, Clients):
+        if batches.count is not None:
+            check_count(batches.count, expected)
+        return stack_shape[0] if stack_shape else batches.count
+
+    tensors, tree_spec = trees.split(batches)
+    count = checks.axis_length(tensors, tree_spec, name, unit, expected=expected)
+    if count > 0 and unit == "clients":
+        _check_has_examples(0, tensors, axis=1, per_step=isinstance(batches, PerStep))
+    return count
+
+
+def check_count(count: int, expected: tuple[int, str] | None, *, so_far: bool = False) -> None:
+    """Check that there are as many clients as the argument that `expected` names has.
+
+    Args:
+        so_far: Whether more clients may follow, so that too few are no error yet.
+    """
+    if expected is None:
+        return
+    expected_count, source = expected
+    if count > expected_count:
+        problem = f"client {expected_count} has no entry"
+    elif count < expected_count and not so_far:
+        problem = f"client {count} has no batch"
+    else:
+        return
+    amount = f"at least {count}" if so_far else str(count)
+    raise ValueError(f"batches has {amount} clients but {source} has {expected_count}: {problem}.")
+
+
+def _check_each(batches: Iterable[PyTree]) -> Iterator[Client]:
+    """Take each batch apart, and check that it is a valid one and like the first."""
+    first_spec = None
+    count = 0
+    for position, unread in enumerate(batches):
+        batch = read_whole(unread)
+        if first_spec is None or _has_variable_length(batch):
+            tensors, tree_spec = trees.split(batch, as_models=True)
+            client = Client(position, tensors, tree_spec)
+            if not _has_variable_length(batch):
+                first_spec = tree_spec
         else:
-            client = Client(position, *trees.split_like(batch, first.spec, as_models=True))
-            _check_like(first, client)
-        _check_leaves(client)
-        _check_examples(position, client.tensors, 0, isinstance(batch, PerStep))
+            tensors, tree_spec = trees.split_like(batch, first_spec.spec, as_models=True)
+            client = Client(position, tensors, tree_spec)
+            _check_same_containers(first_spec, client)
+            _check_same_leaves(first_spec, client)
+        _check_constants(client)
+        _check_has_examples(position, tensors, axis=0, per_step=isinstance(batch, PerStep))
+        count += 1
         yield client
-    if position < 0:
+    if count == 0:
         raise ValueError("batches has no clients. If it is a generator, it may be spent.")
 
 
-def _has_own_length(batch: Any) -> bool:
-    """Whether its structure counts steps or pieces. It may be a task's pair of sets."""
-    sets = batch if type(batch) is tuple else (batch,)
-    return any(isinstance(one, (Listed, MicroBatches)) for one in sets)
+def _has_variable_length(batch: PyTree) -> bool:
+    """Return whether the structure of a batch, or of a task's pair, counts steps or pieces."""
+    parts = batch if type(batch) is tuple else (batch,)
+    return any(isinstance(part, (Listed, MicroBatches)) for part in parts)
 
 
-def _check_like(first: TreeSpec, client: Client) -> None:
-    """Only shapes and Python values may differ from the first client's."""
-    if client.tree_spec.spec != first.spec:
-        ours, theirs = (pytrees.leaf_paths(s.spec) for s in (client.tree_spec, first))
-        how = [f"has {path}" for path in ours if path not in theirs][:3]
-        how += [f"lacks {path}" for path in theirs if path not in ours][:3]
-        raise ValueError(
-            f"client {client.position} is not like client 0: {client.name} "
-            f"{' and '.join(how) or 'has other containers'}. All clients need the same names."
-            f"{checks.list_hint(first.spec)}"
-        )
-    if any(first.leaves) or any(client.tree_spec.leaves):
+def _check_same_containers(first: TreeSpec, client: Client) -> None:
+    if client.tree_spec.spec == first.spec:
+        return
+    paths = pytrees.leaf_paths(client.tree_spec.spec)
+    first_paths = pytrees.leaf_paths(first.spec)
+    extra = [f"has {path}" for path in paths if path not in first_paths]
+    missing = [f"lacks {path}" for path in first_paths if path not in paths]
+    difference = " and ".join(extra[:3] + missing[:3]) or "has other containers"
+    raise ValueError(
+        f"client {client.position} is not like client 0: {client.name} {difference}. "
+        f"All clients need the same names.{checks.list_hint(first.spec)}"
+    )
+
+
+def _check_same_leaves(first: TreeSpec, client: Client) -> None:
+    """Check that only shapes and Python values differ from the first client's."""
+    if not any(first.leaves) and not any(client.tree_spec.leaves):
+        return
+
+    def without_values(tree_spec: TreeSpec) -> TreeSpec:
         blank = Constant(...)
-        one, other = (
-            s._replace(leaves=tuple(blank if isinstance(x, Constant) else x for x in s.leaves))
-            for s in (first, client.tree_spec)
-        )
-        if how_else := compare.tree_spec_difference(one, other, client.name):
-            raise ValueError(f"client {client.position} is not like client 0: {how_else}.")
+        leaves = [blank if isinstance(leaf, Constant) else leaf for leaf in tree_spec.leaves]
+        return tree_spec._replace(leaves=tuple(leaves))
+
+    difference = compare.tree_spec_difference(
+        without_values(first), without_values(client.tree_spec), client.name
+    )
+    if difference:
+        raise ValueError(f"client {client.position} is not like client 0: {difference}.")
 
 
-def _check_leaves(client: Client) -> None:
+def _check_constants(client: Client) -> None:
+    """Refuse an object in a batch that is neither a tensor, a plain value nor a function."""
     for index, leaf in enumerate(client.tree_spec.leaves):
         if isinstance(leaf, Constant) and not (objects.is_atom(leaf.value) or callable(leaf.value)):
             raise TypeError(
@@ -248,40 +349,10 @@ def _check_leaves(client: Client) -> None:
             )
 
 
-def _check_examples(position: int, tensors: list[Tensor], axis: int, per_step: bool) -> None:
-    """Only the first tensor tells: a later one may hold, say, the edges of a graph with none."""
+def _check_has_examples(position: int, tensors: list[Tensor], *, axis: int, per_step: bool) -> None:
+    """Refuse a client with no examples along `axis`, or with `per_step` along the next one too."""
+    # Only the first tensor tells. A later one may hold, say, the edges of a graph that has none.
     first = next((tensor for tensor in tensors if tensor.ndim > axis), None)
-    if not tensors or (first is not None and 0 in first.shape[axis : axis + 1 + per_step]):
+    stop = axis + 2 if per_step else axis + 1
+    if not tensors or (first is not None and 0 in first.shape[axis:stop]):
         raise ValueError(f"client {position} is empty: it has no examples. Leave it out.")
-
-
-def held_tensors(batches: Any) -> list[Tensor]:
-    """The tensors inside a `clients(...)` that is not read lazily."""
-    known = batches._known if isinstance(batches, Clients) else None
-    return [tensor for client in known or () for tensor in client.tensors]
-
-
-def client_count(model: Model, batches: Any, name: str, unit: str) -> int | None:
-    """The number of clients or tasks, which may be 0, unless it takes reading a generator."""
-    if len(stack := model.batch_shape) > 1:
-        raise ValueError(f"model has the batch shape {stack}, but only one axis can hold {unit}.")
-    expected = (stack[0], "the model") if stack else None
-    if isinstance(batches, Clients):
-        if batches.count is not None:
-            check_count(batches.count, expected)
-        return stack[0] if stack else batches.count
-    tensors, tree_spec = trees.split(batches)
-    count = checks.axis_length(tensors, tree_spec, name, unit, expected=expected)
-    if count and unit == "clients":
-        _check_examples(0, tensors, 1, isinstance(batches, PerStep))
-    return count
-
-
-def check_count(found: int, expected: tuple[int, str] | None, *, so_far: bool = False) -> None:
-    """There are as many clients as another argument, named in `expected`, says."""
-    if expected is not None and (found > expected[0] if so_far else found != expected[0]):
-        count, source = expected
-        odd = f"client {min(found, count)} has no {'entry' if found > count else 'batch'}"
-        raise ValueError(
-            f"batches has {'at least ' * so_far}{found} clients but {source} has {count}: {odd}."
-        )

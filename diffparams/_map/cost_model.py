@@ -11,7 +11,7 @@ from typing import NamedTuple
 import torch
 
 from diffparams._map.client_job import Job
-from diffparams._model.inspection.survey import Profile
+from diffparams._model.inspection import Profile
 
 _PER_PASS = 300e3
 """Python's and autograd's fixed time for a forward and a backward pass."""

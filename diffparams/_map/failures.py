@@ -12,8 +12,9 @@ from diffparams._map.grouping import ClientGroup
 from diffparams._model import trees
 from diffparams._model.batches import mistakes
 from diffparams._model.batches.rows import Positions
+from diffparams._model.inspection import without_effects
 from diffparams._model.vectorise import ClientInputs
-from diffparams._utils import call_context, random_state
+from diffparams._utils import call_context
 
 _SHAPE_ERRORS = (RuntimeError, ValueError, IndexError, AssertionError)
 
@@ -80,7 +81,7 @@ def _blame_a_missing_axis(job: Job, group: ClientGroup, error: Exception) -> Exc
 def _loss_runs(job: Job, client: ClientInputs) -> bool:
     args = trees.isolated(job.objective.args + client.client_args)
     try:
-        with random_state.preserved([job.device]):
+        with without_effects(job.user_objects, [job.device]):
             client.model.run(job.objective.loss, client.batch, *args)
     except Exception:
         return False

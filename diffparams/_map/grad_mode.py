@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
-from diffparams._map.clients import Clients
+from diffparams._map.clients import Client, Clients
 from diffparams._model import trees
 from diffparams._model.batches import checks
 from diffparams._model.model import Model, functional, tensors_of
@@ -41,15 +41,25 @@ def keeps_graph(
     if _has_made_weights(tensors_of(functional(model))):
         return True
     if isinstance(batches, Clients):
-        if any(needs_graph(client.tensors, client.tree_spec) for client in batches.listed or ()):
+        if any(_needs_graph(client.tensors, client.tree_spec) for client in batches.listed or ()):
             return True
-    elif needs_graph(*trees.split(batches)):
+    elif _needs_graph(*trees.split(batches)):
         return True
     tensors, _ = trees.split(others)
     return any(tensor.requires_grad for tensor in tensors)
 
 
-def needs_graph(tensors: Sequence[Tensor], tree_spec: trees.TreeSpec) -> bool:
+def refuse_data_grad(client: Client) -> None:
+    """Refuse a generator's batch that requires grad, in a call that has begun without a graph."""
+    if _needs_graph(client.tensors, client.tree_spec):
+        raise RuntimeError(
+            f"{client.name} requires grad, but the call keeps no graph and would drop its "
+            "gradient. Pass clients() a list, which is looked at in advance; or pass "
+            "create_graph=True, or detach the batch."
+        )
+
+
+def _needs_graph(tensors: Sequence[Tensor], tree_spec: trees.TreeSpec) -> bool:
     """Return whether a batch has a tensor that requires grad and is no module's parameter."""
     if not any(tensor.requires_grad for tensor in tensors):
         return False

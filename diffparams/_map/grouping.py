@@ -42,6 +42,12 @@ class ClientGroup(NamedTuple):
         """Whether the members do differ in the number or the shapes of their steps."""
         return self.in_stages and len({member.kind() for member in self.members}) > 1
 
+    @property
+    def has_tensor_subclasses(self) -> bool:
+        """Whether a member holds a tensor whose class would be lost if it were stacked."""
+        classes = {type(tensor) for member in self.members for tensor in member.tensors}
+        return not classes <= {torch.Tensor, torch.nn.Parameter}
+
     def chunks(self, size: int) -> Iterator[ClientGroup]:
         """Cut the group into smaller ones of at most `size` clients."""
         if size >= self.size:

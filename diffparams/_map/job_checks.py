@@ -9,6 +9,7 @@ from diffparams._map.client_job import NO_CLIENTS, ClientCount, Job, Options, Pu
 from diffparams._map.clients import Clients, client_count
 from diffparams._model import trees
 from diffparams._model.batches import checks
+from diffparams._model.batches.per_step import PerStep
 from diffparams._model.batches.steps import read_whole
 from diffparams._model.model import tensors_of
 from diffparams._model.taps.names import check_names
@@ -38,6 +39,10 @@ def check_job(
     _check_options(job.options)
 
     batches = read_whole(job.batches)
+    if job.purpose is Purpose.GRADIENT and isinstance(batches, PerStep):
+        raise TypeError(
+            "A gradient takes one batch per client: per_step() is for federated_round()."
+        )
     count = _count_clients(job, batches, name, unit, may_be_empty=may_be_empty)
     expected = None
     if count is not None:

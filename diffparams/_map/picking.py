@@ -5,7 +5,6 @@ from __future__ import annotations
 import collections
 import operator
 from collections.abc import Iterable
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -13,10 +12,12 @@ from torch import Tensor
 from diffparams._map.clients import Clients
 from diffparams._model import compare, trees
 from diffparams._model.batches import checks, rows
+from diffparams._model.trees import TreeSpec
+from diffparams._utils.pytrees import PyTree
 
 
-def take(tree: Any, ids: Iterable[int] | Tensor) -> Any:
-    """A copy of some clients of a stacked pytree, in the order of `ids`. It keeps the graph.
+def take(tree: PyTree, ids: Iterable[int] | Tensor) -> PyTree:
+    """Copy some clients of a stacked pytree, in the order of `ids`. It keeps the graph.
 
     Args:
         tree: Any pytree with the clients along axis 0, such as a `stack` of models or a state. A
@@ -31,13 +32,15 @@ def take(tree: Any, ids: Iterable[int] | Tensor) -> Any:
         {'bias': tensor([12, 10])}
     """
     tensors, tree_spec = trees.split(tree, as_models=True)
-    chosen = _checked(ids, _count(tree, tensors, tree_spec))
-    pairs = zip(tensors, tree_spec.mapped(tensors), strict=True)
-    return tree_spec.fill([t[rows.as_index(chosen, t.device)] if own else t for t, own in pairs])
+    positions = _check_ids(ids, _count_clients(tree, tensors, tree_spec))
+    for index, is_stacked in enumerate(tree_spec.mapped(tensors)):
+        if is_stacked:
+            tensors[index] = tensors[index][rows.as_index(positions, tensors[index].device)]
+    return tree_spec.fill(tensors)
 
 
-def put(tree: Any, ids: Iterable[int] | Tensor, part: Any) -> Any:
-    """A copy of a stacked pytree, with `part` in place of the clients `ids`. It keeps the graph.
+def put(tree: PyTree, ids: Iterable[int] | Tensor, part: PyTree) -> PyTree:
+    """Copy a stacked pytree, with `part` in place of the clients `ids`. It keeps the graph.
 
     Args:
         tree: Any pytree with the clients along axis 0.
@@ -52,27 +55,40 @@ def put(tree: Any, ids: Iterable[int] | Tensor, part: Any) -> Any:
         tensor([7., 0., 5.])
     """
     tensors, tree_spec = trees.split(tree, as_models=True)
-    chosen = _checked(ids, _count(tree, tensors, tree_spec))
-    for twice in (number for number, count in collections.Counter(chosen).items() if count > 1):
-        raise ValueError(f"ids has {twice} more than once, and put() would lose all but one.")
-    new, shape = trees.split_like(part, tree_spec.spec, as_models=True)
-    if how := compare.tree_spec_difference(tree_spec, shape, "part"):
-        raise ValueError(f"part must be like take(tree, ids), but {how}.")
-    checks.check_devices(tree=tree, part=part)
-    table = zip(tensors, new, tree_spec.mapped(tensors), tree_spec.paths("part"), strict=True)
-    for old, own, stacked, path in table:
-        needed = (len(chosen), *old.shape[1:]) if stacked else tuple(old.shape)
-        if own.shape != needed or not torch.can_cast(own.dtype, old.dtype):
+    positions = _check_ids(ids, _count_clients(tree, tensors, tree_spec))
+    for position, count in collections.Counter(positions).items():
+        if count > 1:
             raise ValueError(
-                f"{path} is {own.dtype} with shape {tuple(own.shape)}, but for {len(chosen)} ids "
+                f"ids has {position} more than once, and put() would lose all but one."
+            )
+
+    new_tensors, part_spec = trees.split_like(part, tree_spec.spec, as_models=True)
+    difference = compare.tree_spec_difference(tree_spec, part_spec, "part")
+    if difference:
+        raise ValueError(f"part must be like take(tree, ids), but {difference}.")
+    checks.check_devices(tree=tree, part=part)
+    _check_new_tensors(tensors, new_tensors, tree_spec, len(positions))
+    return rows.replaced(tree_spec.fill(tensors), positions, part_spec.fill(new_tensors))
+
+
+def _check_new_tensors(
+    tensors: list[Tensor], new_tensors: list[Tensor], tree_spec: TreeSpec, count: int
+) -> None:
+    """Check that the tensors of `part` fit `count` rows of those of `tree`."""
+    stacked = tree_spec.mapped(tensors)
+    paths = tree_spec.paths("part")
+    for old, new, is_stacked, path in zip(tensors, new_tensors, stacked, paths, strict=True):
+        needed = (count, *old.shape[1:]) if is_stacked else tuple(old.shape)
+        if new.shape != needed or not torch.can_cast(new.dtype, old.dtype):
+            raise ValueError(
+                f"{path} is {new.dtype} with shape {tuple(new.shape)}, but for {count} ids "
                 f"it must be {old.dtype} with shape {needed}."
             )
-        if not (stacked or own is old or torch.equal(own, old)):
+        if not is_stacked and new is not old and not torch.equal(new, old):
             raise ValueError(f"{path} differs from that of tree, whose clients all share it.")
-    return rows.replaced(tree_spec.fill(tensors), chosen, shape.fill(new))
 
 
-def _count(tree: Any, tensors: list[Tensor], tree_spec: trees.TreeSpec) -> int:
+def _count_clients(tree: PyTree, tensors: list[Tensor], tree_spec: TreeSpec) -> int:
     try:
         return checks.axis_length(tensors, tree_spec, "tree", "clients")
     except (TypeError, ValueError) as error:
@@ -84,17 +100,19 @@ def _count(tree: Any, tensors: list[Tensor], tree_spec: trees.TreeSpec) -> int:
         ) from error
 
 
-def _checked(ids: Any, count: int) -> list[int]:
+def _check_ids(ids: Iterable[int] | Tensor, count: int) -> list[int]:
+    """Return `ids` as a list, each of whose numbers is that of one of `count` clients."""
     try:
         given = list(ids.tolist() if hasattr(ids, "tolist") else ids)
         if any(isinstance(number, bool) for number in given):
             raise TypeError
-        numbers = list(map(operator.index, given))
+        positions = [operator.index(number) for number in given]
     except TypeError:
         raise TypeError(
             f"ids must be a sequence of whole numbers, not {ids!r:.60}. For a mask, pass "
             "mask.nonzero()[:, 0]."
         ) from None
-    for wrong in (number for number in numbers if not 0 <= number < count):
-        raise IndexError(f"ids has {wrong}, but the {count} clients are 0 to {count - 1}.")
-    return numbers
+    for position in positions:
+        if not 0 <= position < count:
+            raise IndexError(f"ids has {position}, but the {count} clients are 0 to {count - 1}.")
+    return positions

@@ -1,10 +1,12 @@
-"""How a call runs, and why."""
+"""`Plan`: what `explain` tells the user of how a call runs."""
 
 from __future__ import annotations
 
 import textwrap
 
 from diffparams._utils.pytrees import record
+
+_LABEL_WIDTH = 12
 
 
 @record
@@ -27,8 +29,12 @@ class Plan:
     reasons: tuple[str, ...]
 
     def __repr__(self) -> str:
-        flags = ("vectorised", "factored", "compiled")
-        rows = [(name, "yes" if getattr(self, name) else "no") for name in flags]
-        rows += [("chunk size", f"{self.chunk_size:,}"), *(("why", text) for text in self.reasons)]
-        wrapper = textwrap.TextWrapper(100, subsequent_indent=" " * 12, break_long_words=False)
-        return "\n".join(wrapper.fill(f"{label:12}{text}") for label, text in rows)
+        rows = []
+        for name in ("vectorised", "factored", "compiled"):
+            rows.append((name, "yes" if getattr(self, name) else "no"))
+        rows.append(("chunk size", f"{self.chunk_size:,}"))
+        rows += [("why", reason) for reason in self.reasons]
+        wrapper = textwrap.TextWrapper(
+            width=100, subsequent_indent=" " * _LABEL_WIDTH, break_long_words=False
+        )
+        return "\n".join(wrapper.fill(label.ljust(_LABEL_WIDTH) + text) for label, text in rows)

@@ -298,7 +298,7 @@ def _vectorises(
     choice, staged, company = job.options.vmap, client_group.is_staged, float(size)
     if staged and choice is None:
         # The longest clients come first, and take most of the time.
-        company = stages.company(client_group.members[:size])
+        company = stages.mean_clients_per_step(client_group.members[:size])
     if choice is not None:
         reason = f"vmap={choice} was given."
     elif not scope.is_eager():

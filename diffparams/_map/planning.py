@@ -8,6 +8,7 @@ from diffparams._compile import cache
 from diffparams._map import (
     chunk_sizes,
     cost_model,
+    grad_mode,
     grouping,
     native,
     packing,
@@ -25,7 +26,7 @@ from diffparams._map.grouping import ClientGroup
 from diffparams._map.obstacles import obstacle_to_factoring, obstacle_to_packing
 from diffparams._model.batches import checks, rows
 from diffparams._model.batches.micro_batches import has_pieces
-from diffparams._model.inspection.survey import Profile
+from diffparams._model.inspection import Profile
 from diffparams._utils import call_context
 
 UNCOMPILED_INSIDE = (
@@ -147,7 +148,8 @@ def _read_clients(job: Job, source: Clients) -> Iterator[Sequence[Client]]:
     """Read and check as many clients at a time as `source` holds."""
     count = 0
     device = job.device
-    for clients in source.windows(job.options.chunk_size):
+    check = grad_mode.refuse_data_grad if job.refuses_data_grad else None
+    for clients in source.read_ahead(job.options.chunk_size, check):
         count += len(clients)
         check_count(count, job.expected, so_far=True)
         for client in clients:
@@ -281,6 +283,10 @@ def _choose_vmap(
     if not call_context.is_eager():
         reason = "Under a transform or in a trace, a loop has no fused kernels either."
         return Choice(vectorise=True, reason=reason)
+    if group.has_tensor_subclasses:
+        return Choice(
+            vectorise=False, reason="Stacking the batches would lose their tensor classes."
+        )
     if not job.is_on_cpu:
         return _choose_on_accelerator(profile, size)
 
@@ -288,7 +294,7 @@ def _choose_vmap(
     together: float = size
     if in_stages:
         # The clients with the most steps come first, and take most of the time.
-        together = stages.company(group.members[:size])
+        together = stages.mean_clients_per_step(group.members[:size])
     if profile is None:
         is_fragmented = in_stages or group_count > thresholds.MANY_SHAPES
         if is_fragmented and together <= thresholds.FEW_CLIENTS:

@@ -13,7 +13,7 @@ from diffparams._model.batches import rows
 from diffparams._model.batches.mistakes import explaining_lists
 from diffparams._model.batches.per_step import PerStep
 from diffparams._model.batches.steps import Listed
-from diffparams._model.inspection.survey import Profile, survey
+from diffparams._model.inspection import Profile, profile
 from diffparams._model.model import Model, spec_of
 from diffparams._model.vectorise import ClientInputs
 from diffparams._utils.pytrees import PyTree
@@ -53,7 +53,7 @@ def profile_group(job: Job, group: ClientGroup, count: int) -> Profile | None:
         return client.model, client.batch, client.client_args
 
     with explaining_lists(training_data if job.trains else None, "batch"):
-        return survey(job.objective, job.model, sample, shapes)
+        return profile(job.objective.loss, job.model, job.objective.args, shapes, sample)
 
 
 def _shapes_for_one_gradient(job: Job, group: ClientGroup, data: PyTree) -> list[torch.Size] | None:

@@ -14,9 +14,10 @@ from diffparams._map.clients import Client
 from diffparams._map.grouping import example_count
 from diffparams._model.batches import rows
 from diffparams._model.gradient_terms import GradientTerms, gradient_terms
+from diffparams._model.inspection import without_effects
 from diffparams._model.vectorise import ClientInputs
 from diffparams._ops import terms
-from diffparams._utils import numerics, random_state
+from diffparams._utils import numerics
 from diffparams._utils.fallbacks import Unsupported
 
 
@@ -38,7 +39,7 @@ def obstacle_in_loss(job: Job, clients: Sequence[Client]) -> str | None:
         return None
     candidates.sort(key=example_count)
     client = candidates[len(candidates) // 2]
-    with torch.no_grad(), random_state.preserved([job.device]):
+    with torch.no_grad(), without_effects(job.user_objects, [job.device]):
         try:
             if _is_confirmed(job, client):
                 return None
@@ -61,7 +62,7 @@ def check_nonfinite_clients(job: Job, pack: Sequence[Client], example_losses: Te
     if not numerics.is_readable(is_finite) or is_finite.all():
         return
     by_client = is_finite.split([example_count(client) for client in pack])
-    with torch.no_grad(), random_state.preserved([job.device]):
+    with torch.no_grad(), without_effects(job.user_objects, [job.device]):
         for client, client_is_finite in zip(pack, by_client, strict=True):
             if not client_is_finite.all() and _whole_gradient(job, client).loss.isfinite():
                 raise _broken_promise(client, "its loss is finite, but that of an example is not")

@@ -1,13 +1,13 @@
 """Let clients whose steps differ in number or shape take those of one shape together.
 
-Each client takes its own steps in their order. Clients are independent, so one may wait for others.
+Each client takes its steps in their order. Clients are independent, so one may wait for others.
 """
 
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Hashable, Iterator, Sequence
+from typing import NamedTuple
 
 import torch
 
@@ -19,91 +19,133 @@ from diffparams._utils.pytrees import PyTreeSpec
 
 
 class Stage(NamedTuple):
-    """The clients at these `places` each take so many `steps`, from their `starts` on."""
+    """Some steps that some clients take together.
+
+    Attributes:
+        places: The clients' places in their group.
+        starts: For each of those clients, the number of its first step in the stage.
+        steps: How many steps each of them takes.
+    """
 
     places: list[int]
     starts: list[int]
     steps: int
 
 
-class _Run(NamedTuple):
-    """A client's next steps, all of one kind."""
+class _EqualSteps(NamedTuple):
+    """A client's steps from `start` to `stop`, whose batches all have these `shapes`."""
 
-    kind: tuple[Any, ...]
+    shapes: Hashable
     start: int
     stop: int
 
 
+class Stages:
+    """The batches of a group of clients with unequal steps.
+
+    Attributes:
+        steps: Each client's number of steps.
+    """
+
+    def __init__(self, members: Sequence[Client]) -> None:
+        self._members = members
+        self.steps = [step_count(member) for member in members]
+
+    def __iter__(self) -> Iterator[tuple[list[int], PerStep]]:
+        """Yield each stage's places in the group, and its batches, which are stacked only now."""
+        spec = step_spec(self._members[0])
+        for stage in schedule(self._members):
+            if spec is None:
+                yield stage.places, self._stack_per_step(stage)
+            else:
+                yield stage.places, self._stack_listed(stage, spec)
+
+    def _stack_per_step(self, stage: Stage) -> PerStep:
+        table = []
+        for place, start in zip(stage.places, stage.starts, strict=True):
+            stop = start + stage.steps
+            table.append([tensor[start:stop] for tensor in self._members[place].tensors])
+        columns = [torch.stack(column) for column in zip(*table, strict=True)]
+        return self._members[0].tree_spec.fill(columns)
+
+    def _stack_listed(self, stage: Stage, spec: PyTreeSpec) -> PerStep:
+        # A client's tensors are those of its first batch, then those of its second, and so on.
+        per_batch = spec.num_leaves
+        tensors = []
+        for place, start in zip(stage.places, stage.starts, strict=True):
+            stop = start + stage.steps
+            tensors += self._members[place].tensors[start * per_batch : stop * per_batch]
+        columns = [torch.stack(tensors[index::per_batch]) for index in range(per_batch)]
+        by_client = [column.unflatten(0, (-1, stage.steps)) for column in columns]
+        return PerStep(spec.unflatten(by_client))
+
+
 def step_spec(client: Client) -> PyTreeSpec | None:
-    """The structure of each batch of a client's `steps`, if that is one, of tensors alone."""
+    """Return the one structure of the batches in a client's `steps`, if they hold only tensors."""
     spec = client.tree_spec.spec
     if spec.type is not Listed or any(client.tree_spec.leaves):
         return None
     first, *others = spec.child(0).children()
-    return first if first.type is not MicroBatches and all(s == first for s in others) else None
+    if first.type is MicroBatches or any(other != first for other in others):
+        return None
+    return first
 
 
 def step_count(client: Client) -> int:
-    """Of a `per_step`, or of `steps`."""
+    """Return the number of steps of a client whose batch is `per_step(...)` or `steps(...)`."""
     spec = client.tree_spec.spec
-    return spec.child(0).num_children if spec.type is Listed else len(client.tensors[0])
-
-
-def _runs(client: Client) -> list[_Run]:
-    """The last run comes first."""
-    count = step_count(client)
-    if client.tree_spec.spec.type is PerStep:
-        return [_Run((), 0, count)]
-    facts, width = [(t.shape, t.dtype) for t in client.tensors], len(client.tensors) // count
-    runs = [_Run((), 0, 0)]
-    for kind, like in itertools.groupby(zip(*[iter(facts)] * width, strict=True)):
-        runs.append(_Run(kind, runs[-1].stop, runs[-1].stop + len(list(like))))
-    return runs[:0:-1]
+    if spec.type is Listed:
+        return spec.child(0).num_children
+    return len(client.tensors[0])
 
 
 def schedule(members: Sequence[Client]) -> Iterator[Stage]:
-    """A kind goes on while anyone wants it, so a short batch waits until the epoch has ended."""
-    runs = list(map(_runs, members))
-    waiting: dict[tuple[Any, ...], list[int]] = {}
-    for place, own in enumerate(runs):
-        waiting.setdefault(own[-1].kind, []).append(place)
-    kind: Any = None
+    """Yield the stages in which the members take all their steps.
+
+    One shape goes on while any client wants it, so a short batch waits until the epoch has ended.
+    """
+    remaining = [_equal_steps(member)[::-1] for member in members]
+    waiting: dict[Hashable, list[int]] = {}
+
+    def queue(place: int) -> None:
+        if remaining[place]:
+            waiting.setdefault(remaining[place][-1].shapes, []).append(place)
+
+    for place in range(len(members)):
+        queue(place)
+    shapes: Hashable = None
     while waiting:
-        kind = kind if kind in waiting else next(iter(waiting))
-        places = sorted(waiting.pop(kind))
-        due = [runs[place].pop() for place in places]
-        steps = min(run.stop - run.start for run in due)
-        yield Stage(places, [run.start for run in due], steps)
-        for place, run in zip(places, due, strict=True):
-            if run.start + steps < run.stop:
-                runs[place].append(run._replace(start=run.start + steps))
-            if runs[place]:
-                waiting.setdefault(runs[place][-1].kind, []).append(place)
+        if shapes not in waiting:
+            shapes = next(iter(waiting))
+        places = sorted(waiting.pop(shapes))
+        due = [remaining[place].pop() for place in places]
+        steps = min(equal.stop - equal.start for equal in due)
+        yield Stage(places=places, starts=[equal.start for equal in due], steps=steps)
+        for place, equal in zip(places, due, strict=True):
+            if equal.start + steps < equal.stop:
+                remaining[place].append(equal._replace(start=equal.start + steps))
+            queue(place)
 
 
-def company(members: Sequence[Client]) -> float:
-    """How many clients take a step together, on average."""
-    return sum(map(step_count, members)) / sum(stage.steps for stage in schedule(members))
+def mean_clients_per_step(members: Sequence[Client]) -> float:
+    """Return how many of the members take a step together, on average."""
+    client_steps = sum(step_count(member) for member in members)
+    return client_steps / sum(stage.steps for stage in schedule(members))
 
 
-class Stages:
-    """The batches of such clients."""
+def _equal_steps(client: Client) -> list[_EqualSteps]:
+    """Cut a client's steps wherever the shapes of their batches change."""
+    count = step_count(client)
+    if client.tree_spec.spec.type is PerStep:
+        return [_EqualSteps(shapes=(), start=0, stop=count)]
 
-    def __init__(self, members: Sequence[Client]) -> None:
-        self._members = members
-        self.steps = list(map(step_count, members))
-
-    def __iter__(self) -> Iterator[tuple[list[int], PerStep]]:
-        """Each stage's places among the clients, and its batches, which are stacked only now."""
-        spec = step_spec(self._members[0])
-        for places, starts, steps in schedule(self._members):
-            own = [(self._members[p].tensors, at) for p, at in zip(places, starts, strict=True)]
-            if spec is None:
-                table = [[t[at : at + steps] for t in tensors] for tensors, at in own]
-                columns = list(map(torch.stack, zip(*table, strict=True)))
-                yield places, self._members[0].tree_spec.fill(columns)
-                continue
-            width = spec.num_leaves
-            flat = [t for tensors, at in own for t in tensors[at * width : (at + steps) * width]]
-            columns = [torch.stack(flat[i::width]).unflatten(0, (-1, steps)) for i in range(width)]
-            yield places, PerStep(spec.unflatten(columns))
+    per_batch = len(client.tensors) // count
+    kinds = [(tensor.shape, tensor.dtype) for tensor in client.tensors]
+    batches = [tuple(kinds[at : at + per_batch]) for at in range(0, len(kinds), per_batch)]
+    sequences = []
+    start = 0
+    for shapes, equal in itertools.groupby(batches):
+        stop = start + len(list(equal))
+        sequences.append(_EqualSteps(shapes=shapes, start=start, stop=stop))
+        start = stop
+    return sequences

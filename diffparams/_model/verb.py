@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import ParamSpec, TypeVar
 
 import torch
@@ -47,21 +48,23 @@ def _decorate(
             kwargs["compile"] = True
         with scope.Scope(background=background):
             if leave_inference_mode and torch.is_inference_mode_enabled():
-                return _call_outside_inference_mode(function, signature.bind(*args, **kwargs))
+                call = signature.bind(*args, **kwargs)
+                with outside_inference_mode(call):
+                    return function(*call.args, **call.kwargs)
             return function(*args, **kwargs)
 
     return call_verb
 
 
-def _call_outside_inference_mode(
-    function: Callable[..., Result], call: inspect.BoundArguments
-) -> Result:
+@contextlib.contextmanager
+def outside_inference_mode(call: inspect.BoundArguments) -> Iterator[None]:
+    """Switch from inference mode to `no_grad`, and give `call` arguments that autograd may save."""
     with torch.inference_mode(False), torch.no_grad():
         for name, value in call.arguments.items():
             # The result must go into the caller's own `out`, and not into a copy.
             if name != "out":
                 call.arguments[name] = without_inference_tensors(value, as_models=name == "model")
-        return function(*call.args, **call.kwargs)
+        yield
 
 
 @functools.singledispatch

@@ -4,42 +4,60 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-import functools
 import inspect
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Mapping
+from typing import TypeVar
 
 import torch
 from torch import Tensor
 
-from diffparams._clients import gradients
-from diffparams._clients.client_grads import client_grads
-from diffparams._clients.client_stats import client_stats
-from diffparams._clients.evaluate import evaluate, one_client
-from diffparams._clients.federated_round import federated_round
-from diffparams._clients.maml import maml
+from diffparams._clients import client_grads, client_stats, evaluate, federated_round, maml
 from diffparams._compile import cache
 from diffparams._loops.adapt import adapt
 from diffparams._loops.unroll_verb import unroll
-from diffparams._map import executor, planner
+from diffparams._map import (
+    ClientFunction,
+    ClientInputs,
+    Execution,
+    GroupPlan,
+    Job,
+    Purpose,
+    check_job,
+    keeps_graph,
+    make_plan,
+    planning,
+    profiling,
+)
+from diffparams._map.client_function import compiled_name, run_vectorised
 from diffparams._map.clients import Clients
-from diffparams._map.executor import Chunk, Route
-from diffparams._map.groups import ClientGroup
-from diffparams._map.job import Job
 from diffparams._map.plan import Plan
-from diffparams._model import trees
+from diffparams._model import trees, vectorise
+from diffparams._model.batches import rows
 from diffparams._model.batches.micro_batches import has_pieces
-from diffparams._model.vectorise import vectorise
+from diffparams._model.gradient_terms import GradientTerms, gradient_terms
+from diffparams._model.inspection import without_effects
+from diffparams._model.verb import outside_inference_mode
 from diffparams._ops.terms import Dense
-from diffparams._tools.check import rehearsal
-from diffparams._tools.check.precise import rewinding
-from diffparams._utils import scope
+from diffparams._utils import call_context, random_state
+from diffparams._utils.fallbacks import FallbackReason, Unsupported
+from diffparams._utils.pytrees import PyTree
 
-_VERBS = (client_grads, client_stats, federated_round, maml, evaluate, adapt, unroll)
+Arguments = Mapping[str, PyTree]
+Result = TypeVar("Result")
+
+_VERBS = (
+    client_grads.client_grads,
+    client_stats.client_stats,
+    federated_round.federated_round,
+    maml.maml,
+    evaluate.evaluate,
+    adapt,
+    unroll,
+)
 
 
-def explain(verb: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Plan:
-    """What `verb(*args, **kwargs)` would do, without doing it.
+def explain(verb: Callable[..., object], /, *args: PyTree, **kwargs: PyTree) -> Plan:
+    """Return what `verb(*args, **kwargs)` would do, without doing it.
 
     It checks the arguments, and tries the loss on one client. Nothing is compiled, no other rank is
     met, and generators of clients or of random numbers are left where they were. Of unequal
@@ -64,79 +82,169 @@ def explain(verb: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Plan:
     if not any(verb is known for known in _VERBS):
         names = ", ".join(known.__name__ for known in _VERBS)
         raise TypeError(f"explain() takes one of {names} first, and then its arguments.")
-    given = inspect.signature(verb).bind(*args, **kwargs).arguments
+    call = inspect.signature(verb).bind(*args, **kwargs)
+    call.apply_defaults()
+    arguments = call.arguments
     if verb in (adapt, unroll):
-        compiled = bool(given.get("compile")) and cache.can_run_compiled()
-        why = ["There is one loop, and no clients to vectorise."]
-        why += [planner.UNCOMPILED] * (bool(given.get("compile")) and not compiled)
-        if compiled and has_pieces(given.get("batch", given.get("xs"))):
-            compiled, why = False, [*why, planner.UNCOMPILED_PIECES]
-        return Plan(False, False, compiled, 1, tuple(why))
-    kwargs.pop("group", None)
+        return _explain_one_loop(arguments)
+
+    background = arguments["compile"] == "background"
+    if background:
+        arguments["compile"] = True
     with contextlib.ExitStack() as stack:
+        stack.enter_context(call_context.CallContext(background=background))
         # A DataLoader shuffles with the host's generator.
-        stack.enter_context(torch.random.fork_rng(devices=[]))
-        for source in given.values():
-            if isinstance(source, Clients):
-                stack.enter_context(source.rewound())
-        plan = executor.before_work(lambda: verb(*args, **kwargs), _plan)
-    return plan or Plan(False, False, False, 0, ("There are no clients.",))
+        stack.enter_context(random_state.preserved())
+        for argument in arguments.values():
+            if isinstance(argument, Clients):
+                stack.enter_context(argument.rewound())
+        if torch.is_inference_mode_enabled():
+            stack.enter_context(outside_inference_mode(call))
+        stack.enter_context(torch.set_grad_enabled(_keeps_graph(verb, arguments)))
+        return _explain_job(_make_job(verb, arguments))
 
 
-def _plan(job: Job, client_groups: list[ClientGroup]) -> Plan:
-    client_group = max(client_groups, key=lambda client_group: len(client_group.positions))
-    with rewinding(job.like.device):
-        plan = planner.plan(job, client_group, len(client_groups))
-        why = list(plan.reasons)
-        if planner.packs(job):
-            count = sum(len(client_group.positions) for client_group in client_groups)
-            plan = Plan(True, True, False, min(count, job.options.chunk_size or count), ())
-            why = ["The examples of separable clients run together, as many as fit in a chunk."]
-            why += ["compile=True has no effect on separable clients."] * job.options.compile
-        elif planner.runs_each(job, client_groups):
-            why.append(
-                "One client's program serves any number of clients, in a native loop, unless the "
-                "loss draws random numbers or needs a kernel of torch's."
-            )
-        elif len(client_groups) > 1:
-            why.append(
-                f"The clients have {len(client_groups)} shapes, each with a plan of its own. "
-                f"This is that of client {client_group.positions[0]} and "
-                f"{len(client_group.positions) - 1} more."
-            )
-        plan = dataclasses.replace(plan, reasons=tuple(why))
-        return _rehearsed(job, client_group, plan) if scope.is_eager() else plan
+def _explain_one_loop(arguments: Arguments) -> Plan:
+    reasons = ["There is one loop, and no clients to vectorise."]
+    compiled = bool(arguments["compile"])
+    if compiled and not cache.can_run_compiled():
+        compiled = False
+        reasons.append(planning.UNCOMPILED_INSIDE)
+    if compiled and has_pieces(arguments.get("batch", arguments.get("xs"))):
+        compiled = False
+        reasons.append(planning.UNCOMPILED_MICRO_BATCHES)
+    return _looped(reasons, compiled=compiled)
 
 
-def _rehearsed(job: Job, client_group: ClientGroup, plan: Plan) -> Plan:
-    """The plan, less what turns out not to work for the loss."""
-    model, batch, extra = trees.map_tensors(Tensor.detach, planner.sample(job, client_group))
-    if not job.demand.differentiates:
-        return _evaluated(job, Chunk(model, batch, extra, None), plan)
-    problem = rehearsal.Problem(job.objective.loss, model, batch, job.objective.args + extra)
-    with torch.no_grad():
-        vectorised, slow = rehearsal.vectorisation(problem) if plan.vectorised else (False, [])
-        if plan.vectorised and not vectorised:
-            if job.options.vmap:
-                raise RuntimeError(f"vmap=True, but {slow[0]}")
-            return Plan(False, False, False, 1, tuple(slow))
-        uncompiled = rehearsal.compilation(problem) if plan.compiled else []
-        factored = plan.factored and _has_factors(job, Chunk(model, batch, extra, None))
-    dense = ["No use of a weight can stay factored."] * (plan.factored and not factored)
-    reasons = (*plan.reasons, *slow, *uncompiled, *dense)
-    return Plan(vectorised, factored, plan.compiled and not uncompiled, plan.chunk_size, reasons)
+def _keeps_graph(verb: Callable[..., object], arguments: Arguments) -> bool:
+    """Return the grad mode in which the verb plans and runs."""
+    if verb is maml.maml:
+        return torch.is_grad_enabled()
+    others = dict(arguments)
+    create_graph = others.pop("create_graph", False)
+    model = others.pop("model")
+    batches = others.pop("batches")
+    return keeps_graph(create_graph, model, batches, others)
 
 
-def _evaluated(job: Job, chunk: Chunk, plan: Plan) -> Plan:
-    stacked = trees.map_tensors(lambda tensor: tensor[None], chunk)
-    with scope.Scope() as call:
-        fn = functools.partial(one_client, Route(False), objective=job.objective)
-        vectorise(fn, stacked, key="explain", vmap=plan.vectorised and job.options.vmap)
-        loops = call.take_notes()
-    return Plan(False, False, False, 1, tuple(loops)) if loops else plan
+def _make_job(verb: Callable[..., object], arguments: Arguments) -> Job:
+    """Check the arguments as the verb does, and return its job."""
+    if verb is client_grads.client_grads:
+        with_mode = {**arguments, "keep_graph": torch.is_grad_enabled()}
+        return check_job(_call_with(client_grads.describe_job, with_mode))
+    if verb is maml.maml:
+        job, _ = maml.check_tasks(*_call_with(maml.describe_job, arguments))
+        return job
+    if verb is client_stats.client_stats:
+        return _call_with(client_stats.make_job, arguments).job
+    if verb is federated_round.federated_round:
+        return _call_with(federated_round.make_job, arguments).job
+    return _call_with(evaluate.make_job, arguments)
 
 
-def _has_factors(job: Job, chunk: Chunk) -> bool:
-    stacked = trees.map_tensors(lambda tensor: tensor[None], chunk)
-    found = gradients.factored(stacked, job.objective)
-    return any(type(term) is not Dense for own in found.terms for term in own)
+def _call_with(function: Callable[..., Result], arguments: Arguments) -> Result:
+    """Call `function` with those of the arguments that it has a parameter for."""
+    return function(**{name: arguments[name] for name in inspect.signature(function).parameters})
+
+
+def _explain_job(job: Job) -> Plan:
+    if job.client_count == 0:
+        return dataclasses.replace(_looped(["There are no clients."]), chunk_size=0)
+    with random_state.preserved([job.device]):
+        if isinstance(job.batches, Clients):
+            job = planning.with_first_clients(job)
+        plans = list(make_plan(job))
+        largest = max(plans, key=lambda plan: plan.group.size)
+        plan = _describe(largest, group_count=len(plans))
+        if not call_context.is_eager():
+            return plan
+        with torch.no_grad(), without_effects(job.user_objects, [job.device]):
+            return _with_fallbacks(job, largest, plan)
+
+
+def _describe(plan: GroupPlan, *, group_count: int) -> Plan:
+    reasons = list(plan.reasons)
+    if group_count > 1 and plan.execution is not Execution.PACKED:
+        reasons.append(
+            f"The clients have {group_count} shapes, each with a plan of its own. This is that of "
+            f"client {plan.group.positions[0]} and {plan.group.size - 1} more."
+        )
+    if plan.execution is Execution.LOOP:
+        return _looped(reasons, compiled=plan.compiled)
+    return Plan(
+        vectorised=True,
+        factored=plan.factored,
+        compiled=plan.compiled,
+        chunk_size=plan.chunk_size,
+        reasons=tuple(reasons),
+    )
+
+
+def _looped(reasons: list[str], *, compiled: bool = False) -> Plan:
+    return Plan(
+        vectorised=False, factored=False, compiled=compiled, chunk_size=1, reasons=tuple(reasons)
+    )
+
+
+def _with_fallbacks(job: Job, group_plan: GroupPlan, plan: Plan) -> Plan:
+    """Return the plan after the fallbacks that the call would take, by running one client."""
+    fn: Callable[..., PyTree] = gradient_terms
+    if job.purpose is Purpose.EVALUATE:
+        fn = evaluate.evaluate_client
+    function = ClientFunction(fn, args=(job.objective,))
+    client = trees.map_tensors(Tensor.detach, profiling.first_client(job, group_plan.group))
+    batch, client_args = trees.map_tensors(lambda t: t[None], (client.batch, client.client_args))
+    model = trees.map_tensors(Tensor.detach, rows.select(job.model, group_plan.group.positions[:1]))
+    chunk = ClientInputs(model=model, batch=batch, client_args=client_args)
+
+    reasons = []
+    factored = plan.factored
+    if plan.vectorised:
+        try:
+            results, _ = run_vectorised(function, chunk, is_real=None, factored=factored)
+        except Unsupported as error:
+            return _loop_instead(job, function, client, error.reason)
+        for op in sorted(call_context.current().slow_ops):
+            reasons.append(f"torch runs {op} once per client: it has no batching rule.")
+        if factored and not _has_factors(results):
+            factored = False
+            reasons.append("No use of a weight can stay factored.")
+
+    uncompiled = []
+    if plan.compiled:
+        uncompiled = _obstacles_to_tracing(job, function, chunk, factored=plan.factored)
+    return dataclasses.replace(
+        plan,
+        factored=factored,
+        compiled=plan.compiled and not uncompiled,
+        reasons=(*plan.reasons, *reasons, *uncompiled),
+    )
+
+
+def _loop_instead(
+    job: Job, function: ClientFunction, client: ClientInputs, reason: FallbackReason
+) -> Plan:
+    # If the fault is a bug of the user's, plain torch raises it.
+    function.fn(client, *function.args)
+    if job.options.vmap:
+        vectorise.report_fallback(reason, required=True)
+    return _looped([reason.describe("in a loop over the clients")])
+
+
+def _has_factors(results: GradientTerms) -> bool:
+    return any(not isinstance(term, Dense) for addends in results.terms for term in addends)
+
+
+def _obstacles_to_tracing(
+    job: Job, function: ClientFunction, chunk: ClientInputs, *, factored: bool
+) -> list[str]:
+    """Return why the chunk cannot be traced, if it cannot. Nothing is handed to Inductor."""
+    tensors, tree_spec = trees.split((function, chunk, None, factored))
+    with call_context.CallContext(differentiable=True) as context:
+        try:
+            cache.find(run_vectorised, tensors, tree_spec, compiled_name(job))
+        except RuntimeError as error:
+            return [f"compile=True raises: {error}"]
+        finally:
+            notes = context.take_notes("uncompiled")
+    return notes

@@ -13,7 +13,7 @@ from torch import nn
 from torch.testing import assert_close
 
 import diffparams as dp
-from diffparams._map import planner
+from diffparams._map import chunk_sizes
 from tests.clients.cases import as_matrix, batch, batches, loss, mlp
 from tests.oracles import flat, plain_client_grads, plain_gradient
 
@@ -73,7 +73,7 @@ def test_sequences_of_any_length(separable):
 
 @pytest.mark.accelerator
 def test_small_budgets_change_no_result(monkeypatch):
-    monkeypatch.setattr(planner, "examples_per_pack", lambda *_: 8)
+    monkeypatch.setattr(chunk_sizes, "vmap_chunk_size", lambda *_, **__: 8)
     monkeypatch.setattr("diffparams._ops.terms.gram_matrix._BAND_ROWS", 3)
     monkeypatch.setattr("diffparams._ops.terms.gram_matrix._BAND_BYTES", 2000)
     net, data = mlp(), batches(1, 4, 3, 30, 1, 4, 4, 2, 1, 1, 1)
