@@ -197,10 +197,13 @@ class RankGrads(ClientGrads):
             call.agree(grads=list(self.grads))
             clip = call.replicate({"clip": clip})["clip"]
             call.declare_local((self.grads, weights))
-            sums = None
+            # A rank without clients adds up too, so that its graph has the path that the others'
+            # have, and higher derivatives meet the collectives in the same order.
+            sums = super()._add_up(method, weights, clip)
+            has_weights = None
             if len(self.losses) > 0:
-                sums = super()._add_up(method, weights, clip)
-            return call.combine(sums, _GradSums, has_weights=weights is not None)
+                has_weights = weights is not None
+            return call.combine(sums, _GradSums, has_weights=has_weights)
 
 
 class _RankGradsSpec(NamedTuple):

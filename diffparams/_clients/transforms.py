@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+import contextlib
+from collections.abc import Callable, Iterator, Mapping
 
 import torch
 from torch import Tensor
 
 from diffparams._map import Job
-from diffparams._model import binding, trees
+from diffparams._model import binding, trees, vectorise
 from diffparams._model.batches import rows
+from diffparams._model.inspection.effects import SideEffects
 from diffparams._model.model import did_you_mean
-from diffparams._model.vectorise import vmap_or_loop
+from diffparams._utils import call_context, objects
+from diffparams._utils.fallbacks import FallbackReason, Unsupported
 from diffparams._utils.pytrees import PyTree
 
 Transform = Callable[..., tuple[Mapping[str, Tensor], PyTree]]
@@ -30,11 +33,59 @@ def apply(
             output = trees.isolated(transform)(update, *client_args)
         return _check_output(output, shapes)
 
-    client_args = rows.select(job.client_args, positions)
     # If every parameter is local, only this tensor gives `vmap` an axis.
     axis = torch.empty(len(positions), device=job.device)
+    inputs = (updates, rows.select(job.client_args, positions), axis)
+    key = id(transform)
     vmap = job.options.vmap if len(positions) > 1 else False
-    return vmap_or_loop(transform_one, updates, client_args, axis, key=id(transform), vmap=vmap)
+    # Before a trace, its whole function has been checked for state.
+    if vmap is False or vectorise.vmap_has_failed(key) or call_context.is_tracing():
+        return vectorise.vmap_or_loop(transform_one, *inputs, key=key, vmap=vmap)
+
+    try:
+        with _refusing_python_state(transform, job.device):
+            return vectorise.vmapped(lambda client: transform_one(*client), inputs)
+    except Unsupported as error:
+        reason = vectorise.record_vmap_failure(error, key)
+    result = vectorise.vmap_or_loop(transform_one, *inputs, key=key, vmap=False)
+    vectorise.report_fallback(reason, required=vmap is True)
+    return result
+
+
+@contextlib.contextmanager
+def _refusing_python_state(transform: Transform, device: torch.device) -> Iterator[None]:
+    """Undo the block and raise `Unsupported`, if one run of `transform` cannot serve all clients.
+
+    `vmap` runs the Python code once. So all clients would get the same noise from NumPy, and the
+    differences of their updates would cancel it.
+    """
+    effects = SideEffects([transform], [device])
+    try:
+        with effects.watching():
+            yield
+        obstacle = _find_obstacle(effects)
+        if obstacle is not None:
+            raise Unsupported(FallbackReason(obstacle, transform))
+    except Unsupported:
+        if effects.advances_an_iterator():
+            raise RuntimeError(
+                "transform takes items from an iterator, which vmap would do once for several "
+                "clients. Pass the items in client_args, or pass vmap=False."
+            ) from None
+        effects.undo()
+        raise
+
+
+def _find_obstacle(effects: SideEffects) -> str | None:
+    randomness = effects.randomness()
+    if randomness.draws_elsewhere:
+        return "it draws from a generator that is not torch's default one."
+    if randomness.seeds:
+        return "it sets the state of torch's generator."
+    has_counted = any(objects.is_atom(value) for value in effects.replaced_values())
+    if has_counted or effects.advances_an_iterator():
+        return "it advances a counter or other state each time it runs."
+    return None
 
 
 def _check_output(

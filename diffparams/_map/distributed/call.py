@@ -50,7 +50,7 @@ class _Report(NamedTuple):
     call_number: int
     rows: int | None
     layout: str
-    has_weights: bool
+    has_weights: bool | None
     has_graph: bool
     requires_grad: dict[str, str]
 
@@ -140,7 +140,7 @@ class JointCall(Meeting):
         result_type: type[Result],
         *,
         model: Model | None = None,
-        has_weights: bool = False,
+        has_weights: bool | None = False,
     ) -> Result:
         """Meet the other ranks, and return the whole result, by one differentiable all-reduce.
 
@@ -148,7 +148,7 @@ class JointCall(Meeting):
             result: This rank's part, or None if it has no clients.
             result_type: A named tuple, whose annotations say what becomes of each field.
             model: The call's model, from which a rank without clients makes empty stacks.
-            has_weights: Whether the clients were given weights.
+            has_weights: Whether the clients were given weights, or None if there are no clients.
         """
         record_type: type = result_type
         placed = placements(record_type)
@@ -187,7 +187,7 @@ class JointCall(Meeting):
         outlines: dict[str, Outline],
         placed: dict[str, Placement],
         *,
-        has_weights: bool,
+        has_weights: bool | None,
     ) -> _Report:
         tensors = {name: trees.split(value)[0] for name, value in fields.items()}
         with_graph = []
@@ -212,7 +212,7 @@ class JointCall(Meeting):
     def _check_clients(self, reports: list[_Report]) -> None:
         ranks_by_weights = {}
         for rank, report in zip(self.ranks.names, reports, strict=True):
-            if report.rows is not None:
+            if report.rows is not None and report.has_weights is not None:
                 ranks_by_weights[report.has_weights] = rank
         if not ranks_by_weights:
             raise ValueError(

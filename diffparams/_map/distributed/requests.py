@@ -26,16 +26,17 @@ def replicate(
     for record in (objective, request):
         for name, value in _shared_fields(call, record):
             _add_once(shared, name, value)
-    if "method" in shared:
-        call.agree(method=_describe_method(shared.pop("method")))
-
+    method = shared.pop("method", None)
     replicated = call.replicate(shared)
+    if method is not None:
+        call.agree(method=_describe_method(method))
+
     by_identity = {id(value): replicated[name] for name, value in shared.items()}
     return replicated["model"], _replace(objective, by_identity), _replace(request, by_identity)
 
 
 def _fields(record: object) -> dict[str, PyTree]:
-    """Return the fields of a named tuple. None stands for a record without any."""
+    """Return the fields of a named tuple. A request that is None has no fields."""
     return {name: getattr(record, name) for name in getattr(record, "_fields", ())}
 
 

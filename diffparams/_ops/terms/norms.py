@@ -32,7 +32,7 @@ def squared_norms(term: Term) -> Tensor:
 
 
 def _of_tensor(tensor: Tensor) -> Tensor:
-    vectors = tensor.reshape(tensor.shape[0], -1)
+    vectors = tensor.reshape(tensor.shape[0], tensor.shape[1:].numel())
     return torch.linalg.vector_norm(vectors, dim=1).square()
 
 

@@ -83,7 +83,7 @@ def _overwrite(term: Term, out: Tensor) -> None:
 def weighted_sum(term: Term, weights: Tensor) -> Tensor:
     """Return the sum of the clients' gradients, each times its entry of `weights`."""
     if isinstance(term, Dense):
-        grads = term.grad.reshape(weights.shape[0], -1)
+        grads = term.grad.reshape(weights.shape[0], term.grad.shape[1:].numel())
         return (weights.to(grads.dtype) @ grads).view(term.grad.shape[1:])
     return _as_one_client(term, weights).dense()[0]
 
