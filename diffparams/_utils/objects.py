@@ -28,9 +28,12 @@ _LIBRARIES = sys.stdlib_module_names | {"torch", "numpy", "optree", "sympy", "tq
 
 
 @functools.lru_cache(maxsize=4096)
-def is_library(module_name: str | None) -> bool:
+def is_library(module_name: object) -> bool:
     """Return whether a Python module is one whose globals and classes users do not change."""
-    package = (module_name or "").partition(".")[0]
+    if not isinstance(module_name, str):
+        # The class of a Cython function has a descriptor as its `__module__`.
+        return False
+    package = module_name.partition(".")[0]
     return package in _LIBRARIES or package.startswith("namedtuple_")
 
 
