@@ -23,7 +23,7 @@ from diffparams._model.module_spec import ModuleSpec
 from diffparams._model.trees import Constant, Opened, TreeSpec
 from diffparams._ops import Rewrites
 from diffparams._torch import engine, internals
-from diffparams._utils import call_context, copies, recording
+from diffparams._utils import call_context, recording
 from diffparams._utils.cache import Cache
 from diffparams._utils.fallbacks import FallbackReason, Unsupported
 from diffparams._utils.pytrees import PyTree
@@ -73,7 +73,6 @@ class _Match(NamedTuple):
 _entries: Cache[list[_Entry]] = Cache(maxsize=256)
 
 
-Found = BoundProgram
 clear = _entries.clear
 
 
@@ -89,7 +88,6 @@ def find(
     tensors: list[Tensor],
     tree_spec: TreeSpec,
     name: str,
-    is_wanted: Callable[[], bool] | None = None,
     *,
     trace: bool = True,
     warn: bool = True,
@@ -105,9 +103,9 @@ def find(
     key = (tree_spec.spec, *kinds, *map(_tensor_facts, tensors), _torch_state())
     match = _look_up(key, roots)
     if match is None:
-        if not trace or (is_wanted and not is_wanted()):
+        if not trace:
             return None
-        with backends.using_compiler(), copies.in_graph(False):
+        with backends.using_compiler():
             match = recording.recordable(_new_entry, fn, tensors, tree_spec, roots, name)
             _remember(key, match.entry, name)
 
@@ -117,9 +115,8 @@ def find(
             "it reads the strides of a tensor that is a slice or is not contiguous."
         )
     if isinstance(outcome, Program):
-        copies.refuse()
         return _bind(outcome, match, roots)
-    if warn and not is_wanted:
+    if warn:
         call_context.report(outcome, "uncompiled")
     return None
 

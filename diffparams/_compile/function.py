@@ -31,7 +31,7 @@ def compile(fn: Callable[P, T], *, background: bool = False) -> Callable[P, T]:
     `.backward()` on the result reaches the arguments, so a tensor or module that needs a gradient
     must be an argument. New shapes, modes or Python values cause a new trace; new tensor values,
     captured ones too, do not. Modules run as private copies, so their buffer updates are dropped.
-    Python side effects happen only while tracing. Under a `torch.func` transform, `fn` runs as is.
+    Python side effects happen only on a new trace. Under a `torch.func` transform, `fn` just runs.
 
     With `background=True`, calls do not wait for the native code. They run the traced ops until it
     is ready, so their rounding can differ from run to run.

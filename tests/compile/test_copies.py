@@ -6,7 +6,6 @@ from torch import nn
 from torch.testing import assert_close
 
 import diffparams as dp
-from diffparams._compile import backends
 from tests.clients.cases import batches, loss, mlp
 from tests.oracles import (
     assert_gradient,
@@ -121,19 +120,9 @@ CHECKS = {
 
 
 @pytest.mark.parametrize("name", CHECKS)
-@pytest.mark.parametrize(("counts", "size"), [((13, 15, 14), None), ((7, 5), 3)])
-def test_other_numbers_of_clients_share_a_differentiable_program(monkeypatch, name, counts, size):
-    net = mlp()
-    for count in counts:
-        CHECKS[name](net, batches(*[3] * count), compile=True, chunk_size=size)
-        monkeypatch.setattr(backends, "build", None)
-
-
-def test_a_round_number_of_tasks_shares_the_program_of_those_below(monkeypatch):
-    net = mlp()
-    for count in (16, 15):
-        meta_gradient(1)(net, batches(*[3] * count), compile=True)
-        monkeypatch.setattr(backends, "build", None)
+@pytest.mark.parametrize(("count", "size"), [(13, None), (7, 3)])
+def test_any_number_of_clients_has_the_right_gradient(name, count, size):
+    CHECKS[name](mlp(), batches(*[3] * count), compile=True, chunk_size=size)
 
 
 def with_aux(net, batch):

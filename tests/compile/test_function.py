@@ -307,3 +307,13 @@ def test_kernels_get_the_values_of_lazy_tensors():
     assert torch.autograd.grad(double(x), x, negated)[0].item() == -6
     assert torch.autograd.grad(double(x).sgn(), x)[0].item() == 0
     assert double(negated.requires_grad_()).item() == -6
+
+
+@pytest.mark.cpu
+@pytest.mark.inductor
+def test_the_zero_tangents_of_forward_mode_have_memory_for_kernels_to_read():
+    def slope(x, fixed):
+        return torch.func.jvp(lambda x: torch.cat([x, fixed]).sin(), (x,), (x,))[1]
+
+    x, fixed = torch.randn(3), torch.randn(2)
+    assert_close(dp.compile(slope)(x, fixed), torch.cat([x.cos() * x, torch.zeros(2)]))

@@ -14,6 +14,7 @@ from torch.utils.checkpoint import checkpoint
 
 from diffparams._model import trees
 from diffparams._torch import (
+    absent_gradients,
     engine,
     faking,
     functorch,
@@ -367,3 +368,28 @@ def test_what_torch_compile_notes_on_a_parameter_is_no_users_attribute():
     net.weight.no_decay = True
     torch.compile(lambda x: net(x), backend="eager")(torch.ones(2))
     assert internals.users_attributes(net.weight) == {"no_decay": True}
+
+
+@pytest.mark.parametrize("materializes", [True, False])
+def test_a_withheld_gradient_shows_whether_a_function_gets_zeros(materializes):
+    class Pair(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            ctx.set_materialize_grads(materializes)
+            return 2 * x, 3 * x
+
+        @staticmethod
+        def backward(ctx, first, second):
+            return 2 * first + 3 * second
+
+    def withhold(grads):
+        return absent_gradients.probe(node, grads, 1, lambda zeros: seen.append(zeros) or grads)
+
+    x, seen = torch.ones((), requires_grad=True), []
+    first, second = Pair.apply(x)
+    node = first.grad_fn
+    assert absent_gradients.can_probe(node)
+    node.register_prehook(withhold)
+    assert torch.autograd.grad(first + second, x) == (5,)
+    absent_gradients.check_probe_ended(node)
+    assert seen == [materializes]
