@@ -1,1 +1,1 @@
-"""K-FAC: the uses of each weight, their moments, and the step."""
+"""Hessian and Fisher matrices, their Kronecker-factored approximations, and the K-FAC optimiser."""

@@ -1,43 +1,73 @@
-"""Conjugate gradients for many right-hand sides, which share each product."""
+"""Conjugate gradients for many right-hand sides, which share each product with the matrix."""
 
 from __future__ import annotations
 
 from collections.abc import Callable
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch.linalg import vecdot
 
 
-class Indefinite(Exception):
-    """Its argument is a negative value of `p^T A p / p^T p`."""
+class Iterate(NamedTuple):
+    """Where the iteration ended.
+
+    Attributes:
+        residual: The largest norm of a residual, relative to its right-hand side.
+        negative_curvature: If the matrix has turned out to be indefinite, a negative value of
+            `p' A p / p' p`. The solution then means nothing.
+    """
+
+    solution: Tensor
+    residual: float
+    negative_curvature: float | None = None
 
 
 def solve(
-    apply: Callable[[Tensor], Tensor], targets: Tensor, max_iter: int, tol: float
-) -> tuple[Tensor, float]:
-    """The rows `x` with `apply(x) = targets`, from zero; and the largest relative residual."""
-    eps, dot = torch.finfo(targets.dtype).eps, torch.linalg.vecdot
+    multiply: Callable[[Tensor], Tensor], targets: Tensor, *, max_iter: int, tol: float
+) -> Iterate:
+    """Look for the rows `x` with `multiply(x) = targets`, starting from zero."""
+    eps = torch.finfo(targets.dtype).eps
     # On rows of size one, no square overflows or vanishes.
     sizes = targets.abs().amax(1, keepdim=True)
     residual = targets / sizes.masked_fill(sizes == 0, 1)
-    solution, direction = torch.zeros_like(residual), residual.clone()
-    first = rho = dot(residual, residual)
-    moving, largest = rho > 0, rho.new_zeros(())
+    solution = torch.zeros_like(residual)
+    direction = residual.clone()
+
+    initial_squares = vecdot(residual, residual)
+    wanted_squares = max(tol, eps**2) ** 2 * initial_squares
+    squares = initial_squares
+    is_active = squares > 0
+    matrix_norm = squares.new_zeros(())
+    negative_curvature = None
     for _ in range(max_iter):
-        moving &= rho > max(tol, eps**2) ** 2 * first
-        if not moving.any():
+        is_active &= squares > wanted_squares
+        if not is_active.any():
             break
-        length = direction.norm(dim=1).masked_fill(~moving, torch.inf)
+
+        length = direction.norm(dim=1).masked_fill(~is_active, torch.inf)
         unit = direction / length[:, None]
-        moved = apply(unit)
-        curve, largest = dot(unit, moved), largest.maximum(moved.norm(dim=1).max())
-        if (curve < -(eps**0.75) * largest).any():
-            raise Indefinite(curve.min().item())
+        product = multiply(unit)
+        curvature = vecdot(unit, product)
+        matrix_norm = matrix_norm.maximum(product.norm(dim=1).max())
+        if (curvature < -(eps**0.75) * matrix_norm).any():
+            negative_curvature = curvature.min().item()
+            break
         # Along a direction in which the matrix is singular, no step lowers the residual.
-        moving &= curve > eps * largest
-        step = torch.where(moving, rho / (curve * length), 0)[:, None]
+        is_active &= curvature > eps * matrix_norm
+
+        step = torch.where(is_active, squares / (curvature * length), 0)[:, None]
         solution.addcmul_(unit, step)
-        residual.addcmul_(moved, step, value=-1)
-        rho, previous = dot(residual, residual), rho
-        direction.mul_(torch.where(moving, rho / previous, 0)[:, None]).add_(residual)
-    return solution * sizes, torch.where(first > 0, rho / first, 0).max().sqrt().item()
+        residual.addcmul_(product, step, value=-1)
+        previous_squares = squares
+        squares = vecdot(residual, residual)
+        kept = torch.where(is_active, squares / previous_squares, 0)[:, None]
+        direction.mul_(kept).add_(residual)
+
+    relative_squares = torch.where(initial_squares > 0, squares / initial_squares, 0)
+    return Iterate(
+        solution=solution * sizes,
+        residual=relative_squares.max().sqrt().item(),
+        negative_curvature=negative_curvature,
+    )

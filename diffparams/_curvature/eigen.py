@@ -1,89 +1,127 @@
 """A matrix that is diagonal in the eigenvectors of each block's two factors.
 
-For a block with `A = U diag(a) U^T` and `G = V diag(g) V^T`, it maps a weight's matrix `X` to
-`V (values * (V^T X U)) U^T`. K-FAC has `values = g a^T`. EK-FAC (George et al., 2018) has the mean
-square of `V^T X U` over the clients' gradients `X`.
+For a block with `A = U diag(a) U'` and `G = V diag(g) V'`, it maps a weight's matrix `X` to
+`V (values * (V' X U)) U'`. K-FAC has `values = g a'`. EK-FAC (George et al., 2018) has the mean
+square of `V' X U` over the clients' gradients `X`.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from diffparams._curvature.blocks import Layout
+from diffparams._curvature.layout import BlockLayout, Factors
 
 
 class Basis(NamedTuple):
-    """`U` and `V`, each `[groups, n, n]`; or None where the factor is diagonal."""
+    """`U` and `V`, each of shape `[groups, n, n]`, or None where the factor is diagonal."""
 
     inputs: Tensor | None
     outputs: Tensor | None
 
-    def rotated(self, matrix: Tensor) -> Tensor:
-        matrix = matrix if self.inputs is None else matrix @ self.inputs
-        return matrix if self.outputs is None else self.outputs.mT @ matrix
+    def rotate(self, matrix: Tensor) -> Tensor:
+        """Return `V' matrix U`."""
+        if self.inputs is not None:
+            matrix = matrix @ self.inputs
+        if self.outputs is not None:
+            matrix = self.outputs.mT @ matrix
+        return matrix
 
-    def inverse(self) -> Basis:
-        return Basis(*(side if side is None else side.mT for side in self))
+    def rotate_back(self, matrix: Tensor) -> Tensor:
+        """Return `V matrix U'`."""
+        if self.inputs is not None:
+            matrix = matrix @ self.inputs.mT
+        if self.outputs is not None:
+            matrix = self.outputs @ matrix
+        return matrix
 
 
 class Spectrum(NamedTuple):
-    """A block's eigenvectors, and its eigenvalues as `[groups, outputs, inputs]`."""
+    """A block's eigenvectors, and its eigenvalues in the shape `[groups, outputs, inputs]`."""
 
     basis: Basis
     values: Tensor
 
+    @classmethod
+    def of(cls, factors: Factors) -> Spectrum:
+        """Decompose the Kronecker product of `factors`."""
+        input_values, input_vectors = _decompose(factors.inputs)
+        output_values, output_vectors = _decompose(factors.grads)
+        return cls(
+            basis=Basis(inputs=input_vectors, outputs=output_vectors),
+            values=output_values[:, :, None] * input_values[:, None],
+        )
 
-def of_factors(a: Tensor, g: Tensor) -> Spectrum:
-    """K-FAC's."""
-    (of_a, u), (of_g, v) = ((f, None) if f.ndim == 2 else torch.linalg.eigh(f) for f in (a, g))
-    return Spectrum(Basis(u, v), of_g.clamp(min=0)[:, :, None] * of_a.clamp(min=0)[:, None])
+
+def _decompose(factor: Tensor) -> tuple[Tensor, Tensor | None]:
+    if factor.ndim == 2:
+        return factor, None
+    values, vectors = torch.linalg.eigh(factor)
+    return values.clamp(min=0), vectors
 
 
-def matrices(layout: Layout, stacked: Mapping[str, Tensor]) -> Tensor:
-    """`Layout.matrix` for tensors with a leading axis."""
+class KroneckerMatrix:
+    """The blocks, and a diagonal matrix for all the entries outside them.
+
+    Args:
+        diagonal: For each parameter, the eigenvalue of each of its entries. Those of the entries
+            in blocks are overwritten with ones.
+    """
+
+    def __init__(self, blocks: dict[BlockLayout, Spectrum], diagonal: dict[str, Tensor]) -> None:
+        self._blocks = blocks
+        self._diagonal = diagonal
+        for layout, block in blocks.items():
+            bias = None if layout.bias is None else diagonal[layout.bias]
+            layout.write(torch.ones_like(block.values), diagonal[layout.weight], bias)
+
+    def multiply(self, vectors: list[Tensor]) -> list[Tensor]:
+        """Return the matrix times `vectors`, which has `[queries, *shape]` for each parameter."""
+        return self._scale(vectors, lambda values: values)
+
+    def solve(self, vectors: list[Tensor], damping: float) -> list[Tensor]:
+        """Return the inverse of the damped matrix times `vectors`."""
+        return self._scale(vectors, lambda values: 1 / (values + damping))
+
+    def singular_parameter(self, damping: float) -> str | None:
+        """Return the name of a parameter with a damped eigenvalue that is zero but for rounding."""
+        for layout, block in self._blocks.items():
+            rounding = torch.finfo(block.values.dtype).eps * block.values.max()
+            if block.values.min() + damping <= rounding:
+                return layout.weight
+        for name, values in self._diagonal.items():
+            if (values + damping == 0).any():
+                return name
+        return None
+
+    def _scale(self, vectors: list[Tensor], fn: Callable[[Tensor], Tensor]) -> list[Tensor]:
+        """Multiply by the matrix that has these eigenvectors, and `fn` of these eigenvalues."""
+        named = dict(zip(self._diagonal, vectors, strict=True))
+        products = {name: named[name] * fn(values) for name, values in self._diagonal.items()}
+        for layout, block in self._blocks.items():
+            rotated = block.basis.rotate(stacked_matrices(layout, named))
+            matrices = block.basis.rotate_back(rotated * fn(block.values))
+            _write_stacked(layout, matrices, products)
+        return list(products.values())
+
+
+def stacked_matrices(layout: BlockLayout, stacked: Mapping[str, Tensor]) -> Tensor:
+    """Return `layout.matrix` of each row of the tensors in `stacked`, which are keyed by name."""
     if layout.bias is None:
-        return torch.func.vmap(lambda w: layout.matrix(w, None))(stacked[layout.weight])
+        return torch.func.vmap(layout.matrix, in_dims=(0, None))(stacked[layout.weight], None)
     return torch.func.vmap(layout.matrix)(stacked[layout.weight], stacked[layout.bias])
 
 
-class Eigen:
-    """The blocks, and for every entry outside them its own eigenvalue in `diagonal`."""
+def _write_stacked(layout: BlockLayout, matrices: Tensor, stacked: Mapping[str, Tensor]) -> None:
+    def write(matrix: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+        layout.write(matrix, weight, bias)
+        # `vmap` insists on a result.
+        return weight
 
-    def __init__(self, blocks: dict[Layout, Spectrum], diagonal: dict[str, Tensor]) -> None:
-        self._blocks, self._diagonal = blocks, diagonal
-        for layout, (_, values) in blocks.items():
-            layout.write(torch.ones_like(values), *_own(layout, diagonal))
-
-    def scaled(self, vectors: list[Tensor], scale: Callable[[Tensor], Tensor]) -> list[Tensor]:
-        """`[queries, *shape]` times the matrix with the eigenvalues `scale(values)`."""
-        given = dict(zip(self._diagonal, vectors, strict=True))
-        found = {name: given[name] * scale(values) for name, values in self._diagonal.items()}
-        for layout, (basis, values) in self._blocks.items():
-            products = basis.inverse().rotated(
-                basis.rotated(matrices(layout, given)) * scale(values)
-            )
-            weight, bias = _own(layout, found)
-            axes = 0, 0, None if bias is None else 0
-            torch.func.vmap(_write, (None, *axes))(layout, products, weight, bias)
-        return list(found.values())
-
-    def singular(self, damping: float) -> Iterator[str]:
-        """The parameters that have an eigenvalue which is zero but for rounding."""
-        named = [(layout.weight, block.values) for layout, block in self._blocks.items()]
-        for name, values in named:
-            if values.min() + damping <= torch.finfo(values.dtype).eps * values.max():
-                yield name
-        yield from (n for n, values in self._diagonal.items() if (values + damping == 0).any())
-
-
-def _own(layout: Layout, tensors: Mapping[str, Tensor]) -> tuple[Tensor, Tensor | None]:
-    return tensors[layout.weight], None if layout.bias is None else tensors[layout.bias]
-
-
-def _write(layout: Layout, matrix: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    layout.write(matrix, weight, bias)
-    return weight
+    if layout.bias is None:
+        torch.func.vmap(write)(matrices, stacked[layout.weight])
+    else:
+        torch.func.vmap(write)(matrices, stacked[layout.weight], stacked[layout.bias])

@@ -2,139 +2,189 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from diffparams._clients import features, gradients, weighting
-from diffparams._clients.gradients import Gradients
-from diffparams._curvature import blocks, eigen
-from diffparams._curvature.blocks import Layout
-from diffparams._curvature.eigen import Basis, Eigen, Spectrum
+from diffparams._clients import finiteness
+from diffparams._curvature.eigen import Basis, KroneckerMatrix, Spectrum, stacked_matrices
+from diffparams._curvature.layout import BlockLayout, Factors, Partition
 from diffparams._curvature.moments import Moments
-from diffparams._curvature.probe import Seen, UseProbe
-from diffparams._curvature.products import losses_of
+from diffparams._curvature.passes import WeightedJob, run_pass
+from diffparams._curvature.probe import BlockUse, UseProbe
 from diffparams._curvature.rotation import rotated_squares
-from diffparams._map import executor
-from diffparams._map.executor import Chunk, Route, Work
-from diffparams._map.job import Demand, Job
-from diffparams._model import trees
+from diffparams._map import ClientInputs
 from diffparams._model.gradient import Objective, differentiate
-from diffparams._model.vectorise import vmapped
+from diffparams._model.gradient_terms import GradientTerms
 from diffparams._ops import terms
-from diffparams._torch import engine
+from diffparams._ops.uses import Convolution
+from diffparams._utils.numerics import widen
+from diffparams._utils.pytrees import PyTree
 
-Mask = Callable[[Any], Tensor] | None
-
-
-class _Pass(NamedTuple):
-    losses: Tensor
-    grads: list[Tensor | None]
-    uses: list[Seen]
+MaskFunction = Callable[[PyTree], Tensor]
 
 
-def approximation(job: Job, mask: Mask, largest: int, corrected: bool) -> Eigen:
-    """K-FAC; or if it is `corrected`, EK-FAC. Grad mode is off."""
-    sums = _Sums(dict(zip(job.model.params, job.templates, strict=True)), largest)
-
-    def together(_: Route, chunk: Chunk) -> Tensor:
-        return sums.add(vmapped(_one, chunk, job.objective, mask))
-
-    def alone(_: Route, chunk: Chunk) -> Tensor:
-        return sums.add(trees.map_tensors(lambda t: t[None], _one(chunk, job.objective, mask)))[0]
-
-    watched = job._replace(demand=Demand(unfactored="the factors' own probe watches the uses"))
-    count = len(losses_of(executor.run(watched, Work(together, alone, ()))))
-    weighting.check_finite(torch.cat(sums.finite), None, "gradient")
+def approximate(
+    clients: WeightedJob, mask: MaskFunction | None, max_size: int, *, fit_eigenvalues: bool
+) -> KroneckerMatrix:
+    """Return K-FAC's approximation, or with `fit_eigenvalues` EK-FAC's. Grad mode must be off."""
+    sums = _Sums(_named_templates(clients), max_size)
+    job = clients.job._replace(factoring_obstacle="K-FAC's probe watches the uses itself")
+    fn = functools.partial(_client_uses, mask=mask)
+    total_weight = run_pass(clients._replace(job=job), sums.add_chunk, fn).weights.sum()
+    finiteness.check_finite(torch.cat(sums.is_finite), None, "gradient")
     if mask is not None and not sums.has_masked:
         raise ValueError(
             "No linear map or lookup has one row for each entry of mask(batch), so the mask would "
             "have no effect. Return one flag per token, such as batch['attention_mask']."
         )
-    found = {}
+
+    blocks = {}
     for layout, moments in sums.moments.items():
-        moments.terms = count
-        found[layout] = eigen.of_factors(*moments.factors(sampled=True))
-    if corrected:
-        found = _corrected(job, found)
-    return Eigen(found, {name: total / count for name, total in sums.squares.items()})
+        factors = Factors(
+            inputs=moments.sums.inputs / moments.row_count,
+            grads=moments.sums.grads / total_weight,
+        )
+        blocks[layout] = Spectrum.of(factors)
+    if fit_eigenvalues:
+        blocks = _with_fitted_eigenvalues(clients, blocks)
+    diagonal = {name: squares / total_weight for name, squares in sums.squares.items()}
+    return KroneckerMatrix(blocks, diagonal)
 
 
-def _one(chunk: Chunk, objective: Objective, mask: Mask) -> _Pass:
-    real = mask and mask(chunk.batch)
-    if mask and not isinstance(real, Tensor):
-        raise TypeError(f"mask(batch) must return a tensor, not {type(real).__name__}.")
-    real = real != 0 if isinstance(real, Tensor) else None
-    probe, args = UseProbe(objective.loss, list(chunk.model.params), real), objective.args
-    options: Any = {"has_aux": objective.has_aux, "probes": [probe]}
-    found = differentiate(probe.loss, chunk.model, chunk.batch, args + chunk.client_args, **options)
-    return _Pass(found.loss, found.grads, found.probed[0])
+def _named_templates(clients: WeightedJob) -> dict[str, Tensor]:
+    return dict(zip(clients.job.model.params, clients.job.templates, strict=True))
+
+
+class _ClientUses(NamedTuple):
+    loss: Tensor
+    grads: list[Tensor | None]
+    uses: list[BlockUse]
+
+
+def _client_uses(
+    client: ClientInputs, objective: Objective, *, mask: MaskFunction | None
+) -> _ClientUses:
+    token_mask = None
+    if mask is not None:
+        flags = mask(client.batch)
+        if not isinstance(flags, Tensor):
+            raise TypeError(f"mask(batch) must return a tensor, not {type(flags).__name__}.")
+        token_mask = flags != 0
+
+    probe = UseProbe(objective.loss, list(client.model.params), token_mask)
+    result = differentiate(
+        probe.loss,
+        client.model,
+        client.batch,
+        objective.args + client.client_args,
+        has_aux=objective.has_aux,
+        probes=[probe],
+    )
+    return _ClientUses(loss=result.loss, grads=result.grads, uses=result.probed[0])
 
 
 class _Sums:
-    """Each block's moments, and the squared gradients of what lies outside the blocks."""
+    """Adds up each block's moments, and the squared gradients of the entries outside the blocks.
 
-    def __init__(self, templates: dict[str, Tensor], largest: int) -> None:
-        self._largest, self._layouts = largest, dict[str, list[Layout]]()
-        self.moments: dict[Layout, Moments] = {}
+    Attributes:
+        is_finite: For each chunk, which clients' gradients are finite.
+        has_masked: Whether the mask has applied to any use.
+    """
+
+    def __init__(self, templates: dict[str, Tensor], max_size: int) -> None:
+        self._max_size = max_size
+        self._partition = Partition()
+        self.moments: dict[BlockLayout, Moments] = {}
         self.squares = {
-            n: weighting.at_least_single(t.new_zeros(t.shape)) for n, t in templates.items()
+            name: widen(template.new_zeros(template.shape)) for name, template in templates.items()
         }
-        self.finite: list[Tensor] = []
+        self.is_finite: list[Tensor] = []
         self.has_masked = False
 
-    def add(self, found: _Pass) -> Tensor:
-        with engine.without_autocast():
-            for use in found.uses:
-                self._add_use(use)
-            named = zip(self.squares.items(), found.grads, strict=True)
-            for (name, total), grad in named:
-                covered = sum(own.stop - own.start for own in self._layouts.get(name, ()))
-                if grad is not None and not (covered and covered == len(total)):
-                    total.add_(grad.to(total.dtype).square().sum(0))
-        self.finite.append(weighting.finite_rows(g for g in found.grads if g is not None))
-        return found.losses
+    def add_chunk(self, chunk: _ClientUses, weights: Tensor) -> None:
+        for use in chunk.uses:
+            self._add_use(use, weights)
+        for (name, total), grad in zip(self.squares.items(), chunk.grads, strict=True):
+            is_covered = total.ndim > 0 and self._partition.covered_rows(name) == len(total)
+            if grad is not None and not is_covered:
+                total.add_(terms.weighted_squares(terms.Dense(widen(grad)), weights))
+        grads = [grad for grad in chunk.grads if grad is not None]
+        self.is_finite.append(finiteness.finite_rows(grads))
 
-    def _add_use(self, use: Seen) -> None:
-        if (layout := blocks.block_for(self._layouts, use.layout)) is None:
+    def _add_use(self, use: BlockUse, weights: Tensor) -> None:
+        layout = self._partition.block_for(use.layout)
+        if layout is None:
             return
         if layout not in self.moments:
-            shape = layout.shape(self.squares[layout.weight].shape)
-            self.moments[layout] = Moments(shape, layout.bias is not None, self._largest)
-        input, grad = (t.flatten(0, 1) if t.ndim > 2 else t for t in (use.input, use.grad))
-        real = None if use.real is None else use.real.flatten()
-        self.moments[layout].add(use.op, input, grad, use.layout == layout, real)
-        self.has_masked |= real is not None
+            shape = self.squares[layout.weight].shape
+            self.moments[layout] = Moments(layout, shape, self._max_size)
+
+        input = use.input
+        grad = _weigh_for_squares(widen(use.grad), weights)
+        if isinstance(use.op, Convolution):
+            input = input.flatten(0, 1)
+            grad = grad.flatten(0, 1)
+        mask = None
+        if use.mask is not None:
+            mask = use.mask.flatten()
+            self.has_masked = True
+        self.moments[layout].add(use.op, input, grad, adds_bias=use.layout == layout, mask=mask)
 
 
-def _corrected(job: Job, found: dict[Layout, Spectrum]) -> dict[Layout, Spectrum]:
-    """With the mean squares of the rotated gradients as the eigenvalues."""
-    templates = dict(zip(job.model.params, job.templates, strict=True))
+def _weigh_for_squares(stacked: Tensor, weights: Tensor) -> Tensor:
+    """Scale each client's row of `stacked` so that its square counts by the client's weight."""
+    shape = [-1] + [1] * (stacked.ndim - 1)
+    return stacked * weights.sqrt().view(shape).to(stacked.dtype)
 
-    def add(chunk: Gradients, _: None) -> Tensor:
-        count, kept = len(chunk.outputs.losses), features.compacted(chunk, job.templates)
-        named = {
-            name: list(map(terms.widen, own)) for name, own in zip(templates, kept, strict=True)
-        }
 
-        def formed(name: str) -> Tensor:
-            return weighting.at_least_single(terms.dense(named[name], templates[name], count))
+def _with_fitted_eigenvalues(
+    clients: WeightedJob, blocks: dict[BlockLayout, Spectrum]
+) -> dict[BlockLayout, Spectrum]:
+    """Replace the eigenvalues by the mean squares of the rotated gradients, in place."""
+    templates = _named_templates(clients)
 
-        def plain(layout: Layout, basis: Basis) -> Tensor:
-            own = {name: formed(name) for name in (layout.weight, layout.bias) if name is not None}
-            return basis.rotated(eigen.matrices(layout, own)).square().sum(0)
+    def add_chunk(chunk: GradientTerms, weights: Tensor) -> None:
+        grads = {}
+        for (name, template), addends in zip(templates.items(), chunk.terms, strict=True):
+            grads[name] = terms.compact(addends, template, len(weights))
+        for layout, block in blocks.items():
+            block.values.add_(_rotated_squares(layout, block.basis, grads, templates, weights))
 
-        for layout, (basis, total) in found.items():
-            squares = None
-            if named[layout.weight]:
-                bias = None if layout.bias is None else formed(layout.bias)
-                squares = rotated_squares(named[layout.weight][0], bias, layout, basis)
-            total.add_(plain(layout, basis) if squares is None else squares)
-        return chunk.outputs.losses
+    for block in blocks.values():
+        block.values.zero_()
+    total_weight = run_pass(clients, add_chunk).weights.sum()
+    for block in blocks.values():
+        block.values.div_(total_weight)
+    return blocks
 
-    for _, values in found.values():
-        values.zero_()
-    count = len(losses_of(gradients.run(job, add)))
-    return {layout: Spectrum(basis, total / count) for layout, (basis, total) in found.items()}
+
+def _rotated_squares(
+    layout: BlockLayout,
+    basis: Basis,
+    grads: dict[str, list[terms.Compact]],
+    templates: dict[str, Tensor],
+    weights: Tensor,
+) -> Tensor:
+    """Return one chunk's weighted sum of the squares of a block's rotated gradients."""
+
+    def form(name: str) -> Tensor:
+        addends = [terms.widen(term) for term in grads[name]]
+        return widen(terms.dense(addends, templates[name], len(weights)))
+
+    formed = {}
+    bias_grads = None
+    if layout.bias is not None:
+        bias_grads = form(layout.bias)
+        formed[layout.bias] = bias_grads
+    for term in grads[layout.weight]:
+        squares = rotated_squares(terms.widen(term), bias_grads, layout, basis, weights)
+        if squares is not None:
+            return squares
+
+    formed[layout.weight] = form(layout.weight)
+    rotated = basis.rotate(stacked_matrices(layout, formed))
+    return terms.weighted_squares(terms.Dense(rotated), weights)

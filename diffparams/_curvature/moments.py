@@ -1,109 +1,132 @@
-"""The sums of `a a^T` and `g g^T` over the rows of a weight's uses."""
+"""The sums of `a a'` and `g g'` over the rows of a block's uses."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator
-from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from diffparams._ops.uses import Convolution, Linear, Lookup
+from diffparams._curvature.layout import BlockLayout, Factors
+from diffparams._ops.uses import Convolution, Linear, Lookup, Op
+from diffparams._utils.numerics import widen
 
-_PATCH_ELEMENTS = 2**24
+_PATCH_ENTRIES = 2**24
 """A convolution's patches are many times its input, so they are made this many at a time."""
 
 
 class Moments:
-    """Adds up the uses of one block between two steps, in memory that does not grow.
+    """Adds up the uses of one block, in memory that does not grow.
 
     Args:
-        shape: That of the weight, or of its rows in this block.
-        joined: Whether the inputs get one more column, for the bias.
-        largest: A factor of a higher order is kept diagonal.
+        weight_shape: The shape of the block's whole parameter.
+        max_size: A factor of a higher order is kept diagonal.
+
+    Attributes:
+        row_count: How many rows have been added. With a mask it is a tensor, so that nothing
+            waits for the device.
     """
 
-    def __init__(self, shape: torch.Size, joined: bool, largest: int) -> None:
-        self._shape, self._joined, self._largest = shape, joined, largest
-        self.sums: list[Tensor] = []
-        self.rows: Any = 0
-        self.token = object()
-        """Stands for these moments without keeping them alive."""
-        self.terms = 0
-        """How many terms the loss is the mean of."""
+    def __init__(self, layout: BlockLayout, weight_shape: torch.Size, max_size: int) -> None:
+        self._layout = layout
+        self._weight_shape = weight_shape
+        self._max_size = max_size
+        self._sums: Factors | None = None
+        self.row_count: int | Tensor = 0
+
+    @property
+    def sums(self) -> Factors:
+        """The sums over all rows so far, of which there must be some."""
+        assert self._sums is not None
+        return self._sums
 
     def add(
-        self,
-        op: Linear | Convolution | Lookup,
-        input: Tensor,
-        grad: Tensor,
-        biased: bool,
-        real: Tensor | None = None,
+        self, op: Op, input: Tensor, grad: Tensor, *, adds_bias: bool, mask: Tensor | None = None
     ) -> None:
-        """Take in a use, with the gradient by its output. Only the `real` rows count."""
-        grad = grad.to(torch.promote_types(grad.dtype, torch.float32))
+        """Take in one use.
+
+        Args:
+            grad: The gradient of the use's output.
+            adds_bias: Whether this use added the block's bias, if the block has one.
+            mask: Which rows count. By default all do.
+        """
+        grad = widen(grad)
         if isinstance(op, Lookup):
-            self._add_lookup(input.flatten().long(), grad.reshape(1, -1, self._shape[1]), op, real)
+            self._add_lookup(op, input.flatten().long(), grad, mask)
             return
-        for a, g in self._matrices(op, input.to(grad.dtype), grad):
-            if self._joined:
-                a = F.pad(a, (0, 1), value=float(biased))
-            if real is not None:
-                a, g = (rows.masked_fill(~real[:, None], 0) for rows in (a, g))
-            self._accumulate(
-                self._square(a), self._square(g), a.shape[1] if real is None else real.sum()
-            )
 
-    def factors(self, sampled: bool) -> tuple[Tensor, Tensor]:
-        """`(A, G)`. The gradients of a mean are those of its terms, divided by their number."""
-        a, g = self.sums
-        return a / self.rows, g / self.terms if sampled else g * self.terms
+        for inputs, grads in self._rows(op, input.to(grad.dtype), grad):
+            if self._layout.bias is not None:
+                inputs = F.pad(inputs, (0, 1), value=1.0 if adds_bias else 0.0)
+            if mask is not None:
+                inputs = inputs.masked_fill(~mask[:, None], 0)
+                grads = grads.masked_fill(~mask[:, None], 0)
+            self._accumulate(self._outer_sum(inputs), self._outer_sum(grads))
+            self.row_count += inputs.shape[1] if mask is None else mask.sum()
 
-    def _add_lookup(self, ids: Tensor, grad: Tensor, op: Lookup, real: Tensor | None) -> None:
+    def _add_lookup(self, op: Lookup, ids: Tensor, grad: Tensor, mask: Tensor | None) -> None:
         """A lookup is a linear map of one-hot inputs, so its `A` is exactly diagonal."""
-        present = grad.new_ones(len(ids)) if real is None else real.to(grad.dtype)
-        rows = len(ids) if real is None else real.sum()
+        height = self._layout.stop - self._layout.start
+        counts = grad.new_ones(len(ids)) if mask is None else mask.to(grad.dtype)
         if op.padding_idx is not None:
-            present = present * (ids != op.padding_idx % self._shape[0])
-        counts = grad.new_zeros(self._shape[0]).index_add_(0, ids, present)
-        self._accumulate(counts[None], self._square(grad * present[:, None]), rows)
+            counts = counts.masked_fill(ids == op.padding_idx % height, 0)
 
-    def _matrices(
+        inputs = grad.new_zeros(height).index_add_(0, ids, counts)
+        grads = grad.reshape(1, -1, self._weight_shape[1]) * counts[:, None]
+        self._accumulate(inputs[None], self._outer_sum(grads))
+        self.row_count += len(ids) if mask is None else mask.sum()
+
+    def _rows(
         self, op: Linear | Convolution, input: Tensor, grad: Tensor
     ) -> Iterator[tuple[Tensor, Tensor]]:
-        """Inputs and output gradients, each of shape `[groups, rows, features]`."""
+        """Yield inputs and output gradients, each of shape `[groups, rows, features]`."""
         if isinstance(op, Linear):
             yield input.reshape(1, -1, input.shape[-1]), grad.reshape(1, -1, grad.shape[-1])
-            return
-        grad = grad if grad.ndim == input.ndim else grad[None]
-        # A transposed convolution is a convolution's backward pass: the two sides change roles.
-        image, pixels = (grad, input) if op.transposed else (input, grad)
-        each = pixels.shape[2:].numel() * self._shape[1:].numel() * op.groups
-        size = max(1, _PATCH_ELEMENTS // each)
-        for images, targets in zip(image.split(size), pixels.split(size), strict=True):
-            patches = _patches(images, op, self._shape[2:], targets.shape[2:])
-            pair = _grouped(patches, op.groups), _grouped(targets.movedim(1, -1), op.groups)
-            yield (pair[1], pair[0]) if op.transposed else pair
+        elif op.transposed:
+            # It is a convolution's backward pass, so the two sides change roles.
+            for patches, pixels in self._patches_and_pixels(op, images=grad, outputs=input):
+                yield pixels, patches
+        else:
+            yield from self._patches_and_pixels(op, images=input, outputs=grad)
 
-    def _square(self, rows: Tensor) -> Tensor:
-        return rows.square().sum(1) if rows.shape[2] > self._largest else rows.mT @ rows
+    def _patches_and_pixels(
+        self, op: Convolution, *, images: Tensor, outputs: Tensor
+    ) -> Iterator[tuple[Tensor, Tensor]]:
+        """Yield each patch of `images` beside the pixel of `outputs` that it makes."""
+        places = outputs.shape[2:]
+        entries_per_image = places.numel() * self._weight_shape[1:].numel() * op.groups
+        step = max(1, _PATCH_ENTRIES // entries_per_image)
+        for some_images, some_outputs in zip(images.split(step), outputs.split(step), strict=True):
+            patches = _patches(some_images, op, self._weight_shape[2:], places)
+            pixels = some_outputs.movedim(1, -1)
+            yield _by_group(patches, op.groups), _by_group(pixels, op.groups)
 
-    def _accumulate(self, a: Tensor, g: Tensor, rows: int | Tensor) -> None:
-        self.sums = [a.add_(self.sums[0]), g.add_(self.sums[1])] if self.sums else [a, g]
-        self.rows += rows
+    def _outer_sum(self, rows: Tensor) -> Tensor:
+        if rows.shape[2] > self._max_size:
+            return rows.square().sum(1)
+        return rows.mT @ rows
+
+    def _accumulate(self, inputs: Tensor, grads: Tensor) -> None:
+        if self._sums is not None:
+            inputs.add_(self._sums.inputs)
+            grads.add_(self._sums.grads)
+        self._sums = Factors(inputs=inputs, grads=grads)
 
 
 def _patches(images: Tensor, op: Convolution, kernel: torch.Size, places: torch.Size) -> Tensor:
-    """Shape `[batch, *places, channels * kernel elements]`; `F.unfold` takes only two axes."""
-    windows = F.pad(images, [side for width in reversed(op.padding) for side in (width, width)])
-    for axis, (size, stride, gap, count) in enumerate(
-        zip(kernel, op.stride, op.dilation, places, strict=True), 2
-    ):
-        windows = windows.unfold(axis, (size - 1) * gap + 1, stride).narrow(axis, 0, count)
-        windows = windows[..., ::gap]
-    return windows.movedim(1, 1 + len(kernel)).flatten(1 + len(kernel))
+    """Return `[batch, *places, channels * kernel entries]`. `F.unfold` takes only two axes."""
+    padding = [side for width in reversed(op.padding) for side in (width, width)]
+    windows = F.pad(images, padding)
+    for index, size in enumerate(kernel):
+        axis = 2 + index
+        gap = op.dilation[index]
+        windows = windows.unfold(axis, (size - 1) * gap + 1, op.stride[index])
+        windows = windows.narrow(axis, 0, places[index])[..., ::gap]
+    channel_axis = 1 + len(kernel)
+    return windows.movedim(1, channel_axis).flatten(channel_axis)
 
 
-def _grouped(rows: Tensor, groups: int) -> Tensor:
+def _by_group(rows: Tensor, groups: int) -> Tensor:
+    """Turn `[..., groups * features]` into `[groups, rows, features]`."""
     return rows.reshape(-1, groups, rows.shape[-1] // groups).transpose(0, 1)

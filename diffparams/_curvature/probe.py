@@ -1,97 +1,121 @@
-"""Each use of a weight in one client's pass, with the gradient by its output."""
+"""Each use of a weight in one client's pass, with the gradient of its output."""
 
 from __future__ import annotations
 
 import contextlib
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.autograd.graph import GradientEdge
 
-from diffparams._curvature.blocks import Layout
-from diffparams._curvature.observer import Observer
+from diffparams._curvature.layout import BlockLayout
+from diffparams._curvature.observer import observe_uses
 from diffparams._model import trees
 from diffparams._model.gradient import Loss
-from diffparams._model.taps.sites import Site
+from diffparams._model.use_log import UseLog
 from diffparams._ops import is_taping
-from diffparams._ops.uses import Convolution, Linear, Lookup, Use
+from diffparams._ops.uses import Convolution, Op, Use
 from diffparams._torch import functorch
+from diffparams._utils.pytrees import PyTree
 
 
-class Seen(NamedTuple):
-    """A use in its standard form. `real` says which rows of a linear map or a lookup count."""
+class BlockUse(NamedTuple):
+    """What one use adds to the moments of its block.
 
-    layout: Layout
-    op: Linear | Convolution | Lookup
+    Attributes:
+        grad: The gradient of the use's output.
+        mask: Which rows of a linear map or a lookup count, if not all do.
+    """
+
+    layout: BlockLayout
+    op: Op
     input: Tensor
     grad: Tensor
-    real: Tensor | None
+    mask: Tensor | None
 
 
 class UseProbe:
-    """The `Probe` that watches the loss's own ops, as `KFAC` does, whichever rewrites follow.
+    """The `Probe` that watches the ops that the loss calls, as `KFAC` does, before any rewrite.
+
+    Differentiate its method `loss` in place of the user's.
 
     Args:
-        names: Those of the parameters.
-        mask: Which tokens of the client's batch are real.
+        names: The names of the parameters.
+        token_mask: Which tokens of the client's batch are not padding.
     """
 
     covers_params = False
 
-    def __init__(self, loss: Loss, names: Sequence[str], mask: Tensor | None) -> None:
-        self.untapped, self._names, self._mask = loss, names, mask
+    def __init__(self, loss: Loss, names: Sequence[str], token_mask: Tensor | None) -> None:
+        self.untapped = loss
+        self._names = names
+        self._token_mask = token_mask
 
-    def watch(self, params: list[Tensor]) -> contextlib.AbstractContextManager[Any]:
+    def watch(self, params: list[Tensor]) -> contextlib.AbstractContextManager[object]:
+        """Take note of the variables. The mode is entered by `loss`, inside the rewrites."""
         self._params = dict(zip(self._names, params, strict=True))
         return contextlib.nullcontext()
 
-    def loss(self, net: nn.Module, *rest: Any) -> Any:
-        found: list[tuple[Use, Layout, bool, Site, list[Any]]] = []
+    def loss(self, net: nn.Module, *args: PyTree) -> PyTree:
+        """Run the user's loss, and log its uses."""
+        log = UseLog()
+        layouts: list[BlockLayout] = []
         level = functorch.innermost_level()
 
-        def used(use: Use, layout: Layout, output: Tensor, flipped: bool) -> None:
-            if output.requires_grad and output.numel() and functorch.innermost_level() == level:
-                if is_taping():
-                    # A checkpointed block keeps its graph if a tensor in it has a hook.
-                    output.register_hook(lambda _: None)
-                site, own = Site(output), use._replace(input=use.input.detach())
-                found.append((own, layout, flipped, site, site.edges(output)))
+        def on_use(use: Use, layout: BlockLayout, result: Tensor) -> None:
+            is_differentiated = result.requires_grad and functorch.innermost_level() == level
+            if not is_differentiated or result.numel() == 0:
+                return
+            if is_taping():
+                # A checkpointed block keeps its graph if a tensor in it has a hook.
+                result.register_hook(lambda _: None)
+            log.add(use._replace(input=use.input.detach()), result)
+            layouts.append(layout)
 
-        with Observer(self._params, used):
-            out = trees.isolated(self.untapped)(net, *rest)
-        self._found = found
-        return out
+        with observe_uses(self._params, on_use):
+            output = trees.isolated(self.untapped)(net, *args)
+        self._log = log
+        self._layouts = layouts
+        return output
 
-    def targets(self) -> list[Any]:
-        return [edge for *_, edges in self._found for edge in edges]
+    def targets(self) -> list[GradientEdge]:
+        """Return the edges at which the gradients of the uses' outputs arrive."""
+        return self._log.edges()
 
-    def read(self, grads: Sequence[Tensor | None]) -> list[Seen]:
-        """In the order of the backward pass."""
-        rest, seen = iter(grads), []
-        for (op, _, input, *_), layout, flipped, site, edges in self._found:
-            if (grad := site.gradient([next(rest) for _ in edges])) is None:
+    def read(self, grads: Sequence[Tensor | None]) -> list[BlockUse]:
+        """Return the uses that have a gradient, in the order of the backward pass."""
+        uses = []
+        for layout, (use, grad) in zip(self._layouts, self._log.with_grads(grads), strict=True):
+            if grad is None:
                 continue
-            grad, real = grad.mT if flipped and grad.ndim > 1 else grad, None
-            if isinstance(op, Convolution):
-                grad = grad if grad.ndim == input.ndim else grad[None]
-            elif self._mask is not None:
-                real = _real_rows(self._mask, grad)
-            seen.append(Seen(layout, op, input, grad, real))
-        del self._found, self._params
-        return seen[::-1]
+            mask = None
+            if self._token_mask is not None and not isinstance(use.op, Convolution):
+                mask = _row_mask(self._token_mask, grad)
+            uses.append(BlockUse(layout=layout, op=use.op, input=use.input, grad=grad, mask=mask))
+        # They hold the pass's graph.
+        del self._log, self._params
+        return uses[::-1]
 
 
-def _real_rows(mask: Tensor, grad: Tensor) -> Tensor | None:
-    """The mask in the order of a use's rows; None if those are not the tokens."""
-    lead, plain = grad.shape[:-1], mask.flatten()
-    if lead.numel() != mask.numel():
+def _row_mask(token_mask: Tensor, grad: Tensor) -> Tensor | None:
+    """Return the mask in the order of a use's rows, or None if those are not the tokens."""
+    row_shape = grad.shape[:-1]
+    if row_shape.numel() != token_mask.numel():
         return None
-    if mask.ndim != 2 or 1 in mask.shape or (lead == mask.shape != mask.T.shape):
-        return plain
-    swapped = mask.T.flatten()
-    if lead == mask.T.shape != mask.shape:
-        return swapped
-    # Attention puts time first. Where shapes cannot tell, the padding's lack of gradient does.
-    live = grad.reshape(len(plain), -1).ne(0).any(1)
-    return torch.where((live & ~plain).any() & ~(live & ~swapped).any(), swapped, plain)
+    batch_first = token_mask.flatten()
+    if token_mask.ndim != 2 or 1 in token_mask.shape:
+        return batch_first
+
+    # Attention puts time first.
+    time_first = token_mask.T.flatten()
+    fits_batch_first = row_shape == token_mask.shape
+    fits_time_first = row_shape == token_mask.T.shape
+    if fits_batch_first != fits_time_first:
+        return batch_first if fits_batch_first else time_first
+
+    # The shapes cannot tell, but padding has no gradient.
+    has_grad = grad.reshape(len(batch_first), -1).ne(0).any(1)
+    is_time_first = (has_grad & ~batch_first).any() & ~(has_grad & ~time_first).any()
+    return torch.where(is_time_first, time_first, batch_first)

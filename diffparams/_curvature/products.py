@@ -1,86 +1,86 @@
-"""Products with the Hessian or the Fisher matrix of all clients, in the memory of one chunk."""
+"""Products with the Hessian or the Fisher matrix of all clients, in the memory of one chunk.
+
+The vectors have a tensor of shape `[queries, *shape]` for each parameter. Both products are
+weighted sums over the clients, which the caller divides by the sum of the weights.
+"""
 
 from __future__ import annotations
 
-import contextlib
-import functools
-from collections.abc import Iterable, Sequence
-from typing import Any
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
-from diffparams._clients import features, gradients
-from diffparams._clients.gradients import Gradients
-from diffparams._map import executor, planner, thresholds
-from diffparams._map.job import Demand, Job
+from diffparams import _map
+from diffparams._curvature.folding import folding_products
+from diffparams._curvature.passes import PassResult, WeightedJob, run_pass
 from diffparams._model import cotangents
-from diffparams._model.batches import rows
-from diffparams._model.model import with_tensors
+from diffparams._model.gradient_terms import GradientTerms
+from diffparams._model.model import params_of, with_tensors
 from diffparams._ops import terms
-from diffparams._utils.accelerators import FOLDED
 
-_SECOND_ORDER = Demand(graphs=2)
+_HESSIAN_GRAPHS = 2
+"""A chunk holds the graph of its forward pass and that of its backward pass."""
 
 
-def fisher(job: Job, vectors: list[Tensor]) -> tuple[Tensor, list[Tensor]]:
-    """The clients' losses, and the sum of `g (g . v)` over their gradients `g`."""
-    totals = list(map(torch.zeros_like, vectors))
+def fisher(clients: WeightedJob, vectors: list[Tensor]) -> tuple[list[Tensor], PassResult]:
+    """Return the sum of `g (g . v)` over the clients' gradients `g`, and the pass's losses."""
+    totals = [torch.zeros_like(vector) for vector in vectors]
+    templates = clients.job.templates
 
-    def add(found: Gradients, _: None) -> Tensor:
-        kept = zip(features.compacted(found, job.templates), vectors, totals, strict=True)
-        used = [(terms.widen(own[0]), vector, total) for own, vector, total in kept if own]
-        dots = functools.reduce(torch.add, (terms.dots(term, vector) for term, vector, _ in used))
-        for term, _vector, total in used:
-            total.add_(terms.weighted_sums(term, dots))
-        return found.outputs.losses
+    def add_chunk(chunk: GradientTerms, weights: Tensor) -> None:
+        grads = {}
+        for slot, addends in enumerate(chunk.terms):
+            for term in terms.compact(addends, templates[slot], len(weights)):
+                grads[slot] = terms.widen(term)
+        dots = sum(terms.dots(term, vectors[slot]) for slot, term in grads.items())
+        coefficients = weights[:, None] * dots
+        for slot, term in grads.items():
+            totals[slot].add_(terms.weighted_sums(term, coefficients))
 
     with torch.no_grad():
-        return losses_of(gradients.run(job, add)), totals
+        return totals, run_pass(clients, add_chunk)
 
 
-def hessian(job: Job, vectors: list[Tensor], at_once: int) -> tuple[Tensor, list[Tensor]]:
-    """The clients' losses, and the products with the Hessian of their sum, `at_once` at a time."""
-    totals = list(map(torch.zeros_like, vectors))
-    params = [param.detach().requires_grad_() for param in job.model.params.values()]
-    job = job._replace(model=with_tensors(job.model, params=params), demand=_SECOND_ORDER)
+def hessian(
+    clients: WeightedJob, vectors: list[Tensor], queries_at_once: int
+) -> tuple[list[Tensor], PassResult]:
+    """Return the products with the Hessian of the sum of the losses, and the pass's losses."""
+    totals = [torch.zeros_like(vector) for vector in vectors]
+    params = [param.detach().requires_grad_() for param in params_of(clients.job.model)]
+    model = with_tensors(clients.job.model, params=params)
+    job = clients.job._replace(model=model, graphs_per_chunk=_HESSIAN_GRAPHS)
 
-    def add(found: Gradients, _: None) -> Tensor:
-        ones = torch.ones_like(losses := found.outputs.losses.detach())
-        sums = [[terms.weighted_sum(term, ones) for term in own] for own in found.terms]
-        pairs = zip(sums, vectors, strict=True)
-        roots = [(part, v) for own, v in pairs for part in own if part.requires_grad]
+    def add_chunk(chunk: GradientTerms, weights: Tensor) -> None:
+        grads = []
+        directions = []
+        for addends, vector in zip(chunk.terms, vectors, strict=True):
+            for term in addends:
+                grad = terms.weighted_sum(term, weights)
+                if grad.requires_grad:
+                    grads.append(grad)
+                    directions.append(vector)
+        if not grads:
+            return
 
-        def pulled(seeds: Sequence[Tensor | None]) -> Sequence[Tensor | None]:
-            outputs = [part for part, _ in roots]
-            return torch.autograd.grad(outputs, params, seeds, True, allow_unused=True)
+        def pull_back(seeds: Sequence[Tensor | None]) -> Sequence[Tensor | None]:
+            return torch.autograd.grad(grads, params, seeds, retain_graph=True, allow_unused=True)
 
-        for start in range(0, len(vectors[0]) * bool(roots), at_once):
-            some = slice(start, start + at_once)
-            seeds = [v[some].to(part.dtype) for part, v in roots]
-            with _folding(seeds):
-                products = cotangents.mapped(pulled, seeds)
+        for start in range(0, len(vectors[0]), queries_at_once):
+            queries = slice(start, start + queries_at_once)
+            pairs = zip(grads, directions, strict=True)
+            seeds = [direction[queries].to(grad.dtype) for grad, direction in pairs]
+            with folding_products(seeds):
+                products = cotangents.mapped(pull_back, seeds)
             for total, product in zip(totals, products, strict=True):
                 if product is not None:
-                    total[some] += product
-        return losses
+                    total[queries] += product
 
     with torch.enable_grad():
-        return losses_of(gradients.run(job, add)), totals
+        return totals, run_pass(clients._replace(job=job), add_chunk)
 
 
-def _folding(seeds: list[Tensor]) -> contextlib.AbstractContextManager[Any]:
-    pays = seeds[0].is_cpu and len(seeds[0]) >= thresholds.FOLDED_QUERIES
-    return fast.Folding() if pays and (fast := FOLDED.get()) else contextlib.nullcontext()
-
-
-def queries_at_once(job: Job) -> int:
-    """For `hessian`."""
-    job = job._replace(demand=_SECOND_ORDER)
+def hessian_queries_at_once(job: _map.Job) -> int:
+    """Return how many queries may go through the graph of one of `hessian`'s chunks together."""
     with torch.enable_grad():
-        return planner.queries_at_once(job, executor.first_groups(job))
-
-
-def losses_of(parts: Iterable[rows.Part]) -> Tensor:
-    """Do the work, of which each part gives its clients' losses."""
-    return rows.in_order(list(parts), "losses")
+        return _map.queries_at_once(job._replace(graphs_per_chunk=_HESSIAN_GRAPHS))

@@ -6,16 +6,16 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from diffparams._curvature.blocks import Layout
 from diffparams._curvature.eigen import Basis
+from diffparams._curvature.layout import BlockLayout
 from diffparams._ops import terms
 from diffparams._ops.terms import Compact, Dense, LowRank, Rows, Tied
 
 
 def rotated_squares(
-    term: Compact, bias_grads: Tensor | None, layout: Layout, basis: Basis
+    term: Compact, bias_grads: Tensor | None, layout: BlockLayout, basis: Basis, weights: Tensor
 ) -> Tensor | None:
-    """Return the sum over the clients of the squares of a block's rotated gradients.
+    """Return the weighted sum of the squares of a block's rotated gradients.
 
     The result is None where the factors cannot give it, and the gradients must be formed.
 
@@ -25,9 +25,8 @@ def rotated_squares(
     """
     if isinstance(term, Dense) or not _covers_whole_weight(layout, term):
         return None
-    inputs, outputs = basis
-    row_basis = inputs if layout.transposed else outputs
-    column_basis = outputs if layout.transposed else inputs
+    row_basis = basis.inputs if layout.transposed else basis.outputs
+    column_basis = basis.outputs if layout.transposed else basis.inputs
 
     rotated: Compact
     if isinstance(term, LowRank):
@@ -46,14 +45,13 @@ def rotated_squares(
         linear = _rotate_low_rank(term.linear, None, column_basis)
         rotated = Tied(linear=linear, lookup=_rotate_rows(term.lookup, column_basis))
 
-    ones = terms.tensors(term)[-1].new_ones(terms.client_count(term))
-    squares = terms.weighted_squares(rotated, ones)
+    squares = terms.weighted_squares(rotated, weights)
     if layout.transposed:
         squares = squares.T
     return squares[None]
 
 
-def _covers_whole_weight(layout: Layout, term: LowRank | Rows | Tied) -> bool:
+def _covers_whole_weight(layout: BlockLayout, term: LowRank | Rows | Tied) -> bool:
     if isinstance(term, Tied):
         term = term.lookup
     height = term.height if isinstance(term, Rows) else term.left.shape[1]

@@ -65,6 +65,9 @@ def queries_at_once(job: Job) -> int:
         job = with_first_clients(job)
     largest_chunk = 0.0
     for plan in make_plan(job):
+        if any(map(has_pieces, profiling.batch_sets(job, plan.group))):
+            # The user has said that one piece is as much as fits.
+            return 1
         profile = profiling.profile_group(job, plan.group, plan.group.size)
         client_bytes: float = thresholds.SMALL_ACTIVATIONS
         if profile is not None:

@@ -3,7 +3,7 @@ from torch import nn
 from torch.testing import assert_close
 
 import diffparams as dp
-from diffparams._curvature import folded
+from diffparams._curvature import folding
 from tests.attribution.cases import apart, directions, hessian_products
 from tests.clients.cases import as_matrix, batch, loss
 
@@ -17,10 +17,10 @@ def test_folded_products_give_the_hessian_of_plain_autograd(vmap, monkeypatch):
     matrix, vectors, fold = (
         dp.curvature(loss, net, batches, vmap=vmap),
         directions(net, 8),
-        folded._folded,
+        folding._fold,
     )
     matrix.matvec(vectors)
-    monkeypatch.setattr(folded, "_folded", lambda *args: calls.append(1) or fold(*args))
+    monkeypatch.setattr(folding, "_fold", lambda *args: calls.append(1) or fold(*args))
     assert_close(
         as_matrix(matrix.matvec(vectors)), hessian_products(net, apart(batches), as_matrix(vectors))
     )

@@ -1,4 +1,5 @@
 import re
+import threading
 import warnings
 from pathlib import Path
 
@@ -75,7 +76,7 @@ def test_solve_inverts_the_damped_matrix_for_vectors_of_any_size(kind):
     assert_close(one, {name: tensor[0] for name, tensor in solved.items()})
 
 
-def test_a_tolerance_of_zero_takes_just_so_many_iterations_and_any_other_warns():
+def test_a_tolerance_of_zero_takes_just_so_many_iterations_and_any_other_raises():
     net, batches = mlp(width=4), batch(6, 2)
     vector, matrix = directions(net), dense("fisher", net, batches)
     matrix, target = (
@@ -87,9 +88,8 @@ def test_a_tolerance_of_zero_takes_just_so_many_iterations_and_any_other_warns()
     expected = space @ torch.linalg.solve(space.T @ matrix @ space, space.T @ target)
     found = dp.curvature(loss, net, batches, kind="fisher")
     assert_close(oracles.flat(found.solve(vector, damping=0.01, max_iter=3, tol=0)), expected)
-    with pytest.warns(UserWarning, match="not converged") as said:
+    with pytest.raises(RuntimeError, match="not converged.*max_iter=3"):
         found.solve(vector, damping=0.01, max_iter=3)
-    assert [warning.filename for warning in said] == [__file__]
     many = oracles.flat(found.solve(vector, damping=0.01, max_iter=60, tol=0))
     assert_close(many, torch.linalg.solve(matrix, target))
 
@@ -98,18 +98,86 @@ def test_an_indefinite_matrix_is_refused_and_a_singular_one_does_not_converge():
     net, batches = mlp(), batch(4, 1)
     with pytest.raises(RuntimeError, match="indefinite.*damping.*Fisher"):
         dp.curvature(loss, net, batches).solve(directions(net), tol=0)
-    with pytest.warns(UserWarning, match="not converged"):
+    with pytest.raises(RuntimeError, match="not converged"):
         dp.curvature(loss, net, batches, kind="fisher").solve(directions(net), max_iter=20)
 
 
 @pytest.mark.cpu
-@pytest.mark.parametrize("source", [lambda x: x, dp.clients, iter, lambda x: dp.clients(iter(x))])
-def test_each_batch_of_a_loader_is_a_client(source):
+@pytest.mark.parametrize("source", [dp.clients, lambda x: dp.clients(iter(x))])
+def test_the_clients_of_a_loader_count_the_same(source):
     net, loader = mlp(), DataLoader(TensorDataset(*batch(10)), 4)
     vectors, found = directions(net, 2), dp.curvature(loss, net, source(loader))
     for _ in range(2):
         expected = hessian_products(net, list(loader), as_matrix(vectors))
         assert_close(as_matrix(found.matvec(vectors)), expected)
+
+
+@pytest.mark.cpu
+@pytest.mark.parametrize("vmap", [True, False])
+@pytest.mark.parametrize("source", [lambda loader: loader, iter])
+def test_the_hessian_of_a_loader_is_that_of_its_whole_data_set(source, vmap):
+    net, data = mlp(), batch(9)
+    loader, vectors = DataLoader(TensorDataset(*data), 4), directions(net, 2)
+    found = dp.curvature(loss, net, source(loader), vmap=vmap)
+    for _ in range(2):
+        expected = hessian_products(net, [data], as_matrix(vectors))
+        assert_close(as_matrix(found.matvec(vectors)), expected)
+
+
+@pytest.mark.cpu
+@pytest.mark.parametrize("kind", ["fisher", "kfac", "ekfac"])
+def test_a_loaders_batches_count_by_their_size(kind):
+    def scalar_loss(net, batch):
+        return net(batch[0]).square().mean()
+
+    # With one weight and inputs of one size, every kind is a mean of squared gradients.
+    net, x = nn.Linear(1, 1, bias=False).double(), torch.ones(5, 1).double()
+    loader = DataLoader(TensorDataset(x), 4)
+    squares = (2 * net.weight.detach()) ** 2
+    # K-FAC squares each row's gradient, and the full batch has four rows of a quarter each.
+    expected = squares * (4 / 4 + 1) / 5 if kind == "kfac" else squares
+    found = dp.curvature(scalar_loss, net, loader, kind=kind)
+    assert_close(found.matvec({"weight": torch.ones(1, 1).double()})["weight"], expected)
+
+
+@pytest.mark.parametrize("kind", ["hessian", "fisher", "kfac", "ekfac"])
+def test_a_generator_of_clients_gives_the_matrix_of_their_stack(kind):
+    net, batches = mlp(), batch(4, 2)
+    vectors = directions(net, 2)
+    found = dp.curvature(loss, net, dp.clients(iter(apart(batches))), kind=kind)
+    assert_close(found.matvec(vectors), dp.curvature(loss, net, batches, kind=kind).matvec(vectors))
+
+
+def test_the_hessian_of_a_large_model_takes_micro_batches():
+    net, batches = nn.Linear(10, 8000).double(), batch(2, 6)
+    pieces = dp.micro_batches(list(zip(*(tensor.split(3, 1) for tensor in batches), strict=True)))
+    vectors = directions(net, 2)
+    expected = hessian_products(net, apart(batches), as_matrix(vectors))
+    assert_close(as_matrix(dp.curvature(loss, net, pieces).matvec(vectors)), expected)
+
+
+def test_inference_mode_changes_no_product():
+    net, batches = mlp(), batch(3, 2)
+    vectors = directions(net, 2)
+    with torch.inference_mode():
+        found = dp.curvature(loss, net, batches).matvec(vectors)
+    assert_close(as_matrix(found), hessian_products(net, apart(batches), as_matrix(vectors)))
+
+
+@pytest.mark.parametrize("kind", ["hessian", "fisher"])
+def test_products_of_a_loss_that_draws_nothing_leave_the_generator_to_other_threads(kind):
+    def interrupted(net, batch):
+        other = threading.Thread(target=lambda: torch.rand((), device="cpu"))
+        other.start()
+        other.join()
+        return loss(net, batch)
+
+    net = mlp()
+    found, vectors = dp.curvature(interrupted, net, batch(3, 2), kind=kind), directions(net)
+    found.matvec(vectors)
+    before = torch.get_rng_state()
+    found.matvec(vectors)
+    assert not torch.equal(torch.get_rng_state(), before)
 
 
 @pytest.mark.cpu

@@ -85,8 +85,9 @@ def test_the_trust_region_bounds_the_step_and_the_gradients_stay():
         lambda n, b: F.cross_entropy(n(b[0].double()), b[1]), net, data[0]
     )
     free = copy.deepcopy(net)
-    train(net, dp.KFAC(net, 0.5, max_kl=1e-4), data)
-    train(free, dp.KFAC(free, 0.5, max_kl=None), data)
+    options = {"fisher": "sampled", "likelihood": lambda logits: logits.logsumexp(1).sum()}
+    train(net, dp.KFAC(net, 0.5, max_kl=1e-4, **options), data)
+    train(free, dp.KFAC(free, 0.5, max_kl=None, **options), data)
 
     start = oracles.flat(before.parameters())
     full = start - oracles.flat(free.parameters())
@@ -94,6 +95,23 @@ def test_the_trust_region_bounds_the_step_and_the_gradients_stay():
     assert scale < 1
     assert_close(start - oracles.flat(net.parameters()), scale * full)
     assert_close(net.weight.grad, grads["weight"])
+
+
+def test_the_first_adaptive_step_is_that_of_the_loss_over_its_gradients_size():
+    net, x = nn.Linear(3, 2, bias=False).double(), torch.randn(9, 3).double()
+    before, grads = net.weight.detach().clone(), 2 * net(x).detach()
+    dp.KFAC(net, 0.5, damping=0.04, max_kl=1e-4).step(
+        lambda: net(x).square().sum(1).mean().backward()
+    )
+
+    grads = grads / grads.square().sum(1).mean().sqrt()
+    a, g, grad = x.T @ x / 9, grads.T @ grads / 9, grads.T @ x / 9
+    size_a, size_g = a.diag().mean(), g.diag().mean()
+    pi, shift = (size_a / size_g).sqrt(), (0.04 * (1 + size_a * size_g)).sqrt()
+    fisher = torch.kron(g + shift / pi * torch.eye(2), a + shift * pi * torch.eye(3))
+    direction = torch.linalg.solve(fisher, grad.flatten())
+    expected = direction * (1e-4 / (direction @ grad.flatten())).sqrt()
+    assert_close((before - net.weight).flatten(), expected)
 
 
 def test_inverses_are_kept_between_updates_unless_the_damping_changes():
@@ -259,10 +277,25 @@ def test_closing_or_deleting_the_optimiser_leaves_the_module_as_it_was():
     assert [set(vars(module)) for module in net.modules()] == before
 
 
-def test_steps_without_any_curvature_warn():
+@pytest.mark.parametrize(
+    "forward",
+    [lambda net, x: dp.functional(net)(x), dp.compile(lambda net, x: net(x))],
+    ids=["model", "compiled"],
+)
+def test_gradients_of_a_pass_that_it_cannot_see_are_refused(forward):
     net = mlp()
     optimizer = dp.KFAC(net, 0.1)
-    dp.functional(net)(torch.ones(2, 4)).sum().backward()
+    before = snapshot(net, optimizer)
+    forward(net, torch.ones(2, 4)).sum().backward()
+    with pytest.raises(RuntimeError, match="KFAC has not seen the forward pass"):
+        optimizer.step()
+    assert_close(snapshot(net, optimizer), before, rtol=0, atol=0)
+
+
+def test_steps_of_a_module_without_any_block_warn():
+    net = nn.Bilinear(2, 2, 1)
+    optimizer = dp.KFAC(net, 0.1)
+    net(torch.ones(3, 2), torch.ones(3, 2)).sum().backward()
     with pytest.warns(UserWarning, match="those of SGD"):
         optimizer.step()
 

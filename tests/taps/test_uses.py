@@ -4,7 +4,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import diffparams as dp
-from diffparams._ops.uses import Convolution, Linear, Lookup, Uses
+from diffparams._ops.uses import Convolution, Linear, Lookup, UseFinder
 
 
 def randn(*shape):
@@ -47,10 +47,25 @@ UNSEEN = {
 }
 
 
+class StandardForms(torch.overrides.TorchFunctionMode):
+    def __init__(self, weights):
+        self.finder = UseFinder(weights)
+        self.seen = []
+
+    def __torch_function__(self, func, types, args=(), kwargs=None):
+        kwargs = kwargs or {}
+        use = self.finder.find(func, args, kwargs)
+        if use is not None:
+            self.seen.append(use)
+            return use.result(use.op(use.input, use.weight, use.bias))
+        result = func(*args, **kwargs)
+        self.finder.follow(func, args, kwargs, result)
+        return result
+
+
 def watched(weights, fn):
-    seen = []
-    with Uses(weights, lambda use: seen.append(use) or use.op(use.input, use.weight, use.bias)):
-        return fn(), seen
+    with StandardForms(weights) as mode:
+        return fn(), mode.seen
 
 
 def assert_same_function(got, expected, weight):

@@ -166,7 +166,9 @@ class FactorRecorder(TorchFunctionMode):
     def _can_factor(self, use: Use) -> bool:
         if not (use.weight.requires_grad and use.weight.is_floating_point()):
             return False
-        if use.input.numel() == 0 or not self._is_at_top_level():
+        if use.input.numel() == 0 or use.weight.numel() == 0:
+            return False
+        if not self._is_at_top_level():
             return False
         if isinstance(use.op, Lookup) and use.op.padding_idx is not None:
             return False

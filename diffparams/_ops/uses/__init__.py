@@ -6,7 +6,6 @@ gradient, which is what factored gradients and K-FAC are made of.
 """
 
 from diffparams._ops.uses.finder import GRAPH_ACCESS, UseFinder
-from diffparams._ops.uses.mode import Uses
 from diffparams._ops.uses.use import Convolution, Linear, Lookup, Op, Use, channels_last
 
 __all__ = [
@@ -17,6 +16,5 @@ __all__ = [
     "Op",
     "Use",
     "UseFinder",
-    "Uses",
     "channels_last",
 ]
