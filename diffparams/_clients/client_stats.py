@@ -131,7 +131,9 @@ def client_stats(
     with join(group, "client_stats()", model) as call:
         model = functional(model)
         inputs = (loss, args, client_args, weights, clip, dot)
-        with torch.set_grad_enabled(keeps_graph(create_graph, model, batches, *inputs)):
+        keep_graph = keeps_graph(create_graph, model, batches, *inputs)
+        drops_graph = torch.is_grad_enabled() and not keep_graph
+        with torch.set_grad_enabled(keep_graph):
             checked = make_job(
                 loss,
                 model,
@@ -152,7 +154,8 @@ def client_stats(
                 vmap=vmap,
                 progress=progress,
             )
-            stats = over_ranks(call, compute_stats, Stats)(checked.job, checked.request)
+            job = checked.job._replace(refuses_data_grad=drops_graph)
+            stats = over_ranks(call, compute_stats, Stats)(job, checked.request)
             return _to_result(stats, checked)
 
 

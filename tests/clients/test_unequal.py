@@ -216,7 +216,7 @@ def test_half_precision_norms_do_not_overflow():
     net, x = nn.Linear(64, 64, bias=False).half(), torch.full((2, 1, 64), 100.0).half()
     found = dp.client_stats(lambda net, x: net(x).float().sum(), net, x, clip=64.0)
     assert_close(found.norms, torch.full((2,), 6400.0))
-    assert_close(found.sum["weight"], torch.full((64, 64), 2.0).half())
+    assert_close(found.sum["weight"], torch.full((64, 64), 2.0))
 
 
 @pytest.mark.accelerator
