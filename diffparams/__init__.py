@@ -13,10 +13,9 @@ from diffparams._curvature.curvature import Curvature, curvature
 from diffparams._curvature.kfac import KFAC
 from diffparams._loops.adapt import adapt
 from diffparams._loops.pes import PES
-from diffparams._loops.smoothness import smoothness
 from diffparams._loops.step_grads import iter_step_grads, step_grads
 from diffparams._loops.training import Adapted
-from diffparams._loops.unroll_verb import unroll
+from diffparams._loops.unroll import unroll
 from diffparams._map.clients import clients
 from diffparams._map.picking import put, take
 from diffparams._map.plan import Plan
@@ -31,6 +30,7 @@ from diffparams._model.taps.taps import Taps, tap
 from diffparams._tools.check.check import check
 from diffparams._tools.check.report import Report
 from diffparams._tools.explain import explain
+from diffparams._tools.smoothness import smoothness
 from diffparams.updaters._base import Updater
 
 __version__ = "0.2.0"

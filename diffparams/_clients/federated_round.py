@@ -15,8 +15,7 @@ from diffparams._clients.rounds import RoundRequest, RoundResult, run_round
 from diffparams._clients.transforms import Transform
 from diffparams._clients.weighting import Weights
 from diffparams._compile.background import Compile
-from diffparams._loops.method import DEFAULT_METHOD, Method
-from diffparams._loops.reverse import Reverse
+from diffparams._loops.method import DEFAULT_METHOD, Method, Reverse
 from diffparams._loops.training import (
     InnerLoop,
     TrainInputs,

@@ -19,8 +19,7 @@ from diffparams._clients.tasks import (
     check_scored_once,
 )
 from diffparams._compile.background import Compile
-from diffparams._loops.method import DEFAULT_METHOD, Method
-from diffparams._loops.reverse import Reverse
+from diffparams._loops.method import DEFAULT_METHOD, Method, Reverse
 from diffparams._loops.training import Adapted, InnerLoop, count_inner_steps
 from diffparams._map import (
     NO_CLIENTS,

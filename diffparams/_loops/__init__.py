@@ -1,1 +1,1 @@
-"""The methods that differentiate a loop. They see a step, and nothing of losses or updaters."""
+"""Loops over steps, and the ways to differentiate them. `scan` runs every one of them."""

@@ -6,8 +6,8 @@ import torch
 from torch import Tensor, nn
 
 from diffparams._compile.background import Compile
-from diffparams._loops.checkpoint import Checkpoint
 from diffparams._loops.method import DEFAULT_METHOD, Method
+from diffparams._loops.methods.checkpoint import Checkpoint
 from diffparams._loops.training import Adapted, InnerLoop, TrainInputs, initial_state, train
 from diffparams._model import trees
 from diffparams._model.batches import checks
@@ -15,7 +15,7 @@ from diffparams._model.batches.steps import Unread, read
 from diffparams._model.gradient import Loss, Objective
 from diffparams._model.model import Model, check_single, functional
 from diffparams._model.verb import verb
-from diffparams._utils import scope
+from diffparams._utils.call_context import CallContext
 from diffparams._utils.pytrees import PyTree
 from diffparams.updaters._base import Updater
 
@@ -97,7 +97,7 @@ def adapt(
     inputs = TrainInputs(model=model, batch=batch)
     # Checkpoint holds the first state until its backward pass has ended.
     expand_zeros = isinstance(method, Checkpoint) and state is None
-    with scope.Scope(trains=True):
+    with CallContext(trains=True):
         start = initial_state(inner_loop, inputs, state, expand_zeros=expand_zeros)
         end, outputs = train(inner_loop, inputs, start)
 

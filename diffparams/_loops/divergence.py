@@ -3,27 +3,31 @@
 from __future__ import annotations
 
 import warnings
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from diffparams._loops import frozen
-from diffparams._loops.loop import Loop, Method, Step, take_step
+from diffparams._loops.method import Method
+from diffparams._loops.scan import Loop
+from diffparams._loops.step_checks import Step, checked_step
 from diffparams._model import trees
 from diffparams._torch import functorch
+from diffparams._utils.pytrees import PyTree
 
 
-def run_watched(loop: Loop, method: Method) -> tuple[Any, Any]:
+def run_and_warn(loop: Loop, method: Method) -> tuple[PyTree, PyTree]:
     """Run the loop, and warn of the first tensor of the carry that stops being finite."""
     tensors, tree_spec = trees.split(loop.carry)
     if not tensors or any(tensor.is_meta for tensor in tensors):
         return method._run(loop)
-    watched = loop._replace(step=_watched, args=(loop.step, loop.args), hands_over=False)
-    carry, (ys, spoilt) = frozen.run(watched, method)
-    # The place in [steps, tensors] of the first flag, or one past the end.
-    place = (spoilt.flatten().cumsum(0) == 0).sum()
-    time, index = divmod(functorch.on_plain(lambda places: int(places.min()), place), len(tensors))
+    flagging_loop = loop.wrap_step(_step_with_flags)
+    carry, (ys, diverged) = frozen.run_without_frozen_weights(flagging_loop, method)
+
+    # In the flags of shape [steps, tensors], this is the place of the first, or one past the end.
+    place = (diverged.flatten().cumsum(0) == 0).sum()
+    earliest_place = functorch.on_plain(lambda places: int(places.min()), place)
+    time, index = divmod(earliest_place, len(tensors))
     if time < loop.length:
         warnings.warn(
             f"diffparams: the loop diverges at step {time} of {loop.length}, counted from 0, "
@@ -33,12 +37,15 @@ def run_watched(loop: Loop, method: Method) -> tuple[Any, Any]:
     return carry, ys
 
 
-def _watched(carry: Any, x: Any, step: Step, args: tuple[Any, ...]) -> tuple[Any, Any]:
-    before = trees.split(carry)
-    was_finite = _finite(before[0])
-    (tensors, tree_spec), y = take_step(step, before, x, args)
-    return tree_spec.fill(tensors), (y, was_finite & ~_finite(tensors))
+def _step_with_flags(
+    carry: PyTree, x: PyTree, step: Step, args: tuple[PyTree, ...]
+) -> tuple[PyTree, tuple[PyTree, Tensor]]:
+    """Take a step, and add to its output which of the carry's tensors have stopped being finite."""
+    was_finite = _are_finite(carry)
+    carry, y = checked_step(carry, x, step, args)
+    return carry, (y, was_finite & ~_are_finite(carry))
 
 
-def _finite(tensors: list[Tensor]) -> Tensor:
+def _are_finite(carry: PyTree) -> Tensor:
+    tensors, _ = trees.split(carry)
     return torch.stack([tensor.isfinite().all().to(tensors[0].device) for tensor in tensors])

@@ -5,62 +5,89 @@ What is carried is stored, compared, copied by compiled code, and given cotangen
 
 from __future__ import annotations
 
-from typing import Any
-
 import torch
 from torch import Tensor
 
-from diffparams._loops.loop import Loop, Method, Step, take_step
-from diffparams._loops.reverse import Reverse
+from diffparams._loops.method import Method, Reverse
+from diffparams._loops.scan import Loop
+from diffparams._loops.step_checks import Step, checked_step
 from diffparams._model import trees
 from diffparams._torch import functorch
-from diffparams._utils.replay_context import ReplayContext
+from diffparams._utils import call_context
+from diffparams._utils.fallbacks import Unsupported
+from diffparams._utils.pytrees import PyTree
+from diffparams._utils.random_state import RandomState
 
 
-class _Replaced(BaseException):
-    """A step has returned other frozen weights. It passes through the fallbacks."""
+def run_without_frozen_weights(loop: Loop, method: Method) -> tuple[PyTree, PyTree]:
+    """Run the loop by `method`, with the carry's frozen weights among what the steps share.
 
-
-def run(loop: Loop, method: Method) -> tuple[Any, Any]:
-    """`method._run(loop)`, with those weights among what the steps share."""
+    Any step may replace one of them, so no check before the run could rule that out. If one does,
+    the loop starts again with all of its carry.
+    """
     if type(method) is Reverse and not loop.compile:
         return method._run(loop)
     tensors, tree_spec = trees.split(loop.carry)
-    flags = tree_spec.in_group("frozen", outside=False)
-    places = tuple(i for i, on in enumerate(flags) if on and not functorch.needs_grad(tensors[i]))
-    if not places or functorch.forward_mode_active():
-        return method._run(loop)
-    frozen, replay_context = [tensors[place] for place in places], ReplayContext(tensors)
-    random = replay_context.random_state()
-    blanks = [frozen[0].new_zeros((), dtype=torch.uint8)] * len(places)
-    carry, args = (
-        tree_spec.fill(trees.put(tensors, places, blanks)),
-        (loop.step, loop.args, places, frozen),
+    is_frozen = tree_spec.in_group("frozen", outside=False)
+    indices = tuple(
+        index
+        for index, tensor in enumerate(tensors)
+        if is_frozen[index] and not functorch.needs_grad(tensor)
     )
-    try:
-        carry, ys = method._run(loop._replace(step=_step, carry=carry, args=args, hands_over=False))
-    except _Replaced:
-        replay_context.set_random_state(random)
+    if not indices or functorch.forward_mode_active():
         return method._run(loop)
+
+    weights = [tensors[index] for index in indices]
+    placeholders = [weights[0].new_zeros((), dtype=torch.uint8)] * len(indices)
+    light_carry = tree_spec.fill(trees.put(tensors, indices, placeholders))
+    light_loop = loop._replace(carry=light_carry).wrap_step(_step_with_weights, indices, weights)
+
+    random_state = RandomState.capture(tensor.device for tensor in tensors)
+    notes = call_context.current().notes
+    earlier_notes = dict(notes)
+    try:
+        carry, ys = method._run(light_loop)
+    except Unsupported:
+        # The compiler has taken the signal for a reason to warn.
+        notes.clear()
+        notes.update(earlier_notes)
+    else:
+        tensors, tree_spec = trees.split(carry)
+        return tree_spec.fill(trees.put(tensors, indices, weights)), ys
+    random_state.restore()
+    return method._run(loop)
+
+
+def _step_with_weights(
+    carry: PyTree,
+    x: PyTree,
+    step: Step,
+    args: tuple[PyTree, ...],
+    indices: tuple[int, ...],
+    weights: list[Tensor],
+) -> tuple[PyTree, PyTree]:
+    """Put the frozen `weights` into the carry at `indices`, take a step, and take them out."""
     tensors, tree_spec = trees.split(carry)
-    return tree_spec.fill(trees.put(tensors, places, frozen)), ys
+    placeholders = [tensors[index] for index in indices]
+    carry = tree_spec.fill(trees.put(tensors, indices, weights))
+    carry, y = checked_step(carry, x, step, args)
 
-
-def _step(
-    carry: Any, x: Any, step: Step, args: Any, places: tuple[int, ...], frozen: list[Tensor]
-) -> tuple[Any, Any]:
-    before, tree_spec = trees.split(carry)
-    (after, tree_spec), y = take_step(step, (trees.put(before, places, frozen), tree_spec), x, args)
-    if not all(_is_same(after[place], old) for place, old in zip(places, frozen, strict=True)):
-        raise _Replaced
-    return tree_spec.fill(trees.put(after, places, [before[place] for place in places])), y
+    tensors, tree_spec = trees.split(carry)
+    for index, weight in zip(indices, weights, strict=True):
+        if not _is_same(tensors[index], weight):
+            raise Unsupported("a step replaces a frozen weight of its carry.")
+    return tree_spec.fill(trees.put(tensors, indices, placeholders)), y
 
 
 def _is_same(new: Tensor, old: Tensor) -> bool:
-    """Whether `new` is `old`, perhaps detached."""
+    """Return whether `new` is `old`, perhaps detached."""
     if new is old:
         return True
-    if new.requires_grad or functorch.storage_id(new) != functorch.storage_id(old):
-        return False
-    forms = [(t.stride(), t.storage_offset(), t.is_conj(), t.is_neg()) for t in (new, old)]
-    return forms[0] == forms[1]
+    return (
+        not new.requires_grad
+        and functorch.storage_id(new) == functorch.storage_id(old)
+        and new.storage_offset() == old.storage_offset()
+        and new.stride() == old.stride()
+        and new.is_conj() == old.is_conj()
+        and new.is_neg() == old.is_neg()
+    )

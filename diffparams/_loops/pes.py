@@ -3,27 +3,35 @@
 from __future__ import annotations
 
 import math
-from typing import Any
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from diffparams._compile import background
-from diffparams._loops import unroll
-from diffparams._loops.loop import Step, pure_step
-from diffparams._map.distributed.collectives import ProcessGroup
-from diffparams._map.distributed.joint import Joint, joint_if_any
+from diffparams._loops.method import DEFAULT_METHOD
+from diffparams._loops.scan import Loop
+from diffparams._loops.step_checks import Step, pure_step
+from diffparams._loops.unroll import checked_loop, run_loop
+from diffparams._map.ranks import Gathered, JointCall, ProcessGroup, Summed, join
 from diffparams._model import binding, trees
 from diffparams._model.batches import checks
-from diffparams._model.trees import TreeSpec
-from diffparams._model.vectorise import vectorise
-from diffparams._utils import scope
+from diffparams._model.vectorise import vmap_or_loop
+from diffparams._utils.call_context import CallContext
+from diffparams._utils.pytrees import PyTree
+
+
+class _Estimate(NamedTuple):
+    """What some particles give: their part of each gradient, and each one's summed loss."""
+
+    grads: Summed[list[Tensor]]
+    losses: Gathered[Tensor]
 
 
 class PES:
-    """Estimate the gradient of a loop's summed loss by `args`, from short stretches, without bias.
+    """Estimate the gradient of a loop's summed loss by `args`, from short segments, without bias.
 
-    Each particle runs the loop with `args` perturbed anew in each stretch, and remembers the sum
+    Each particle runs the loop with `args` perturbed anew in each segment, and remembers the sum
     of its perturbations. The step need not be differentiable, and chaos does no harm.
 
     These are persistent evolution strategies (Vicol et al. 2021, arXiv 2112.13835): the estimate is
@@ -50,120 +58,164 @@ class PES:
         3
     """
 
+    _carries: PyTree
+    _noise_sums: list[Tensor]
+
     def __init__(
         self,
         step: Step,
-        carry: Any,
+        carry: PyTree,
         *,
-        args: tuple[Any, ...],
+        args: tuple[PyTree, ...],
         particles: int,
         sigma: float,
         compile: background.Compile = False,
         group: ProcessGroup | None = None,
     ) -> None:
-        self._step, self._compile, self._group = step, compile, group
-        self._particles, self._sigma = particles, sigma
-        with joint_if_any(group, "PES()", (carry, args)) as joint:
+        self._step = step
+        self._particles = particles
+        self._sigma = sigma
+        self._group = group
+        self._in_background = compile == background.NAME
+        with join(group, "PES()", (carry, args)) as call:
             checks.check_callable(step, "step", "(carry, x, *args) -> (carry, loss)")
-            checks.check_flags(compile=compile == background.NAME or compile)
+            self._compile = self._in_background or checks.check_compile(compile)
             checks.check_count(particles, "particles", least=2)
-            if particles % 2:
+            if particles % 2 != 0:
                 raise ValueError(f"particles come in pairs, so there cannot be {particles}.")
             if not 0 < sigma < math.inf:
                 raise ValueError(f"sigma must be positive, not {sigma}.")
             self._args = checks.check_args(args)
-            if not _perturbed(*trees.split(self._args)):
+            if not _perturbed_indices(self._args):
                 raise ValueError(
                     "args holds no floating-point tensor or trainable parameter to perturb."
                 )
-            index, size = (0, 1) if joint is None else (joint.ranks.index, len(joint.ranks.names))
-            self._pairs = range(index, particles // 2, size)
-            self._start(carry, joint)
+            if call is None:
+                self._pairs = range(particles // 2)
+            else:
+                self._pairs = range(call.ranks.index, particles // 2, len(call.ranks.names))
+            self._start(carry, call)
 
-    def reset(self, carry: Any) -> None:
+    def reset(self, carry: PyTree) -> None:
         """Start the loop again: all particles at `carry`, with no memory of their perturbations."""
-        with joint_if_any(self._group, "PES.reset()", self._args) as joint:
-            self._start(carry, joint)
+        with join(self._group, "PES.reset()", self._args) as call:
+            self._start(carry, call)
 
     @torch.no_grad()
-    def _start(self, carry: Any, joint: Joint | None) -> None:
-        checks.check_devices(carry=carry, args=self._args)
-        tensors, tree_spec = trees.split(carry, as_models=True)
-        copies = [t.detach().clone().expand(2 * len(self._pairs), *t.shape) for t in tensors]
-        if joint is not None:
-            joint.agree(particles=self._particles, sigma=self._sigma, carry=carry)
-            joint.meet()
-        self._carry = tree_spec.fill(copies)
-        self._history: list[Any] = []
-
-    @torch.no_grad()
-    def advance(self, xs: Any = None, *, length: int | None = None) -> tuple[Tensor, Any]:
-        """Run one stretch, over `xs` or for `length` steps.
+    def advance(self, xs: PyTree = None, *, length: int | None = None) -> tuple[Tensor, PyTree]:
+        """Run one segment, over `xs` or for `length` steps.
 
         Returns:
-            The stretch's summed loss, as the mean over the particles; and its estimated gradient,
-            which includes the effect of `args` in earlier stretches. That is a tree like `args`,
+            The segment's summed loss, as the mean over the particles; and its estimated gradient,
+            which includes the effect of `args` in earlier segments. That is a tree like `args`,
             with a dict for each module, as `accumulate` takes, and None for what is not perturbed.
         """
-        with joint_if_any(self._group, "PES.advance()", self._args) as joint:
-            loop = unroll.checked_loop(self._step, self._carry, xs, self._args, length, "advance")
-            if not loop.length:
+        with join(self._group, "PES.advance()", self._args) as call:
+            loop = checked_loop(self._step, self._carries, xs, self._args, length, verb="advance")
+            if loop.length == 0:
                 raise ValueError("advance() needs at least one step.")
             tensors, tree_spec = trees.split(self._args)
-            chosen = _perturbed(tensors, tree_spec)
-            # A scalar may be on the CPU, but not the vector of its particles.
-            devices = (
-                t.device for t in trees.split((self._carry, xs))[0] + tensors if not t.is_cpu
-            )
-            device = next(devices, tensors[0].device)
-            noise = [self._noise(tensors[index], device) for index in chosen]
-            history = list(map(torch.add, self._history, noise)) if self._history else noise
-            carry, totals = self._carry, noise[0].new_zeros(0)
+            indices = _perturbed_indices(self._args)
+            device = _particle_device(loop)
+            noises = [self._draw_noise(tensors[index], device) for index in indices]
+            noise_sums = noises
+            if self._noise_sums:
+                noise_sums = list(map(torch.add, self._noise_sums, noises))
+
+            carries = self._carries
+            estimate = None
             if self._pairs:
-                own = [tensors[index] + shift for index, shift in zip(chosen, noise, strict=True)]
-                extra = (self._step, self._args, chosen, own)
-                loop = loop._replace(step=_all_particles, args=extra, compile=bool(self._compile))
-                with scope.Scope(background=self._compile == background.NAME):
-                    carry, losses = unroll.run(loop, unroll.DEFAULT_METHOD)
-                totals = losses.sum(0)
-            # Within a pair, the common part of the loss cancels exactly.
-            half = len(self._pairs)
-            weights = (totals[:half] - totals[half:]) / (self._particles * self._sigma**2)
-            sums = [torch.tensordot(weights.to(h.dtype), h[:half], dims=1) for h in history]
-            if joint is not None:
-                joint.agree(args=self._args, xs=xs, length=loop.length)
-                found = joint.finish(half, sums=sums, gathered=[totals] if half else [])
-                sums, totals = found.sums, found.rows(0)
+                pairs = zip(indices, noises, strict=True)
+                perturbed = [tensors[index] + noise for index, noise in pairs]
+                carries, losses = self._run_particles(loop, indices, perturbed)
+                estimate = self._estimate(losses.sum(0), noise_sums)
+            if call is not None:
+                call.agree(args=self._args, xs=xs, length=loop.length)
+                estimate = call.combine(estimate, _Estimate)
 
-        self._carry, self._history = carry, history
-        grads = {i: total.to(tensors[i].device) for i, total in zip(chosen, sums, strict=True)}
-        return totals.mean(), tree_spec.like_gradients(list(map(grads.get, range(len(tensors)))))
+        assert estimate is not None
+        self._carries = carries
+        self._noise_sums = noise_sums
+        grads: list[Tensor | None] = [None] * len(tensors)
+        for index, grad in zip(indices, estimate.grads, strict=True):
+            grads[index] = grad.to(tensors[index].device)
+        return estimate.losses.mean(), tree_spec.like_gradients(grads)
 
-    def _noise(self, like: Tensor, device: torch.device) -> Tensor:
-        """Every rank draws for all pairs, or ranks with one seed would run the same particles."""
-        half = torch.randn(self._particles // 2, *like.shape, dtype=like.dtype, device=device)
-        half = half[self._pairs.start :: self._pairs.step]
-        return self._sigma * torch.cat([half, -half])
+    @torch.no_grad()
+    def _start(self, carry: PyTree, call: JointCall | None) -> None:
+        checks.check_devices(carry=carry, args=self._args)
+        tensors, tree_spec = trees.split(carry, as_models=True)
+        count = 2 * len(self._pairs)
+        copies = [tensor.detach().clone().expand(count, *tensor.shape) for tensor in tensors]
+        if call is not None:
+            call.agree(particles=self._particles, sigma=self._sigma, carry=carry)
+            call.meet()
+        self._carries = tree_spec.fill(copies)
+        self._noise_sums = []
+
+    def _draw_noise(self, template: Tensor, device: torch.device) -> Tensor:
+        """Return the perturbations of one tensor: one for each pair, and then their opposites."""
+        # Every rank draws for all pairs, or ranks with one seed would run the same particles.
+        shape = (self._particles // 2, *template.shape)
+        noise = torch.randn(shape, dtype=template.dtype, device=device)
+        noise = noise[self._pairs.start :: self._pairs.step]
+        return self._sigma * torch.cat([noise, -noise])
+
+    def _run_particles(
+        self, loop: Loop, indices: list[int], perturbed: list[Tensor]
+    ) -> tuple[PyTree, Tensor]:
+        """Return the particles' last carries, and their losses as `[steps, particles]`."""
+        loop = loop.wrap_step(_step_of_all_particles, indices, perturbed)
+        with CallContext(background=self._in_background):
+            return run_loop(loop._replace(compile=self._compile), DEFAULT_METHOD)
+
+    def _estimate(self, losses: Tensor, noise_sums: list[Tensor]) -> _Estimate:
+        # Within a pair, the common part of the loss cancels exactly.
+        pair_count = len(self._pairs)
+        differences = losses[:pair_count] - losses[pair_count:]
+        weights = differences / (self._particles * self._sigma**2)
+        grads = [
+            torch.tensordot(weights.to(noise.dtype), noise[:pair_count], dims=1)
+            for noise in noise_sums
+        ]
+        return _Estimate(grads=grads, losses=losses)
 
 
-def _perturbed(tensors: list[Tensor], tree_spec: TreeSpec) -> list[int]:
-    flags = tree_spec.in_group("params", outside=True)
-    return [i for i, flag in enumerate(flags) if flag and tensors[i].is_floating_point()]
+def _perturbed_indices(args: tuple[PyTree, ...]) -> list[int]:
+    tensors, tree_spec = trees.split(args)
+    is_trainable = tree_spec.in_group("params", outside=True)
+    return [
+        index
+        for index, tensor in enumerate(tensors)
+        if is_trainable[index] and tensor.is_floating_point()
+    ]
 
 
-def _all_particles(
-    carries: Any, x: Any, step: Step, args: Any, chosen: list[int], perturbed: list[Tensor]
-) -> Any:
+def _particle_device(loop: Loop) -> torch.device:
+    """Return the loop's accelerator: a scalar may be on the CPU, but not a vector of particles."""
+    tensors, _ = trees.split((loop.carry, loop.xs, loop.args))
+    return next((tensor.device for tensor in tensors if not tensor.is_cpu), torch.device("cpu"))
+
+
+def _step_of_all_particles(
+    carries: PyTree,
+    x: PyTree,
+    step: Step,
+    args: tuple[PyTree, ...],
+    indices: list[int],
+    perturbed: list[Tensor],
+) -> tuple[PyTree, Tensor]:
+    """Take a step for each particle, with its `perturbed` tensors at `indices` of the `args`."""
     tensors, tree_spec = trees.split(args)
 
-    def one(carry: Any, perturbed: list[Tensor]) -> Any:
-        own = trees.put(tensors, chosen, perturbed)
+    def step_of_one(carry: PyTree, particle_tensors: list[Tensor]) -> tuple[PyTree, Tensor]:
         with binding.rewritten_under_transforms():
-            carry, loss = pure_step(carry, x, step, tree_spec.fill(own))
-        if not isinstance(loss, Tensor) or loss.ndim:
+            particle_args = tree_spec.fill(trees.put(tensors, indices, particle_tensors))
+            carry, loss = pure_step(carry, x, step, particle_args)
+        if not isinstance(loss, Tensor) or loss.ndim != 0:
             raise ValueError(
                 "For PES, step must return (carry, loss) with a scalar tensor as loss."
             )
         return carry, loss
 
-    return vectorise(one, carries, perturbed, key=id(step))
+    return vmap_or_loop(step_of_one, carries, perturbed, key=id(step))

@@ -2,39 +2,46 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
-from typing import Any, Literal
+from collections.abc import Iterator
+from typing import Literal, NamedTuple
 
 import torch
 from torch import Tensor
 
 from diffparams._compile import background
 from diffparams._compile.background import Compile
-from diffparams._loops.jacobian import Basis, size_of
-from diffparams._loops.loop import Loop, Step, like_first, take_step
-from diffparams._loops.rollout import Rollout
-from diffparams._loops.tangents import Dual
+from diffparams._loops import timeline
+from diffparams._loops.forward_mode.basis import Basis
+from diffparams._loops.forward_mode.rollout import Rollout, join_blocks
+from diffparams._loops.forward_mode.tangents import Dual, Tangents
+from diffparams._loops.scan import Loop
+from diffparams._loops.step_checks import Step, checked_step
 from diffparams._loops.unroll import checked_loop
 from diffparams._model import trees
 from diffparams._model.batches import checks
+from diffparams._model.trees import TreeSpec
 from diffparams._model.verb import verb
 from diffparams._torch import functorch
-from diffparams._utils import generators, memory, scope
+from diffparams._utils import call_context, memory, random_state
+from diffparams._utils.call_context import CallContext
+from diffparams._utils.numerics import is_differentiable
+from diffparams._utils.pytrees import PyTree
 
-_SURELY_FITS = 2**26
+_BYTES_THAT_SURELY_FIT = 2**26
+_SMALL_JACOBIAN_BYTES = 2**16
 
 
 @verb
 def step_grads(
     step: Step,
-    carry: Any,
-    xs: Any = None,
+    carry: PyTree,
+    xs: PyTree = None,
     *,
-    args: tuple[Any, ...] = (),
+    args: tuple[PyTree, ...] = (),
     length: int | None = None,
     wrt: Literal["carry", "args"] = "carry",
     compile: Compile = False,
-) -> tuple[Any, Any]:
+) -> tuple[PyTree, PyTree]:
     """Run the loop of `unroll`; return every step's `y`, and its derivative by the first carry.
 
     This is forward mode, so the cost is the number of steps times the size of the input. The
@@ -42,7 +49,7 @@ def step_grads(
 
     Args:
         step: `step(carry, x, *args) -> (carry, y)`.
-        carry: Any pytree.
+        carry: PyTree pytree.
         xs: A pytree with time along axis 0, or None.
         args: What all steps share.
         length: The number of steps, if there is no `xs`. With 0 steps both results are None.
@@ -65,29 +72,36 @@ def step_grads(
         >>> grads
         tensor([ 2.,  4.,  8., 16.])
     """
-    loop, basis = _checked(
-        step, carry, xs, args, length, wrt, checks.check_compile(compile), "step_grads"
-    )
-    if not loop.length:
+    loop = checked_loop(step, carry, xs, args, length, verb="step_grads")
+    loop = loop._replace(compile=checks.check_compile(compile))
+    inputs = _inputs(loop, wrt)
+    if loop.length == 0:
         return None, None
-    with scope.Scope(differentiable=True):
-        if basis.count * basis.nbytes > _SURELY_FITS:
+
+    jacobian_bytes = inputs.basis.count * inputs.basis.nbytes
+    with CallContext(differentiable=True):
+        if jacobian_bytes > _BYTES_THAT_SURELY_FIT:
             # With this many directions even one step is slow, so ask a plain one for its size.
-            _check_result(loop, basis, _first_output(loop))
-        blocks = Rollout(loop, basis).blocks(lambda y: _check_result(loop, basis, y))
-        return _joined(list(blocks), basis)
+            _check_result_fits(loop, inputs, _differentiable_bytes(_first_output(loop)))
+        rollout = _rollout(loop, inputs)
+        blocks: list[Dual] = []
+        for block in rollout.blocks(first_alone=jacobian_bytes > _SMALL_JACOBIAN_BYTES):
+            if not blocks:
+                _check_result_fits(loop, inputs, _differentiable_bytes(block.value) // rollout.time)
+            blocks.append(block)
+        return _with_jacobians(join_blocks(blocks, mapped=inputs.basis.mapped), inputs)
 
 
 def iter_step_grads(
     step: Step,
-    carry: Any,
-    xs: Any = None,
+    carry: PyTree,
+    xs: PyTree = None,
     *,
-    args: tuple[Any, ...] = (),
+    args: tuple[PyTree, ...] = (),
     length: int | None = None,
     wrt: Literal["carry", "args"] = "carry",
     compile: Compile = False,
-) -> Iterator[tuple[Any, Any]]:
+) -> Iterator[tuple[PyTree, PyTree]]:
     """`step_grads`, yielding each step's `(y, grad)` in constant memory.
 
     A step runs only when its result is asked for. The results keep no graph, except inside a loop
@@ -104,118 +118,151 @@ def iter_step_grads(
         >>> next(t for t, (y, grad) in enumerate(sweep) if grad > 1000)
         9
     """
-    loop, basis = _checked(
-        step, carry, xs, args, length, wrt, compile == background.NAME or compile, "iter_step_grads"
-    )
-    nested = scope.in_differentiable_scope() or functorch.transforms_active()
-    recording = nested and torch.is_grad_enabled()
-    with torch.set_grad_enabled(recording):
-        rollout = Rollout(loop, basis)
+    _refuse_inference_mode()
+    in_background = compile == background.NAME
+    loop = checked_loop(step, carry, xs, args, length, verb="iter_step_grads")
+    loop = loop._replace(compile=in_background or checks.check_compile(compile))
+    inputs = _inputs(loop, wrt)
+    is_nested = call_context.keeps_graphs() or functorch.transforms_active()
+    keeps_graph = is_nested and torch.is_grad_enabled()
+    with torch.set_grad_enabled(keeps_graph):
+        rollout = _rollout(loop, inputs)
 
-    def results() -> Iterator[tuple[Any, Any]]:
-        # No mode of ours is left on at a `yield`, where the caller's code runs.
-        for _ in range(loop.length):
-            _check_mode("iter_step_grads")
-            with (
-                torch.set_grad_enabled(recording),
-                scope.Scope(differentiable=True, background=compile == background.NAME),
-            ):
-                stacked, like, slopes = rollout.step()
-                ys = [y[0] for y in stacked]
-                axis = int(basis.mapped)
-                tangents = [None if t is None else t.select(axis, 0) for t in slopes]
-                result = like.fill(ys), basis.jacobians(ys, like, tangents)
+    def results() -> Iterator[tuple[PyTree, PyTree]]:
+        while rollout.time < loop.length:
+            _refuse_inference_mode()
+            context = CallContext(differentiable=True, background=in_background)
+            with torch.set_grad_enabled(keeps_graph), context:
+                y = _only_step(rollout.advance(1), inputs.basis)
+                result = _with_jacobians(y, inputs)
+            # No mode of ours may be left on here, where the caller's code runs.
             yield result
 
     return results()
 
 
-def _checked(
-    step: Step, carry: Any, xs: Any, args: Any, length: Any, wrt: Any, compile: bool, verb: str
-) -> tuple[Loop, Basis]:
+class _Inputs(NamedTuple):
+    """The tree that a loop is differentiated by: `name` is "carry" or "args"."""
+
+    name: str
+    tree_spec: TreeSpec
+    basis: Basis
+
+
+def _inputs(loop: Loop, wrt: str) -> _Inputs:
+    """Give a direction to each floating-point number; of a model, to the trainable parameters."""
     if wrt not in ("carry", "args"):
         raise ValueError(f"wrt must be 'carry' or 'args', not {wrt!r}.")
-    _check_mode(verb)
-    checks.check_flags(compile=compile)
-    loop = checked_loop(step, carry, xs, args, length, verb)._replace(compile=compile)
-    basis = Basis(loop.carry if wrt == "carry" else loop.args, wrt)
+    tensors, tree_spec = trees.split(loop.carry if wrt == "carry" else loop.args)
+    indices = []
+    for index, is_varied in enumerate(tree_spec.in_group("params", outside=True)):
+        if is_varied and tensors[index].is_complex():
+            raise TypeError(
+                f"{tree_spec.paths(wrt)[index]} is complex. "
+                "Pass torch.view_as_real() of it, to differentiate by both parts."
+            )
+        if is_varied and tensors[index].is_floating_point():
+            indices.append(index)
+
+    count = sum(tensors[index].numel() for index in indices)
+    if count == 0:
+        other = "args" if wrt == "carry" else "carry"
+        raise ValueError(
+            f"{wrt} holds no floating-point tensor or trainable parameter to differentiate by. "
+            f"Make it one, as in torch.tensor(1.0), or pass wrt={other!r}."
+        )
+    basis = Basis(tensors, indices, mapped=count > 1)
     if basis.mapped:
-        state = size_of(loop.carry) + basis.nbytes
-        _check_fits(basis.count * state, loop, f"The derivatives of one carry by {wrt}", basis)
-    return loop, basis
+        needed = count * (_differentiable_bytes(loop.carry) + basis.nbytes)
+        _check_fits(needed, loop, basis, what=f"The derivatives of one carry by {wrt}")
+    return _Inputs(name=wrt, tree_spec=tree_spec, basis=basis)
 
 
-def _check_mode(verb: str) -> None:
+def _rollout(loop: Loop, inputs: _Inputs) -> Rollout:
+    carry_tensors, carry_spec = trees.split(loop.carry)
+    shared_tensors, _ = trees.split((loop.step, loop.args))
+    carry_tangents: Tangents = [None] * len(carry_tensors)
+    shared_tangents: Tangents = [None] * len(shared_tensors)
+    units = inputs.basis.unit_tangents()
+    if inputs.name == "carry":
+        carry_tangents = units
+    else:
+        # `step` may itself be a module, whose tensors come first.
+        shared_tangents[-len(units) :] = units
+
+    # A step that writes in place must not reach the caller's tensors.
+    copies = [tensor.clone(memory_format=torch.contiguous_format) for tensor in carry_tensors]
+    loop = loop._replace(carry=carry_spec.fill(copies))
+    return Rollout(loop, carry_tangents, shared_tangents, mapped=inputs.basis.mapped)
+
+
+def _only_step(ys: Dual, basis: Basis) -> Dual:
+    """Drop the time axis from the stacked outputs of one step."""
+    time_axis = 1 if basis.mapped else 0
+    return Dual(
+        value=trees.map_tensors(lambda tensor: tensor[0], ys.value),
+        tangents=[None if slope is None else slope.select(time_axis, 0) for slope in ys.tangents],
+    )
+
+
+def _with_jacobians(ys: Dual, inputs: _Inputs) -> tuple[PyTree, PyTree]:
+    """Return `ys.value`, and its tree with a tree of Jacobians in place of each tensor."""
+    tensors, tree_spec = trees.split(ys.value)
+    jacobians = []
+    for tensor, tangent in zip(tensors, ys.tangents, strict=True):
+        if is_differentiable(tensor):
+            blocks = inputs.basis.jacobians(tensor, tangent)
+            jacobians.append(inputs.tree_spec.like_gradients(blocks))
+        else:
+            jacobians.append(None)
+    return ys.value, tree_spec.like_gradients(jacobians)
+
+
+def _refuse_inference_mode() -> None:
     if torch.is_inference_mode_enabled():
         raise RuntimeError(
-            f"{verb}() cannot run under torch.inference_mode(). Use torch.no_grad() instead."
+            "iter_step_grads() cannot run under torch.inference_mode(). "
+            "Use torch.no_grad() instead."
         )
 
 
-def _check_result(loop: Loop, basis: Basis, y: Any) -> None:
-    # The blocks and the result that joins them exist side by side.
-    needed = 2 * loop.length * size_of(y) * (1 + basis.count)
-    hint = "Take them one at a time with iter_step_grads(). "
-    _check_fits(needed, loop, f"The gradients of {loop.length:,} steps", basis, hint)
+def _first_output(loop: Loop) -> PyTree:
+    """Return the first `y`, from a trial that leaves the inputs and the random state alone."""
+    carry = trees.map_tensors(torch.clone, loop.carry)
+    x = next(timeline.each(timeline.segment(loop.xs, range(1)), 1))
+    step, args = trees.isolated((loop.step, loop.args))
+    with random_state.preserved([_main_device(loop)]):
+        _, y = checked_step(carry, x, step, args)
+    return y
 
 
-def _check_fits(needed: int, loop: Loop, what: str, basis: Basis, hint: str = "") -> None:
-    if needed <= _SURELY_FITS:
-        return
+def _differentiable_bytes(tree: PyTree) -> int:
+    tensors, _ = trees.split(tree)
+    return sum(tensor.numel() * tensor.itemsize for tensor in tensors if is_differentiable(tensor))
+
+
+def _main_device(loop: Loop) -> torch.device:
     tensors, _ = trees.split((loop.carry, loop.args))
-    device = max(tensors, key=Tensor.numel).device
-    if needed > (total := memory.total(device)):
+    return max(tensors, key=Tensor.numel).device
+
+
+def _check_result_fits(loop: Loop, inputs: _Inputs, output_bytes: int) -> None:
+    """Refuse a result that is too large, given the size of one step's output."""
+    # The blocks and the result that joins them exist side by side.
+    needed = 2 * loop.length * output_bytes * (1 + inputs.basis.count)
+    what = f"The gradients of {loop.length:,} steps"
+    hint = "Take them one at a time with iter_step_grads(). "
+    _check_fits(needed, loop, inputs.basis, what=what, hint=hint)
+
+
+def _check_fits(needed: int, loop: Loop, basis: Basis, *, what: str, hint: str = "") -> None:
+    if needed <= _BYTES_THAT_SURELY_FIT:
+        return
+    device = _main_device(loop)
+    total = memory.total(device)
+    if needed > total:
         raise MemoryError(
             f"{what} need {needed / 1e9:,.1f} GB of memory, for {basis.count:,} input elements, "
             f"but device {device} has {total / 1e9:,.1f} GB. {hint}For one loss's gradient by many "
             "inputs, use unroll() and backward()."
         )
-
-
-def _first_output(loop: Loop) -> Any:
-    """The first `y`, from a trial step that leaves the inputs and the random state alone."""
-    tensors, _ = trees.split((loop.carry, loop.args))
-    device = max(tensors, key=Tensor.numel).device
-    with generators.forked(device):
-        carry = trees.map_tensors(torch.clone, loop.carry)
-        x = trees.map_tensors(lambda column: column[0], loop.xs)
-        step, args = trees.isolated((loop.step, loop.args))
-        return take_step(step, trees.split(carry), x, args)[1]
-
-
-def _joined(blocks: list[Dual], basis: Basis) -> tuple[Any, Any]:
-    first = blocks[0]
-    ys, like, tangents = first
-    if len(blocks) > 1:
-        columns = zip(*(_aligned(block, first) for block in blocks), strict=True)
-        ys, tangents = [], []
-        for column in columns:
-            values, slopes = zip(*column, strict=True)
-            ys.append(torch.cat(values))
-            tangents.append(_joined_tangent(values, slopes, basis))
-    return like.fill(ys), basis.jacobians(ys, like, tangents)
-
-
-def _aligned(block: Dual, first: Dual) -> Iterator[tuple[Tensor, Tensor | None]]:
-    """The outputs of `block` with their tangents, which must be like those of `first`."""
-    pairs = list(zip(block.tensors, block.tangents, strict=True))
-    shapes = [[(y.shape[1:], y.dtype) for y in own.tensors] for own in (block, first)]
-    if not any(first.tree_spec.leaves) and (block.tree_spec, shapes[0]) == (
-        first.tree_spec,
-        shapes[1],
-    ):
-        return iter(pairs)
-    heads = [y[0] for y in block.tensors]
-    places = {id(head): place for place, head in enumerate(heads)}
-    ordered = like_first(
-        block.tree_spec.fill(heads), [y[0] for y in first.tensors], first.tree_spec
-    )
-    return (pairs[places[id(head)]] for head in ordered)
-
-
-def _joined_tangent(ys: Sequence[Tensor], slopes: Sequence[Any], basis: Basis) -> Tensor | None:
-    if all(slope is None for slope in slopes):
-        return None
-    lead = (basis.count,) * basis.mapped
-    pairs = zip(ys, slopes, strict=True)
-    return torch.cat([y.new_zeros(lead + y.shape) if s is None else s for y, s in pairs], len(lead))

@@ -38,13 +38,15 @@ class GradientTerms(NamedTuple):
 
 
 def gradient_terms(
-    client: ClientInputs, objective: Objective, *, factored: bool = False
+    client: ClientInputs, objective: Objective, *, factored: bool = False, fill_unused: bool = True
 ) -> GradientTerms:
     """Differentiate the loss of one client.
 
     Args:
         factored: Leave the gradients of linear maps, convolutions and lookups as factors, unless
             those would not be exact. This needs `vmap`, no taps, and no `factoring_obstacle()`.
+        fill_unused: Give an unused parameter a dense gradient of zeros, so that the results of a
+            loop over clients can be stacked. Otherwise it has no term.
     """
     args = objective.args + client.client_args
     if factored:
@@ -75,8 +77,9 @@ def gradient_terms(
     result = differentiate(
         loss, client.model, client.batch, args, has_aux=objective.has_aux, probes=probes
     )
+    grads = result.dense(client.model) if fill_unused else result.grads
     return GradientTerms(
-        terms=[[Dense(grad)] for grad in result.dense(client.model)],
+        terms=[[] if grad is None else [Dense(grad)] for grad in grads],
         buffers=result.buffers,
         loss=result.loss,
         aux=result.aux,

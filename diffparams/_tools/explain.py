@@ -14,7 +14,7 @@ from torch import Tensor
 from diffparams._clients import client_grads, client_stats, evaluate, federated_round, maml
 from diffparams._compile import cache
 from diffparams._loops.adapt import adapt
-from diffparams._loops.unroll_verb import unroll
+from diffparams._loops.unroll import unroll
 from diffparams._map import (
     ClientFunction,
     ClientInputs,

@@ -104,9 +104,8 @@ class Accelerator:
 
 FACTORED = Accelerator("factored", "diffparams._clients")
 CPU_LOOP = Accelerator("cpu_loop")
-BARE_STEPS = Accelerator("bare_steps", "diffparams._loops")
 FOLDED = Accelerator("folded", "diffparams._curvature")
-ALL = (FACTORED, CPU_LOOP, BARE_STEPS, FOLDED)
+ALL = (FACTORED, CPU_LOOP, FOLDED)
 
 
 def state() -> tuple[Any, ...]:

@@ -1,51 +1,61 @@
-"""Steps that run without the function mode."""
+"""The later steps of a rollout run without the function mode, where the first had no use for it."""
 
 import pytest
 import torch
+import torch.nn.functional as F
 from torch.testing import assert_close
 
 import diffparams as dp
-from diffparams._loops import bare_steps
-from diffparams._loops.bare_steps import rollouts
-from diffparams._loops.bare_steps.rollouts import repeats_its_ops
-from diffparams._loops.forward_rules import ForwardRules
-from diffparams._utils.accelerators import BARE_STEPS
 
 
 def square(y, _):
     return y**2, y**2
 
 
-def test_only_code_without_choices_counts_as_repeating_its_ops():
-    ops = [torch.sin, torch.cos]
-    assert repeats_its_ops(square)
-    assert repeats_its_ops(lambda y, x: square(y, x))
-    assert not repeats_its_ops(lambda y, t: y if t else -y)
-    assert not repeats_its_ops(lambda y, t: ops[t](y))
-    assert not repeats_its_ops(lambda y, t: (torch.sin, torch.cos)[t](y))
+def count_modes(y, _):
+    return y.sin(), torch.tensor(torch._C._len_torch_function_stack())
+
+
+def count_modes_with_a_branch(y, x):
+    return count_modes(y, x) if x is None else None
 
 
 def test_later_steps_run_bare_unless_it_is_off(monkeypatch):
-    assert BARE_STEPS.get()
-    ops, seen = [], ForwardRules.__torch_function__
-    monkeypatch.setattr(
-        ForwardRules, "__torch_function__", lambda *args: ops.append(args[1]) or seen(*args)
-    )
-    found = dp.step_grads(square, torch.ones(()), length=30)
-    assert torch.Tensor.__pow__ not in ops
+    start = torch.ones(())
+    counts, _ = dp.step_grads(count_modes, start, length=300)
+    assert counts[0] > counts[1]
+    assert counts[1:].unique().numel() == 1
+    bare = dp.step_grads(square, start, length=30)
+
     monkeypatch.setenv("DIFFPARAMS_ACCELERATORS", "0")
-    assert_close(found, dp.step_grads(square, torch.ones(()), length=30))
-    assert ops.count(torch.Tensor.__pow__) == 60
+    assert dp.step_grads(count_modes, start, length=3)[0].eq(counts[0]).all()
+    assert_close(bare, dp.step_grads(square, start, length=30))
 
 
-def test_a_faulty_analysis_leaves_the_rules_on(monkeypatch):
-    monkeypatch.setattr(rollouts, "repeats_its_ops", lambda _: 1 / 0)
-    with pytest.warns(UserWarning, match="bare_steps failed.*ZeroDivisionError"):
-        assert dp.step_grads(square, torch.ones(()), length=3)[1].tolist() == [2, 4, 8]
+def test_a_step_with_a_branch_never_runs_bare():
+    counts, _ = dp.step_grads(count_modes_with_a_branch, torch.ones(()), length=3)
+    assert counts.unique().numel() == 1
 
 
-def test_the_first_check_needs_no_forward_mode_and_notices_a_wrong_step(monkeypatch):
-    with torch.autograd.forward_ad.dual_level():
-        assert bare_steps.agrees()
-    monkeypatch.setattr(rollouts, "take_step", lambda _, like, *rest: [like])
-    assert not bare_steps.agrees()
+def plain_lookup(ids, table):
+    return table[ids]
+
+
+def padded_lookup(ids, table):
+    return F.embedding(ids, table, padding_idx=0)
+
+
+LOOKUPS = [plain_lookup, padded_lookup]
+
+
+@pytest.mark.parametrize(
+    "step",
+    [
+        lambda y, t, ids, table: (y, LOOKUPS[t](ids, table).sum()),
+        lambda y, t, ids, table: (y, (plain_lookup, padded_lookup)[t](ids, table).sum()),
+    ],
+)
+def test_an_op_that_is_picked_by_an_index_gets_its_rule(step):
+    args = torch.tensor([0, 1]), torch.ones(2, 1)
+    _, (_, grads) = dp.step_grads(step, torch.ones(()), torch.arange(2), args=args, wrt="args")
+    assert grads.flatten(1).tolist() == [[1, 1], [0, 1]]

@@ -1,4 +1,4 @@
-"""Rounds of plain SGD, in which large weights stay a shared matrix plus factors."""
+"""Rounds of SGD that keep no graph, and add the gradients' terms to the weights in place."""
 
 import contextlib
 from functools import partial
@@ -7,33 +7,16 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.testing import assert_close
 
 import diffparams as dp
-from diffparams._clients.factored import recorder
-from diffparams._clients.factored import sgd as plain_sgd
-from diffparams._clients.factored.drift import Drift
-from diffparams._utils.accelerators import FACTORED
+from tests import oracles
 from tests.accel.test_factored import USES
-from tests.clients.cases import batch, loss
+from tests.clients.cases import batch, batches, loss, mlp
 from tests.verbs.test_federated import assert_round, plain_round, steps_of
 from tests.zoo import CASES
 
 SGD, sgd = partial(torch.optim.SGD, lr=0.1), dp.updaters.SGD(0.1)
-
-
-@pytest.fixture(autouse=True)
-def held(monkeypatch):
-    """Factors for weights of any size; and for each pass, how many weights had some."""
-    counts, gradient = [], recorder.gradient
-
-    def counting(chunk, objective):
-        counts.append(len(chunk.own))
-        return gradient(chunk, objective)
-
-    assert FACTORED.get()
-    monkeypatch.setattr(plain_sgd, "_WORTH_FACTORS", 0)
-    monkeypatch.setattr(recorder, "gradient", counting)
-    return counts
 
 
 def wide():
@@ -44,13 +27,12 @@ def wide():
 @pytest.mark.parametrize("keep", [False, True])
 @pytest.mark.cpu
 @pytest.mark.parametrize("compile", [False, True])
-def test_each_weight_is_formed_when_its_factors_would_outgrow_it(held, keep, compile):
+def test_a_round_equals_torch_optim(keep, compile):
     net, data, weights = wide(), batch(3, 4, 3, example=(40,)), [1, 2, 3]
     net.register_parameter("ballast", nn.Parameter(torch.ones(2**15).double()))
     options = {"weights": weights, "keep_clients": keep, "compile": compile}
     found = dp.federated_round(loss, net, sgd, dp.per_step(data), **options)
     assert_round(found, plain_round(loss, net, SGD, list(map(steps_of, steps_of(data))), weights))
-    assert held == [0, 2, 2, 1]
 
 
 @pytest.mark.parametrize("stacked", [False, True])
@@ -127,15 +109,17 @@ def test_any_other_read_of_a_weight_sees_the_clients_own(name):
     assert_round(found, plain_round(loss, net, SGD, [[x] * 3 for x in data], [1] * 3))
 
 
-def test_a_loss_that_leaves_vmap_in_a_later_step(held):
+def test_a_loss_that_leaves_vmap_in_a_later_step():
     def branching(net, data):
         value = loss(net, data)
-        return -value if len(held) > 1 and value < 0 else value
+        is_later_step = len(data[0]) == 2
+        return -value if is_later_step and value < 0 else value
 
-    net, data = wide(), batch(2, 3, example=(40,))
+    net, data = wide(), [batch(2, size, example=(40,)) for size in (3, 2, 2)]
     with pytest.warns(match="in a loop"):
-        found = dp.federated_round(branching, net, sgd, data, steps=3)
-    assert_round(found, plain_round(loss, net, SGD, [[own] * 3 for own in steps_of(data)], [1, 1]))
+        found = dp.federated_round(branching, net, sgd, dp.steps(data))
+    by_client = list(zip(*map(steps_of, data), strict=True))
+    assert_round(found, plain_round(loss, net, SGD, by_client, [1, 1]))
 
 
 @pytest.mark.parametrize("step", [0, 1])
@@ -151,12 +135,6 @@ def test_a_nan_in_the_factors_names_its_client_unless_its_weight_is_zero(step):
     )
 
 
-def test_linear_maps_never_form_a_weight_that_has_factors(held, monkeypatch):
-    monkeypatch.delattr(Drift, "of_one")
-    dp.federated_round(loss, wide(), sgd, batch(3, 3, example=(40,)), steps=3)
-    assert held == [0, 2, 2]
-
-
 @pytest.mark.parametrize("stacked", [False, True])
 def test_kept_clients_own_the_parameters_that_no_loss_used(stacked):
     net = wide()
@@ -166,3 +144,67 @@ def test_kept_clients_own_the_parameters_that_no_loss_used(stacked):
     found.clients.params["spare"][0].zero_()
     assert found.clients.params["spare"].tolist() == [[0, 0], [1, 1], [1, 1]]
     assert model.params["spare"].eq(1).all()
+
+
+@pytest.mark.parametrize("vmap", [False, True])
+@pytest.mark.parametrize("momentum", [0.0, 0.9])
+@pytest.mark.parametrize(
+    "make",
+    [
+        mlp,
+        lambda: nn.Sequential(nn.LeakyReLU(0.5, inplace=True), mlp()),
+        lambda: mlp(nn.BatchNorm1d(12)),
+    ],
+)
+def test_steps_in_place_leave_the_module_and_the_data_alone(make, momentum, vmap):
+    net, data = make(), batches(3, 3, 2, 3)
+    before = dp.functional(net).flat(), data[1][0].clone()
+    copies = [(x.clone(), y) for x, y in data]
+    expected, losses = oracles.plain_training(loss, net, partial(SGD, momentum=momentum), copies)
+    clients, updater = dp.clients([dp.steps(data)] * 2), dp.updaters.SGD(0.1, momentum)
+    done = dp.federated_round(loss, net, updater, clients, vmap=vmap)
+    assert_close(done.model.state_dict(), expected.state_dict())
+    assert_close(done.losses, losses.mean().expand(2))
+    assert_close((dp.functional(net).flat(), data[1][0]), before, rtol=0, atol=0)
+
+
+def test_a_given_momentum_is_not_written_and_rests_while_its_weight_is_unused():
+    def alternating(net, x):
+        return net["even" if len(x) % 2 == 0 else "odd"](x).square().mean()
+
+    net = nn.ModuleDict({"even": nn.Linear(2, 1), "odd": nn.Linear(2, 1)}).double()
+    data = [torch.randn(size, 2).double() for size in (2, 3, 3, 2)]
+    updater = dp.updaters.SGD(0.1, 0.9)
+    state = updater.init(dp.functional(net).params)
+    with torch.no_grad():
+        adapted = dp.adapt(alternating, net, updater, dp.steps(data), state=state)
+    expected, _ = oracles.plain_training(alternating, net, partial(SGD, momentum=0.9), data)
+    assert_close(adapted.model.state_dict(), expected.state_dict())
+    assert not any(slots["momentum_buffer"].any() for slots in state.values())
+
+
+def test_a_loss_that_is_a_view_of_a_weight_keeps_its_value():
+    net = nn.ParameterDict({"w": torch.tensor([1.0])})
+    with torch.no_grad():
+        adapted = dp.adapt(lambda net, _: net["w"][0], net, dp.updaters.SGD(0.25), None, steps=3)
+    assert adapted.losses.tolist() == [1.0, 0.75, 0.5]
+
+
+@pytest.mark.parametrize("updater", [sgd, dp.updaters.Adam(0.1)], ids=["SGD", "Adam"])
+def test_a_branch_on_a_buffer_that_no_client_writes_stays_vectorised(updater):
+    def gated(net, data):
+        return loss(net, data) * (2 if net.is_doubled else 1)
+
+    net, data = mlp(), batch(3, 4)
+    net.register_buffer("is_doubled", torch.tensor(True))
+    together = dp.federated_round(gated, net, updater, data, steps=3, vmap=True)
+    looped = dp.federated_round(gated, net, updater, data, steps=3, vmap=False)
+    assert_close(together.model.params, looped.model.params)
+
+
+def test_later_steps_cannot_write_to_the_modules_frozen_table():
+    table = nn.Embedding.from_pretrained(3 * torch.ones(4, 2), max_norm=1.0)
+    net = nn.Sequential(table, nn.Linear(2, 1))
+    ids = torch.tensor([[0, 1], [2, 3]])
+    dp.federated_round(lambda net, ids: net(ids).sum(), net, sgd, ids, steps=3, vmap=False)
+    assert table.weight.eq(3).all()

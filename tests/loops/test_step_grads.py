@@ -11,7 +11,6 @@ from torch import nn
 from torch.testing import assert_close
 
 import diffparams as dp
-from diffparams._compile import cache
 from tests import oracles
 
 BOTH = pytest.mark.parametrize("compile", [False, True])
@@ -293,16 +292,17 @@ def test_it_composes_with_vmap_grad_and_jvp(compile):
     assert_close(torch.func.jvp(last, (x[0],), (torch.ones_like(x[0]),))[1], 56 * x[0] ** 6)
 
 
-def test_compiled_graphs_serve_every_length():
+def test_one_compiled_step_serves_every_length(capsys):
     def step(y, _):
+        print("traced")
         return y.cos(), y
 
     y = double()
     dp.step_grads(step, y, length=40, compile=True)
-    dp.step_grads(step, y, length=41, compile=True)
-    known = set(cache._entries)
+    assert capsys.readouterr().out
+    dp.step_grads(step, y, length=300, compile=True)
     _, grads = dp.step_grads(step, y, length=75, compile=True)
-    assert set(cache._entries) == known
+    assert not capsys.readouterr().out
     assert_close(grads, jacobian(lambda y: plain_ys(step, y, range(75)), y)[0])
 
 

@@ -5,10 +5,23 @@ A factored term goes into its weight by one matrix product, so that gradient is 
 
 from __future__ import annotations
 
-import torch
+import functools
+from typing import cast
 
-from diffparams._loops.training.records import InnerLoop
-from diffparams._utils import scope
+import torch
+from torch import Tensor
+
+from diffparams._loops.training.records import InnerLoop, StepOutputs, TrainInputs, TrainState
+from diffparams._loops.training.step import shared_if_expanded
+from diffparams._model import trees
+from diffparams._model.gradient_terms import GradientTerms, gradient_terms
+from diffparams._model.model import spec_of, with_tensors
+from diffparams._model.vectorise import ClientInputs, vmapped
+from diffparams._ops import terms
+from diffparams._ops.terms import Terms
+from diffparams._torch import functorch
+from diffparams._utils import call_context
+from diffparams._utils.pytrees import PyTree
 from diffparams.updaters._hypers import is_on
 from diffparams.updaters._sgd import SGD
 
@@ -16,7 +29,7 @@ from diffparams.updaters._sgd import SGD
 def can_step_in_place(inner_loop: InnerLoop) -> bool:
     """Return whether no graph is kept, and the updater is SGD with at most a momentum."""
     sgd = inner_loop.updater
-    if type(sgd) is not SGD or torch.is_grad_enabled() or not scope.is_eager():
+    if type(sgd) is not SGD or torch.is_grad_enabled() or not call_context.is_eager():
         return False
     if not all(type(option) in (bool, float) for option in sgd._options().values()):
         return False
@@ -27,3 +40,103 @@ def can_step_in_place(inner_loop: InnerLoop) -> bool:
 def can_use_factors(inner_loop: InnerLoop) -> bool:
     """Return whether the steps need no tensor of a weight's size but the weight itself."""
     return can_step_in_place(inner_loop) and not inner_loop.updater.momentum
+
+
+class InPlaceStep:
+    """The step of one run of `scan`, for one client or for a stack of them.
+
+    It copies a parameter and its momentum before it first writes to them.
+
+    Args:
+        inner_loop: Settings for which `can_step_in_place` holds.
+        state: The state that the first step will get.
+        vectorised: Whether `inputs` and `state` are stacks.
+        factored: Whether the gradients of a stack may stay factored.
+        overwrite: Write to the tensors of `state` itself, and make no copies.
+    """
+
+    def __init__(
+        self,
+        inner_loop: InnerLoop,
+        inputs: TrainInputs,
+        state: TrainState,
+        *,
+        vectorised: bool,
+        factored: bool,
+        overwrite: bool,
+    ) -> None:
+        sgd = cast(SGD, inner_loop.updater)
+        self._names = spec_of(inputs.model).param_names
+        named_params = dict(zip(self._names, state.params, strict=True))
+        sgd._checked_options(state.updater_state, named_params)
+
+        self._lr = cast(float, sgd.lr)
+        self._momentum = cast(float, sgd.momentum)
+        self._client_gradient = functools.partial(
+            gradient_terms, objective=inner_loop.objective, factored=factored, fill_unused=False
+        )
+        self._inputs = inputs
+        self._vectorised = vectorised
+        self._is_writable = [overwrite] * len(state.params)
+        self._written_storages: set[int] = set()
+        if overwrite:
+            self._written_storages.update(map(functorch.storage_id, state.params))
+
+    def __call__(self, state: TrainState, batch: PyTree) -> tuple[TrainState, StepOutputs]:
+        """Take one step on `batch`, or on the batch of all steps if that is None."""
+        gradient = self._gradient(state, self._inputs.batch if batch is None else batch)
+
+        # A weight may be the input of another weight's use, and a loss may be a view of one.
+        addends = [self._unaliased_terms(addends) for addends in gradient.terms]
+        buffers = [self._unaliased(buffer) for buffer in gradient.buffers]
+        outputs = StepOutputs(losses=gradient.loss, aux=gradient.aux, taps=gradient.taps)
+        outputs = trees.map_tensors(self._unaliased, outputs)
+
+        for index, param_terms in enumerate(addends):
+            # As in `torch.optim`, an unused parameter keeps its value and its momentum.
+            if param_terms:
+                self._make_writable(state, index)
+                self._descend(state, index, param_terms)
+        return state._replace(buffers=buffers), outputs
+
+    def _gradient(self, state: TrainState, batch: PyTree) -> GradientTerms:
+        params = state.params
+        buffers = state.buffers
+        if self._vectorised:
+            params = [shared_if_expanded(param) for param in params]
+            buffers = [shared_if_expanded(buffer) for buffer in buffers]
+        model = with_tensors(self._inputs.model, params=params, buffers=buffers)
+        client = ClientInputs(model=model, batch=batch, client_args=self._inputs.client_args)
+        if self._vectorised:
+            return vmapped(self._client_gradient, client)
+        return self._client_gradient(client)
+
+    def _unaliased(self, tensor: Tensor) -> Tensor:
+        if functorch.storage_id(tensor) in self._written_storages:
+            return tensor.clone()
+        return tensor
+
+    def _unaliased_terms(self, addends: Terms) -> Terms:
+        return [terms.map_tensors(self._unaliased, term) for term in addends]
+
+    def _make_writable(self, state: TrainState, index: int) -> None:
+        if self._is_writable[index]:
+            return
+        self._is_writable[index] = True
+        state.params[index] = state.params[index].clone()
+        self._written_storages.add(functorch.storage_id(state.params[index]))
+        if self._momentum:
+            slots = state.updater_state[self._names[index]]
+            slots["momentum_buffer"] = slots["momentum_buffer"].clone()
+
+    def _descend(self, state: TrainState, index: int, addends: Terms) -> None:
+        param = state.params[index]
+        if not self._momentum:
+            for term in addends:
+                terms.add_to(term, param, alpha=-self._lr)
+            return
+        velocity = state.updater_state[self._names[index]]["momentum_buffer"]
+        velocity.mul_(self._momentum)
+        for term in addends:
+            terms.add_to(term, velocity)
+        param.sub_(velocity, alpha=self._lr)

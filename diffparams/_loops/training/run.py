@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
-from diffparams._loops import unroll
-from diffparams._loops.loop import Loop
+import torch
+
+from diffparams._loops.scan import Loop, StepKind, scan
+from diffparams._loops.training.in_place import InPlaceStep, can_step_in_place
 from diffparams._loops.training.records import InnerLoop, StepOutputs, TrainInputs, TrainState
 from diffparams._loops.training.step import training_step, vmapped_training_step
+from diffparams._loops.unroll import run_loop
 from diffparams._model import trees
 from diffparams._model.batches import checks
 from diffparams._model.batches.micro_batches import has_pieces
@@ -13,6 +16,7 @@ from diffparams._model.batches.mistakes import explaining_lists
 from diffparams._model.batches.per_step import PerStep
 from diffparams._model.batches.steps import Called, Listed, count_steps
 from diffparams._model.taps.probe import Records
+from diffparams._utils.call_context import CallContext
 from diffparams._utils.pytrees import PyTree
 
 
@@ -48,7 +52,20 @@ def train(
 
     loop = _training_loop(inner_loop, inputs, state, length, time_axis=time_axis)
     with explaining_lists(inputs.batch, "batch"):
-        state, outputs = unroll.run(loop, inner_loop.method)
+        if _steps_in_place(inner_loop, inputs, factored=factored):
+            step = InPlaceStep(
+                inner_loop,
+                inputs,
+                state,
+                vectorised=vectorised,
+                factored=factored,
+                overwrite=overwrite,
+            )
+            loop = loop._replace(step=step, args=(), compile=False, kind=StepKind.TRUSTED)
+            with CallContext(differentiable=True):
+                state, outputs = scan(loop)
+        else:
+            state, outputs = run_loop(loop, inner_loop.method)
 
     if vectorised:
         outputs = trees.map_tensors(lambda tensor: tensor.transpose(0, 1), outputs)
@@ -76,6 +93,13 @@ def last_step(taps: Records, *, axis: int) -> Records:
     if not taps:
         return {}
     return trees.map_tensors(lambda tensor: tensor.select(axis, -1), taps)
+
+
+def _steps_in_place(inner_loop: InnerLoop, inputs: TrainInputs, *, factored: bool) -> bool:
+    if inputs.updater is not None or not can_step_in_place(inner_loop):
+        return False
+    # The search for the step that diverges compares each state with the one before.
+    return factored or not (inner_loop.compile or torch.is_anomaly_enabled())
 
 
 def _training_loop(
@@ -108,7 +132,8 @@ def _training_loop(
         # A compiled step would hold the graphs of all its micro-batches at once.
         compile=inner_loop.compile and not has_pieces(batch),
         progress=inner_loop.progress,
+        kind=StepKind.TRAINING,
         name=checks.TRAINING_STEP,
-        is_ours=True,
-        hands_over=is_one_client,
+        resizable=range(len(state.params), len(state.params) + len(state.buffers)),
+        takes_release=is_one_client,
     )

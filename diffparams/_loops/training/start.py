@@ -2,18 +2,15 @@
 
 from __future__ import annotations
 
-from typing import cast
-
 from diffparams._loops.training.records import InnerLoop, TrainInputs, TrainState
 from diffparams._model import binding, trees
 from diffparams._model.model import Model, parts
 from diffparams._model.module_spec import ModuleSpec
 from diffparams._model.vectorise import vmapped
-from diffparams._utils import scope
+from diffparams._utils.fallbacks import Unsupported
 from diffparams._utils.pytrees import PyTree
 from diffparams.updaters._base import Updater
 from diffparams.updaters._clip import is_ours
-from diffparams.updaters._rule import Rule
 
 
 def initial_state(
@@ -70,13 +67,13 @@ def initial_states(
 
 def _repeat(state: TrainState, count: int) -> TrainState:
     if any(buffer.is_sparse for buffer in state.buffers):
-        raise scope.Unvectorisable("vmap cannot give each client its own sparse buffer.")
+        raise Unsupported("vmap cannot give each client its own sparse buffer.")
     return trees.map_tensors(lambda tensor: tensor.expand(count, *tensor.shape), state)
 
 
 def _fresh_updater_state(updater: Updater, model: Model, *, expand_zeros: bool) -> PyTree:
     if is_ours(updater):
-        return cast(Rule, updater)._init(model.params, writable=not expand_zeros)
+        return updater._init(model.params, writable=not expand_zeros)
     with binding.rewritten_under_transforms():
         return trees.isolated(updater).init(model.params)
 

@@ -2,24 +2,25 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
-from typing import cast
+from collections.abc import Mapping
 
+import torch
 from torch import Tensor
 
+from diffparams._loops.step_checks import Release
 from diffparams._loops.training.records import InnerLoop, StepOutputs, TrainInputs, TrainState
 from diffparams._model import binding, trees
 from diffparams._model.gradient import differentiate
+from diffparams._model.model import with_tensors
 from diffparams._model.taps import probe
 from diffparams._model.vectorise import vmapped
+from diffparams._utils import call_context
 from diffparams._utils.pytrees import PyTree
 from diffparams.updaters._base import Updater, check_like_params, remark_if_coarse
 from diffparams.updaters._clip import is_ours
 from diffparams.updaters._hypers import is_on
-from diffparams.updaters._rule import Rule
 
 NamedTensors = dict[str, Tensor]
-Release = Callable[[Tensor], Tensor]
 
 
 def training_step(
@@ -74,12 +75,29 @@ def vmapped_training_step(
     states: TrainState, batches: PyTree, inputs: TrainInputs, inner_loop: InnerLoop
 ) -> tuple[TrainState, StepOutputs]:
     """Take `training_step` for a stack of clients."""
+    buffers = states.buffers
+    if call_context.is_eager() and not torch.is_grad_enabled():
+        buffers = [shared_if_expanded(buffer) for buffer in buffers]
+    # Only inside a Model can a tensor be shared by all clients.
+    inputs = inputs._replace(model=with_tensors(inputs.model, buffers=buffers))
 
     def one_step(client: tuple[TrainState, PyTree, TrainInputs]) -> tuple[TrainState, StepOutputs]:
         state, batch, client_inputs = client
+        state = state._replace(buffers=list(client_inputs.model.buffers.values()))
         return training_step(state, batch, client_inputs, inner_loop)
 
-    return vmapped(one_step, (states, batches, inputs))
+    return vmapped(one_step, (states._replace(buffers=[]), batches, inputs))
+
+
+def shared_if_expanded(stacked: Tensor) -> Tensor:
+    """Return the one value of a tensor that all clients still share, or else the stack.
+
+    Under `vmap`, a shared weight takes one matrix product and not one per client, and Python can
+    branch on a shared buffer.
+    """
+    if stacked.layout == torch.strided and stacked.stride(0) == 0:
+        return stacked[0]
+    return stacked
 
 
 def _add_proximal_term(
@@ -120,7 +138,7 @@ def _update(
     if is_ours(updater):
         if isinstance(state, Mapping) and type(state) is not dict:
             state = dict(state)
-        cast(Rule, updater)._advance(grads, state, params, done=release)
+        updater._advance(grads, state, params, done=release)
         new_params = params
     else:
         new_params, state = _call_custom_updater(updater, grads, state, params)

@@ -2,114 +2,182 @@
 
 from __future__ import annotations
 
-from itertools import islice
+import dataclasses
 
 import torch
 from torch import Tensor
 
-from diffparams._compile.native.cpu_loop import blocks
-from diffparams._compile.native.cpu_loop.blocks import FEWEST_STEPS, Block
+from diffparams._compile.accelerator import CPU_LOOP
+from diffparams._compile.native.cpu_loop.blocks import FEWEST_STEPS, BackwardInputs, Block, capacity
 from diffparams._compile.native.cpu_loop.kernels import Kernels, check_equal
 from diffparams._compile.program import laid_out
-from diffparams._loops.loop import times
-from diffparams._loops.sweep import Gradients, Inputs, Sweep, Tape
-from diffparams._utils.accelerators import CPU_LOOP
+from diffparams._compile.sweep import CompiledSweep, LoopInputs, SavedSteps, SweepGradients
+from diffparams._utils.progress import ProgressBar
 
-_LARGE_X = 2**17
+_LARGE_STEP_BYTES = 2**17
 """From so many bytes a step, copying all of a strided `xs` costs more than blocks save."""
 
 
-class BlockSweep(Sweep):
-    """The first block of each graph is tried on a few steps, against the same steps one by one."""
+class BlockSweep(CompiledSweep):
+    """Runs many steps in each native call.
 
-    def advance(self, inputs: Inputs, length: int, tape: Tape | None) -> list[Tensor]:
-        carry, xs, shared = inputs
-        kernels = self.program.forward_runner([*carry, *laid_out([x[0] for x in xs]), *shared])
-        stepwise = super().advance
-        if (
-            not isinstance(kernels, Kernels)
-            or min(length, blocks.capacity(kernels.outputs)) < FEWEST_STEPS
-            or any(not x.is_contiguous() and x.nbytes >= _LARGE_X * length for x in xs)
-        ):
-            return stepwise(inputs, length, tape)
+    The first block of each graph is tried on a few steps, against the same steps one by one.
+    """
+
+    def _sweep_forwards(
+        self, inputs: LoopInputs[Tensor], length: int, tape: list[SavedSteps] | None
+    ) -> list[Tensor]:
+        first_x = laid_out([x[0] for x in inputs.xs])
+        kernels = self.program.forward_runner(inputs._replace(xs=first_x).flat())
+        step_by_step = super()._sweep_forwards
+        if not (isinstance(kernels, Kernels) and _blocks_pay(kernels, inputs.xs, length)):
+            return step_by_step(inputs, length, tape)
         return CPU_LOOP.attempt(
-            lambda: self._in_blocks(kernels, inputs._replace(xs=laid_out(xs)), length, tape),
-            lambda: stepwise(inputs, length, tape),
+            lambda: self._forwards_in_blocks(kernels, inputs, length, tape),
+            lambda: step_by_step(inputs, length, tape),
         )
 
-    def _in_blocks(
-        self, kernels: Kernels, inputs: Inputs, length: int, tape: Tape | None
+    def _forwards_in_blocks(
+        self,
+        kernels: Kernels,
+        inputs: LoopInputs[Tensor],
+        length: int,
+        tape: list[SavedSteps] | None,
     ) -> list[Tensor]:
-        outputs = kernels.outputs[self.carried : self.program.outputs]
-        ys = [torch.empty(length, *y.shape, dtype=y.dtype, device="cpu") for y in outputs]
+        inputs = inputs._replace(xs=laid_out(inputs.xs))
+        y_extents = kernels.outputs[self.carry_count : self.program.outputs]
+        ys = [torch.empty(length, *y.shape, dtype=y.dtype, device="cpu") for y in y_extents]
         if not kernels.repeated:
-            self._try_forwards(kernels, inputs, ys)
-        saved = None if tape is None else self.program.saved_inputs
-        clock, size, made = iter(times(length, self.progress)), blocks.capacity(kernels.outputs), []
-        for time in clock:
-            block = Block(kernels, inputs, ys, range(time, min(length, time + size)), saved)
-            inputs = inputs._replace(carry=block.take_last())
-            if tape is not None:
-                made.append(block)
-            next(islice(clock, size - 1, size - 1), None)
+            self._check_forwards(kernels, inputs, ys)
+            kernels.repeated = True
+
+        saved_inputs = None if tape is None else self.program.saved_inputs
+        block_size = capacity(kernels.outputs)
+        blocks = []
+        with ProgressBar(length, "forward", shown=self.progress) as bar:
+            for start in range(0, length, block_size):
+                steps = range(start, min(length, start + block_size))
+                block = Block(kernels, inputs, ys, steps, saved_inputs)
+                inputs = inputs._replace(carry=block.take_last_carry())
+                if tape is not None:
+                    blocks.append(block)
+                bar.update(len(steps))
+        # After a failure, the sweep starts again on a tape that must still be empty.
         if tape is not None:
-            tape += made
+            tape.extend(blocks)
         return inputs.carry + ys
 
-    def _try_forwards(self, kernels: Kernels, inputs: Inputs, ys: list[Tensor]) -> None:
-        tape: Tape = []
-        plain = Sweep(self.program, self.constants, self.carried, self.scanned, progress=False)
-        few = inputs._replace(xs=[x[:FEWEST_STEPS] for x in inputs.xs])
-        expected = plain.advance(few, FEWEST_STEPS, tape)
+    def _check_forwards(
+        self, kernels: Kernels, inputs: LoopInputs[Tensor], ys: list[Tensor]
+    ) -> None:
+        tape: list[SavedSteps] = []
+        quiet = dataclasses.replace(self, progress=False)
+        few_inputs = inputs._replace(xs=[x[:FEWEST_STEPS] for x in inputs.xs])
+        expected = CompiledSweep._sweep_forwards(quiet, few_inputs, FEWEST_STEPS, tape)
+
         block = Block(kernels, inputs, ys, range(FEWEST_STEPS), self.program.saved_inputs)
-        check_equal(block.take_last() + [y[:FEWEST_STEPS] for y in ys], expected)
-        for time, saved in enumerate(tape):
-            check_equal(block.saved(time), saved)
-        kernels.repeated = True
+        check_equal(block.take_last_carry() + [y[:FEWEST_STEPS] for y in ys], expected)
+        for time, step in enumerate(tape):
+            check_equal(block.saved_by(time), step.saved_by(time))
 
-    def retreat(self, tape: Tape, time: int, state: Gradients) -> int:
-        stepwise = super().retreat
-        if not (tape and isinstance(block := tape[-1], Block)):
-            return stepwise(tape, time, state)
-        count = CPU_LOOP.attempt(
-            lambda: self._back(block, time, state) or stepwise([block.saved(time)], time, state),
-            lambda: stepwise([block.saved(time)], time, state),
-        )
-        if time - count < block.steps.start:
+    def _go_back(self, tape: list[SavedSteps], time: int, gradients: SweepGradients) -> int:
+        one_step_back = super()._go_back
+        block = tape[-1]
+        if not isinstance(block, Block):
+            return one_step_back(tape, time, gradients)
+
+        def step_by_step() -> int:
+            return one_step_back([block], time, gradients)
+
+        def natively() -> int:
+            return self._back_in_block(block, time, gradients) or step_by_step()
+
+        step_count = CPU_LOOP.attempt(natively, step_by_step)
+        if time - step_count < block.steps.start:
             tape.pop()
-        return count
+        return step_count
 
-    def _back(self, block: Block, time: int, state: Gradients) -> int:
-        """Go back many steps at once, if one backward graph serves from `time` on."""
-        carried, grads = self.carried, state.carry + state.ys
-        indices, kernels = self.program.known_backward(grads)
+    def _back_in_block(self, block: Block, time: int, gradients: SweepGradients) -> int:
+        """Go back many steps at once, and return how many; 0 if no one graph serves them all."""
+        indices, kernels = self.program.known_backward(gradients.carry + gradients.ys)
         if not isinstance(kernels, Kernels):
             return 0
-        given = {i: grad for i in self.program.differentiable if (grad := grads[i]) is not None}
-        carry = {index: given.pop(index) for index in list(given) if index < carried}
-        moving = {i for i in indices if i < carried and i in self.program.differentiable}
-        xs = [index for index in indices if carried <= index < carried + self.scanned]
-        count = min(time + 1 - block.steps.start, blocks.capacity(kernels.outputs))
-        if carry.keys() != moving or count < FEWEST_STEPS or not state.totals.keys() >= set(xs):
+        step_count = min(time + 1 - block.steps.start, capacity(kernels.outputs))
+        inputs = self._backward_inputs(indices, gradients)
+        if step_count < FEWEST_STEPS or inputs is None:
             return 0
-        steps = range(time, time - count, -1)
-        job = (carry, list(given.values()), indices, [state.totals[index] for index in xs])
-        if not kernels.repeated:
-            few = steps[:FEWEST_STEPS]
-            found = block.reverse(kernels, few, *job) | {i: state.totals[i][list(few)] for i in xs}
-            check_equal([found[index] for index in indices], self._stepwise(block, few, state))
-            kernels.repeated = True
-        found = block.reverse(kernels, steps, *job)
-        self.absorb({i: g if i < carried else g.sum(0) for i, g in found.items()}, time, state)
-        return count
 
-    def _stepwise(self, block: Block, steps: range, state: Gradients) -> list[Tensor]:
-        """The gradients of the earliest carry, then each step's of the other inputs."""
+        steps = range(time, time - step_count, -1)
+        if not kernels.repeated:
+            self._check_backwards(kernels, block, steps[:FEWEST_STEPS], inputs, gradients)
+            kernels.repeated = True
+        grads = block.run_backwards(kernels, steps, inputs)
+        for index in grads:
+            if index >= self.carry_count:
+                grads[index] = grads[index].sum(0)
+        self._add_step(grads, time, gradients)
+        return step_count
+
+    def _backward_inputs(
+        self, indices: list[int], gradients: SweepGradients
+    ) -> BackwardInputs | None:
+        """Gather what a block needs, or return None if the next step would need another graph.
+
+        Args:
+            indices: The inputs whose gradients the present backward graph gives.
+        """
+        carry_cotangents = {}
+        y_cotangents = []
+        cotangents = gradients.carry + gradients.ys
+        for index in self.program.differentiable:
+            cotangent = cotangents[index]
+            if cotangent is None:
+                continue
+            if index < self.carry_count:
+                carry_cotangents[index] = cotangent
+            else:
+                y_cotangents.append(cotangent)
+
+        carry_indices = {index for index in indices if index < self.carry_count}
+        if carry_cotangents.keys() != carry_indices.intersection(self.program.differentiable):
+            return None
+        x_range = range(self.carry_count, self.carry_count + self.xs_count)
+        x_indices = [index for index in indices if index in x_range]
+        if not all(index in gradients.totals for index in x_indices):
+            return None
+        return BackwardInputs(
+            indices=indices,
+            carry_cotangents=carry_cotangents,
+            y_cotangents=y_cotangents,
+            x_grads={index: gradients.totals[index] for index in x_indices},
+        )
+
+    def _check_backwards(
+        self,
+        kernels: Kernels,
+        block: Block,
+        steps: range,
+        inputs: BackwardInputs,
+        gradients: SweepGradients,
+    ) -> None:
+        actual = block.run_backwards(kernels, steps, inputs)
+        for index, x_grad in inputs.x_grads.items():
+            actual[index] = x_grad[list(steps)]
+
         rows = []
         for time in steps:
-            rows.append(self.step_back(block.saved(time), time, state))
-            state = state._replace(carry=list(map(rows[-1].get, range(self.carried))))
-        return [
-            last if index < self.carried else torch.stack([row[index] for row in rows])
-            for index, last in rows[-1].items()
-        ]
+            rows.append(self._step_gradients(block.saved_by(time), time, gradients))
+            carry = [rows[-1].get(index) for index in range(self.carry_count)]
+            gradients = dataclasses.replace(gradients, carry=carry)
+        for index in inputs.indices:
+            if index < self.carry_count:
+                expected = rows[-1][index]
+            else:
+                expected = torch.stack([row[index] for row in rows])
+            check_equal([actual[index]], [expected])
+
+
+def _blocks_pay(kernels: Kernels, xs: list[Tensor], length: int) -> bool:
+    if min(length, capacity(kernels.outputs)) < FEWEST_STEPS:
+        return False
+    return all(x.is_contiguous() or x.nbytes < _LARGE_STEP_BYTES * length for x in xs)
