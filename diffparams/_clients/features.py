@@ -284,9 +284,3 @@ def _fill_in(
         else:
             filled.append(template.new_zeros(template.shape, dtype=dtype))
     return filled
-
-
-def compacted(found: PyTree, templates: Sequence[Tensor]) -> list[list[Compact]]:
-    """For callers that have yet to switch."""
-    pairs = zip(found.terms, templates, strict=True)
-    return [terms.compact(addends, t, len(found.outputs.losses)) for addends, t in pairs]
