@@ -172,7 +172,8 @@ def federated_round(
     with join(group, "federated_round()", model) as call:
         model = functional(model)
         keep_graph = keeps_graph(create_graph, model, batches, local, state)
-        if torch.is_grad_enabled() and not keep_graph:
+        drops_graph = torch.is_grad_enabled() and not keep_graph
+        if drops_graph:
             _check_nothing_dropped(
                 loss=loss,
                 updater=updater,
@@ -209,6 +210,7 @@ def federated_round(
                 clip=clip,
                 nonfinite=nonfinite,
             )
+            job = job._replace(refuses_data_grad=drops_graph)
             if model.batch_shape:
                 request = request._replace(origins=_choose_origins(call, job, request.weights))
             result = over_ranks(call, run_round, RoundResult)(job, request)

@@ -8,9 +8,8 @@ from collections.abc import Mapping, Sequence
 import torch
 from torch import Tensor
 
-from diffparams._clients import finiteness
 from diffparams._clients.finiteness import name_clients
-from diffparams._utils.numerics import is_readable, widen
+from diffparams._utils.numerics import is_readable
 
 Weights = Tensor | Sequence[float] | None
 
@@ -99,10 +98,3 @@ def _describe_bad_shape(weights: Tensor, count: int | None) -> str:
     if weights.ndim == 1 and count is not None and len(weights) < count:
         return f"{text}: client {len(weights)} has none."
     return f"{text}."
-
-
-# For callers that have yet to switch.
-at_least_single = widen
-all_finite = finiteness.all_finite
-check_finite = finiteness.check_finite
-finite_rows = finiteness.finite_rows

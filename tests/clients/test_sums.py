@@ -87,3 +87,11 @@ def test_a_layer_without_units_has_empty_sums(vmap):
     assert_close(flat(dp.client_grads(loss, net, x, vmap=vmap).sum(clip=0.1)), expected)
     done = dp.federated_round(loss, net, dp.updaters.SGD(1.0), x, clip=0.1, vmap=vmap)
     assert_close(done.model.flat(), 1 - expected / 4)
+
+
+@pytest.mark.parametrize("verb", [dp.client_stats, dp.federated_round])
+def test_a_generator_s_data_that_requires_grad_is_refused_without_a_graph(verb):
+    batches = dp.clients(torch.randn(2, 3, requires_grad=True) for _ in range(3))
+    updater = [dp.updaters.SGD(0.1)] if verb is dp.federated_round else []
+    with pytest.raises(RuntimeError, match="create_graph"):
+        verb(loss, nn.Linear(3, 2), *updater, batches)
