@@ -84,14 +84,16 @@ class _Launches(TorchDispatchMode):
 def conv4_launches(tasks: int, width: int = 64) -> int:
     """The calls of a convolution's forward or backward kernel in one vectorised MAML gradient.
 
-    It takes two steps, since the tasks share their weights in the first.
+    It takes two steps, since the tasks share their weights in the first. It runs on the meta
+    device, which is treated as an accelerator is.
     """
     layers: list[nn.Module] = []
     for channels in (1, width, width, width):
         norm = nn.BatchNorm2d(width, track_running_stats=False)
         layers += [nn.Conv2d(channels, width, 3, padding=1), norm, nn.ReLU(), nn.MaxPool2d(2)]
-    net = nn.Sequential(*layers, nn.Flatten(), nn.Linear(width, 5))
-    batches = torch.randn(tasks, 5, 1, 28, 28), torch.arange(5).repeat(tasks, 1)
+    net = nn.Sequential(*layers, nn.Flatten(), nn.Linear(width, 5)).to("meta")
+    images = torch.empty(tasks, 5, 1, 28, 28, device="meta")
+    batches = images, torch.empty(tasks, 5, dtype=torch.int64, device="meta")
     run = maml.ours(maml.Job(models.cross_entropy, net, batches, batches, 2, 0.01), vmap=True)
     # The first call also surveys the model.
     run()

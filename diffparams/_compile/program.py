@@ -19,7 +19,7 @@ from diffparams._compile.partition import Partition
 from diffparams._compile.tracing import Trace
 from diffparams._model import cotangents
 from diffparams._model.trees import TreeSpec
-from diffparams._torch import engine, functorch, internals
+from diffparams._torch import cudnn, engine, functorch, internals
 from diffparams._torch.dynamo import opaque
 from diffparams._torch.engine import FunctionContext
 from diffparams._torch.faking import TensorLayout
@@ -275,4 +275,6 @@ class _RunProgram(torch.autograd.Function):
             by_index = dict(ctx.program.backward(ctx.saved_tensors, laid_out_grads(seeds)))
             return list(map(by_index.get, range(ctx.input_count)))
 
-        return None, *single_backward(pull_back, grads)
+        input_grads = single_backward(pull_back, grads)
+        cudnn.guard_unreached_inputs(ctx, input_grads)
+        return None, *input_grads

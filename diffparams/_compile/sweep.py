@@ -14,7 +14,7 @@ from diffparams._compile.accelerator import CPU_LOOP
 from diffparams._compile.program import Program, laid_out, laid_out_grads, single_backward
 from diffparams._model.trees import TreeSpec
 from diffparams._ops.derivatives import Grads
-from diffparams._torch import engine, functorch, internals
+from diffparams._torch import cudnn, engine, functorch, internals
 from diffparams._torch.dynamo import opaque
 from diffparams._torch.engine import FunctionContext
 from diffparams._utils.progress import ProgressBar
@@ -294,4 +294,6 @@ class _SweepFunction(torch.autograd.Function):
             steps = list(tape) if is_retained or is_mapped else tape
             return ctx.sweep.backward(steps, cotangents, ctx.length, ctx.input_count)
 
-        return None, None, *single_backward(pull_back, cotangents)
+        grads = single_backward(pull_back, cotangents)
+        cudnn.guard_unreached_inputs(ctx, grads)
+        return None, None, *grads

@@ -2,93 +2,62 @@
 
 from __future__ import annotations
 
-import contextlib
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
-from diffparams._model.vectorise import Attempt
-from diffparams._torch import functorch, legacy_vmap
-from diffparams._utils import scope
+from diffparams._model.vectorise import vmap_or_loop
+from diffparams._ops.batching import Axes, Pullback, VmapInfo, without_legacy_vmap
+from diffparams._torch import functorch
+from diffparams._torch.engine import FunctionContext
 
 Grads = Sequence[Tensor | None]
-Pullback = Callable[[Grads], Grads]
 
 
-def _vmapped(pullback: Pullback, seeds: Grads, axes: Sequence[int | None]) -> Grads:
-    """What it recomputes must draw the same random numbers for all."""
-    present: list[bool] = []
-
-    def one(*own: Tensor | None) -> list[Tensor]:
-        found = pullback(own)
-        present[:] = [grad is not None for grad in found]
-        return [grad for grad in found if grad is not None]
-
-    grads = iter(torch.func.vmap(one, tuple(axes), randomness="same")(*seeds))
-    return [next(grads) if flag else None for flag in present]
-
-
-def _looped(pullback: Pullback, seeds: Grads, axes: Sequence[int | None], count: int) -> Grads:
-    pairs: Any = list(zip(seeds, axes, strict=True))
-    rows = [pullback([t if a is None else t.select(a, i) for t, a in pairs]) for i in range(count)]
-    columns: Any = zip(*rows, strict=True)
-    return [None if column[0] is None else torch.stack(column) for column in columns]
+def mapped(pullback: Pullback, cotangents: Sequence[Tensor]) -> Grads:
+    """Return `pullback` of each row of `cotangents`, stacked. It loops if `vmap` fails."""
+    has_one_row = len(cotangents[0]) == 1
+    return vmap_or_loop(
+        pullback,
+        list(cotangents),
+        key=mapped,
+        vmap=False if has_one_row else None,
+        # What the backward pass recomputes must draw the same random numbers for every row.
+        randomness="same",
+        unit="queries",
+    )
 
 
-def mapped(pullback: Pullback, seeds: Sequence[Tensor]) -> Grads:
-    """Over axis 0 of the seeds; in a loop, with a warning, if `vmap` fails. It may run twice."""
-    axes, count = [0] * len(seeds), len(seeds[0])
-    with scope.Scope() as call:
-        if count > 1 and not (attempt := Attempt(call, mapped)).has_failed:
-            with attempt, _failing_as_vmap():
-                return _vmapped(pullback, seeds, axes)
-            assert attempt.fallback_reason
-            call.note(attempt.fallback_reason, "in a loop over the queries")
-        return _looped(pullback, seeds, axes, count)
-
-
-@contextlib.contextmanager
-def _failing_as_vmap() -> Any:
-    try:
-        yield
-    except torch.OutOfMemoryError:
-        raise
-    except RuntimeError as error:
-        raise scope.Unvectorisable(str(error)) from error
-
-
-def under_new_vmap(pullback: Pullback, seeds: Grads) -> Grads:
-    """`pullback(seeds)`, with `torch.func.vmap` in place of the one of `is_grads_batched`.
-
-    That older one refuses random ops and detaching, and cannot be left for a while.
-    """
-    if (level := legacy_vmap.level_of(seeds)) is None:
-        return pullback(seeds)
-    plain, axes = legacy_vmap.unwrapped(seeds, level)
-    with legacy_vmap.suspended():
-        found = _vmapped(pullback, plain, axes)
-    return [grad if grad is None else legacy_vmap.wrapped(grad, level) for grad in found]
-
-
-def one_by_one(pullback: Pullback, seeds: Grads) -> Grads:
-    """For a `pullback` that takes plain tensors alone: it runs once for each mapped cotangent."""
+def one_by_one(pullback: Pullback, cotangents: Grads) -> Grads:
+    """Run a `pullback` that takes only plain tensors, once for each cotangent that is mapped."""
     if not (functorch.transforms_active() or functorch.in_legacy_vmap()):
-        return pullback(seeds)
-    return under_new_vmap(lambda own: _OneByOne.apply(pullback, *own), seeds)
+        return pullback(cotangents)
+    return without_legacy_vmap(lambda seeds: _OneByOne.apply(pullback, *seeds), cotangents)
 
 
 class _OneByOne(torch.autograd.Function):
-    @staticmethod
-    def forward(pullback: Pullback, *seeds: Tensor | None) -> tuple[Tensor | None, ...]:
-        return tuple(pullback(seeds))
+    """Calls a pullback with no graph. It exists for its `vmap` rule, which is a loop."""
 
     @staticmethod
-    def setup_context(ctx: Any, inputs: Any, output: Any) -> None:
-        """It runs without a graph."""
+    def forward(pullback: Pullback, *cotangents: Tensor | None) -> tuple[Tensor | None, ...]:
+        return tuple(pullback(cotangents))
 
     @staticmethod
-    def vmap(info: Any, axes: Any, pullback: Pullback, *seeds: Tensor | None) -> Any:
-        found = _looped(lambda own: one_by_one(pullback, own), seeds, axes[1:], info.batch_size)
-        return tuple(found), tuple(None if grad is None else 0 for grad in found)
+    def setup_context(ctx: FunctionContext, inputs: object, output: object) -> None:
+        """Save nothing."""
+
+    @staticmethod
+    def vmap(
+        info: VmapInfo, axes: Axes, pullback: Pullback, *cotangents: Tensor | None
+    ) -> tuple[Grads, Axes]:
+        rows = []
+        for index in range(info.batch_size):
+            row = [
+                cotangent if cotangent is None or axis is None else cotangent.select(axis, index)
+                for cotangent, axis in zip(cotangents, axes[1:], strict=True)
+            ]
+            rows.append(one_by_one(pullback, row))
+        columns = zip(*rows, strict=True)
+        grads = tuple(None if column[0] is None else torch.stack(column) for column in columns)
+        return grads, tuple(None if grad is None else 0 for grad in grads)

@@ -15,12 +15,14 @@ from torch import Tensor
 
 from diffparams._model import trees
 from diffparams._model.batches.micro_batches import MicroBatches
+from diffparams._model.fingerprint import ReplayGuard
 from diffparams._model.model import Model, with_tensors
 from diffparams._ops.derivatives import Grads, detached
 from diffparams._ops.recompute import Check, recompute
-from diffparams._torch import functorch
-from diffparams._utils import scope
-from diffparams._utils.numerics import added, is_differentiable
+from diffparams._torch import engine, functorch
+from diffparams._utils import call_context
+from diffparams._utils.fallbacks import FallbackReason
+from diffparams._utils.numerics import added, is_differentiable, is_readable
 from diffparams._utils.pytrees import PyTree
 from diffparams._utils.replay_context import ReplayContext
 
@@ -75,6 +77,22 @@ _CAPTURED = (
 )
 
 
+class _LossGuard(ReplayGuard):
+    """Notices a change in what the loss reads, even one that shows only in its curvature."""
+
+    def __init__(self, loss: Loss, args: tuple[object, ...]) -> None:
+        _, spec = trees.split((loss, args))
+        super().__init__(leaf.value for leaf in spec.leaves if isinstance(leaf, trees.Constant))
+        self._checked_pass: int | None = None
+
+    def check(self) -> None:
+        """Raise if there has been a change. One look serves all pieces of a backward pass."""
+        backward_pass = engine.backward_pass_id()
+        if backward_pass != self._checked_pass and self.has_changed():
+            raise RuntimeError(_SAME_LOSS.message)
+        self._checked_pass = backward_pass
+
+
 def summed(
     run_whole: RunWhole,
     loss: Loss,
@@ -89,8 +107,8 @@ def summed(
     Args:
         first_order: Whether the gradients are constants.
     """
-    may_recompute = len(batch.pieces) > 1 and torch.is_grad_enabled() and scope.is_eager()
-    run = _run_recomputed if may_recompute else _run
+    may_recompute = len(batch.pieces) > 1 and torch.is_grad_enabled() and call_context.is_eager()
+    guard = _LossGuard(loss, args) if may_recompute else None
     total_loss = None
     total_grads: Grads = []
     buffers = list(model.buffers.values())
@@ -98,7 +116,11 @@ def summed(
     for piece_batch, share in zip(batch.pieces, batch.shares, strict=True):
         piece_model = with_tensors(model, buffers=buffers)
         piece = _Piece(loss=loss, model=piece_model, batch=piece_batch, share=share, args=args)
-        result = run(run_whole, piece)
+        if guard is None:
+            result = _run(run_whole, piece)
+        else:
+            result = _run_recomputed(run_whole, piece, guard)
+        result = _without_weightless_nan(result, share)
         if first_order:
             result.grads[:] = detached(result.grads)
         total_loss = added(total_loss, result.loss)
@@ -106,11 +128,34 @@ def summed(
         buffers = result.buffers
         aux.append(result.aux)
 
+    if guard is not None:
+        guard.first_run_ended()
     assert total_loss is not None
     has_aux = any(entry is not None for entry in aux)
     return PieceResult(
         loss=total_loss, grads=total_grads, buffers=buffers, aux=aux if has_aux else None
     )
+
+
+def _without_weightless_nan(result: PieceResult, share: float | Tensor) -> PieceResult:
+    """Leave out a piece of weight zero whose loss is NaN, as a mean over no tokens is."""
+    if not isinstance(share, Tensor) and share != 0:
+        return result
+    is_left_out = ~result.loss.isfinite() & (share == 0)
+    can_branch = is_left_out.is_cpu and is_readable(is_left_out)
+    if can_branch and not is_left_out:
+        return result
+
+    def zeroed(tensor: Tensor) -> Tensor:
+        if can_branch:
+            # With no graph, a later backward pass cannot multiply the NaN by a zero cotangent.
+            return torch.zeros_like(tensor)
+        return tensor.masked_fill(is_left_out, 0)
+
+    for index, grad in enumerate(result.grads):
+        if grad is not None and grad.layout == torch.strided:
+            result.grads[index] = zeroed(grad)
+    return result._replace(loss=zeroed(result.loss))
 
 
 def _move_into(totals: Grads, grads: Grads) -> None:
@@ -147,7 +192,7 @@ def _scaled(value: object, share: float | Tensor) -> object:
     return value * share
 
 
-def _run_recomputed(run_whole: RunWhole, piece: _Piece) -> PieceResult:
+def _run_recomputed(run_whole: RunWhole, piece: _Piece, guard: _LossGuard) -> PieceResult:
     """Return `_run` of a piece, with a graph that holds only the piece's inputs."""
     inputs, piece_spec = trees.split(piece)
     if not any(map(functorch.needs_grad, inputs)):
@@ -158,19 +203,19 @@ def _run_recomputed(run_whole: RunWhole, piece: _Piece) -> PieceResult:
         # The loss has closed over a tensor, whose gradient only the piece's real graph can give.
         del outputs
         context.initial_random_state.restore()
-        with scope.Scope() as call:
-            reason = scope.FallbackReason(RuntimeError(_CAPTURED))
-            call.note(reason, "with the graphs of all micro-batches at once")
-            return _run(run_whole, piece)
-    replay = functools.partial(_replay, run_whole, piece_spec)
+        call_context.report(
+            FallbackReason(_CAPTURED), "with the graphs of all micro-batches at once"
+        )
+        return _run(run_whole, piece)
+    replay = functools.partial(_replay, run_whole, piece_spec, guard)
     attached = recompute(replay, inputs, outputs=outputs, context=context, check=_SAME_LOSS)
     return result_spec.fill(attached)
 
 
-def _replay(run_whole: RunWhole, piece_spec: trees.TreeSpec, *inputs: Tensor) -> Sequence[Tensor]:
-    with scope.Scope(differentiable=True):
+def _replay(
+    run_whole: RunWhole, piece_spec: trees.TreeSpec, guard: _LossGuard, *inputs: Tensor
+) -> Sequence[Tensor]:
+    guard.check()
+    with call_context.CallContext(differentiable=True):
         outputs, _ = trees.split(_run(run_whole, piece_spec.fill(inputs)))
     return outputs
-
-
-Found = PieceResult

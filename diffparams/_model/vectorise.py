@@ -60,7 +60,9 @@ def vmapped(fn: Callable[..., PyTree], inputs: PyTree, *shared: PyTree) -> PyTre
 
 
 @contextlib.contextmanager
-def vmap_call(fn: Callable[..., PyTree], inputs: PyTree, *shared: PyTree) -> Iterator[VmapCall]:
+def vmap_call(
+    fn: Callable[..., PyTree], inputs: PyTree, *shared: PyTree, randomness: str = "different"
+) -> Iterator[VmapCall]:
     """Prepare `vmapped` for a caller that runs it, and so keeps the user's tracebacks shorter."""
     tensors, input_spec = trees.split(inputs)
     mapped = [index for index, is_mapped in enumerate(input_spec.mapped(tensors)) if is_mapped]
@@ -72,7 +74,7 @@ def vmap_call(fn: Callable[..., PyTree], inputs: PyTree, *shared: PyTree) -> Ite
         output_specs.append(output_spec)
         return outputs
 
-    run_all_clients = torch.func.vmap(run_one_client, randomness="different")
+    run_all_clients = torch.func.vmap(run_one_client, randomness=randomness)
     try:
         yield VmapCall(
             run=functools.partial(run_all_clients, *[tensors[index] for index in mapped]),
@@ -104,36 +106,46 @@ def record_vmap_failure(error: Unsupported, key: Hashable) -> FallbackReason:
     return error.reason
 
 
-def report_fallback(reason: FallbackReason, *, required: bool = False) -> None:
+def report_fallback(
+    reason: FallbackReason, *, required: bool = False, unit: str = "clients"
+) -> None:
     """Warn that a loop ran in place of `vmap`; or raise, if the user `required` vmap."""
     if required:
         raise RuntimeError(
             f"vmap=True, but {reason.file}:{reason.line} cannot be vectorised: {reason.text} "
             "Leave vmap out, or pass vmap=False to loop with no warning."
         )
-    call_context.report(reason, "in a loop over the clients")
+    call_context.report(reason, f"in a loop over the {unit}")
 
 
 def vmap_or_loop(
-    fn: Callable[..., PyTree], *inputs: PyTree, key: Hashable, vmap: bool | None = None
+    fn: Callable[..., PyTree],
+    *inputs: PyTree,
+    key: Hashable,
+    vmap: bool | None = None,
+    randomness: str = "different",
+    unit: str = "clients",
 ) -> PyTree:
     """Stack `fn(*inputs[i])` over `i`, for a small function that needs no plan.
 
     Args:
         key: Names the user's function, so that `vmap` is tried on it only once in a call.
         vmap: True vectorises or raises, and False loops. None loops if `vmap` fails.
+        randomness: As in `torch.func.vmap`.
+        unit: What the warning about a loop calls the rows.
     """
     with call_context.CallContext():
         reason = None
         if vmap is not False and not vmap_has_failed(key):
             try:
-                return vmapped(lambda row: fn(*row), inputs)
+                with vmap_call(lambda row: fn(*row), inputs, randomness=randomness) as call:
+                    return call.unflatten(call.run())
             except Unsupported as error:
                 reason = record_vmap_failure(error, key)
 
         results = [([index], fn(*row)) for index, row in enumerate(rows.each(inputs))]
         if reason is not None:
-            report_fallback(reason, required=vmap is True)
+            report_fallback(reason, required=vmap is True, unit=unit)
     return rows.stacked(results, "result")
 
 
@@ -166,7 +178,7 @@ class Attempt:
         self._call.looping.add(self._key)
         return True
 
-    def settle(self, *, required: bool = False) -> None:
+    def settle(self, *, required: bool = False, unit: str = "clients") -> None:
         """The loop has got through where `vmap` did not: warn, or raise if `vmap` is `required`."""
         fallback_reason, self.fallback_reason = self.fallback_reason, None
         if fallback_reason is None:

@@ -1,8 +1,8 @@
 """`torch.utils.checkpoint` under transforms and higher derivatives, where torch's version fails.
 
-The block runs once with its graph, while a tape records its ops. If the tape has them all, and
-nothing else refers to that graph, the results get a new graph that plays the tape in the backward
-pass. Otherwise they keep the graph that they have, and the block saves no memory.
+The block runs once with its graph, while its ops are recorded. If the record has them all, and
+nothing else refers to that graph, the results get a new graph that plays the ops back in the
+backward pass. Otherwise they keep the graph that they have, and the block saves no memory.
 """
 
 from __future__ import annotations
@@ -18,8 +18,8 @@ from torch.utils.checkpoint import checkpoint
 
 from diffparams._ops import attention
 from diffparams._ops.mode import Rewrites
+from diffparams._ops.op_recorder import OpRecorder, Playback, Slot
 from diffparams._ops.recompute import recompute
-from diffparams._ops.tape import Playback, Slot, Tape
 from diffparams._ops.watch import Arguments, Keywords, TorchFunction
 from diffparams._torch import engine, functorch, internals, mode_stack, overrides, references
 from diffparams._utils.pytrees import PyTree
@@ -32,7 +32,8 @@ _OPTIONS = {*inspect.signature(checkpoint).parameters, "preserve_rng_state"} - {
 
 def is_taping() -> bool:
     """Return whether the running code is in a block whose activations may yet be dropped."""
-    return any(isinstance(mode, Tape) and not mode.spoilt for mode in internals.function_modes())
+    modes = internals.function_modes()
+    return any(isinstance(mode, OpRecorder) and mode.is_complete for mode in modes)
 
 
 def _checkpoint(
@@ -50,47 +51,47 @@ def _checkpoint(
         return torch_checkpoint(function, *args, **kwargs)
 
     block_kwargs = {name: value for name, value in kwargs.items() if name not in _OPTIONS}
-    if not _can_tape(mode):
+    if not _can_record(mode):
         return function(*args, **block_kwargs)
-    tape = Tape()
-    with mode_stack.beneath(tape):
+    recorder = OpRecorder()
+    with mode_stack.beneath(recorder):
         # No variable may hold the result, or its graph would count as referred to.
         holder = [function(*args, **block_kwargs)]
-    if not tape.spoilt:
+    if recorder.is_complete:
         with mode_stack.unseen():
-            _replace_graph(tape, holder)
+            _replace_graph(recorder, holder)
     return holder[0]
 
 
 overrides.handle_checkpoints(_checkpoint)
 
 
-def _can_tape(mode: Rewrites) -> bool:
-    """Return whether a tape of a block that starts here could save any memory."""
+def _can_record(mode: Rewrites) -> bool:
+    """Return whether recording a block that starts here could save any memory."""
     if mode.traced or functorch.forward_mode_active() or not torch.is_grad_enabled():
         return False
     is_inside_a_block = is_taping() or engine.checkpointing()
     return not is_inside_a_block
 
 
-def _replace_graph(tape: Tape, holder: list[PyTree]) -> None:
-    """Give the block's result, which only `holder` holds, a graph that plays the tape."""
-    values = tape.alive()
+def _replace_graph(recorder: OpRecorder, holder: list[PyTree]) -> None:
+    """Give the block's result, which only `holder` holds, a graph that plays the ops back."""
+    values = recorder.alive()
     output_slots: dict[Slot, Slot] = {}
 
     def take_out(tensor: Tensor) -> Tensor | Slot:
-        slot = tape.slot_of(tensor)
+        slot = recorder.slot_of(tensor)
         if slot is None:
             return tensor
         return output_slots.setdefault(slot, slot)
 
     _replace_items(holder, Tensor, take_out)
     # A hook or a gradient by a tensor that was kept would miss what goes through the new graph.
-    if output_slots and not references.any_held_elsewhere(values) and tape.is_current():
-        inputs = [tensor for tensor, _ in tape.inputs.values()]
+    if output_slots and not references.any_held_elsewhere(values) and recorder.is_current():
+        inputs = [tensor for tensor, _ in recorder.inputs.values()]
         outputs = [values[slot] for slot in output_slots]
         if _have_separate_memory(outputs, inputs):
-            recomputed = recompute(Playback(tape, list(output_slots)), inputs, outputs=outputs)
+            recomputed = recompute(Playback(recorder, list(output_slots)), inputs, outputs=outputs)
             values = dict(zip(output_slots, recomputed, strict=True))
     _replace_items(holder, Slot, values.__getitem__)
 

@@ -1,6 +1,7 @@
-"""Convolutions whose higher derivatives take a fixed number of kernels.
+"""Convolutions whose higher derivatives launch a fixed number of kernels on an accelerator.
 
-torch's own double backward loops over the groups, and `vmap` makes a group of each task.
+torch's double backward loops over the groups, and `vmap` makes a group of each task. On a CPU that
+loop is as fast as anything here, so it stays.
 
 `sum(y * conv(x, w))` is linear in each of `y`, `x` and `w`. Its partial by `y` is the convolution,
 and the other two are the backward pass. A derivative of any partial is again such partials, with
@@ -11,7 +12,7 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -20,212 +21,338 @@ from torch.overrides import TorchFunctionMode
 
 from diffparams._ops import batching, derivatives
 from diffparams._ops.autocast import lowered
+from diffparams._ops.batching import Axes, VmapInfo
+from diffparams._ops.derivatives import Grads
 from diffparams._ops.mode import Rewrites, rewrites
-from diffparams._ops.tape import Tape
+from diffparams._ops.op_recorder import OpRecorder
+from diffparams._ops.watch import Arguments, Keywords, TorchFunction
 from diffparams._torch import engine, functorch, kernels, mode_stack
+from diffparams._torch.engine import FunctionContext
 from diffparams._utils.numerics import added
 
+_DEVICES_LEFT_TO_TORCH: tuple[str, ...] = ("cpu",)
 _LEAST_GROUPS = 32
-"""Of a layer's own. With fewer, torch's loop takes less time than the Python of a Function."""
-_RANKS = {
-    getattr(F, f"conv{kind}{rank}d"): (rank, bool(kind))
-    for kind in ("", "_transpose")
-    for rank in (1, 2, 3)
+"""With fewer groups in a layer, torch's loop takes less time than the Python of a Function."""
+
+_RANKS: dict[TorchFunction, int] = {
+    F.conv1d: 1,
+    F.conv2d: 2,
+    F.conv3d: 3,
+    F.conv_transpose1d: 1,
+    F.conv_transpose2d: 2,
+    F.conv_transpose3d: 3,
 }
+_TRANSPOSED = (F.conv_transpose1d, F.conv_transpose2d, F.conv_transpose3d)
+_SHARED_PARAMETERS = ("input", "weight", "bias", "stride", "padding")
+_PARAMETERS = (*_SHARED_PARAMETERS, "dilation", "groups")
+_TRANSPOSED_PARAMETERS = (*_SHARED_PARAMETERS, "output_padding", "groups", "dilation")
+
+
+def named(transposed: bool, args: Arguments, kwargs: Keywords) -> Keywords:
+    """Return the arguments of one of `F`'s convolutions by name."""
+    names = _TRANSPOSED_PARAMETERS if transposed else _PARAMETERS
+    return dict(zip(names, args, strict=False), **kwargs)
+
+
+def sizes(arguments: Keywords, rank: int) -> list[tuple[Any, ...]]:
+    """Return the stride, padding, dilation and output padding, with an entry for every axis."""
+    defaults = {"stride": 1, "padding": 0, "dilation": 1, "output_padding": 0}
+    options = []
+    for name, default in defaults.items():
+        value = arguments.get(name, default)
+        entries = tuple(value) if isinstance(value, tuple | list) else (value,)
+        options.append(entries * rank if len(entries) == 1 else entries)
+    return options
+
+
+class _Geometry(NamedTuple):
+    """The arguments of `torch.convolution` that follow the bias."""
+
+    stride: Sequence[int]
+    padding: Sequence[int]
+    dilation: Sequence[int]
+    transposed: bool
+    output_padding: Sequence[int]
+    groups: int
 
 
 @dataclasses.dataclass(frozen=True)
 class _Partials:
-    """The `chosen` partials by `(y, x, w)`. Only the convolution itself can do without `y`."""
+    """Computes some partials of `sum(y * conv(x, w))`. The one by `y` can do without `y`."""
 
-    options: tuple[Any, ...]
-    """Those of `torch.convolution`, which end with the number of groups."""
-    chosen: tuple[bool, ...]
+    geometry: _Geometry
+    by_y: bool = False
+    by_x: bool = False
+    by_w: bool = False
 
-    def __call__(self, *tensors: Any) -> Sequence[Any]:
-        idle = not (torch.is_grad_enabled() or functorch.transforms_active())
-        if idle or derivatives.functions_fail():
-            return self.compute(*tensors)
-        return _Differentiable.apply(self, *tensors)
+    @property
+    def chosen(self) -> tuple[bool, bool, bool]:
+        return self.by_y, self.by_x, self.by_w
 
-    def compute(self, y: Any, x: Tensor, w: Tensor) -> tuple[Any, ...]:
+    def __call__(self, *y_x_w: Any) -> Sequence[Any]:
+        is_followed = torch.is_grad_enabled() or functorch.transforms_active()
+        if not is_followed or derivatives.functions_fail():
+            return self.compute(*y_x_w)
+        return _PartialsFunction.apply(self, *y_x_w)
+
+    def compute(self, y: Tensor | None, x: Tensor, w: Tensor) -> Grads:
+        """Run the kernels."""
+        output = None
+        x_grad = None
+        w_grad = None
         with engine.without_autocast():
-            by_y = torch.convolution(x, w, None, *self.options) if self.chosen[0] else None
-            if not any(self.chosen[1:]):
-                return by_y, None, None
-            return by_y, *kernels.convolution_backward(y, x, w, self.options, *self.chosen[1:])
-
-    def derivative(self, tensors: Any, changes: Any, wanted: Sequence[bool]) -> list[Any]:
-        """How the `wanted` partials move with `changes` of the three."""
-        totals: list[Any] = [None] * 3
-        for index, change in enumerate(changes):
-            chosen = tuple(own and other != index for other, own in enumerate(wanted))
-            if change is not None and any(chosen):
-                found = _Partials(self.options, chosen)(
-                    *tensors[:index], change, *tensors[index + 1 :]
+            if self.by_y:
+                output = torch.convolution(x, w, None, *self.geometry)
+            if self.by_x or self.by_w:
+                assert y is not None
+                x_grad, w_grad = kernels.convolution_backward(
+                    y, x, w, self.geometry, by_input=self.by_x, by_weight=self.by_w
                 )
-                totals = list(map(added, totals, found))
-        return totals
+        return [output, x_grad, w_grad]
 
 
-class _Differentiable(torch.autograd.Function):
+def _change_of_partials(
+    geometry: _Geometry,
+    y_x_w: Sequence[Tensor | None],
+    changes: Sequence[Tensor | None],
+    wanted: Sequence[bool],
+) -> Grads:
+    """Return how the `wanted` partials move with `changes` of `y`, `x` and `w`."""
+    totals: Grads = [None, None, None]
+    for index, change in enumerate(changes):
+        # The partial by a tensor does not depend on that tensor.
+        chosen = list(wanted)
+        chosen[index] = False
+        if change is not None and any(chosen):
+            arguments = list(y_x_w)
+            arguments[index] = change
+            terms = _Partials(geometry, *chosen)(*arguments)
+            totals = list(map(added, totals, terms))
+    return totals
+
+
+class _PartialsFunction(torch.autograd.Function):
     @staticmethod
-    def forward(partials: _Partials, y: Any, x: Tensor, w: Tensor) -> tuple[Any, ...]:
+    def forward(
+        partials: _Partials, y: Tensor | None, x: Tensor, w: Tensor
+    ) -> tuple[Tensor | None, ...]:
         # Autograd forbids writes to a Function's result that is a view, as some kernels' are.
-        return tuple(t if t is None else t.detach() for t in partials.compute(y, x, w))
+        return tuple(derivatives.detached(partials.compute(y, x, w)))
 
     @staticmethod
-    def setup_context(ctx: Any, inputs: Any, output: Any) -> None:
-        ctx.partials, *tensors = inputs
-        ctx.save_for_backward(*tensors)
-        ctx.save_for_forward(*tensors)
+    def setup_context(
+        ctx: FunctionContext, inputs: tuple[object, ...], output: tuple[Tensor | None, ...]
+    ) -> None:
+        ctx.partials, *y_x_w = inputs
+        ctx.save_for_backward(*y_x_w)
+        ctx.save_for_forward(*y_x_w)
         ctx.set_materialize_grads(False)
-        ctx.shapes = [None if t is None else t.shape for t in output]
+        ctx.shapes = [None if result is None else result.shape for result in output]
 
     @staticmethod
-    def backward(ctx: Any, *cotangents: Any) -> tuple[Any, ...]:
-        tensors = ctx.saved_tensors
-        return None, *ctx.partials.derivative(tensors, cotangents, derivatives.wanted(ctx, tensors))
+    def backward(ctx: FunctionContext, *cotangents: Tensor | None) -> tuple[Tensor | None, ...]:
+        y_x_w = ctx.saved_tensors
+        wanted = derivatives.wanted(ctx, y_x_w)
+        return None, *_change_of_partials(ctx.partials.geometry, y_x_w, cotangents, wanted)
 
     @staticmethod
-    def jvp(ctx: Any, _: None, *tangents: Any) -> tuple[Any, ...]:
-        tensors = ctx.saved_tensors
-        found = ctx.partials.derivative(tensors, tangents, ctx.partials.chosen)
-        return tuple(
-            tensors[2].new_zeros(shape) if own is None and shape is not None else own
-            for own, shape in zip(found, ctx.shapes, strict=True)
-        )
+    def jvp(ctx: FunctionContext, _: None, *tangents: Tensor | None) -> tuple[Tensor | None, ...]:
+        y, x, w = ctx.saved_tensors
+        partials = ctx.partials
+        changes = _change_of_partials(partials.geometry, (y, x, w), tangents, partials.chosen)
+        for index, shape in enumerate(ctx.shapes):
+            if changes[index] is None and shape is not None:
+                changes[index] = w.new_zeros(shape)
+        return tuple(changes)
 
     @staticmethod
-    def vmap(info: Any, axes: Any, partials: _Partials, *tensors: Any) -> tuple[Any, Any]:
-        size, chosen = info.batch_size, partials.chosen
-        pairs = zip(tensors, axes[1:], strict=True)
-        y, x, w = (None if pair[0] is None else batching.batch_first(*pair, size) for pair in pairs)
-        found: list[Any] = [None] * 3
-        places: list[Any] = [None] * 3
+    def vmap(
+        info: VmapInfo, axes: Axes, partials: _Partials, y: Tensor | None, x: Tensor, w: Tensor
+    ) -> tuple[tuple[Tensor | None, ...], Axes]:
+        _, y_axis, x_axis, w_axis = axes
+        size = info.batch_size
+        if y is not None:
+            y = batching.batch_first(y, y_axis, size)
+        x = batching.batch_first(x, x_axis, size)
 
-        def run(options: Any, chosen: Any, axis: int, w: Tensor) -> None:
-            """Join the mapped axis of `y` and `x` to their `axis`."""
-            joined = [
-                t if t is None else t.movedim(0, axis).flatten(axis, axis + 1) for t in (y, x)
-            ]
-            for index, own in enumerate(_Partials(options, chosen)(*joined, w)):
-                if own is not None:
-                    places[index] = axis if index < 2 else 0
-                    found[index] = own.unflatten(places[index], (size, -1))
+        results: Grads = [None, None, None]
+        if w_axis is None and (partials.by_y or partials.by_x):
+            # Tasks that share the weight are one longer batch, except for the weight's gradient.
+            shared = dataclasses.replace(partials, by_w=False)
+            results = _with_tasks_joined(shared, y, x, w, axis=0)
+            partials = _Partials(partials.geometry, by_w=partials.by_w)
+            data_axis = 0
+        else:
+            data_axis = 1
+        if any(partials.chosen):
+            geometry = partials.geometry._replace(groups=partials.geometry.groups * size)
+            grouped = dataclasses.replace(partials, geometry=geometry)
+            weights = batching.batch_first(w, w_axis, size).flatten(0, 1)
+            results = list(map(added, results, _with_tasks_joined(grouped, y, x, weights, axis=1)))
+        return tuple(results), (data_axis, data_axis, 0)
 
-        if axes[3] is None and any(chosen[:2]):
-            run(partials.options, (*chosen[:2], False), 0, tensors[2])
-            chosen = False, False, chosen[2]
-        if any(chosen):
-            run((*partials.options[:-1], partials.options[-1] * size), chosen, 1, w.flatten(0, 1))
-        return tuple(found), tuple(places)
+
+def _with_tasks_joined(
+    partials: _Partials, y: Tensor | None, x: Tensor, w: Tensor, *, axis: int
+) -> Grads:
+    """Return the partials, with the task axis 0 of `y` and `x` joined to their `axis` meanwhile.
+
+    The results have the task axis at `axis`, but the one by `w` has it at 0.
+    """
+    task_count = len(x)
+    x = x.movedim(0, axis).flatten(axis, axis + 1)
+    if y is not None:
+        y = y.movedim(0, axis).flatten(axis, axis + 1)
+    return [
+        None if result is None else result.unflatten(task_axis, (task_count, -1))
+        for result, task_axis in zip(partials(y, x, w), (axis, axis, 0), strict=True)
+    ]
 
 
 @derivatives.one_op
-def _convolve(x: Tensor, w: Tensor, bias: Tensor | None, options: tuple[Any, ...]) -> Tensor:
-    out = _Partials(options, (True, False, False))(None, x, w)[0]
-    return out if bias is None else out + bias.view(-1, *[1] * (w.ndim - 2))
+def _convolve(x: Tensor, w: Tensor, bias: Tensor | None, geometry: tuple[Any, ...]) -> Tensor:
+    output, _, _ = _Partials(_Geometry(*geometry), by_y=True)(None, x, w)
+    if bias is None:
+        return output
+    return output + bias.view(-1, *[1] * (w.ndim - 2))
 
 
-_NAMES = (
-    ("input", "weight", "bias", "stride", "padding", "dilation", "groups"),
-    ("input", "weight", "bias", "stride", "padding", "output_padding", "groups", "dilation"),
-)
+class _ConvolutionCall(NamedTuple):
+    """The arguments of `torch.convolution`, but that `input` may lack its batch axis."""
+
+    input: Tensor
+    weight: Tensor
+    bias: Tensor | None
+    geometry: _Geometry
 
 
-def named(transposed: bool, args: Any, kwargs: Any) -> dict[str, Any]:
-    """The arguments of one of `F`'s convolutions."""
-    return dict(zip(_NAMES[transposed], args, strict=False), **kwargs)
-
-
-def sizes(given: dict[str, Any], rank: int) -> list[tuple[Any, ...]]:
-    """The stride, padding, dilation and output padding, each with an entry for every axis."""
-    defaults = {"stride": 1, "padding": 0, "dilation": 1, "output_padding": 0}
-    values = (given.get(name, default) for name, default in defaults.items())
-    found = (tuple(v) if isinstance(v, (tuple, list)) else (v,) for v in values)
-    return [own * rank if len(own) == 1 else own for own in found]
-
-
-def _standard(function: Any, args: Any, kwargs: Any) -> tuple[Any, ...] | None:
-    """A call's input, weight, bias and options, or None for one that the kernel should judge."""
-    if function is torch.convolution and len(args) == 9:
-        return (*args[:3], args[3:]) if _is_usual(*args[:3]) else None
-    if function not in _RANKS:
-        return None
-    rank, transposed = _RANKS[function]
-    given: Any = named(transposed, args, kwargs)
-    x, w, bias = (given.get(name) for name in ("input", "weight", "bias"))
-    if (
-        len(given) != len(args) + len(kwargs)
-        or given.keys() - _NAMES[transposed]
-        or not _is_usual(x, w, bias)
-    ):
-        return None
-    stride, padding, dilation, extra = sizes(given, rank)
-    if w.ndim != rank + 2 or not len(stride) == len(dilation) == len(padding) == rank:
-        return None
-    if isinstance(padding[0], str):
-        same = padding[0] == "same" and set(stride) == {1}
-        if transposed or not (same or padding[0] == "valid"):
+def _parse(func: TorchFunction, args: Arguments, kwargs: Keywords) -> _ConvolutionCall | None:
+    """Return a convolution's arguments. None leaves another op, or an odd call, to torch."""
+    if func is torch.convolution and len(args) == 3 + len(_Geometry._fields):
+        input, weight, bias, *geometry = args
+        if not _are_usual(input, weight, bias):
             return None
-        spans = [(n - 1) * gap * same for n, gap in zip(w.shape[2:], dilation, strict=True)]
-        padding = tuple(span // 2 for span in spans)
-        if any(span % 2 for span in spans):
-            x = F.pad(x, [side for span in reversed(spans) for side in (0, span % 2)])
-    options = stride, padding, dilation, transposed, extra
-    return x, w, bias, (*options, given.get("groups", 1))
+        return _ConvolutionCall(
+            input=input, weight=weight, bias=bias, geometry=_Geometry(*geometry)
+        )
+    if func not in _RANKS:
+        return None
+
+    transposed = func in _TRANSPOSED
+    arguments = named(transposed, args, kwargs)
+    known_names = _TRANSPOSED_PARAMETERS if transposed else _PARAMETERS
+    if len(arguments) != len(args) + len(kwargs) or arguments.keys() - known_names:
+        return None
+    input, weight, bias = map(arguments.get, ("input", "weight", "bias"))
+    if input is None or weight is None or not _are_usual(input, weight, bias):
+        return None
+    rank = _RANKS[func]
+    stride, padding, dilation, output_padding = sizes(arguments, rank)
+    if weight.ndim != rank + 2 or not len(stride) == len(dilation) == len(padding) == rank:
+        return None
+    call = _ConvolutionCall(
+        input=input,
+        weight=weight,
+        bias=bias,
+        geometry=_Geometry(
+            stride=stride,
+            padding=padding,
+            dilation=dilation,
+            transposed=transposed,
+            output_padding=output_padding,
+            groups=arguments.get("groups", 1),
+        ),
+    )
+    if isinstance(padding[0], str):
+        return _with_numeric_padding(call, padding[0])
+    return call
 
 
-def _is_usual(x: Any, w: Any, bias: Any) -> bool:
-    tensors = [x, w] if bias is None else [x, w, bias]
+def _with_numeric_padding(call: _ConvolutionCall, padding: str) -> _ConvolutionCall | None:
+    geometry = call.geometry
+    if geometry.transposed:
+        return None
+    if padding == "valid":
+        return call._replace(geometry=geometry._replace(padding=(0,) * len(geometry.stride)))
+    if padding != "same" or set(geometry.stride) != {1}:
+        return None
+
+    pairs = zip(call.weight.shape[2:], geometry.dilation, strict=True)
+    totals = [(size - 1) * dilation for size, dilation in pairs]
+    input = call.input
+    if any(total % 2 for total in totals):
+        input = F.pad(input, [side for total in reversed(totals) for side in (0, total % 2)])
+    halves = tuple(total // 2 for total in totals)
+    return call._replace(input=input, geometry=geometry._replace(padding=halves))
+
+
+def _are_usual(input: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
+    tensors = [input, weight] if bias is None else [input, weight, bias]
+    for tensor in tensors:
+        if not (isinstance(tensor, Tensor) and derivatives.is_dense(tensor) and tensor.numel()):
+            return False
     return (
-        all(isinstance(t, Tensor) and derivatives.is_dense(t) and t.numel() for t in tensors)
-        and len({t.dtype for t in tensors}) == 1
-        and w.is_floating_point()
-        and x.ndim in (w.ndim - 1, w.ndim)
+        len({tensor.dtype for tensor in tensors}) == 1
+        and weight.is_floating_point()
+        and input.ndim in (weight.ndim - 1, weight.ndim)
     )
 
 
-class _Last(TorchFunctionMode):
-    """Replaces convolutions beneath the modes that follow the uses of a weight."""
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        call = _standard(func, args, kwargs or {})
-        if call is None:
-            return func(*args, **kwargs or {})
-        x, w, bias, options = call
-        channels = w.shape[1] * options[-1] if options[3] else len(w)
-        if bias is not None and bias.shape != (channels,):
-            return func(*args, **kwargs or {})
-        if x.ndim < w.ndim:
-            return _convolve(x[None], w, bias, options)[0]
-        return _convolve(x, w, bias, options)
+def _has_valid_bias(call: _ConvolutionCall) -> bool:
+    if call.bias is None:
+        return True
+    if call.geometry.transposed:
+        return call.bias.shape == (call.weight.shape[1] * call.geometry.groups,)
+    return call.bias.shape == (len(call.weight),)
 
 
-def _register(op: Any) -> None:
-    @rewrites(op)
-    def rule(mode: Rewrites, *args: Any, **kwargs: Any) -> Any:
-        pays = _pays(mode, args, kwargs)
-        if engine.any_autocast() and (pays or mode.batched):
-            args = tuple(map(lowered, args))
-            kwargs = {name: lowered(value) for name, value in kwargs.items()}
-        if not pays:
-            return op(*args, **kwargs)
-        with mode_stack.beneath(_Last(), Tape):
-            return op(*args, **kwargs)
+class _ReplaceConvolutions(TorchFunctionMode):
+    """Replaces convolutions, from beneath the modes that follow the uses of a weight."""
+
+    def __torch_function__(
+        self,
+        func: TorchFunction,
+        types: object,
+        args: Arguments = (),
+        kwargs: Keywords | None = None,
+    ) -> object:
+        kwargs = kwargs or {}
+        call = _parse(func, args, kwargs)
+        if call is None or not _has_valid_bias(call):
+            return func(*args, **kwargs)
+        # An `OpRecorder` accepts only plain tuples.
+        geometry = tuple(call.geometry)
+        if call.input.ndim < call.weight.ndim:
+            return _convolve(call.input[None], call.weight, call.bias, geometry)[0]
+        return _convolve(call.input, call.weight, call.bias, geometry)
 
 
-def _pays(mode: Rewrites, args: Any, kwargs: dict[str, Any]) -> bool:
-    """Whether torch's double backward would run, and loop over the tasks or over many groups."""
+def _is_worth_replacing(mode: Rewrites, arguments: Keywords) -> bool:
+    """Return whether torch's double backward would run, and loop over tasks or many groups."""
+    weight = arguments.get("weight")
+    groups = arguments.get("groups", 1)
+    if not (isinstance(weight, Tensor) and weight.numel() and isinstance(groups, int)):
+        return False
+    if weight.device.type in _DEVICES_LEFT_TO_TORCH:
+        return False
     if mode.passes + functorch.transforms().grad < 2:
         return False
-    groups = kwargs.get("groups", args[6] if len(args) > 6 else 1)
-    weight = kwargs.get("weight", args[1] if len(args) > 1 else None)
-    if not (isinstance(groups, int) and isinstance(weight, Tensor) and weight.numel()):
-        return False
     # Tasks that share their weights are one batch, and no groups.
-    return groups >= _LEAST_GROUPS or functorch.unwrapped(weight).numel() > weight.numel()
+    has_weight_per_task = functorch.unwrapped(weight).numel() > weight.numel()
+    return has_weight_per_task or groups >= _LEAST_GROUPS
+
+
+def _register(op: TorchFunction) -> None:
+    @rewrites(op)
+    def rule(mode: Rewrites, *args: Any, **kwargs: Any) -> Tensor:
+        replaces = _is_worth_replacing(mode, named(op in _TRANSPOSED, args, kwargs))
+        if engine.any_autocast() and (replaces or mode.batched):
+            args = tuple(map(lowered, args))
+            kwargs = {name: lowered(value) for name, value in kwargs.items()}
+        if not replaces:
+            return op(*args, **kwargs)
+        with mode_stack.beneath(_ReplaceConvolutions(), OpRecorder):
+            return op(*args, **kwargs)
 
 
 for _op in _RANKS:

@@ -1,86 +1,101 @@
-"""Refuse the second derivatives that a custom backward pass would silently get wrong."""
+"""Refuse the second derivatives that a custom backward pass would silently get wrong.
+
+Under a transform, the Function or the op is refused when it is called. In plain autograd the first
+gradient is right and may be all that is wanted, so its node gets a note of the fault, and only
+differentiating that gradient raises.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable
+from types import NotImplementedType
 from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
+from torch.autograd.function import Function, once_differentiable
+from torch.autograd.graph import Node
 
 from diffparams._ops import backward, probing
+from diffparams._ops.derivatives import Grads
 from diffparams._ops.mode import Rewrites, innermost, rewrites
+from diffparams._ops.watch import Arguments, Keywords, TorchFunction
 from diffparams._torch import calls, engine, functorch, graphs
+from diffparams._torch.engine import FunctionContext
 from diffparams._utils import pytrees
 
 _FAULT = "diffparams.fault"
-"""In a node's notes: why it has no second derivative, or None if it has one."""
-_NATIVE: set[type] = set()
-"""The classes of node that have been met, and are torch's own formulas."""
-_ONCE: Any = once_differentiable(lambda ctx: None)
-
-
-def is_once_differentiable(function: Any) -> bool:
-    """Whether the backward pass of an `autograd.Function` is marked `once_differentiable`."""
-    backward = function.backward
-    while backward is not None and getattr(backward, "__code__", None) is not _ONCE.__code__:
-        backward = getattr(backward, "__wrapped__", None)
-    return backward is not None
-
-
-def _is_trusted(function: Any) -> bool:
-    """torch tests its own, and marks them. One made for a custom op is probed as that op."""
-    return function.__module__.partition(".")[0] in ("torch", "diffparams")
-
-
-def _marked(function: Any) -> str | None:
-    once = is_once_differentiable(function)
-    return f"{function.__name__}.backward is marked once_differentiable" if once else None
-
-
-def _fault(function: Any, args: Any, kwargs: dict[str, Any]) -> str | None:
-    if (marked := _marked(function)) or _is_trusted(function):
-        return marked
-    found = probing.fault(function, function.apply, args, kwargs)
-    return found and f"{function.__name__} {found}"
+"""The key, in a node's notes, of why it has no second derivative, or of None if it has one."""
+_ONCE_DIFFERENTIABLE_CODE = once_differentiable(lambda ctx: None).__code__
 
 
 def refuse_second_order(fault: str) -> NoReturn:
+    """Raise the error for a second derivative that `fault` would make wrong."""
     raise RuntimeError(
         f"{fault}, so its second derivative would silently be wrong. Write the backward pass in "
         "differentiable ops on the inputs and outputs, or pass first_order=True."
     )
 
 
+def is_once_differentiable(function: type[Function]) -> bool:
+    """Return whether the backward pass of `function` is marked `once_differentiable`."""
+    wrapper: object = function.backward
+    while wrapper is not None:
+        if getattr(wrapper, "__code__", None) is _ONCE_DIFFERENTIABLE_CODE:
+            return True
+        wrapper = getattr(wrapper, "__wrapped__", None)
+    return False
+
+
+def _is_trusted(function: type[Function]) -> bool:
+    # torch tests and marks its Functions. One that it makes for a custom op is probed as that op.
+    package, _, _ = function.__module__.partition(".")
+    return package in ("torch", "diffparams")
+
+
+def _marked_fault(function: type[Function]) -> str | None:
+    if is_once_differentiable(function):
+        return f"{function.__name__}.backward is marked once_differentiable"
+    return None
+
+
+def _function_fault(function: type[Function], args: Arguments, kwargs: Keywords) -> str | None:
+    """Return why a call of `function` has no second derivative, or None if it has one."""
+    marked = _marked_fault(function)
+    if marked is not None or _is_trusted(function):
+        return marked
+    fault = probing.fault(function, function.apply, args, kwargs)
+    if fault is None:
+        return None
+    return f"{function.__name__} {fault}"
+
+
 def _notes(node: Any) -> dict[str, Any]:
     return vars(node) if engine.custom_function_of(node) else node.metadata
 
 
-def _noted(result: Any, fault: str | None) -> Any:
-    for out in pytrees.flatten(result)[0]:
-        if isinstance(out, Tensor) and engine.is_foreign(out.grad_fn):
-            _notes(out.grad_fn).setdefault(_FAULT, fault)
-    return result
-
-
-def _started(function: Any, node: Any) -> Callable[..., None] | None:
+def _on_apply(function: type[Function], node: Node) -> Callable[..., None] | None:
+    """See a Function start in plain autograd. Return a probe for its arguments, if one is due."""
     mode = innermost()
     if mode is None or _is_trusted(function) or not torch.is_grad_enabled():
         return None
     backward.expect_functions()
+    if not mode.exact or functorch.transforms_active():
+        return None
 
-    def probe(args: Any, kwargs: dict[str, Any]) -> None:
-        _notes(node)[_FAULT] = _fault(function, args, kwargs)
+    def probe(args: Arguments, kwargs: Keywords) -> None:
+        _notes(node)[_FAULT] = _function_fault(function, args, kwargs)
 
-    return probe if mode.exact and not functorch.transforms_active() else None
+    return probe
 
 
-calls.watch_functions(_started)
+calls.watch_functions(_on_apply)
 
 
 @rewrites(functorch.CUSTOM_FUNCTION_CALL)
-def _under_transforms(mode: Rewrites, function: Any, *args: Any, **kwargs: Any) -> Any:
+def _apply_under_transforms(
+    mode: Rewrites, function: type[Function], *args: object, **kwargs: object
+) -> Tensor | NotImplementedType:
     if function.__name__ == "_NoopSaveInputs" and function.__module__ == "torch.utils.checkpoint":
         # Before torch 2.13, `checkpoint` starts with this. Without a graph it runs the block as is.
         return torch.empty(0)
@@ -89,59 +104,89 @@ def _under_transforms(mode: Rewrites, function: Any, *args: Any, **kwargs: Any) 
             f"Nested jvp through the autograd.Function {function.__name__} silently gives zero. "
             "Use torch.func.jvp of torch.func.grad instead."
         )
-    if mode.orders > 1 and (fault := _fault(function, args, kwargs)):
-        refuse_second_order(fault)
+    if mode.orders > 1:
+        fault = _function_fault(function, args, kwargs)
+        if fault is not None:
+            refuse_second_order(fault)
     return NotImplemented
 
 
-def custom_op(mode: Rewrites, op: Any, *args: Any, **kwargs: Any) -> Any:
-    """The rule for the ops that are not torch's own."""
+def custom_op(op: TorchFunction, mode: Rewrites, /, *args: object, **kwargs: object) -> object:
+    """Apply the rule for an `op` that is not one of torch's."""
     if mode.orders < 2 or not torch.is_grad_enabled():
         return NotImplemented
     fault = probing.fault(op, op, args, kwargs)
-    fault = fault and f"The op {op} {fault}"
-    if fault and functorch.transforms_active():
-        refuse_second_order(fault)
-    return _noted(op(*args, **kwargs), fault)
+    if fault is not None:
+        fault = f"The op {op} {fault}"
+        if functorch.transforms_active():
+            refuse_second_order(fault)
+
+    result = op(*args, **kwargs)
+    outputs, _ = pytrees.flatten(result)
+    for output in outputs:
+        node = output.grad_fn if isinstance(output, Tensor) else None
+        if node is not None and engine.is_foreign(node):
+            _notes(node).setdefault(_FAULT, fault)
+    return result
 
 
 def fault_behind(tensors: Iterable[Tensor], *, since: int = 0) -> str | None:
-    """Why the graph of `tensors` has no second derivative, if so."""
+    """Return why the graph of `tensors` has no second derivative, or None if it has one.
+
+    Args:
+        since: Leave out the nodes with a lower number than this.
+    """
     nodes = list(graphs.nodes(tensors, since=since))
-    if _NATIVE.issuperset(map(type, nodes)):
+    # The class decides whether a node is foreign, and a large graph has few classes.
+    one_of_each_class = dict(zip(map(type, nodes), nodes, strict=True))
+    if not any(map(engine.is_foreign, one_of_each_class.values())):
         return None
-    _NATIVE.update(type(node) for node in nodes if not engine.is_foreign(node))
     for node in filter(engine.is_foreign, nodes):
-        function = engine.custom_function_of(node)
-        if fault := _notes(node).get(_FAULT) or (function and _marked(function)):
+        fault = _node_fault(node)
+        if fault is not None:
             return fault
-        if function and _FAULT not in _notes(node) and not _is_trusted(function):
-            return f"{function.__name__} ran where its backward pass could not be tested"
     return None
 
 
-class _Tripwire(torch.autograd.Function):
-    """The identity on a gradient that is right, but whose own derivative would not be."""
+def _node_fault(node: Node) -> str | None:
+    notes = _notes(node)
+    function = engine.custom_function_of(node)
+    if notes.get(_FAULT) is not None or function is None:
+        return notes.get(_FAULT)
+    marked = _marked_fault(function)
+    if marked is None and _FAULT not in notes and not _is_trusted(function):
+        return f"{function.__name__} ran where its backward pass could not be tested"
+    return marked
+
+
+def guard_second_order(loss: Tensor, grads: Grads, fault: str | None, since: int) -> Grads:
+    """Return `grads`, set to raise when they are differentiated if that would be wrong.
+
+    Args:
+        fault: A fault that the backward pass has met, if there was one.
+        since: The number of the first autograd node of `loss`.
+    """
+    if functorch.transforms_active():
+        # The rules have already refused every fault of the forward pass.
+        if fault is not None:
+            refuse_second_order(fault)
+        return grads
+    fault = fault_behind([loss], since=since) or fault
+    if fault is None:
+        return grads
+    return [None if grad is None else _RefuseDerivative.apply(grad, loss, fault) for grad in grads]
+
+
+class _RefuseDerivative(torch.autograd.Function):
+    """The identity on a gradient that is right, but whose derivative would not be."""
 
     @staticmethod
-    def forward(ctx: Any, grad: Tensor, loss: Tensor, fault: str) -> Tensor:
+    def forward(ctx: FunctionContext, grad: Tensor, loss: Tensor, fault: str) -> Tensor:
         ctx.fault = fault
         return grad.clone()
 
     @staticmethod
-    def backward(ctx: Any, *_: Any) -> NoReturn:
+    def backward(ctx: FunctionContext, *_: Tensor) -> NoReturn:
         refuse_second_order(ctx.fault)
 
     jvp = backward
-
-
-def guard_second_order(loss: Tensor, grads: list[Any], fault: str | None, since: int) -> list[Any]:
-    """`grads`, set to raise when differentiated if the loss's own graph cannot give that.
-
-    `fault` is one that the backward pass has met. Under a transform, a rule has refused the rest.
-    """
-    if functorch.transforms_active():
-        return refuse_second_order(fault) if fault else grads
-    if (fault := fault_behind([loss], since=since) or fault) is None:
-        return grads
-    return [None if grad is None else _Tripwire.apply(grad, loss, fault) for grad in grads]

@@ -56,15 +56,10 @@ def wanted(ctx: FunctionContext, tensors: Sequence[Tensor | None]) -> list[bool]
 
     `ctx.needs_input_grad` also names those that `torch.autograd.grad` was not asked about.
     """
-    edges = iter(ctx.next_functions)
-    flags = []
-    for tensor in tensors:
-        if tensor is None:
-            flags.append(False)
-        else:
-            node, _ = next(edges)
-            flags.append(node is not None and engine.will_run(node))
-    return flags
+    # An argument that is None has no edge.
+    edges = (node for node, _ in ctx.next_functions)
+    nodes = [None if tensor is None else next(edges) for tensor in tensors]
+    return [node is not None and engine.will_run(node) for node in nodes]
 
 
 def leaf(tensor: Tensor) -> Tensor:

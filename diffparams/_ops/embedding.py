@@ -1,8 +1,8 @@
-"""Embeddings whose options live in the kernel's backward pass alone, or write to the weight."""
+"""Embeddings, whose options live only in the kernel's backward pass, or write to the weight."""
 
 from __future__ import annotations
 
-from typing import Any
+from types import NotImplementedType
 
 import torch
 import torch.nn.functional as F
@@ -11,8 +11,37 @@ from torch import Tensor
 from diffparams._ops.mode import Rewrites, rewrites
 
 
-def _is_padding(ids: Tensor, weight: Tensor, padding_idx: int) -> Tensor:
-    return ids == padding_idx % len(weight)
+def _look_up(
+    ids: Tensor,
+    weight: Tensor,
+    *,
+    padding_idx: int | None = None,
+    max_norm: float | None = None,
+    norm_type: float = 2.0,
+    scale_grad_by_freq: bool = False,
+) -> Tensor:
+    """Return `F.embedding` from ops that every transform gets right."""
+    flat_ids = ids.reshape(-1)
+    # With stacked weights, `F.embedding` takes an id past the end from the next client's weight.
+    rows = weight.index_select(0, flat_ids).reshape(*ids.shape, weight.shape[1])
+    if max_norm is not None:
+        # The kernel shortens the rows in the weight itself, outside autograd.
+        norms = torch.linalg.vector_norm(rows.detach(), norm_type, -1, keepdim=True)
+        shrinkage = torch.where(norms > max_norm, max_norm / (norms + 1e-7) - 1, 0)
+        rows = rows + rows.detach() * shrinkage
+    if scale_grad_by_freq:
+        counts = _count(flat_ids.long(), len(weight))
+        rows = rows.detach() + (rows - rows.detach()) / counts[ids].unsqueeze(-1)
+    if padding_idx is not None:
+        # The result takes its layout from the mask, and the kernel's is contiguous.
+        is_padding = ids.contiguous() == padding_idx % len(weight)
+        rows = torch.where(is_padding[..., None], rows.detach(), rows)
+    return rows
+
+
+def _count(numbers: Tensor, bound: int) -> Tensor:
+    """Return how often each number below `bound` occurs."""
+    return numbers.new_zeros(bound).scatter_add(0, numbers, torch.ones_like(numbers))
 
 
 @rewrites(F.embedding)
@@ -25,44 +54,37 @@ def _embedding(
     norm_type: float = 2.0,
     scale_grad_by_freq: bool = False,
     sparse: bool = False,
-) -> Any:
+) -> Tensor | NotImplementedType:
     if mode.ordinary and max_norm is None:
         return NotImplemented
-    # Not `F.embedding`: with stacked weights, it takes an id past the end from the next client's.
-    rows = weight.index_select(0, input.reshape(-1)).reshape(*input.shape, weight.shape[1])
-    if max_norm is not None:
-        # The kernel shortens the rows in the weight itself, outside autograd.
-        norms = torch.linalg.vector_norm(rows.detach(), norm_type, -1, keepdim=True)
-        rows = rows + rows.detach() * torch.where(
-            norms > max_norm, max_norm / (norms + 1e-7) - 1, 0
-        )
-    if scale_grad_by_freq:
-        ids = input.reshape(-1).long()
-        counts = ids.new_zeros(len(weight)).scatter_add(0, ids, torch.ones_like(ids))
-        rows = rows.detach() + (rows - rows.detach()) / counts[input].unsqueeze(-1)
-    if padding_idx is not None:
-        # The result takes its layout from the mask, and the kernel's is contiguous.
-        padding = _is_padding(input.contiguous(), weight, padding_idx)
-        rows = torch.where(padding[..., None], rows.detach(), rows)
-    return rows
+    return _look_up(
+        input,
+        weight,
+        padding_idx=padding_idx,
+        max_norm=max_norm,
+        norm_type=norm_type,
+        scale_grad_by_freq=scale_grad_by_freq,
+    )
 
 
 @rewrites(torch.embedding)
-def _raw_embedding(
+def _native_embedding(
     mode: Rewrites,
     weight: Tensor,
     indices: Tensor,
     padding_idx: int = -1,
     scale_grad_by_freq: bool = False,
     sparse: bool = False,
-) -> Any:
+) -> Tensor | NotImplementedType:
+    if mode.ordinary:
+        return NotImplemented
     padding = None if padding_idx < 0 else padding_idx
-    return _embedding(mode, indices, weight, padding, scale_grad_by_freq=scale_grad_by_freq)
+    return _look_up(indices, weight, padding_idx=padding, scale_grad_by_freq=scale_grad_by_freq)
 
 
 @rewrites(F.embedding_bag)
 def _embedding_bag(
-    rewriter: Rewrites,
+    rewrite_mode: Rewrites,
     input: Tensor,
     weight: Tensor,
     offsets: Tensor | None = None,
@@ -74,30 +96,41 @@ def _embedding_bag(
     per_sample_weights: Tensor | None = None,
     include_last_offset: bool = False,
     padding_idx: int | None = None,
-) -> Any:
-    valid = input.ndim == (2 if offsets is None else 1)
-    valid &= mode in (("sum", "mean", "max") if per_sample_weights is None else ("sum",))
-    if (rewriter.ordinary and max_norm is None) or not valid:
+) -> Tensor | NotImplementedType:
+    if rewrite_mode.ordinary and max_norm is None:
         return NotImplemented
+    valid_ndim = 2 if offsets is None else 1
+    valid_modes = ("sum", "mean", "max") if per_sample_weights is None else ("sum",)
+    if input.ndim != valid_ndim or mode not in valid_modes:
+        return NotImplemented
+
     ids = input.reshape(-1)
-    rows = _embedding(rewriter, ids, weight, None, max_norm, norm_type, scale_grad_by_freq)
+    rows = _look_up(
+        ids, weight, max_norm=max_norm, norm_type=norm_type, scale_grad_by_freq=scale_grad_by_freq
+    )
     if per_sample_weights is not None:
         rows = rows * per_sample_weights.reshape(-1, 1)
-    places = torch.arange(len(ids), device=ids.device)
+    positions = torch.arange(len(ids), device=ids.device)
     if offsets is None:
-        count, bags = len(input), places // input.shape[1]
+        bag_count = len(input)
+        bags = positions // input.shape[1]
     else:
-        count = len(offsets) - include_last_offset
-        bags = (places[:, None] >= offsets).sum(1) - 1
+        bag_count = len(offsets) - 1 if include_last_offset else len(offsets)
+        bags = (positions[:, None] >= offsets).sum(1) - 1
     if padding_idx is not None:
-        bags = bags.masked_fill(_is_padding(ids, weight, padding_idx), count)
+        bags = bags.masked_fill(ids == padding_idx % len(weight), bag_count)
+    return _reduce_bags(rows, bags, bag_count, mode)
 
-    # Bag number `count` collects what belongs to none.
-    sizes = bags.new_zeros(count + 1).scatter_add(0, bags, torch.ones_like(bags))[:, None]
-    empty, index = rows.new_zeros(count + 1, rows.shape[1]), bags[:, None].expand_as(rows)
-    if mode == "max":
-        members = bags[:, None, None] == torch.arange(count, device=ids.device)[:, None]
-        largest = torch.where(members, rows[:, None], -torch.inf).max(0).values
-        return torch.where(sizes[:count] > 0, largest, 0)
-    total = empty.scatter_add(0, index, rows)
-    return (total / sizes.clamp(min=1) if mode == "mean" else total)[:count]
+
+def _reduce_bags(rows: Tensor, bags: Tensor, bag_count: int, reduction: str) -> Tensor:
+    """Reduce the rows of each bag. The further bag number `bag_count` holds those of none."""
+    sizes = _count(bags, bag_count + 1)[:bag_count, None]
+    if reduction == "max":
+        is_member = bags[:, None, None] == torch.arange(bag_count, device=bags.device)[:, None]
+        largest = torch.where(is_member, rows[:, None], -torch.inf).max(0).values
+        return torch.where(sizes > 0, largest, 0)
+    zeros = rows.new_zeros(bag_count + 1, rows.shape[1])
+    sums = zeros.scatter_add(0, bags[:, None].expand_as(rows), rows)[:bag_count]
+    if reduction == "mean":
+        return sums / sizes.clamp(min=1)
+    return sums

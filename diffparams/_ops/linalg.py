@@ -2,55 +2,69 @@
 
 from __future__ import annotations
 
-from typing import Any
+from types import NotImplementedType
 
 import torch
 from torch import Tensor, linalg
 
 from diffparams._ops.mode import Rewrites, rewrites
+from diffparams._ops.watch import TorchFunction
 from diffparams._torch import functorch
 
+_SlogdetResult = vars(torch.return_types)["linalg_slogdet"]
 
-def _applies(mode: Rewrites, matrix: Tensor, out: Any) -> bool:
-    square = matrix.ndim > 1 and matrix.shape[-1] == matrix.shape[-2]
-    return square and out is None and functorch.forward_mode_active() and mode.orders > 1
+
+def _mixes_forward_mode(mode: Rewrites) -> bool:
+    """Return whether several derivatives may be taken, of which one is in forward mode."""
+    return functorch.forward_mode_active() and mode.orders > 1
+
+
+def _applies(mode: Rewrites, matrix: Tensor, out: object) -> bool:
+    is_square = matrix.ndim > 1 and matrix.shape[-1] == matrix.shape[-2]
+    return is_square and out is None and _mixes_forward_mode(mode)
 
 
 @rewrites(linalg.solve)
-def _solve(mode: Rewrites, A: Tensor, B: Tensor, *, left: bool = True, out: Any = None) -> Any:
+def _solve(
+    mode: Rewrites, A: Tensor, B: Tensor, *, left: bool = True, out: object = None
+) -> Tensor | NotImplementedType:
     if not _applies(mode, A, out):
         return NotImplemented
-    factors = linalg.lu_factor(A)
+    lu, pivots = linalg.lu_factor(A)
     if B.ndim == 1 or B.shape == A.shape[:-1]:
-        return linalg.lu_solve(*factors, B.unsqueeze(-1), left=left).squeeze(-1)
-    return linalg.lu_solve(*factors, B, left=left)
+        return linalg.lu_solve(lu, pivots, B.unsqueeze(-1), left=left).squeeze(-1)
+    return linalg.lu_solve(lu, pivots, B, left=left)
 
 
 @rewrites(linalg.solve_ex)
-def _solve_ex(mode: Rewrites, A: Tensor, B: Tensor, *, left: bool = True, **options: Any) -> Any:
+def _solve_ex(
+    mode: Rewrites, A: Tensor, B: Tensor, *, left: bool = True, **options: object
+) -> tuple[Tensor, Tensor] | NotImplementedType:
     if not _applies(mode, A, options.get("out")):
         return NotImplemented
-    found = linalg.solve_ex(A.detach(), B.detach(), left=left, **options)
-    return type(found)((_solve(mode, A, B, left=left), found.info))
+    checked = linalg.solve_ex(A.detach(), B.detach(), left=left, **options)
+    return type(checked)((_solve(mode, A, B, left=left), checked.info))
 
 
 @rewrites(linalg.householder_product)
-def _householder(mode: Rewrites, input: Tensor, tau: Tensor, *, out: Any = None) -> Any:
-    """The `orthogonal` parametrization of a rectangular weight; its `jvp` has a like fault."""
-    if mode.ordinary or out is not None or input.is_complex() or not tau.numel():
+def _householder_product(
+    mode: Rewrites, input: Tensor, tau: Tensor, *, out: object = None
+) -> Tensor | NotImplementedType:
+    """Serve the `orthogonal` parametrization of a rectangular weight. Its `jvp` is as wrong."""
+    if mode.ordinary or out is not None or input.is_complex() or tau.numel() == 0:
         return NotImplemented
     product = torch.eye(*input.shape[-2:], dtype=input.dtype, device=input.device)
     vectors = input.tril(-1) + product
-    for k in reversed(range(tau.shape[-1])):
-        vector = vectors[..., k : k + 1]
-        product = product - tau[..., k, None, None] * vector * (vector.mT @ product)
+    for column in reversed(range(tau.shape[-1])):
+        vector = vectors[..., column : column + 1]
+        product = product - tau[..., column, None, None] * vector * (vector.mT @ product)
     return product
 
 
-def _refuse(op: Any, instead: str) -> None:
+def _register_refusal(op: TorchFunction, *, instead: str) -> None:
     @rewrites(op)
-    def rule(mode: Rewrites, *args: Any, **kwargs: Any) -> Any:
-        if functorch.forward_mode_active() and mode.orders > 1:
+    def rule(mode: Rewrites, *args: object, **kwargs: object) -> NotImplementedType:
+        if _mixes_forward_mode(mode):
             raise RuntimeError(
                 f"torch's forward mode for {op.__name__} is wrong when it is differentiated again. "
                 f"Use {instead}, or reverse mode."
@@ -58,37 +72,48 @@ def _refuse(op: Any, instead: str) -> None:
         return NotImplemented
 
 
-_refuse(linalg.tensorsolve, "torch.linalg.solve")
-_refuse(torch.triangular_solve, "torch.linalg.solve_triangular")
+_register_refusal(linalg.tensorsolve, instead="torch.linalg.solve")
+_register_refusal(torch.triangular_solve, instead="torch.linalg.solve_triangular")
 
 
-def _factors(matrix: Tensor) -> tuple[Tensor, Tensor]:
-    """A sign, and numbers whose product times that sign is the determinant."""
+def _determinant_factors(matrix: Tensor) -> tuple[Tensor, Tensor]:
+    """Return a sign, and numbers whose product times that sign is the determinant."""
     lu, pivots, _ = linalg.lu_factor_ex(matrix)
-    swaps = (pivots != torch.arange(1, matrix.shape[-1] + 1, device=matrix.device)).sum(-1)
-    return 1 - 2 * (swaps % 2), lu.diagonal(0, -2, -1)
+    unpivoted = torch.arange(1, matrix.shape[-1] + 1, device=matrix.device)
+    swap_count = (pivots != unpivoted).sum(-1)
+    return 1 - 2 * (swap_count % 2), lu.diagonal(0, -2, -1)
 
 
 @rewrites(linalg.det, torch.det, Tensor.det)
-def _det(mode: Rewrites, A: Any = None, *, input: Any = None, out: Any = None) -> Any:
-    A = input if A is None else A
-    if not _applies(mode, A, out):
+def _det(
+    mode: Rewrites, A: Tensor | None = None, *, input: Tensor | None = None, out: object = None
+) -> Tensor | NotImplementedType:
+    matrix = input if A is None else A
+    if matrix is None or not _applies(mode, matrix, out):
         return NotImplemented
-    sign, diagonal = _factors(A)
-    return sign * diagonal.prod(-1)
+    sign, factors = _determinant_factors(matrix)
+    return sign * factors.prod(-1)
 
 
 @rewrites(linalg.slogdet, torch.slogdet, Tensor.slogdet)
-def _slogdet(mode: Rewrites, A: Any = None, *, input: Any = None, out: Any = None) -> Any:
-    A = input if A is None else A
-    if not _applies(mode, A, out):
+def _slogdet(
+    mode: Rewrites, A: Tensor | None = None, *, input: Tensor | None = None, out: object = None
+) -> tuple[Tensor, Tensor] | NotImplementedType:
+    matrix = input if A is None else A
+    if matrix is None or not _applies(mode, matrix, out):
         return NotImplemented
-    sign, diagonal = _factors(A)
-    result: Any = torch.return_types.linalg_slogdet  # type: ignore[attr-defined]
-    return result((sign * diagonal.sgn().prod(-1), diagonal.abs().log().sum(-1)))
+    return _SlogdetResult(_sign_and_logarithm(matrix))
 
 
 @rewrites(torch.logdet, Tensor.logdet)
-def _logdet(mode: Rewrites, input: Tensor) -> Any:
-    found = _slogdet(mode, input)
-    return found if found is NotImplemented else found.logabsdet + found.sign.detach().log()
+def _logdet(mode: Rewrites, input: Tensor) -> Tensor | NotImplementedType:
+    if not _applies(mode, input, None):
+        return NotImplemented
+    sign, logarithm = _sign_and_logarithm(input)
+    return logarithm + sign.detach().log()
+
+
+def _sign_and_logarithm(matrix: Tensor) -> tuple[Tensor, Tensor]:
+    """Return the sign of the determinant, and the logarithm of its absolute value."""
+    sign, factors = _determinant_factors(matrix)
+    return sign * factors.sgn().prod(-1), factors.abs().log().sum(-1)

@@ -2,78 +2,108 @@
 
 The fused kernels' backward passes treat the saved mean and variance as constants when they are
 differentiated under `vmap`, in forward mode or a third time, with no error. Built from `sum` and
-`rsqrt` they are right to any order.
+`rsqrt` they are right to any order. Bad input is left to the kernels, whose errors users know.
 """
 
 from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from typing import Any
+from types import NotImplementedType
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from diffparams._ops.mode import Rewrites, rewrites
+from diffparams._ops.mode import Rewrite, Rewrites, rewrites
 from diffparams._torch import functorch, internals
-from diffparams._utils.numerics import widened
+from diffparams._utils.numerics import wide_dtype, widen
+
+NativeResults = tuple[Tensor, ...] | NotImplementedType
+"""The output of a `native_` op, and then the statistics that it also returns."""
+
+
+class CumulativeMomentum:
+    """Replaces `momentum=None`, for which BatchNorm reads its counter as a Python number."""
+
+    def __init__(self, layer: nn.Module) -> None:
+        self.layer = layer
+
+
+class _Moments(NamedTuple):
+    """An input less its mean, that mean, and the variance. The last two keep their axes."""
+
+    centred: Tensor
+    mean: Tensor
+    variance: Tensor
+
+
+class _ChannelVectors(NamedTuple):
+    """The tensors of batch and instance norm that have an entry for each channel."""
+
+    running_mean: Tensor | None
+    running_var: Tensor | None
+    weight: Tensor | None
+    bias: Tensor | None
+
+    @property
+    def running(self) -> tuple[Tensor | None, Tensor | None]:
+        return self.running_mean, self.running_var
+
+    def running_needs_grad(self) -> bool:
+        """Return whether the kernels would refuse the statistics, as those of a replayed step."""
+        return any(buffer is not None and functorch.needs_grad(buffer) for buffer in self.running)
 
 
 def _kernel_fails(mode: Rewrites, x: Tensor) -> bool:
-    """The batching rules also refuse what autocast gives them: half inputs, float32 weights."""
+    # The batching rules also refuse what autocast gives them: half inputs with float32 weights.
     return mode.exact or (x.dtype.itemsize == 2 and mode.batched)
 
 
-def _has_graph(running: tuple[Tensor | None, ...]) -> bool:
-    """The kernels refuse statistics that require grad, as all in a replayed carry do."""
-    return any(statistic is not None and functorch.needs_grad(statistic) for statistic in running)
-
-
-def _centred(x: Tensor, dims: list[int]) -> tuple[Tensor, Tensor, Tensor]:
-    """`x` less its mean, the mean and the variance.
-
-    The backward passes of `mean` and of a difference would divide and negate at the size of `x`.
-    """
-    x = widened(x)
+def _moments(x: Tensor, dims: list[int]) -> _Moments:
+    # The backward passes of `mean` and of a difference would divide and negate at the size of `x`.
+    x = widen(x)
     share = 1 / max(1, math.prod(x.shape[dim] for dim in dims))
     mean = x.sum(dims, keepdim=True) * share
     centred = x + -mean
-    return centred, mean, (centred * centred).sum(dims, keepdim=True) * share
+    variance = (centred * centred).sum(dims, keepdim=True) * share
+    return _Moments(centred=centred, mean=mean, variance=variance)
 
 
 def _standardised(x: Tensor, dims: list[int], eps: float) -> Tensor:
-    centred, _, variance = _centred(x, dims)
-    return centred * (variance + eps).rsqrt()
-
-
-def _scaled(
-    centred: Tensor, variance: Tensor, eps: float, affine: Sequence[Any], dtype: torch.dtype
-) -> Tensor:
-    """With a weight for each channel, which joins the deviation before that meets `centred`."""
-    (weight, bias), scale = affine, (variance + eps).rsqrt()
-    return _affine(centred, scale if weight is None else scale * weight, bias, dtype)
+    moments = _moments(x, dims)
+    return moments.centred * (moments.variance + eps).rsqrt()
 
 
 def _affine(x: Tensor, weight: Tensor | None, bias: Tensor | None, dtype: torch.dtype) -> Tensor:
-    x = x if weight is None else x * weight
-    return (x if bias is None else x + bias).to(dtype)
+    if weight is not None:
+        x = x * weight
+    if bias is not None:
+        x = x + bias
+    return x.to(dtype)
 
 
-def _per_channel(x: Tensor, *vectors: Any) -> list[Any]:
-    shape = (x.shape[1], *[1] * (x.ndim - 2))
-    return [None if vector is None else vector.reshape(shape) for vector in vectors]
+def _along_channels(vector: Tensor | None, x: Tensor) -> Any:
+    """Reshape a vector so that it is broadcast along axis 1 of `x`. None passes."""
+    if vector is None:
+        return None
+    return vector.reshape(x.shape[1], *[1] * (x.ndim - 2))
 
 
-def _autocast_dtype(x: Tensor) -> torch.dtype:
-    """On accelerators, autocast runs layer and group norms in float32."""
-    return widened(x).dtype if x.is_cuda and torch.is_autocast_enabled("cuda") else x.dtype
+def _output_dtype(x: Tensor) -> torch.dtype:
+    # On CUDA, autocast runs layer and group norms in float32.
+    if x.is_cuda and torch.is_autocast_enabled("cuda"):
+        return wide_dtype(x.dtype)
+    return x.dtype
 
 
-def _trailing(x: Tensor, shape: Sequence[int] | int) -> list[int] | None:
-    """The axes that `shape` covers; None if it does not fit, which the kernel should report."""
-    shape = [shape] if isinstance(shape, int) else list(shape)
-    return list(range(-len(shape), 0)) if list(x.shape[-len(shape) :]) == shape else None
+def _trailing_dims(x: Tensor, shape: Sequence[int] | int) -> list[int]:
+    """Return the last axes of `x` if they have this `shape`, and otherwise none."""
+    sizes = [shape] if isinstance(shape, int) else list(shape)
+    if list(x.shape[-len(sizes) :]) != sizes:
+        return []
+    return list(range(-len(sizes), 0))
 
 
 @rewrites(F.layer_norm, torch.layer_norm)
@@ -85,11 +115,16 @@ def _layer_norm(
     bias: Tensor | None = None,
     eps: float = 1e-5,
     cudnn_enable: bool = True,
-) -> Any:
-    if not _kernel_fails(mode, input) or not (dims := _trailing(input, normalized_shape)):
+) -> Tensor | NotImplementedType:
+    if not _kernel_fails(mode, input):
         return NotImplemented
-    input = input if mode.batched else input.contiguous()  # as the kernel's result is
-    return _affine(_standardised(input, dims, eps), weight, bias, _autocast_dtype(input))
+    dims = _trailing_dims(input, normalized_shape)
+    if not dims:
+        return NotImplemented
+    if not mode.batched:
+        # The kernel's result is contiguous.
+        input = input.contiguous()
+    return _affine(_standardised(input, dims, eps), weight, bias, _output_dtype(input))
 
 
 @rewrites(F.rms_norm, torch.rms_norm)
@@ -99,12 +134,17 @@ def _rms_norm(
     normalized_shape: Sequence[int],
     weight: Tensor | None = None,
     eps: float | None = None,
-) -> Any:
-    if mode.ordinary or input.is_complex() or not (dims := _trailing(input, normalized_shape)):
+) -> Tensor | NotImplementedType:
+    if mode.ordinary or input.is_complex():
         return NotImplemented
-    x = widened(input)
-    eps = torch.finfo(x.dtype).eps if eps is None else eps
-    return _affine(x * ((x * x).mean(dims, keepdim=True) + eps).rsqrt(), weight, None, input.dtype)
+    dims = _trailing_dims(input, normalized_shape)
+    if not dims:
+        return NotImplemented
+    x = widen(input)
+    if eps is None:
+        eps = torch.finfo(x.dtype).eps
+    mean_square = (x * x).mean(dims, keepdim=True)
+    return _affine(x * (mean_square + eps).rsqrt(), weight, None, input.dtype)
 
 
 @rewrites(F.group_norm, torch.group_norm)
@@ -116,52 +156,16 @@ def _group_norm(
     bias: Tensor | None = None,
     eps: float = 1e-5,
     cudnn_enabled: bool = True,
-) -> Any:
+) -> Tensor | NotImplementedType:
     # On any other layout the kernel asks for the memory format, which `vmap` cannot tell.
-    needed = _kernel_fails(mode, input) or (mode.batched and not input.is_contiguous())
-    if not needed or input.ndim < 2 or input.shape[1] % num_groups:
+    is_needed = _kernel_fails(mode, input) or (mode.batched and not input.is_contiguous())
+    if not is_needed or input.ndim < 2 or input.shape[1] % num_groups:
         return NotImplemented
-    groups = _standardised(input.reshape(len(input), num_groups, -1), [-1], eps)
-    weight, bias = _per_channel(input, weight, bias)
-    return _affine(groups.reshape(input.shape), weight, bias, _autocast_dtype(input))
-
-
-class CumulativeMomentum:
-    """Replaces `momentum=None`, for which BatchNorm reads its counter as a Python number."""
-
-    def __init__(self, layer: nn.Module) -> None:
-        self.layer = layer
-
-
-def _with_statistics(
-    x: Tensor,
-    dims: list[int],
-    running: tuple[Any, Any],
-    affine: tuple[Tensor | None, Tensor | None],
-    use_input: bool,
-    momentum: Any,
-    eps: float,
-) -> Tensor:
-    """Normalise over `dims` and update the running statistics, or normalise by them."""
-    vectors = _per_channel(x, *affine)
-    if not use_input:
-        mean, variance = _per_channel(x, *running)
-        return _scaled(x - mean, variance, eps, vectors, x.dtype)
-    centred, mean, variance = _centred(x, dims)
-    count = x.numel() // mean.numel()
-    for buffer, new in zip(running, (mean, variance * (count / (count - 1))), strict=True):
-        if buffer is not None:
-            share = momentum
-            if isinstance(momentum, CumulativeMomentum):
-                share = 1 / momentum.layer.get_buffer("num_batches_tracked").to(new.dtype)
-            buffer.copy_((1 - share) * buffer + share * new.detach().mean(0).reshape(-1))
-    return _scaled(centred, variance, eps, vectors, x.dtype)
-
-
-def _is_valid(x: Tensor, dims: list[int], use_input: bool, *vectors: Tensor | None) -> bool:
-    """Bad input is left to the kernel, whose errors users know."""
-    fits = x.ndim > 1 and all(v is None or v.shape == x.shape[1:2] for v in vectors)
-    return fits and x.numel() > 0 and (not use_input or any(x.shape[dim] > 1 for dim in dims))
+    groups = input.reshape(len(input), num_groups, -1)
+    standardised = _standardised(groups, [-1], eps).reshape(input.shape)
+    weight = _along_channels(weight, input)
+    bias = _along_channels(bias, input)
+    return _affine(standardised, weight, bias, _output_dtype(input))
 
 
 @rewrites(F.batch_norm)
@@ -173,20 +177,27 @@ def _batch_norm(
     weight: Tensor | None = None,
     bias: Tensor | None = None,
     training: bool = False,
-    momentum: Any = 0.1,
+    momentum: float | CumulativeMomentum = 0.1,
     eps: float = 1e-5,
-) -> Any:
-    dims, running = [0, *range(2, input.ndim)], (running_mean, running_var)
+) -> Tensor | NotImplementedType:
+    vectors = _ChannelVectors(
+        running_mean=running_mean, running_var=running_var, weight=weight, bias=bias
+    )
     if training and running_mean is not None:
-        mode.protection.check(F.batch_norm, running)
-    needed = _kernel_fails(mode, input) or mode.traced or isinstance(momentum, CumulativeMomentum)
-    # On the way to cuDNN, torch asks for the memory format, which `vmap` cannot tell.
-    needed = needed or (mode.batched and not (input.is_cpu or input.is_contiguous()))
-    if not (needed or _has_graph(running)) or not _is_valid(
-        input, dims, training, *running, weight, bias
-    ):
+        mode.protection.check(F.batch_norm, vectors.running)
+    is_needed = (
+        _kernel_fails(mode, input)
+        or mode.traced
+        or isinstance(momentum, CumulativeMomentum)
+        # On the way to cuDNN, torch asks for the memory format, which `vmap` cannot tell.
+        or (mode.batched and not (input.is_cpu or input.is_contiguous()))
+        or vectors.running_needs_grad()
+    )
+    if not is_needed:
         return NotImplemented
-    return _with_statistics(input, dims, running, (weight, bias), training, momentum, eps)
+    if not training:
+        return _by_running_statistics(input, vectors, eps)
+    return _by_input_statistics(input, [0, *range(2, input.ndim)], vectors, momentum, eps)
 
 
 @rewrites(F.instance_norm)
@@ -200,88 +211,199 @@ def _instance_norm(
     use_input_stats: bool = True,
     momentum: float = 0.1,
     eps: float = 1e-5,
-) -> Any:
-    dims, running = list(range(2, input.ndim)), (running_mean, running_var)
+) -> Tensor | NotImplementedType:
+    vectors = _ChannelVectors(
+        running_mean=running_mean, running_var=running_var, weight=weight, bias=bias
+    )
     if use_input_stats and running_mean is not None:
-        mode.protection.check(F.instance_norm, running)
-    needed = not mode.ordinary or _has_graph(running)
-    if not needed or not _is_valid(input, dims, use_input_stats, *running, weight, bias):
+        mode.protection.check(F.instance_norm, vectors.running)
+    if mode.ordinary and not vectors.running_needs_grad():
         return NotImplemented
-    return _with_statistics(input, dims, running, (weight, bias), use_input_stats, momentum, eps)
+    if not use_input_stats:
+        return _by_running_statistics(input, vectors, eps)
+    return _by_input_statistics(input, list(range(2, input.ndim)), vectors, momentum, eps)
 
 
-def _weights_first(rule: Any) -> Any:
-    """`torch.batch_norm` and `torch.instance_norm` order their arguments unlike `F`'s."""
+def _fit_channels(vectors: _ChannelVectors, x: Tensor) -> bool:
+    if x.ndim < 2 or x.numel() == 0:
+        return False
+    return all(vector is None or vector.shape == x.shape[1:2] for vector in vectors)
 
-    def reordered(
-        mode: Rewrites, input: Tensor, weight: Any, bias: Any, *rest: Any, **named: Any
-    ) -> Any:
-        named.pop("cudnn_enabled", None)
-        if len(rest) < 2:
-            return rule(mode, input, *rest, weight=weight, bias=bias, **named)
-        return rule(mode, input, *rest[:2], weight, bias, *rest[2:5], **named)
+
+def _by_running_statistics(
+    x: Tensor, vectors: _ChannelVectors, eps: float
+) -> Tensor | NotImplementedType:
+    if vectors.running_mean is None or vectors.running_var is None or not _fit_channels(vectors, x):
+        return NotImplemented
+    centred = x - _along_channels(vectors.running_mean, x)
+    variance = _along_channels(vectors.running_var, x)
+    return _scaled_per_channel(centred, variance, vectors, eps, x.dtype)
+
+
+def _by_input_statistics(
+    x: Tensor,
+    dims: list[int],
+    vectors: _ChannelVectors,
+    momentum: float | CumulativeMomentum,
+    eps: float,
+) -> Tensor | NotImplementedType:
+    """Normalise over `dims`, and update the running statistics."""
+    if not _fit_channels(vectors, x) or all(x.shape[dim] == 1 for dim in dims):
+        return NotImplemented
+    centred, mean, variance = _moments(x, dims)
+    count = x.numel() // mean.numel()
+    if vectors.running_mean is not None:
+        _update_running(vectors.running_mean, mean, momentum)
+    if vectors.running_var is not None:
+        _update_running(vectors.running_var, variance * (count / (count - 1)), momentum)
+    return _scaled_per_channel(centred, variance, vectors, eps, x.dtype)
+
+
+def _update_running(
+    buffer: Tensor, statistic: Tensor, momentum: float | CumulativeMomentum
+) -> None:
+    share: float | Tensor
+    if isinstance(momentum, CumulativeMomentum):
+        share = 1 / momentum.layer.get_buffer("num_batches_tracked").to(statistic.dtype)
+    else:
+        share = momentum
+    per_channel = statistic.detach().mean(0).reshape(-1)
+    buffer.copy_((1 - share) * buffer + share * per_channel)
+
+
+def _scaled_per_channel(
+    centred: Tensor, variance: Tensor, vectors: _ChannelVectors, eps: float, dtype: torch.dtype
+) -> Tensor:
+    # The weight joins the deviation while that is small, which saves a product of the input's size.
+    scale = (variance + eps).rsqrt()
+    if vectors.weight is not None:
+        scale = scale * _along_channels(vectors.weight, centred)
+    return _affine(centred, scale, _along_channels(vectors.bias, centred), dtype)
+
+
+def _with_native_order(rule: Rewrite, training_name: str) -> Rewrite:
+    """Adapt a rule to `torch.batch_norm` or `torch.instance_norm`, which take the weight first."""
+    names = (
+        *("input", "weight", "bias", "running_mean", "running_var"),
+        *(training_name, "momentum", "eps", "cudnn_enabled"),
+    )
+
+    def reordered(mode: Rewrites, *args: object, **kwargs: object) -> object:
+        arguments = dict(zip(names, args, strict=False)) | kwargs
+        arguments.pop("cudnn_enabled", None)
+        return rule(mode, **arguments)
 
     return reordered
 
 
-rewrites(torch.batch_norm)(_weights_first(_batch_norm))
-rewrites(torch.instance_norm)(_weights_first(_instance_norm))
+rewrites(torch.batch_norm)(_with_native_order(_batch_norm, "training"))
+rewrites(torch.instance_norm)(_with_native_order(_instance_norm, "use_input_stats"))
 
 
-def _statistics(x: Tensor, dims: list[int], eps: float) -> tuple[Tensor, Tensor]:
-    """What a native kernel also returns: the mean and the inverse deviation, as constants."""
-    _, mean, variance = _centred(x.detach(), dims)
-    return mean, (variance + eps).rsqrt()
+def _native_statistics(x: Tensor, dims: list[int], eps: float) -> tuple[Tensor, Tensor]:
+    """Return the mean and the inverse deviation as constants, as a native kernel does."""
+    moments = _moments(x.detach(), dims)
+    return moments.mean, (moments.variance + eps).rsqrt()
 
 
 @rewrites(torch.native_layer_norm)
-def _native_layer_norm(mode: Rewrites, x: Tensor, shape: Any, w: Any, b: Any, eps: float) -> Any:
-    if (out := _layer_norm(mode, x, shape, w, b, eps)) is NotImplemented:
-        return out
-    return out, *_statistics(x, list(range(-len(shape), 0)), eps)
+def _native_layer_norm(
+    mode: Rewrites,
+    input: Tensor,
+    normalized_shape: Sequence[int],
+    weight: Tensor | None,
+    bias: Tensor | None,
+    eps: float,
+) -> NativeResults:
+    output = _layer_norm(mode, input, normalized_shape, weight, bias, eps)
+    if output is NotImplemented:
+        return NotImplemented
+    return output, *_native_statistics(input, _trailing_dims(input, normalized_shape), eps)
 
 
 @rewrites(torch.native_group_norm)
-def _native_group_norm(mode: Rewrites, x: Tensor, weight: Any, bias: Any, *rest: Any) -> Any:
-    *_, groups, eps = rest
-    if (out := _group_norm(mode, x, groups, weight, bias, eps)) is NotImplemented:
-        return out
-    return out, *(s[..., 0] for s in _statistics(x.reshape(len(x), groups, -1), [-1], eps))
+def _native_group_norm(
+    mode: Rewrites,
+    input: Tensor,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    N: int,
+    C: int,
+    HxW: int,
+    group: int,
+    eps: float,
+) -> NativeResults:
+    output = _group_norm(mode, input, group, weight, bias, eps)
+    if output is NotImplemented:
+        return NotImplemented
+    mean, inverse_deviation = _native_statistics(input.reshape(len(input), group, -1), [-1], eps)
+    return output, mean[..., 0], inverse_deviation[..., 0]
 
 
 @rewrites(torch.native_batch_norm)
-def _native_batch_norm(mode: Rewrites, x: Tensor, weight: Any, bias: Any, *rest: Any) -> Any:
-    *running, training, momentum, eps = rest
+def _native_batch_norm(
+    mode: Rewrites,
+    input: Tensor,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    running_mean: Tensor | None,
+    running_var: Tensor | None,
+    training: bool,
+    momentum: float,
+    eps: float,
+) -> NativeResults:
+    output = _batch_norm(
+        mode, input, running_mean, running_var, weight, bias, training, momentum, eps
+    )
+    if output is NotImplemented:
+        return NotImplemented
+    mean, inverse_deviation = _native_statistics(input, [0, *range(2, input.ndim)], eps)
+    if not training:
+        return output, mean.new_empty(0), mean.new_empty(0)
+    return output, mean.flatten(), inverse_deviation.flatten()
+
+
+def _exported_batch_norm(mode: Rewrites, *args: Any) -> NativeResults:
+    """Serve both overloads of the op, of which one has no running statistics."""
+    input, weight, bias, *running, training, momentum, eps = args
     mean, variance = running or (None, None)
-    out = _batch_norm(mode, x, mean, variance, weight, bias, training, momentum, eps)
-    if out is NotImplemented:
-        return out
-    statistics = _statistics(x, [0, *range(2, x.ndim)], eps)
-    return out, *(s.flatten() if training else s.new_empty(0) for s in statistics)
+    return _native_batch_norm(mode, input, weight, bias, mean, variance, training, momentum, eps)
 
 
-def _frozen_batch_norm(mode: Rewrites, *args: Any) -> Any:
-    return _native_batch_norm(mode, *args[:5], False, *args[5:])
+def _exported_frozen_batch_norm(mode: Rewrites, *args: Any) -> NativeResults:
+    input, weight, bias, mean, variance, momentum, eps = args
+    return _native_batch_norm(
+        mode, input, weight, bias, mean, variance, training=False, momentum=momentum, eps=eps
+    )
 
 
-def _functional_batch_norm(mode: Rewrites, *args: Any) -> Any:
-    running = [statistic.clone() for statistic in args[3:5]]
-    found = _native_batch_norm(mode, *args[:3], *running, *args[5:])
-    return found if found is NotImplemented else (*found, *running)
+def _exported_functional_batch_norm(mode: Rewrites, *args: Any) -> NativeResults:
+    """Return the new running statistics too, and leave the given ones as they are."""
+    input, weight, bias, mean, variance, *options = args
+    mean = mean.clone()
+    variance = variance.clone()
+    results = _native_batch_norm(mode, input, weight, bias, mean, variance, *options)
+    if results is NotImplemented:
+        return NotImplemented
+    return *results, mean, variance
 
 
-NATIVE: dict[str, Any] = {
-    "_native_batch_norm_legit": _native_batch_norm,
-    "_native_batch_norm_legit_no_training": _frozen_batch_norm,
-    "_native_batch_norm_legit_functional": _functional_batch_norm,
+EXPORTED_BATCH_NORMS: dict[str, Rewrite] = {
+    "_native_batch_norm_legit": _exported_batch_norm,
+    "_native_batch_norm_legit_no_training": _exported_frozen_batch_norm,
+    "_native_batch_norm_legit_functional": _exported_functional_batch_norm,
 }
-"""By name, the ops that an exported graph has in place of BatchNorm."""
+"""By name, the rules for the ops that an exported graph has in place of BatchNorm."""
 
 
 @rewrites(internals.WEIGHT_NORM)
 def _weight_norm(mode: Rewrites, v: Tensor, g: Tensor, dim: int = 0) -> Tensor:
-    """The kernel's second derivative is wrong even in plain autograd."""
-    dims = [d for d in range(v.ndim) if dim == -1 or d != dim % v.ndim]
-    squares = widened(v).square()
-    norm = (squares.sum(dims, keepdim=dim != -1) if dims else squares).sqrt()
-    return (v * (g / norm)).to(v.dtype)
+    """Avoid the kernel, whose second derivative is wrong even in plain autograd."""
+    squares = widen(v).square()
+    if dim == -1:
+        # As in torch, -1 means one norm for the whole tensor.
+        squares = squares.sum()
+    elif v.ndim > 1:
+        other_dims = [other for other in range(v.ndim) if other != dim % v.ndim]
+        squares = squares.sum(other_dims, keepdim=True)
+    return (v * (g / squares.sqrt())).to(v.dtype)

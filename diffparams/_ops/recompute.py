@@ -19,10 +19,10 @@ from diffparams._ops import batching, derivatives
 from diffparams._ops.batching import Axes, VmapInfo
 from diffparams._ops.derivatives import FlatFunction, Grads
 from diffparams._ops.replay_check import ReplayCheck
-from diffparams._torch import engine, functorch
+from diffparams._torch import cudnn, engine, functorch
 from diffparams._torch.dynamo import opaque
 from diffparams._torch.engine import FunctionContext
-from diffparams._utils import scope
+from diffparams._utils import call_context
 from diffparams._utils.numerics import is_differentiable
 from diffparams._utils.replay_context import ReplayContext
 
@@ -207,6 +207,8 @@ class _Recompute(torch.autograd.Function):
         wanted = derivatives.wanted(ctx, kept[: recipe.input_count])
         pullback = functools.partial(_gradients, recipe, kept, wanted)
         grads = batching.without_legacy_vmap(pullback, cotangents)
+        pairs = zip(grads, kept, strict=False)
+        cudnn.guard_unreached_inputs(ctx, [grad for grad, input in pairs if input is not None])
         return None, *grads, *[None] * (ctx.tensor_count - recipe.input_count)
 
     @staticmethod
@@ -241,7 +243,9 @@ def _gradients(
 ) -> Sequence[Tensor | None]:
     """Return the gradient of each input, with a graph if grad mode is on."""
     inputs = kept[: recipe.input_count]
-    is_plain = scope.is_eager() and not (torch.is_grad_enabled() or functorch.in_legacy_vmap())
+    is_plain = call_context.is_eager() and not (
+        torch.is_grad_enabled() or functorch.in_legacy_vmap()
+    )
     if recipe.replay is not None and not (is_plain and recipe.schedule is not None):
         pullback = derivatives.pullback(recipe.replay, wanted)
         with engine.without_autocast():

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any
+from types import NotImplementedType
 
 import torch
 from torch import Tensor
@@ -12,21 +12,26 @@ from diffparams._torch import functorch
 
 
 @rewrites(torch.logcumsumexp, Tensor.logcumsumexp)
-def _logcumsumexp(mode: Rewrites, input: Tensor, dim: int, *, out: Any = None) -> Any:
-    """Its `jvp` loses the early entries once a later one is much larger. This scan does not."""
-    if out is not None or not input.ndim or not functorch.forward_mode_active():
+def _logcumsumexp(
+    mode: Rewrites, input: Tensor, dim: int, *, out: Tensor | None = None
+) -> Tensor | NotImplementedType:
+    """Scan in doubling strides. torch's `jvp` loses early entries if a later one is much larger."""
+    if out is not None or input.ndim == 0 or not functorch.forward_mode_active():
         return NotImplemented
-    totals, reach = input.movedim(dim, 0), 1
-    while reach < len(totals):
-        totals = torch.cat([totals[:reach], torch.logaddexp(totals[reach:], totals[:-reach])])
-        reach *= 2
+    totals = input.movedim(dim, 0)
+    stride = 1
+    while stride < len(totals):
+        combined = torch.logaddexp(totals[stride:], totals[:-stride])
+        totals = torch.cat([totals[:stride], combined])
+        stride *= 2
     return totals.movedim(0, dim)
 
 
 @rewrites(torch.scatter_reduce, Tensor.scatter_reduce, Tensor.scatter_reduce_)
-def _scatter_product(mode: Rewrites, *args: Any, **kwargs: Any) -> Any:
-    reduce = args[4] if len(args) > 4 else kwargs.get("reduce")
-    if reduce == "prod" and functorch.forward_mode_active():
+def _scatter_reduce(mode: Rewrites, *args: object, **kwargs: object) -> NotImplementedType:
+    names = ("input", "dim", "index", "src", "reduce")
+    arguments = dict(zip(names, args, strict=False)) | kwargs
+    if arguments.get("reduce") == "prod" and functorch.forward_mode_active():
         raise RuntimeError(
             "torch's forward mode for scatter_reduce(reduce='prod') is wrong. "
             "Sum logarithms instead, or use reverse mode."

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from diffparams._torch import faking, functorch
-from diffparams._utils import scope
+from diffparams._utils import call_context
 from diffparams._utils.numerics import close, is_differentiable, is_large, wide_dtype
 
 _ENTRIES_PER_SUM = 64
@@ -70,7 +70,7 @@ def _is_plainly_equal(new: Tensor, old: Tensor) -> bool:
     """Recognise the usual case, wherever that takes no wait for a device."""
     if old.numel() == 0 or old.is_meta:
         return True
-    return old.is_cpu and scope.is_eager() and torch.equal(new, old)
+    return old.is_cpu and call_context.is_eager() and torch.equal(new, old)
 
 
 def _typical_size(tensors: Sequence[Tensor], device: torch.device) -> Tensor | float:

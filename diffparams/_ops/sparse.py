@@ -1,8 +1,13 @@
-"""Products with a sparse matrix whose entries are learned."""
+"""Products with a sparse matrix whose entries are learned.
+
+`sparse_coo_tensor` has no second derivative. So it leaves its entries in `mode.memo`, and a product
+with the matrix is then computed from those.
+"""
 
 from __future__ import annotations
 
-from typing import Any
+from types import NotImplementedType
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -11,37 +16,47 @@ from diffparams._ops.mode import Rewrites, rewrites
 from diffparams._torch import internals
 
 
+class _SparseEntries(NamedTuple):
+    """A sparse matrix, which the note keeps alive, and what it was made from."""
+
+    matrix: Tensor
+    indices: Tensor
+    values: Tensor
+
+
 @rewrites(torch.sparse_coo_tensor)
-def _sparse(mode: Rewrites, *args: Any, **kwargs: Any) -> Any:
-    """It has no second derivative, so a product with it is taken from its entries."""
-    given = dict(zip(("indices", "values"), args, strict=False)) | kwargs
-    indices, values = given.get("indices"), given.get("values")
+def _sparse_coo_tensor(mode: Rewrites, *args: Any, **kwargs: Any) -> Tensor | NotImplementedType:
+    arguments = dict(zip(("indices", "values"), args, strict=False)) | kwargs
+    indices = arguments.get("indices")
+    values = arguments.get("values")
     if not (mode.exact and isinstance(indices, Tensor) and isinstance(values, Tensor)):
         return NotImplemented
     matrix = torch.sparse_coo_tensor(*args, **kwargs)
     if values.requires_grad and matrix.ndim == 2 and values.ndim == 1:
-        mode.memo[id(matrix)] = matrix, indices, values.to(matrix.dtype)
+        entries = _SparseEntries(matrix=matrix, indices=indices, values=values.to(matrix.dtype))
+        mode.memo[id(matrix)] = entries
     return matrix
 
 
 @rewrites(Tensor.coalesce)
-def _coalesced(mode: Rewrites, matrix: Tensor) -> Tensor:
-    result = matrix.coalesce()
-    if id(matrix) in mode.memo and matrix.is_sparse:
-        mode.memo[id(result)] = result, *mode.memo[id(matrix)][1:]
-    return result
+def _coalesce(mode: Rewrites, matrix: Tensor) -> Tensor:
+    coalesced = matrix.coalesce()
+    entries = mode.memo.get(id(matrix))
+    if isinstance(entries, _SparseEntries):
+        mode.memo[id(coalesced)] = entries._replace(matrix=coalesced)
+    return coalesced
 
 
-def _register_product(op: Any) -> None:
-    @rewrites(op)
-    def rule(mode: Rewrites, *args: Any, **kwargs: Any) -> Any:
-        if len(args) == 2 and id(args[0]) in mode.memo and args[0].is_sparse and not kwargs:
-            (matrix, (rows, columns), values), dense = mode.memo[id(args[0])], args[1]
-            if dense.layout == torch.strided and dense.shape[:-1] == matrix.shape[1:]:
-                zeros = dense.new_zeros(len(matrix), dense.shape[1])
-                return zeros.index_add(0, rows, values[:, None] * dense[columns])
+@rewrites(internals.SPARSE_MM, torch.spmm, torch.mm, Tensor.mm, torch.matmul, Tensor.matmul)
+def _product(mode: Rewrites, *args: Tensor, **kwargs: object) -> Tensor | NotImplementedType:
+    if not mode.memo or len(args) != 2 or kwargs:
         return NotImplemented
-
-
-for _op in (internals.SPARSE_MM, torch.spmm, torch.mm, Tensor.mm, torch.matmul, Tensor.matmul):
-    _register_product(_op)
+    matrix, dense = args
+    entries = mode.memo.get(id(matrix))
+    if not isinstance(entries, _SparseEntries):
+        return NotImplemented
+    if dense.layout != torch.strided or dense.shape[:-1] != matrix.shape[1:]:
+        return NotImplemented
+    rows, columns = entries.indices
+    zeros = dense.new_zeros(len(matrix), dense.shape[1])
+    return zeros.index_add(0, rows, entries.values[:, None] * dense[columns])

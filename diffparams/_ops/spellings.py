@@ -3,64 +3,89 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 import torch.nn.functional as F
+from torch import Tensor
 
 from diffparams._ops import custom_functions, norms
 from diffparams._ops.mode import OPERATORS, Rewrite, Rewrites, innermost, rewrites, rule_for
+from diffparams._ops.watch import Arguments, Keywords, TorchFunction
 from diffparams._torch import calls, functorch
 
-_OWN = ("aten", "prim", "prims", "profiler", "diffparams", "higher_order")
-_LIKE_F = {"scaled_dot_product_attention", "hardsigmoid", "mish", "glu", "bilinear", "one_hot"}
+_TRUSTED_NAMESPACES = ("aten", "prim", "prims", "profiler", "diffparams", "higher_order")
+_SAME_ARGUMENTS_IN_F = {
+    "scaled_dot_product_attention",
+    "hardsigmoid",
+    "mish",
+    "glu",
+    "bilinear",
+    "one_hot",
+}
 """The functions of `F` that take their op's arguments, as all native ones in `torch` do."""
+_FAULTY_IN_SCRIPTS = ("_norm(", "embedding", "linalg_")
+"""Parts of the names of ops whose higher derivatives need a rewrite."""
 
 
 @rewrites(OPERATORS)
 @functools.lru_cache(maxsize=4096)
-def _rule_of(op: Any) -> Rewrite | None:
-    if (found := calls.operator_name(op)) is None:
+def _rule_for_operator(op: TorchFunction) -> Rewrite | None:
+    """Return the rule for anything in `torch.ops`, which is that of its public function."""
+    qualified_name = calls.operator_name(op)
+    if qualified_name is None:
         return None
-    namespace, name = found
-    if namespace not in _OWN:
-        return lambda mode, *args, **kwargs: custom_functions.custom_op(mode, op, *args, **kwargs)
-    if found == ("higher_order", "cond"):
+    namespace, name = qualified_name
+    if namespace not in _TRUSTED_NAMESPACES:
+        return functools.partial(custom_functions.custom_op, op)
+    if qualified_name == ("higher_order", "cond"):
         return _cond
     if namespace != "aten" or str(op).endswith("out"):
         return None
-    if name in norms.NATIVE:
-        return norms.NATIVE[name]
-    if name in _LIKE_F:
+    if name in norms.EXPORTED_BATCH_NORMS:
+        return norms.EXPORTED_BATCH_NORMS[name]
+    if name in _SAME_ARGUMENTS_IN_F:
         return rule_for(getattr(F, name))
-    homes = (torch, torch.linalg)[name.startswith("linalg_")]
-    function = vars(homes).get(name.removeprefix("linalg_"))
-    return rule_for(function) if isinstance(function, type(torch.add)) else None
+    module = torch.linalg if name.startswith("linalg_") else torch
+    function = vars(module).get(name.removeprefix("linalg_"))
+    is_native = isinstance(function, type(torch.add))
+    return rule_for(function) if is_native else None
 
 
-def _cond(mode: Rewrites, condition: Any, first: Any, second: Any, operands: Any) -> Any:
-    """Its own backward pass traces both branches, and would not rewrite them."""
+def _cond(
+    mode: Rewrites,
+    pred: Tensor | bool,
+    true_fn: Callable[..., object],
+    false_fn: Callable[..., object],
+    operands: Sequence[object],
+) -> object:
+    """Branch in Python. The op's backward pass traces both branches, and would not rewrite them."""
+    branch = true_fn if pred else false_fn
     with mode:
-        return (first if condition else second)(*operands)
+        return branch(*operands)
 
 
-def _scripted(function: Any, run: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-    """No mode sees into TorchScript, so its Python source runs instead."""
+def _call_scripted(
+    function: Any, run_script: Callable[..., object], args: Arguments, kwargs: Keywords
+) -> object:
+    """Run a TorchScript function by its Python source, since no mode sees into the script."""
     mode = innermost()
     if mode is None or mode.ordinary:
-        return run(*args, **kwargs)
-    if (source := calls.source_of(function)) is not None:
+        return run_script(*args, **kwargs)
+    source = calls.source_of(function)
+    if source is not None:
         return source(*args, **kwargs)
-    kinds = str(function.inlined_graph)
-    if not mode.exact or not any(op in kinds for op in ("_norm(", "embedding", "linalg_")):
-        return run(*args, **kwargs)
-    if functorch.transforms_active() or "weight_norm" in kinds or mode.orders > 2:
+
+    graph = str(function.inlined_graph)
+    may_be_wrong = mode.exact and any(name in graph for name in _FAULTY_IN_SCRIPTS)
+    is_plain_second_order = not functorch.transforms_active() and mode.orders <= 2
+    if may_be_wrong and (not is_plain_second_order or "weight_norm" in graph):
         raise RuntimeError(
             f"The TorchScript function {function.name} has no Python source, and has an op whose "
             "higher derivatives torch gets wrong here. Call the function that it was made from."
         )
-    return run(*args, **kwargs)
+    return run_script(*args, **kwargs)
 
 
-calls.handle_scripts(_scripted)
+calls.handle_scripts(_call_scripted)

@@ -1,4 +1,4 @@
-"""Rules for writes in place: into a tensor that the clients share, through a mask, by NumPy."""
+"""Rules for writes in place: into a tensor that the clients share, and by NumPy."""
 
 from __future__ import annotations
 
@@ -41,20 +41,6 @@ def _running_total(mode: Rewrites, total: Tensor, *others: object, **_: object) 
     if any(isinstance(other, Tensor) and functorch.is_batched(other) for other in others):
         raise RuntimeError("the clients write to one shared tensor.")
     return NotImplemented
-
-
-@rewrites(Tensor.__setitem__)
-def _masked_write(mode: Rewrites, tensor: Tensor, mask: object, value: object) -> object:
-    """Use `masked_fill_` for `x[mask] = number`, for which torch would call `nonzero`."""
-    if not (isinstance(mask, Tensor) and mask.dtype == torch.bool):
-        return NotImplemented
-    if not (mode.batched and isinstance(value, int | float)):
-        return NotImplemented
-    if mask.shape != tensor.shape[: mask.ndim] or mask.device != tensor.device:
-        return NotImplemented
-    trailing_axes = (None,) * (tensor.ndim - mask.ndim)
-    tensor.masked_fill_(mask[..., *trailing_axes], value)
-    return None
 
 
 @rewrites(Tensor.numpy)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
@@ -13,7 +13,7 @@ from diffparams._torch import private
 def attention(
     *tensors: Tensor, bias: Tensor | None, causal: bool, scale: float
 ) -> tuple[Tensor, Tensor]:
-    """The CPU's attention on query, key and value of four axes, and each row's log-sum-exp."""
+    """Run the CPU's attention on a query, key and value of four axes, with log-sum-exps."""
     kernel = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
     return kernel(*tensors, 0.0, causal, attn_mask=bias, scale=scale)
 
@@ -21,31 +21,34 @@ def attention(
 def attention_backward(
     *tensors: Tensor, bias: Tensor | None, causal: bool, scale: float
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """From the output's gradient, query, key, value and both results of `attention`."""
+    """Take the output's gradient, the query, key and value, and both results of `attention`."""
     kernel = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward
     return kernel(*tensors, 0.0, causal, attn_mask=bias, scale=scale)
 
 
 def softmax_backward(grad: Tensor, weights: Tensor) -> Tensor:
-    """`weights * (grad - (weights * grad).sum(-1, keepdim=True))` in one pass."""
+    """Return `weights * (grad - (weights * grad).sum(-1, keepdim=True))` in one pass."""
     return torch._softmax_backward_data(grad, weights, -1, weights.dtype)
 
 
 def convolution_backward(
-    grad: Tensor, input: Tensor, weight: Tensor, options: Any, by_input: bool, by_weight: bool
+    grad: Tensor,
+    input: Tensor,
+    weight: Tensor,
+    options: Sequence[object],
+    *,
+    by_input: bool,
+    by_weight: bool,
 ) -> tuple[Tensor | None, Tensor | None]:
-    """The gradients of `torch.convolution(input, weight, None, *options)` that are asked for."""
+    """Return the chosen gradients of `torch.convolution(input, weight, None, *options)`."""
     kernel = torch.ops.aten.convolution_backward.default
-    found = kernel(grad, input, weight, None, *options, (by_input, by_weight, False))
-    return found[0] if by_input else None, found[1] if by_weight else None
-
-
-def silu_backward(grad: Tensor, input: Tensor) -> Tensor:
-    """`grad` times SiLU's slope at `input`, in one pass that has no derivative."""
-    return torch.ops.aten.silu_backward.default(grad, input)
+    output_mask = (by_input, by_weight, False)
+    input_grad, weight_grad, _ = kernel(grad, input, weight, None, *options, output_mask)
+    # Some backends return a gradient that was not asked for.
+    return input_grad if by_input else None, weight_grad if by_weight else None
 
 
 def has_onednn_bfloat16() -> bool:
-    """Whether oneDNN's kernels take bfloat16 on this CPU. If torch no longer says, they do not."""
+    """Return whether oneDNN takes bfloat16 on this CPU. If torch cannot say, it does not."""
     ask = private.find("ops.mkldnn._is_mkldnn_bf16_supported")
     return ask is not None and bool(ask())

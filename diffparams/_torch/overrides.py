@@ -112,8 +112,23 @@ def _install() -> None:
         _replace(plain, "__dynamo_disable", functools.partial(_any_checkpoint, plain))
     for cls, name, value in _replacements:
         _replace(cls, name, value)
-    if "torch._dynamo" not in sys.modules:
-        return
+    if "torch._dynamo" in sys.modules:
+        _turn_compiler_off()
+    else:
+        # Importing it takes a second, so that is left to code that compiles, as `torch.cond` does.
+        _replace(torch, "compile", functools.partial(_first_compile, torch.compile))
+
+
+def _first_compile(torch_compile: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """Stand in for `torch.compile` in a call that began before the compiler was imported."""
+    compiled = torch_compile(*args, **kwargs)
+    with _lock:
+        if _threads and "torch._dynamo" in sys.modules:
+            _turn_compiler_off()
+    return compiled
+
+
+def _turn_compiler_off() -> None:
     stance = private.find("_dynamo.eval_frame.DynamoStance")
     if stance is not None and "stance" in vars(stance):
         _replace(stance, "stance", _STANCE)

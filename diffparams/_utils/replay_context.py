@@ -10,7 +10,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from diffparams._torch import functorch, internals
+from diffparams._torch import internals
 from diffparams._utils import random_state
 from diffparams._utils.random_state import RandomState
 
@@ -70,29 +70,3 @@ class ReplayContext:
         with random_state.preserved(self.devices):
             self.initial_random_state.restore()
             yield
-
-    def random_state(self) -> list[Tensor]:
-        """The generators' states, on the CPU and on the devices."""
-
-        def read() -> list[Tensor]:
-            own = [
-                torch.get_device_module(d).get_rng_state(d)
-                for d in self.initial_random_state.accelerators
-            ]
-            return [torch.get_rng_state(), *own]
-
-        return functorch.on_plain(read)
-
-    def set_random_state(self, state: list[Tensor]) -> None:
-        torch.set_rng_state(state[0])
-        for device, own in zip(self.initial_random_state.accelerators, state[1:], strict=True):
-            torch.get_device_module(device).set_rng_state(own, device)
-
-    @contextlib.contextmanager
-    def keeping_random_state(self) -> Iterator[None]:
-        """Leave the generators as they are now."""
-        state = self.random_state()
-        try:
-            yield
-        finally:
-            self.set_random_state(state)

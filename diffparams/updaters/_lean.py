@@ -16,7 +16,7 @@ from diffparams._ops import derivatives
 from diffparams._ops.derivatives import Grads
 from diffparams._ops.recompute import BackwardPass, recompute
 from diffparams._torch import functorch
-from diffparams._utils import scope
+from diffparams._utils import call_context
 from diffparams._utils.numerics import added, is_large
 from diffparams._utils.replay_context import ReplayContext
 
@@ -45,7 +45,7 @@ def apply(formula: Formula, tensors: list[Tensor], *, elementwise: bool) -> list
     function = functools.partial(_evaluate, formula, slices)
     if not _is_recorded(tensors):
         return function(*tensors)
-    if not slices or not scope.is_eager():
+    if not slices or not call_context.is_eager():
         return recompute(function, tensors)
     context = ReplayContext(tensors)
     schedule = functools.partial(_backward_by_slices, formula, slices, context)
@@ -77,7 +77,7 @@ def _cut(tensors: Sequence[Tensor], rows: slice) -> list[Tensor]:
 
 def _evaluate(formula: Formula, slices: list[slice], *tensors: Tensor) -> list[Tensor]:
     """Run the formula, slice by slice unless a graph or a transform follows it."""
-    if not slices or not scope.is_eager() or _is_recorded(tensors):
+    if not slices or not call_context.is_eager() or _is_recorded(tensors):
         return formula(*tensors)
     results: list[Tensor] = []
     for rows in slices:

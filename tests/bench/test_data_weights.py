@@ -9,7 +9,8 @@ import transformers
 from torch.testing import assert_close
 
 from bench import data_weights
-from diffparams._ops import attention, sweeps
+from diffparams._ops.attention import rules, tiled
+from diffparams._ops.attention.tiles import TileSize
 from diffparams._utils import numerics as _numerics
 from tests import oracles
 
@@ -18,8 +19,8 @@ pytestmark = pytest.mark.cpu
 
 @pytest.fixture(autouse=True)
 def _as_if_large(monkeypatch):
-    monkeypatch.setattr(attention, "_LEAST_SCORES", 1)
-    monkeypatch.setattr(sweeps, "_TILE_ON_CPU", (4, 256))
+    monkeypatch.setattr(rules, "_LEAST_SCORES_ON_CPU", 1)
+    monkeypatch.setattr(tiled, "_TILE_ON_CPU", TileSize(queries=4, scores=256))
     monkeypatch.setattr(_numerics, "LARGE", 16)
     monkeypatch.setattr(data_weights, "LR", 0.01)
 

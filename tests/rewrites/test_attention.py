@@ -14,7 +14,8 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.testing import assert_close
 
 import diffparams as dp
-from diffparams._ops import attention, fused_attention, sweeps, tile_formulas
+from diffparams._ops.attention import cpu_kernels, formulas, rules, tiled
+from diffparams._ops.attention.tiles import TileSize
 from tests import oracles
 from tests.rewrites import orders
 
@@ -23,10 +24,9 @@ attend = F.scaled_dot_product_attention
 
 
 def shrink(patch):
-    patch.setattr(attention, "_LEAST_SCORES", 1)
-    patch.setattr(sweeps, "_TILE_ON_CPU", (3, 64))
-    patch.setattr(fused_attention, "_QUERIES", 3)
-    patch.setattr(fused_attention, "_SCORES", 64)
+    patch.setattr(rules, "_LEAST_SCORES_ON_CPU", 1)
+    patch.setattr(tiled, "_TILE_ON_CPU", TileSize(queries=3, scores=64))
+    patch.setattr(cpu_kernels, "_MASKED_TILE", TileSize(queries=3, scores=64))
 
 
 @pytest.fixture
@@ -84,11 +84,21 @@ def test_a_small_problem_recorded_for_one_pass_has_higher_derivatives(case):
     orders.backward_unannounced(fn, by_math(fn), randn(*shapes))
 
 
+@pytest.mark.parametrize("scale", [0.0, -0.3])
+def test_causal_attention_takes_a_scale_that_is_not_positive(scale, small_tiles):
+    def oracle(q, k, v):
+        future = torch.ones(5, 4, dtype=torch.bool).triu(1)
+        return (scale * q @ k.mT).masked_fill(future, -math.inf).softmax(-1) @ v
+
+    fn = partial(attend, is_causal=True, scale=scale)
+    orders.backward(orders.scalar(fn), orders.scalar(oracle), randn(*USUAL))
+
+
 @pytest.mark.parametrize("way", orders.WAYS)
 def test_dropout_has_one_mask_in_every_pass(way, small_tiles, monkeypatch):
     tensors = randn(*USUAL, (5, 4))
-    seeds = tile_formulas.dropout_seeds(*tensors[:2])
-    monkeypatch.setattr(tile_formulas, "dropout_seeds", lambda *_: seeds)
+    seeds = formulas.dropout_seeds(*tensors[:2])
+    monkeypatch.setattr(formulas, "dropout_seeds", lambda *_: seeds)
     fn = partial(attend, dropout_p=0.25)
     eye = torch.eye(4, dtype=torch.float64)
     kept = orders.rewritten(fn, 1)(*tensors[:2], eye) != 0

@@ -4,9 +4,12 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch._subclasses import FakeTensorMode
+from torch.func import vmap
 from torch.testing import assert_close
 
 import diffparams as dp
+from tests.rewrites import orders
 
 pytestmark = pytest.mark.cpu
 
@@ -34,3 +37,30 @@ def test_support_query_and_evaluated_losses_are_those_of_a_loop(name):
         scores = dp.evaluate(loss, net, data, vmap=True)
     assert expected.dtype == torch.float32
     assert_close([tasks.losses, tasks.adapted.losses[:, 0], scores], [expected] * 3)
+
+
+PRODUCTS = {
+    "dot": lambda m: torch.dot(m.amin(0), m.amax(0)),
+    "mv": lambda m: m.mv(m.amin(0)),
+    "addmv": lambda m: torch.addmv(m.amin(0), m, m.amax(0)),
+    "addr": lambda m: torch.addr(m, m.amin(0), m.amax(0)),
+    "vecdot": lambda m: torch.linalg.vecdot(m, m),
+    "multi_dot": lambda m: torch.linalg.multi_dot([m, m, m]),
+    "tensordot": lambda m: torch.tensordot(m, m, 1),
+    "softmin": lambda m: F.softmin(m.half(), -1),
+}
+
+
+@pytest.mark.parametrize("device_type", ["cpu", "cuda"])
+@pytest.mark.parametrize("name", PRODUCTS)
+def test_a_vectorised_op_has_the_dtype_that_autocast_gives_it_in_a_loop(name, device_type):
+    op = PRODUCTS[name]
+    # Fake tensors reach CUDA's autocast without a GPU, though `torch.autocast` would decline.
+    with FakeTensorMode():
+        matrices = torch.empty(2, 3, 3, device=device_type)
+        matrix = torch.empty(3, 3, device=device_type)
+        torch.set_autocast_enabled(device_type, True)
+        try:
+            assert vmap(orders.rewritten(op, 1))(matrices).dtype == op(matrix).dtype
+        finally:
+            torch.set_autocast_enabled(device_type, False)

@@ -17,8 +17,9 @@ from tests.rewrites import orders
 
 
 @pytest.fixture(autouse=True)
-def _at_any_size(request, monkeypatch):
+def _at_any_size_and_on_any_device(request, monkeypatch):
     if "launches" not in request.node.name:
+        monkeypatch.setattr(convolution, "_DEVICES_LEFT_TO_TORCH", ())
         monkeypatch.setattr(convolution, "_LEAST_GROUPS", 0)
 
 
@@ -118,6 +119,7 @@ def test_operands_that_do_not_fit_raise_as_in_torch(shapes):
 
 
 @pytest.mark.cpu
+@pytest.mark.slow
 def test_conv4_launches_no_more_convolutions_for_32_tasks_than_for_one():
     one, two, many = (memory.conv4_launches(tasks, width=2) for tasks in (1, 2, 32))
     assert one >= two == many > 0

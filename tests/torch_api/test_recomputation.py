@@ -35,12 +35,11 @@ def test_the_attention_kernels_give_the_output_its_sums_and_its_gradients(causal
 
 def test_the_backward_kernels_are_autograds():
     x, w, grad = randn((2, 2, 5), (2, 2, 3), (2, 2, 5))
-    for out, found in [
-        (x.softmax(-1), kernels.softmax_backward(grad, x.softmax(-1))),
-        (F.silu(x), kernels.silu_backward(grad, x)),
-    ]:
-        assert_close(found, torch.autograd.grad(out, x, grad)[0])
-    found = kernels.convolution_backward(grad, x, w, ((1,), (1,), (1,), False, (0,), 1), True, True)
+    found = kernels.softmax_backward(grad, x.softmax(-1))
+    assert_close(found, torch.autograd.grad(x.softmax(-1), x, grad)[0])
+    found = kernels.convolution_backward(
+        grad, x, w, ((1,), (1,), (1,), False, (0,), 1), by_input=True, by_weight=True
+    )
     assert_close(found, torch.autograd.grad(F.conv1d(x, w, padding=1), (x, w), grad))
 
 

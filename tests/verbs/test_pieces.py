@@ -134,6 +134,54 @@ def test_pieces_give_what_the_whole_batch_gives(options):
     assert_close(found(pieces), found((x, weights)), **CLOSE)
 
 
+def masked_mean(net, batch):
+    x, mask = batch
+    return (net(x)[:, 0].square() * mask).sum() / mask.sum()
+
+
+@pytest.mark.cpu
+@pytest.mark.parametrize("count", [torch.sum, lambda mask: mask.sum().item()])
+def test_a_piece_with_nothing_to_count_changes_no_derivative(count):
+    net, (x, _) = network(), examples(6)
+    mask = torch.tensor([1, 0, 0, 0, 1, 1], dtype=torch.float64)
+    params = list(net.parameters())
+    pieces = list(zip(x.split(2), mask.split(2), strict=True))
+    batch = dp.micro_batches(pieces, weights=[count(piece_mask) for _, piece_mask in pieces])
+
+    def with_second_derivative(value, grads):
+        return value, flat(grads), torch.autograd.grad(flat(grads).square().sum(), params)
+
+    value = masked_mean(net, (x, mask))
+    expected = with_second_derivative(value, torch.autograd.grad(value, params, create_graph=True))
+    result = dp.gradient(masked_mean, net, batch)
+    assert_close(with_second_derivative(result.loss, result.grads), expected, **CLOSE)
+
+
+def test_vectorised_clients_may_each_have_another_empty_piece():
+    net, (x, _) = network(), examples(2, 4)
+    masks = torch.tensor([[1, 1, 0, 0], [0, 0, 0, 1]], dtype=torch.float64)
+    clients = []
+    for rows, mask in zip(x, masks, strict=True):
+        pieces = zip(rows.split(2), mask.split(2), strict=True)
+        clients.append(dp.micro_batches(pieces, weights=mask.view(2, 2).sum(1)))
+    grads = dp.client_grads(masked_mean, net, dp.clients(clients), vmap=True).flat()
+    for row, batch in zip(grads, zip(x, masks, strict=True), strict=True):
+        expected = torch.autograd.grad(masked_mean(net, batch), list(net.parameters()))
+        assert_close(row, flat(expected), **CLOSE)
+
+
+@pytest.mark.cpu
+def test_the_backward_pass_costs_the_same_for_each_piece_however_many_there_are():
+    def ops_per_piece(count):
+        net = network()
+        grads = dp.gradient(loss, net, dp.micro_batches([examples(2)] * count)).grads
+        with torch.profiler.profile() as profile:
+            flat(grads).square().sum().backward()
+        return len(profile.events()) / count
+
+    assert ops_per_piece(40) < 1.1 * ops_per_piece(10)
+
+
 class Remembering(nn.Linear):
     """Its buffer has a gradient, which passes from piece to piece."""
 
@@ -191,6 +239,19 @@ def test_a_loss_that_changes_before_backward_is_refused(create_graph):
     factor = 2.0
     with pytest.raises(RuntimeError, match="gave another loss"):
         torch.autograd.grad(flat(found.grads).sum(), net[0].weight, create_graph=create_graph)
+
+
+def test_a_change_that_shows_only_in_the_curvature_is_refused_too():
+    net, pieces, strength = network(), dp.micro_batches([examples(2), examples(2)]), 1.0
+    start = net[0].weight.detach().clone()
+
+    def anchored(net, batch):
+        return loss(net, batch) + strength * (net[0].weight - start).square().sum()
+
+    grads = dp.gradient(anchored, net, pieces).grads
+    strength = 2.0
+    with pytest.raises(RuntimeError, match="has changed"):
+        flat(grads).sum().backward()
 
 
 def test_a_changed_updater_is_noticed_in_large_tensors(monkeypatch):

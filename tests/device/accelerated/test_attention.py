@@ -6,14 +6,15 @@ import torch.nn.functional as F
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.testing import assert_close
 
-from diffparams._ops import attention, sweeps
+from diffparams._ops.attention import rules, tiled
+from diffparams._ops.attention.tiles import TileSize
 from tests.rewrites import orders
 
 
 @pytest.fixture(autouse=True)
 def _small_tiles(monkeypatch):
-    monkeypatch.setattr(attention, "_LEAST_ELSEWHERE", 1)
-    monkeypatch.setattr(sweeps, "_TILE_ELSEWHERE", (16, 1024))
+    monkeypatch.setattr(rules, "_LEAST_SCORES_ELSEWHERE", 1)
+    monkeypatch.setattr(tiled, "_TILE_ELSEWHERE", TileSize(queries=16, scores=1024))
 
 
 def derivatives(fn, tensors):

@@ -1,0 +1,91 @@
+"""Indexed writes and ops on scalars give each vectorised client what a loop gives it."""
+
+import subprocess
+import sys
+
+import pytest
+import torch
+from torch import nn
+from torch.testing import assert_close
+
+import diffparams as dp
+from tests import oracles
+
+ALL = slice(None)
+FIXED = [2, 0, 1]
+INDICES = {
+    "after a slice": lambda ids: (ALL, ids),
+    "after an ellipsis": lambda ids: (..., ids),
+    "after a new axis": lambda ids: (None, ids),
+    "beside an integer": lambda ids: (1, ALL, ids),
+    "two together": lambda ids: (ALL, ids[:, None], ids),
+    "two apart": lambda ids: (ids, ALL, FIXED),
+    "two apart, shared": lambda ids: (FIXED, ALL, FIXED),
+    "with a mask": lambda ids: (slice(1, None), ids, torch.ones(3, dtype=torch.bool)),
+    "a scalar": lambda ids: (ALL, ids[0]),
+    "a scalar between two": lambda ids: (ALL, ids, ids[0], None),
+}
+
+
+def weighted(tensor):
+    places = torch.arange(tensor.numel(), dtype=tensor.dtype).reshape(tensor.shape)
+    return (tensor * places).sin().sum()
+
+
+def assert_as_in_a_loop(loss):
+    # All sizes are equal, so that a transposed value would fit.
+    net = nn.Linear(3, 3).double()
+    x = torch.randn(3, 3, 3, 3, dtype=torch.float64)
+    ids = torch.tensor([[1, 2, 0], [2, 1, 0], [0, 2, 1]])
+    result = dp.client_grads(loss, net, (x, ids), vmap=True)
+    losses, grads = oracles.plain_client_grads(loss, net, list(zip(x, ids, strict=True)))
+    assert_close((result.losses, result.grads), (losses, grads))
+
+
+@pytest.mark.parametrize("value", ["whole", "broadcast", "number"])
+@pytest.mark.parametrize("form", INDICES)
+def test_an_indexed_write_lands_where_it_does_in_a_loop(form, value):
+    def loss(net, batch):
+        x, ids = batch
+        index = INDICES[form](ids)
+        shape = torch.empty(3, 3, 3)[INDICES[form](torch.arange(3))].shape
+        source = net(x).flatten()[: shape.numel()].reshape(shape).cos()
+        hidden = net(x) * 2
+        hidden[index] = {"whole": source, "broadcast": source[0], "number": 0.5}[value]
+        return weighted(hidden)
+
+    assert_as_in_a_loop(loss)
+
+
+@pytest.mark.parametrize("accumulate", [False, True])
+def test_the_operator_of_an_exported_graph_writes_as_in_a_loop(accumulate):
+    def loss(net, batch):
+        x, ids = batch
+        hidden = net(x) * 2
+        torch.ops.aten.index_put_.default(hidden, [None, ids], net(x).cos(), accumulate)
+        return weighted(hidden)
+
+    assert_as_in_a_loop(loss)
+
+
+@pytest.mark.parametrize("op", [lambda s: s.squeeze(-1), lambda s: s.roll(1)])
+def test_an_op_on_a_scalar_keeps_the_clients_apart(op):
+    assert_as_in_a_loop(lambda net, batch: op(weighted(net(batch[0]))))
+
+
+COND = """
+import torch, diffparams as dp
+
+def loss(net, x):
+    return torch.cond(x.sum() > 0, lambda y: y.sin(), lambda y: y.cos(), (net(x),)).sum()
+
+net, x = torch.nn.Linear(1, 1), torch.tensor([[1.0], [-1.0]])
+losses = dp.client_grads(loss, net, x).losses
+torch.testing.assert_close(losses, torch.cat([net(x[0]).sin(), net(x[1]).cos()]))
+"""
+
+
+@pytest.mark.cpu
+@pytest.mark.slow
+def test_cond_may_be_the_first_use_of_the_compiler_in_a_process():
+    subprocess.run([sys.executable, "-c", COND], check=True)
