@@ -40,6 +40,9 @@ _REMOTE = ("multiprocessing.managers", "multiprocessing.shared_memory", "sqlite3
 _INCURIOUS_BASES = {"builtins", "abc", "typing", "tqdm.std", "torch.nn.modules.module"}
 """The Python modules whose classes read no attribute that a subclass adds."""
 _MODULE_ATTRIBUTES = frozenset(vars(nn.Module()))
+_DEEPEST_COLLECTED = 12
+_MOST_COLLECTED = 20_000
+"""A trainer may hold a way to half of the process, little of which its loss will touch."""
 _MOST_COLLECTED_ITEMS = 10_000
 """A longer container is taken for a data set, and is not entered just to collect objects."""
 
@@ -70,6 +73,7 @@ class Fingerprint:
         self.opaque: list[object] = []
         self._names = names
         self._only_collects = only_collects
+        self._depth = 0
         self._labels: dict[int, int | str] = {}
 
     def add(self, value: Any) -> None:
@@ -79,7 +83,7 @@ class Fingerprint:
             self.facts += (cls, value)
         elif cls is float:
             self.facts.append(value.hex())
-        elif cls is types.ModuleType or isinstance(value, type):
+        elif issubclass(cls, (type, types.ModuleType)):
             self.facts.append(weakref.ref(value))
             self.namespaces.append(value)
         elif cls is tuple:
@@ -93,9 +97,14 @@ class Fingerprint:
                 self._add_function(value)
             elif isinstance(value, Tensor):
                 self._add_tensor(value)
-            else:
+            elif not self._only_collects:
                 self.add(cls)
                 self._add_object(value)
+            elif self._depth < _DEEPEST_COLLECTED and len(self.visited) < _MOST_COLLECTED:
+                self._depth += 1
+                self.add(cls)
+                self._add_object(value)
+                self._depth -= 1
 
     def add_module_spec(self, spec: ModuleSpec) -> None:
         """Add all of a module but its tensors."""
@@ -191,10 +200,9 @@ class Fingerprint:
         self._add_named(added, self._names_for(module))
 
     def _add_container(self, container: Any) -> None:
-        if self._only_collects and len(container) > _MOST_COLLECTED_ITEMS:
-            self.visited.pop()
-            return
-        if isinstance(container, _MAPPINGS):
+        if self._only_collects:
+            self._collect_items(container)
+        elif isinstance(container, _MAPPINGS):
             self._add_items(tuple(container.items()))
         elif isinstance(container, set) and all(type(item) is str for item in container):
             # A copy of a set may have another order, which for strings differs from run to run.
@@ -203,6 +211,15 @@ class Fingerprint:
             self._add_items(tuple(container))
         if type(container) not in objects.CONTAINERS:
             self._add_instance_attributes(container)
+
+    def _collect_items(self, container: object) -> None:
+        """Visit the items past the methods of a subclass, which may load them lazily."""
+        if not isinstance(container, objects.CONTAINERS):
+            return
+        if objects.container_base(container).__len__(container) > _MOST_COLLECTED_ITEMS:
+            self.visited.pop()
+        else:
+            self._add_items(objects.contents(container))
 
     def _add_buffer(self, buffer: Any) -> None:
         if self._only_collects:

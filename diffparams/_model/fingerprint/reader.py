@@ -9,6 +9,8 @@ import sys
 from collections.abc import Mapping, Sequence
 from types import CodeType, FunctionType, ModuleType
 
+from torch import nn
+
 from diffparams._model.fingerprint.facts import Fingerprint
 from diffparams._model.module_spec import ModuleSpec
 from diffparams._utils import bytecode, objects, reachability
@@ -66,7 +68,8 @@ class StateReader:
         while size != self._size():
             size = self._size()
             state = self._read(roots)
-            self._watch_namespaces(state)
+            for namespace in _distinct(state.namespaces):
+                self._watch_namespace(namespace)
         if state.opaque:
             self.blind = f"it reads a {type(state.opaque[0]).__name__}, whose state is hidden."
 
@@ -83,10 +86,12 @@ class StateReader:
         while size != self._size():
             size = self._size()
             state = self._read(roots, only_collects=True)
-            self._watch_namespaces(state)
+            for namespace in _distinct(state.namespaces):
+                # With no run to go by, an installed package would lead on through all of its code.
+                if not _is_installed(namespace) or _is_module_class(namespace):
+                    self._watch_namespace(namespace)
             for value in state.visited:
                 if isinstance(value, FunctionType):
-                    # The globals of a model's package would lead on through all of that package.
                     is_installed = objects.is_installed(value.__code__.co_filename)
                     self._watch_function(value, with_globals=not is_installed)
         return state
@@ -153,29 +158,39 @@ class StateReader:
         for name in (package, module_name):
             self.variables[id(sys.modules), name] = sys.modules
 
-    def _watch_namespaces(self, state: Fingerprint) -> None:
-        for namespace in {id(namespace): namespace for namespace in state.namespaces}.values():
-            if isinstance(namespace, ModuleType):
-                if not objects.is_library(namespace.__name__):
-                    self._watch_members(namespace, home=namespace)
-                continue
-            for base in (*namespace.__mro__, *type(namespace).__mro__):
-                if not objects.is_library(base.__module__):
-                    self._watch_members(base, home=sys.modules.get(base.__module__))
+    def _watch_namespace(self, namespace: type | ModuleType) -> None:
+        if isinstance(namespace, ModuleType):
+            if not objects.is_library(namespace.__name__):
+                self._watch_members(namespace)
+            return
+        for base in (*namespace.__mro__, *type(namespace).__mro__):
+            if not objects.is_library(base.__module__):
+                self._watch_members(base)
 
-    def _watch_members(self, owner: type | ModuleType, *, home: ModuleType | None) -> None:
-        """Watch the named members of a class or a Python module that is defined in `home`."""
+    def _watch_members(self, owner: type | ModuleType) -> None:
         self.owners[id(owner)] = owner
         members = vars(owner)
         if self._matches_classes:
             # A `case` with positional patterns reads these attributes without naming them.
             self._names.update(members.get("__match_args__", ()))
 
-        is_installed = home is not None and objects.is_installed(str(vars(home).get("__file__")))
-        watches_all_data = self._reflects and not is_installed
+        watches_all_data = self._reflects and not _is_installed(owner)
         for name, member in members.items():
             if name.startswith(("__", "_abc_")) and name != "__call__":
                 continue
             is_data = not (callable(member) or hasattr(type(member), "__get__"))
             if name in self._names or (watches_all_data and is_data):
                 self.variables[id(owner), name] = members
+
+
+def _distinct(namespaces: list[type | ModuleType]) -> list[type | ModuleType]:
+    return list({id(namespace): namespace for namespace in namespaces}.values())
+
+
+def _is_installed(namespace: type | ModuleType) -> bool:
+    home = sys.modules.get(namespace.__module__) if isinstance(namespace, type) else namespace
+    return home is not None and objects.is_installed(str(vars(home).get("__file__")))
+
+
+def _is_module_class(namespace: type | ModuleType) -> bool:
+    return isinstance(namespace, type) and issubclass(namespace, nn.Module)

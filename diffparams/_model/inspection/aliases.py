@@ -17,7 +17,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from diffparams._ops import protection
 from diffparams._ops.mode import is_called_by_us
 from diffparams._ops.watch import Arguments, Keywords, TorchFunction
-from diffparams._torch import functorch
+from diffparams._torch import functorch, mode_stack
 from diffparams._utils import objects
 from diffparams._utils.fallbacks import FallbackReason
 
@@ -81,24 +81,36 @@ class Aliases(TorchFunctionMode):
         kwargs = kwargs or {}
         result = func(*args, **kwargs)
         name = getattr(func, "__name__", "").partition(".")[0]
+        is_reshape = name in _MAY_COPY and not is_called_by_us()
         if name in _READS_LAYOUT and not is_called_by_us():
             self.reads_layout = True
 
+        if not (is_reshape or self._sides):
+            return result
+
+        with mode_stack.unseen():
+            source = self._follow(name, func, args, kwargs, result)
+        if is_reshape and source is not None:
+            return self._note_reshape(source, result)
+        return result
+
+    def _follow(
+        self, name: str, func: TorchFunction, args: Arguments, kwargs: Keywords, result: object
+    ) -> Tensor | None:
+        """Note what an op has read, written and viewed. Return what its outputs come from."""
         written = _dense_tensors(protection.targets(func, args, kwargs))
         outputs = _dense_tensors([result])
         if not (outputs or written or name in _READS_VALUES):
-            return result
+            return None
         self.read([args, kwargs])
         for tensor in written:
             self._note_write(tensor)
 
         inputs = _dense_tensors([args, kwargs])
         if not (inputs and outputs):
-            return result
-        if name in _MAY_COPY and not is_called_by_us():
-            return self._note_reshape(inputs[0], result)
+            return None
         self._note_views(inputs[0], outputs)
-        return result
+        return inputs[0]
 
     def _side_of(self, tensor: Tensor) -> _Side | None:
         return self._sides.get(tensor) or self._sides.get(_storage(tensor))

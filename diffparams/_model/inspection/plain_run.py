@@ -22,8 +22,8 @@ from diffparams._ops.backward import Pass
 from diffparams._ops.needs import Needs
 from diffparams._ops.uses import GRAPH_ACCESS
 from diffparams._ops.watch import Arguments, Keywords, TorchFunction, Watch
-from diffparams._torch import engine, functorch, internals, samples
-from diffparams._utils import call_context, numerics, objects
+from diffparams._torch import engine, functorch, internals, mode_stack, samples
+from diffparams._utils import call_context, numerics, objects, recording
 from diffparams._utils.call_context import CallContext
 from diffparams._utils.fallbacks import FallbackReason
 from diffparams._utils.pytrees import PyTree
@@ -250,7 +250,12 @@ class _WatchedForward:
     def _after_op(
         self, func: TorchFunction, args: Arguments, kwargs: Keywords, result: object
     ) -> None:
-        self._counter.count(func, args, kwargs, result)
+        # Each look at a shape would otherwise pass through every mode, and be recorded.
+        with recording.paused(), mode_stack.unseen():
+            self._counter.count(func, args, kwargs, result)
+            self._note_op(func, args, result)
+
+    def _note_op(self, func: TorchFunction, args: Arguments, result: object) -> None:
         output = (
             result[0] if func in sizes.RECURRENT_LAYERS and isinstance(result, tuple) else result
         )

@@ -113,14 +113,13 @@ class SavedState:
                 objects.fill(container, items)
 
     def _changed_variables(self, assigned: Container[str]) -> list[_Variable]:
-        candidates = list(self._variables)
+        candidates = [variable for variable in self._variables if variable.name in assigned]
         for instance, before in self._instances:
             for name in before | objects.attributes_of(instance):
-                candidates.append(_Variable(instance, name, before.get(name, MISSING)))
+                if name in assigned:
+                    candidates.append(_Variable(instance, name, before.get(name, MISSING)))
         return [
-            variable
-            for variable in candidates
-            if variable.name in assigned and not _is_same(variable.value, variable.read())
+            variable for variable in candidates if not _is_same(variable.value, variable.read())
         ]
 
 
