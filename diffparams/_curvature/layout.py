@@ -67,8 +67,12 @@ class BlockLayout(NamedTuple):
         """Return the shapes of `A` and `G`. A factor of an order above `max_size` is diagonal."""
         rows = (self.stop - self.start) // self.groups
         columns = weight_shape[1:].numel()
-        inputs = rows if self.transposed else columns
-        outputs = columns if self.transposed else rows
+        if self.transposed:
+            inputs = rows
+            outputs = columns
+        else:
+            inputs = columns
+            outputs = rows
         if self.bias is not None:
             inputs += 1
 

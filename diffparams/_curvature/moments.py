@@ -59,23 +59,29 @@ class Moments:
         for inputs, grads in self._rows(op, input.to(grad.dtype), grad):
             if self._layout.bias is not None:
                 inputs = F.pad(inputs, (0, 1), value=1.0 if adds_bias else 0.0)
-            if mask is not None:
+            if mask is None:
+                self.row_count += inputs.shape[1]
+            else:
+                self.row_count += mask.sum()
                 inputs = inputs.masked_fill(~mask[:, None], 0)
                 grads = grads.masked_fill(~mask[:, None], 0)
             self._accumulate(self._outer_sum(inputs), self._outer_sum(grads))
-            self.row_count += inputs.shape[1] if mask is None else mask.sum()
 
     def _add_lookup(self, op: Lookup, ids: Tensor, grad: Tensor, mask: Tensor | None) -> None:
         """A lookup is a linear map of one-hot inputs, so its `A` is exactly diagonal."""
         height = self._layout.stop - self._layout.start
-        counts = grad.new_ones(len(ids)) if mask is None else mask.to(grad.dtype)
+        if mask is None:
+            self.row_count += len(ids)
+            counts = grad.new_ones(len(ids))
+        else:
+            self.row_count += mask.sum()
+            counts = mask.to(grad.dtype)
         if op.padding_idx is not None:
             counts = counts.masked_fill(ids == op.padding_idx % height, 0)
 
         inputs = grad.new_zeros(height).index_add_(0, ids, counts)
         grads = grad.reshape(1, -1, self._weight_shape[1]) * counts[:, None]
         self._accumulate(inputs[None], self._outer_sum(grads))
-        self.row_count += len(ids) if mask is None else mask.sum()
 
     def _rows(
         self, op: Linear | Convolution, input: Tensor, grad: Tensor

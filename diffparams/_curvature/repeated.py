@@ -116,6 +116,6 @@ class _DrawDetector(faking.DispatchMode):
         args: Arguments = (),
         kwargs: Keywords | None = None,
     ) -> object:
-        if torch.Tag.nondeterministic_seeded in getattr(func, "tags", ()):
+        if faking.has_tag(func, torch.Tag.nondeterministic_seeded):
             self.has_drawn = True
         return func(*args, **(kwargs or {}))

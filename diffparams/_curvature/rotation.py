@@ -25,8 +25,12 @@ def rotated_squares(
     """
     if isinstance(term, Dense) or not _covers_whole_weight(layout, term):
         return None
-    row_basis = basis.inputs if layout.transposed else basis.outputs
-    column_basis = basis.outputs if layout.transposed else basis.inputs
+    if layout.transposed:
+        row_basis = basis.inputs
+        column_basis = basis.outputs
+    else:
+        row_basis = basis.outputs
+        column_basis = basis.inputs
 
     rotated: Compact
     if isinstance(term, LowRank):
@@ -81,8 +85,12 @@ def _append_bias(term: LowRank, bias_grads: Tensor, *, transposed: bool) -> LowR
 
     The result is None if the layer uses only a part of the bias.
     """
-    output_grads = term.right if transposed else term.left.mT
-    inputs = term.left.mT if transposed else term.right
+    if transposed:
+        inputs = term.left.mT
+        output_grads = term.right
+    else:
+        inputs = term.right
+        output_grads = term.left.mT
     if bias_grads.shape[1] != output_grads.shape[2]:
         return None
 

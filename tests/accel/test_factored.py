@@ -12,10 +12,9 @@ from torch import nn
 from torch.testing import assert_close
 
 import diffparams as dp
-from diffparams._map.executor import Chunk
 from diffparams._model.gradient import Objective
 from diffparams._model.gradient_terms import gradient_terms
-from diffparams._model.vectorise import vmapped
+from diffparams._model.vectorise import ClientInputs, vmapped
 from tests.clients.cases import as_matrix, batches, loss, mlp
 from tests.oracles import assert_gradient, flat, plain_client_grads
 
@@ -34,7 +33,7 @@ def assert_exact(loss, net, data):
 
 def kinds(loss, net, data):
     with torch.no_grad():
-        chunk = Chunk(dp.functional(net), dp.stack(data), (), None)
+        chunk = ClientInputs(model=dp.functional(net), batch=dp.stack(data))
         found = vmapped(functools.partial(gradient_terms, factored=True), chunk, Objective(loss))
     return [[type(term).__name__ for term in own] for own in found.terms]
 
@@ -234,3 +233,52 @@ def test_an_index_out_of_range_raises(wrong):
     for model in (nn.Embedding(3, 2), dp.stack([nn.Embedding(3, 2)] * 2)):
         with pytest.raises(IndexError):
             dp.client_grads(lambda net, ids: net(ids).sum(), model, ids)
+
+
+def test_a_function_mode_around_the_call_sees_the_losss_own_ops():
+    class Doubling(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, func, types, args=(), kwargs=None):
+            result = func(*args, **kwargs or {})
+            return 2 * result if func is F.linear else result
+
+    with Doubling():
+        assert_exact(loss, mlp(), batches(2, 2, 2))
+
+
+def test_an_error_in_one_loss_leaves_later_calls_factored():
+    net, data = mlp(), dp.stack(batches(2, 2, 2))
+    x, y = data
+    mistakes = [(x[..., 1:], y), (x.float(), y), (x, y + 100), (x, y[:, :1])]
+    for mistake in mistakes:
+        with pytest.raises((RuntimeError, IndexError, ValueError)):
+            dp.client_grads(loss, net, mistake)
+    assert dp.explain(dp.client_grads, loss, net, data).factored
+
+
+def test_a_hook_on_a_later_branch_is_not_missed():
+    def sometimes_hooked(net, x):
+        return (_hooked(net["w"], x) if hooks else x @ net["w"]).sin().sum()
+
+    net, data = weights(w=(16, 16)), list(torch.randn(3, 2, 16).double())
+    for hooks in (False, True):  # noqa: B007
+        assert_exact(sometimes_hooked, net, data)
+
+
+def test_a_loss_with_a_hook_runs_once_in_a_warm_call():
+    def counted(net, x):
+        runs.append(None)
+        return _hooked(net["w"], x).sum()
+
+    net, data, runs = weights(w=(16, 16)), torch.randn(3, 2, 16).double(), []
+    dp.client_grads(counted, net, data)
+    runs.clear()
+    dp.client_grads(counted, net, data)
+    assert len(runs) == 1
+
+
+def test_a_weight_without_entries_has_an_empty_gradient():
+    def adapted(net, x):
+        return (x @ net["w"] + x @ net["down"] @ net["up"]).sin().sum()
+
+    net = weights(w=(4, 4), down=(4, 0), up=(0, 4))
+    assert_exact(adapted, net, list(torch.randn(3, 2, 4).double()))

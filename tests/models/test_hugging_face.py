@@ -9,10 +9,9 @@ import transformers as hf
 from torch.testing import assert_close
 
 import diffparams as dp
-from diffparams._map.executor import Chunk
 from diffparams._model.gradient import Objective
 from diffparams._model.gradient_terms import gradient_terms
-from diffparams._model.vectorise import vmapped
+from diffparams._model.vectorise import ClientInputs, vmapped
 from diffparams._utils.scope import Scope
 from tests import oracles
 from tests.attribution.cases import directions, hessian_products
@@ -228,7 +227,7 @@ def test_features_and_curvature_match_plain_autograd(name):
 @pytest.mark.parametrize("adapters", [False, True])
 def test_a_tied_head_conv1d_and_adapters_stay_factored(adapters):
     net, each = with_lora("gpt2") if adapters else build("gpt2")
-    chunk = Chunk(dp.functional(net), dp.stack(each), (), None)
+    chunk = ClientInputs(model=dp.functional(net), batch=dp.stack(each))
     with Scope(), torch.no_grad():
         found = vmapped(
             functools.partial(gradient_terms, factored=True), chunk, Objective(loss)

@@ -30,14 +30,13 @@ torch._functorch.vmap = types.ModuleType("vmap")
 del torch._C._functorch._wrap_for_grad
 
 import diffparams as dp
-from diffparams._runtime.accelerators import FACTORED
 from diffparams._torch import internals
 from tests import oracles
 
 assert internals.WEIGHT_NORM is kernel
-assert FACTORED.get() is None
 net, x = torch.nn.Linear(3, 2).double(), torch.randn(4, 5, 3).double()
 loss = lambda net, x: net(x).tanh().square().mean()
+assert not dp.explain(dp.client_grads, loss, net, x).factored
 expected = oracles.plain_client_grads(loss, net, list(x))[1]
 sgd = lambda params: torch.optim.SGD(params, 0.1)
 tasks = lambda: oracles.plain_maml_losses(loss, net, sgd, x, -x, 2).mean()

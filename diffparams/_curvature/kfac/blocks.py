@@ -33,8 +33,13 @@ class Block(NamedTuple):
         left = self.inverses.grads.to(grad.device)
         right = self.inverses.inputs.to(grad.device)
         grad = grad.to(left.dtype)
-        grad = left @ grad if left.ndim == 3 else left[..., None] * grad
-        return grad @ right if right.ndim == 3 else grad * right[:, None]
+        if left.ndim == 3:
+            grad = left @ grad
+        else:
+            grad = left[..., None] * grad
+        if right.ndim == 3:
+            return grad @ right
+        return grad * right[:, None]
 
 
 def running_factors(block: Block | None, batch: Factors | None, decay: float) -> Factors:

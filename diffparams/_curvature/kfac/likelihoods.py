@@ -40,9 +40,9 @@ def sampled_loss(likelihood: Likelihood, output: PyTree, seed: int) -> Tensor:
             f"likelihood={likelihood!r} needs a module that returns its predictions first. "
             "Pass a function from the output to a sampled loss, or fisher='empirical'."
         )
-    if predictions.ndim == 1:
-        # A vector is one example's logits, or else one number for each example.
-        predictions = predictions[None] if likelihood == "categorical" else predictions[:, None]
+    if predictions.ndim == 1 and likelihood != "categorical":
+        # The vector has one number for each example, and is not one example's logits.
+        predictions = predictions[:, None]
     if likelihood == "categorical" and predictions.shape[-1] == 1:
         raise ValueError(
             "likelihood='categorical' needs logits along the last axis, which has one entry. "
