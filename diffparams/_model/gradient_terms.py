@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Hashable, Sequence
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -11,15 +11,14 @@ from torch import Tensor
 from diffparams._model import trees
 from diffparams._model.factoring import FactorRecorder
 from diffparams._model.gradient import Objective, differentiate
+from diffparams._model.inspection import LossCall, inspect
 from diffparams._model.taps import probe as taps
+from diffparams._model.vectorise import ClientInputs
 from diffparams._ops import terms
 from diffparams._ops.terms import Dense, Terms
 from diffparams._torch import functorch, mode_stack
 from diffparams._utils import accelerators, call_context
 from diffparams._utils.pytrees import PyTree
-
-if TYPE_CHECKING:
-    from diffparams._model.vectorise import ClientInputs
 
 
 class GradientTerms(NamedTuple):
@@ -49,7 +48,8 @@ def gradient_terms(
             loop over clients can be stacked. Otherwise it has no term.
     """
     args = objective.args + client.client_args
-    if factored:
+    call = LossCall(loss=objective.loss, model=client.model, batch=client.batch, args=args)
+    if factored and not inspect(call).reads_graph:
         recorder = FactorRecorder()
         try:
             result = differentiate(
@@ -61,7 +61,8 @@ def gradient_terms(
                 probes=[recorder],
             )
         except RuntimeError as error:
-            # The dense pass below either gets through, or raises in plain torch's words.
+            # This is the recorder's `Unsupported`, for what only a run shows, or an error that it
+            # may have caused. The dense pass gets through, or raises in plain torch's words.
             if isinstance(error, torch.OutOfMemoryError) or not recorder.may_have_interfered:
                 raise
         else:
