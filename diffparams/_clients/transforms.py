@@ -19,6 +19,8 @@ from diffparams._utils.pytrees import PyTree
 
 Transform = Callable[..., tuple[Mapping[str, Tensor], PyTree]]
 
+_WATCHED = "watched transform"
+
 
 def apply(
     transform: Transform, updates: dict[str, Tensor], job: Job, positions: rows.Positions
@@ -38,10 +40,14 @@ def apply(
     inputs = (updates, rows.select(job.client_args, positions), axis)
     key = id(transform)
     vmap = job.options.vmap if len(positions) > 1 else False
-    # Before a trace, its whole function has been checked for state.
-    if vmap is False or vectorise.vmap_has_failed(key) or call_context.is_tracing():
+    # Watching one chunk is enough, and a function that is traced has been watched as a whole.
+    context = call_context.current()
+    is_watched = (_WATCHED, key) in context.memo or context.tracing
+    if vmap is False or is_watched or vectorise.vmap_has_failed(key):
         return vectorise.vmap_or_loop(transform_one, *inputs, key=key, vmap=vmap)
 
+    # The entry keeps the function alive, so that no other one gets its id.
+    context.memo[_WATCHED, key] = transform
     try:
         with _refusing_python_state(transform, job.device):
             return vectorise.vmapped(lambda client: transform_one(*client), inputs)

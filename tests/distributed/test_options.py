@@ -1,3 +1,5 @@
+from typing import NamedTuple
+
 import pytest
 import torch
 
@@ -44,3 +46,38 @@ def test_unequal_tasks_and_their_client_args_get_the_gradients_of_one_process(gr
     same(found[0], alone[0])
     if own.stop > own.start:
         same(found[1], alone[1][own])
+
+
+class Scores(NamedTuple):
+    loss: torch.Tensor
+    parts: dict
+
+
+def test_a_rank_without_clients_gets_the_containers_of_the_others(group):
+    def scores(net, batch):
+        value = loss(net, batch)
+        return Scores(value, {3: (value, batch[0].argmax())})
+
+    net, batches = Net(), data()
+    found = dp.evaluate(scores, net, cut(batches, share(group, "first idle")), group=group)
+    assert isinstance(found, Scores)
+    assert isinstance(found.parts[3], tuple)
+    same(found, dp.evaluate(scores, net, batches))
+
+
+def test_results_whose_shapes_differ_between_ranks_are_refused(group):
+    net, batches = Net(), data(2, 3 + group.rank())
+    with pytest.raises(ValueError, match="other containers, shapes or dtypes on rank 1"):
+        dp.evaluate(lambda net, batch: net(batch[0]), net, batches, group=group)
+
+
+def test_a_rank_all_of_whose_clients_are_dropped_still_gets_the_gradient(group):
+    net, (x, y), sgd = Net(), data(), dp.updaters.SGD(0.1)
+    x[4] = torch.nan
+
+    def run(own, group):
+        options = {"nonfinite": "drop", "create_graph": True, "group": group}
+        weights = dp.federated_round(loss, net, sgd, (x[own], y[own]), **options).model.flat()
+        return weights, torch.autograd.grad(weights.sin().sum(), net.first.weight)
+
+    same(run(share(group), group), run(slice(None), None))
