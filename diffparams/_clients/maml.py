@@ -170,9 +170,10 @@ def maml(
             vmap=vmap,
             backward=backward,
         )
-        rows = native.rerun(ClientFunction(adapt_and_score, args=(settings,)), job)
-        if rows is not None:
-            return _as_tasks(_as_result(rows, job.model))
+        if native.is_candidate(job):
+            rows = native.rerun(ClientFunction(adapt_and_score, args=(settings,)), job)
+            if rows is not None:
+                return _as_tasks(_as_result(rows, job.model))
 
         chunked = ChunkedBackward("maml(backward=True)", call) if backward else None
         job, settings = check_tasks(job, settings)

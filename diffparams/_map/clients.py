@@ -128,8 +128,6 @@ class Clients:
         if clients:
             yield clients
 
-    windows = read_ahead
-
     def held(self) -> Clients:
         """Read all the clients, and return them in a form that allows more than one pass."""
         batches = [client.batch for clients in self.read_ahead(None) for client in clients]

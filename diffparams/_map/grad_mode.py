@@ -45,8 +45,7 @@ def keeps_graph(
             return True
     elif _needs_graph(*trees.split(batches)):
         return True
-    tensors, _ = trees.split(others)
-    return any(tensor.requires_grad for tensor in tensors)
+    return any(tensor.requires_grad for tensor in trees.tensors_in(others))
 
 
 def refuse_data_grad(client: Client) -> None:

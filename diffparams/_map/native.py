@@ -78,9 +78,7 @@ def run(function: ClientFunction, job: Job, *, trace: bool = True) -> PyTree | N
 
 
 def rerun(function: ClientFunction, job: Job) -> PyTree | None:
-    """Return the rows of an unchecked job, if an equal one has run natively. Else return None."""
-    if not is_candidate(job):
-        return None
+    """Return the rows of an unchecked candidate if an equal one has run natively, or else None."""
     try:
         return run(function, job, trace=False)
     except Unsupported:

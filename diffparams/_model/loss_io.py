@@ -30,11 +30,19 @@ def call_maker(
         private_loss, private_args = trees.isolated((loss, args))
         private_batch = batch
         if always_copy_batch or needs.copied_batch:
-            copy = _copy_on_this_level if functorch.transforms_active() else torch.clone
+            copy = _copy_on_this_level if functorch.transforms_active() else _copy_with_class
             private_batch = trees.map_tensors(copy, batch)
         return Call(private_loss, (private_batch, *private_args))
 
     return make_call
+
+
+def _copy_with_class(tensor: Tensor) -> Tensor:
+    """Copy a tensor. A subclass whose ops give plain tensors keeps its class all the same."""
+    copy = tensor.clone()
+    if type(copy) is type(tensor) or isinstance(tensor, torch.nn.Parameter):
+        return copy
+    return copy.as_subclass(type(tensor))
 
 
 def _copy_on_this_level(tensor: Tensor) -> Tensor:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 from collections.abc import Callable, Hashable, Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -13,7 +13,7 @@ from torch import Tensor
 from diffparams._model import trees
 from diffparams._model.batches import rows
 from diffparams._model.model import Model
-from diffparams._utils import call_context, scope
+from diffparams._utils import call_context
 from diffparams._utils.fallbacks import FallbackReason, Unsupported, raise_interruption
 from diffparams._utils.pytrees import PyTree
 
@@ -147,52 +147,3 @@ def vmap_or_loop(
         if reason is not None:
             report_fallback(reason, required=vmap is True, unit=unit)
     return rows.stacked(results, "result")
-
-
-class Attempt:
-    """Encloses vectorised work. If `vmap` fails there, the code after the block is to loop.
-
-    A fault of the user's is thus raised by the loop, once and in plain PyTorch's words. When `vmap`
-    has failed for `key`, it `has_failed` for the rest of the running call.
-
-    Attributes:
-        setback: Why it has just failed, until `settle` has reported that.
-    """
-
-    def __init__(self, call: scope.Scope, key: Any) -> None:
-        self._call, self._key = call, key
-        self.fallback_reason: scope.FallbackReason | None = None
-
-    @property
-    def has_failed(self) -> bool:
-        return self._key in self._call.looping
-
-    def __enter__(self) -> Attempt:
-        return self
-
-    def __exit__(self, _: object, error: BaseException | None, __: object) -> bool:
-        # A graph with a copy of the loss per client would take far too long to compile.
-        if not isinstance(error, scope.Unvectorisable) or self._call.tracing:
-            return False
-        self.fallback_reason = scope.FallbackReason(error)
-        self._call.looping.add(self._key)
-        return True
-
-    def settle(self, *, required: bool = False, unit: str = "clients") -> None:
-        """The loop has got through where `vmap` did not: warn, or raise if `vmap` is `required`."""
-        fallback_reason, self.fallback_reason = self.fallback_reason, None
-        if fallback_reason is None:
-            return
-        if required:
-            raise RuntimeError(
-                f"vmap=True, but {fallback_reason.file}:{fallback_reason.line} cannot be "
-                f"vectorised: {fallback_reason.text} Leave vmap out, or pass vmap=False to loop "
-                "with no warning."
-            )
-        if fallback_reason.accelerator is None:
-            self._call.note(fallback_reason, "in a loop over the clients")
-        else:
-            fallback_reason.accelerator.fail(fallback_reason.reason)
-
-
-vectorise = vmap_or_loop

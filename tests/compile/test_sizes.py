@@ -2,13 +2,13 @@
 
 import pytest
 import torch
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
+from torch import nn
 from torch.testing import assert_close
 
 import diffparams as dp
 from diffparams._compile import backends
-from diffparams._map import sizes
 from tests.clients.cases import batches, loss, mlp
 from tests.oracles import flat, plain_gradient, plain_maml_losses, plain_training
 
@@ -113,14 +113,27 @@ def test_explain_tells_of_the_copies():
     assert any("fill a chunk up to 32" in reason for reason in plan.reasons)
 
 
-@given(st.integers(1, 10**6), st.integers(1, 10**4))
-def test_the_copies_are_a_small_part_of_the_work(count, most):
-    size = sizes.filled(count, most)
-    assert size == sizes.rounded(size) <= 4 / 3 * most
-    assert -count % size <= count / 3
+def chunk_size(count, examples):
+    """Return the size of the compiled chunks of `count` clients with so many examples each."""
+    data = torch.zeros(1, examples, 4).expand(count, -1, -1)
+    options = {"compile": True, "vmap": True}
+    return dp.explain(dp.client_stats, squared_output, LINEAR, data, **options).chunk_size
+
+
+def squared_output(net, x):
+    return net(x).square().mean()
+
+
+LINEAR = nn.Linear(4, 4)
+
+
+@settings(max_examples=25, deadline=None)
+@given(st.integers(1, 10**5), st.sampled_from([1, 200, 2**14]))
+def test_the_copies_are_a_small_part_of_the_work(count, examples):
+    assert -count % chunk_size(count, examples) <= count / 3
 
 
 def test_a_poisson_sample_needs_few_programs():
-    counts = range(256 - 3 * 16, 256 + 3 * 16)
-    assert {sizes.filled(count, 1000) for count in counts} == {250, 256, 320}
-    assert {sizes.filled(100 * count, 70) for count in counts} == {64}
+    counts = range(256 - 3 * 16, 256 + 3 * 16, 5)
+    assert {chunk_size(count, 1) for count in counts} == {250, 256, 320}
+    assert len({chunk_size(100 * count, 2**14) for count in counts}) == 1

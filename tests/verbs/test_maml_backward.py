@@ -187,6 +187,8 @@ def test_memory_does_not_grow_with_the_tasks(options, learns):
         net.zero_grad()
         return peak_bytes(lambda: dp.maml(loss, model, SGD(lr), x, x, backward=True, **options))
 
+    # The first call also tries the loss in plain torch.
+    peak(2)
     gc.disable()
     try:
         assert peak(12) < 1.05 * peak(4)

@@ -11,7 +11,7 @@ from diffparams._compile import cache
 from diffparams._model import trees
 from diffparams._model.gradient import Loss, differentiate
 from diffparams._model.model import Model
-from diffparams._model.vectorise import vectorise
+from diffparams._model.vectorise import vmap_or_loop
 from diffparams._utils import scope
 
 
@@ -39,7 +39,7 @@ def as_a_client(problem: Problem, first_order: bool) -> tuple[Tensor, list[Tenso
 
     # The second input gives `vmap` an axis even if the batch has no tensor.
     inputs = trees.map_tensors(lambda tensor: tensor[None], (problem.batch, torch.zeros(())))
-    return trees.map_tensors(lambda tensor: tensor[0], vectorise(one, *inputs, key="check"))
+    return trees.map_tensors(lambda tensor: tensor[0], vmap_or_loop(one, *inputs, key="check"))
 
 
 def vectorisation(problem: Problem) -> tuple[bool, list[str]]:
