@@ -61,28 +61,28 @@ class Program:
     Attributes:
         tree_spec: The structure of the function's result.
         sources: For each tensor of that result, its index in `(*arguments, *outputs)`.
-        outputs: How many tensors the forward graph returns before its residuals.
+        output_count: How many tensors the forward graph returns before its residuals.
         differentiable: The indices of the outputs that require grad.
         saved_inputs: The indices of the inputs that the backward pass reads.
-        size: How many nodes the trace has.
+        node_count: How many nodes the trace has.
         ops: The ops among those.
     """
 
     def __init__(self, trace: Trace, name: str) -> None:
         self.tree_spec = trace.tree_spec
         self.sources = trace.sources
-        self.outputs = trace.output_count
+        self.output_count = trace.output_count
         self.differentiable = trace.differentiable
         self._name = name
         self._inputs_with_gradient = trace.inputs_with_gradient
-        self._non_differentiable = sorted(set(range(self.outputs)) - set(self.differentiable))
+        self._non_differentiable = sorted(set(range(self.output_count)) - set(self.differentiable))
 
         self._partition = Partition(
-            trace.graph, output_count=self.outputs, cotangent_count=len(self.differentiable)
+            trace.graph, output_count=self.output_count, cotangent_count=len(self.differentiable)
         )
         self.saved_inputs = self._partition.saved_inputs
         graph_nodes = trace.graph.graph.nodes
-        self.size = len(graph_nodes)
+        self.node_count = len(graph_nodes)
         self.ops = frozenset(node.target for node in graph_nodes if node.op == "call_function")
         self._runners = _Runners(in_background=call_context.compiles_in_background())
 
@@ -105,8 +105,8 @@ class Program:
         """Return the outputs and what `backward` needs. It may empty the `laid_out` inputs."""
         saved = [inputs[index] for index in self.saved_inputs]
         results = self.forward_runner(inputs)(inputs)
-        saved += results[self.outputs :]
-        return results[: self.outputs], saved
+        saved += results[self.output_count :]
+        return results[: self.output_count], saved
 
     def backward(
         self, saved: Sequence[Tensor], grads: Sequence[Tensor | None]
@@ -127,7 +127,7 @@ class Program:
         """Return the runner from such inputs to the outputs and then the residuals."""
         if self._runners.forward is None:
             graph = self._partition.forward()
-            runner = self._build(graph, inputs, result_count=self.outputs, is_backward=False)
+            runner = self._build(graph, inputs, result_count=self.output_count, is_backward=False)
             if self._partition.checks:
                 runner = functools.partial(_run_and_check, runner, self._partition.checks)
             self._runners.forward = runner

@@ -317,3 +317,52 @@ def test_the_zero_tangents_of_forward_mode_have_memory_for_kernels_to_read():
 
     x, fixed = torch.randn(3), torch.randn(2)
     assert_close(dp.compile(slope)(x, fixed), torch.cat([x.cos() * x, torch.zeros(2)]))
+
+
+class Tracker(nn.Module):
+    """Changes its buffers in each way that there is, and reads them afterwards."""
+
+    def __init__(self):
+        super().__init__()
+        self.norms = nn.Sequential(
+            nn.BatchNorm1d(2), nn.InstanceNorm1d(2, track_running_stats=True)
+        )
+        self.register_buffer("calls", torch.zeros(()))
+        self.register_buffer("peak", torch.ones(()))
+
+    def forward(self, x):
+        self.calls += 1
+        self.peak = torch.maximum(self.peak, x.detach().max())
+        return (self.norms(x) * x * self.calls / self.peak).sin().sum()
+
+
+@pytest.mark.parametrize("mode", ["train", "eval"])
+def test_buffers_are_updated_as_in_plain_calls(mode):
+    def run(net, call):
+        total = call(net, xs[0]) + call(net, xs[1])
+        return total, torch.autograd.grad(total, list(net.parameters())), net.state_dict()
+
+    xs, nets = 3 * torch.randn(2, 4, 2, 5), [Tracker().train(mode == "train") for _ in range(2)]
+    for net in nets:
+        # The second call's write would spoil the first call's graph.
+        net.register_forward_pre_hook(lambda net, _: setattr(net, "calls", net.calls.clone()))
+    assert_close(run(nets[0], dp.compile(Tracker.__call__)), run(nets[1], Tracker.__call__))
+
+
+@pytest.mark.filterwarnings("ignore:diffparams.*uncompiled")
+@pytest.mark.parametrize("mode", [torch.enable_grad, torch.no_grad, torch.inference_mode])
+def test_a_buffer_that_is_written_in_place_stays_the_same_tensor(mode):
+    net, plain, x = Tracker(), Tracker(), torch.randn(4, 2, 5)
+    calls = net.calls
+    with mode():
+        for _ in range(2):
+            assert_close(dp.compile(net)(x), plain(x))
+    assert net.calls is calls
+    assert_close(net.state_dict(), plain.state_dict())
+
+
+def test_a_module_that_is_given_twice_is_updated_twice():
+    net, x = nn.BatchNorm1d(2), torch.randn(3, 2)
+    with pytest.warns(UserWarning, match="uncompiled.*share one"):
+        dp.compile(lambda first, second: first(second(x)))(net, net)
+    assert net.num_batches_tracked == 2

@@ -53,7 +53,7 @@ def for_each_client(
             kernels = program.forward_runner(laid_out(first_client + inputs[stacked:]))
         if not isinstance(kernels, Kernels):
             return None
-        for extent in kernels.outputs[: program.outputs]:
+        for extent in kernels.outputs[: program.output_count]:
             if extent.shape[:1] != (1,):
                 return None
 
@@ -115,7 +115,7 @@ def _forward(program: Program, stacked: int, inputs: list[Tensor]) -> list[Tenso
     """Return all clients' outputs and then their residuals, if `stacked` inputs have their axis."""
     kernels = program.known_forward()
     assert isinstance(kernels, Kernels)
-    results = _empty_results(kernels, inputs[0].shape[0], concatenated=program.outputs)
+    results = _empty_results(kernels, inputs[0].shape[0], concatenated=program.output_count)
     _run_clients(kernels, _Operands(stacked=inputs[:stacked], shared=inputs[stacked:]), results)
     return results
 
@@ -229,8 +229,8 @@ class _RunForEachClient(torch.autograd.Function):
         ctx.stacked = stacked
         ctx.input_count = len(inputs)
         saved = [inputs[index] for index in program.saved_inputs]
-        ctx.save_for_backward(*saved, *results[program.outputs :])
-        return program.describe_outputs(ctx, results[: program.outputs])
+        ctx.save_for_backward(*saved, *results[program.output_count :])
+        return program.describe_outputs(ctx, results[: program.output_count])
 
     @staticmethod
     @opaque

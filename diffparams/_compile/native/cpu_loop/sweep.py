@@ -45,7 +45,7 @@ class BlockSweep(CompiledSweep):
         tape: list[SavedSteps] | None,
     ) -> list[Tensor]:
         inputs = inputs._replace(xs=laid_out(inputs.xs))
-        y_extents = kernels.outputs[self.carry_count : self.program.outputs]
+        y_extents = kernels.outputs[self.carry_count : self.program.output_count]
         ys = [torch.empty(length, *y.shape, dtype=y.dtype, device="cpu") for y in y_extents]
         if not kernels.repeated:
             self._check_forwards(kernels, inputs, ys)
