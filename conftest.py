@@ -1,6 +1,5 @@
 """Set-up for the tests and the doctests."""
 
-import importlib
 import os
 
 import pytest
@@ -10,8 +9,6 @@ from hypothesis import settings
 from torch import nn
 
 import diffparams as dp
-from diffparams._compile import cache
-from diffparams._utils import accelerators
 from diffparams._utils.cache import clear_all
 from tests.device import simulated
 
@@ -79,12 +76,5 @@ def _environment(request, monkeypatch, doctest_namespace, device):
     torch.manual_seed(0)
     inductor = (FULL or request.node.get_closest_marker("inductor")) and device.type != "sim"
     monkeypatch.setenv("DIFFPARAMS_BACKEND", "inductor" if inductor else "trace")
-    if inductor:
-        # Inductor imports it, with deprecations that a test would count among its own warnings.
-        importlib.import_module("torch.utils.mkldnn")
-    cache.clear()
     clear_all()
-    for accelerator in accelerators.ALL:
-        # One that fails in a test is on again in the next.
-        monkeypatch.setattr(accelerator, "failure", accelerator.failure)
     doctest_namespace.update(dp=dp, torch=torch, nn=nn, F=F)

@@ -73,9 +73,6 @@ class _Match(NamedTuple):
 _entries: Cache[list[_Entry]] = Cache(maxsize=256)
 
 
-clear = _entries.clear
-
-
 def can_run_compiled() -> bool:
     """Return False under a transform, in a trace or in a loss, which must see every op."""
     if not call_context.is_eager() or inspection.is_trying():
