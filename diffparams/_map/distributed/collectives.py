@@ -93,8 +93,6 @@ class Ranks:
             sums.append(total)
         return sums
 
-    add_up = all_reduce
-
     def _gather_bytes(self, data: bytes, size: int) -> list[bytes]:
         padded = bytearray(data[:size].ljust(size))
         sent = torch.frombuffer(padded, dtype=torch.uint8).to(self.device)
