@@ -20,7 +20,7 @@ from diffparams._model.model import Model, params_of, spec_of, tensors_of
 from diffparams._ops import custom_functions
 from diffparams._ops.backward import Pass
 from diffparams._ops.needs import Needs
-from diffparams._torch import engine, functorch, internals, references
+from diffparams._torch import engine, functorch, references
 from diffparams._utils import call_context
 from diffparams._utils.call_context import CallContext
 from diffparams._utils.pytrees import PyTree
@@ -129,18 +129,21 @@ def differentiate(
     passes = _ForwardAndBackward(
         call, has_aux=has_aux, first_order=first_order, probes=probes, needs=needs
     )
-    if functorch.transforms_active():
-        # The backward pass happens inside, where it sees which parameters are unused, and builds a
-        # graph only if one is wanted. So the function that `vjp` returns is not needed.
-        with engine.without_checkpointing():
-            outputs: Sequence[Any] = torch.func.vjp(passes, *params_of(model), has_aux=True)
-        result = outputs[-1].result
-    else:
+    if not functorch.transforms_active():
         # Plain autograd takes whatever a training loop takes: hooks, checkpoints, any Function.
         variables = _Variables(params_of(model))
         with torch.enable_grad(), uncached_autocast():
-            _, wrapped = passes(*variables.tensors)
-        result = variables.release(wrapped.result)
+            result = passes.run(variables.tensors)
+        result = variables.release(result)
+    elif functorch.has_grad_levels():
+        # This is what `torch.func.vjp` does. Its pytrees and those of `torch.func.vmap` together
+        # would make a small job a fifth slower.
+        with engine.without_checkpointing(), functorch.grad_level() as level:
+            result = passes.run([level.variable(param) for param in params_of(model)])
+            result = _map_result(level.unwrap, result)
+    else:
+        with engine.without_checkpointing():
+            result = functorch.through_vjp(passes.run, params_of(model), _map_result)
 
     if inspection is not None:
         _verify(inspection, passes, result)
@@ -194,29 +197,24 @@ def _differentiate_pieces(
     return Differentiated(loss=total.loss, grads=total.grads, buffers=total.buffers, aux=total.aux)
 
 
-class _Wrapped:
-    """A result as a pytree of nothing but tensors, which is all that `vjp` lets out."""
-
-    def __init__(self, result: Differentiated) -> None:
-        self.result = result
-
-
-internals.register_torch_pytree(
-    _Wrapped,
-    flatten=lambda wrapped: trees.split(wrapped.result),
-    unflatten=lambda tensors, tree_spec: _Wrapped(tree_spec.fill(list(tensors))),
-    names=lambda tree_spec: tree_spec.paths("result"),
-    by_attribute=False,
-)
+def _map_result(fn: Callable[[Tensor], Tensor], result: Differentiated) -> Differentiated:
+    """Apply `fn` to every tensor of `result`."""
+    return Differentiated(
+        loss=fn(result.loss),
+        grads=[None if grad is None else fn(grad) for grad in result.grads],
+        buffers=[fn(buffer) for buffer in result.buffers],
+        aux=None if result.aux is None else trees.map_tensors(fn, result.aux),
+        probed=result.probed and trees.map_tensors(fn, result.probed),
+    )
 
 
 class _ForwardAndBackward:
-    """The two passes of `differentiate`, as a function of the variables for the parameters.
+    """The two passes of `differentiate`.
 
-    It is made outside the level of `vjp`, and so knows the caller's grad mode.
+    It is made before grad mode is turned on for them, and so knows the caller's grad mode.
 
     Attributes:
-        needs: What the loss needs. After the call, that includes what the forward pass has met.
+        needs: What the loss needs. After `run`, that includes what the forward pass has met.
         op_count: How many ops the loss has called.
     """
 
@@ -249,9 +247,9 @@ class _ForwardAndBackward:
         if not is_transformed:
             self._plain_passes += 1
 
-    def __call__(self, *variables: Tensor) -> tuple[Tensor, _Wrapped]:
+    def run(self, params: list[Tensor]) -> Differentiated:
+        """Run both passes on `params`, the fresh variables that stand for the parameters."""
         spec = spec_of(self.call.model)
-        params = list(variables)
         binding.as_parameters(spec, params)
         token = call_context.probes.set(self.probes)
         try:
@@ -276,10 +274,9 @@ class _ForwardAndBackward:
         self.needs = outcome.needs
         self.op_count = outcome.op_count
         aux = loss_io.apart_from_parameters(aux, self.call.model)
-        result = Differentiated(
+        return Differentiated(
             loss=value, grads=grads, buffers=outcome.buffers, aux=aux, probed=probed
         )
-        return value, _Wrapped(result)
 
     def _new_pass(self, params: list[Tensor]) -> Pass:
         return Pass(params, functools.partial(trees.tensors_in, (self.call.batch, self.call.args)))
@@ -377,13 +374,9 @@ class _Variables:
             ):
                 return result
             return tree_spec.fill([_without_graph(tensor) for tensor in tensors])
-        return Differentiated(
-            loss=result.loss.detach(),
-            grads=result.grads,
-            buffers=[buffer.detach() for buffer in result.buffers],
-            aux=None if result.aux is None else trees.map_tensors(Tensor.detach, result.aux),
-            probed=result.probed and trees.map_tensors(Tensor.detach, result.probed),
-        )
+        # The gradients were taken without a graph.
+        detached = _map_result(Tensor.detach, result._replace(grads=[]))
+        return detached._replace(grads=result.grads)
 
 
 def _without_graph(tensor: Tensor) -> Tensor:

@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from diffparams._ops.mode import Rewrites, rewrites
+from diffparams._utils import call_context
 
 
 def _look_up(
@@ -39,6 +40,17 @@ def _look_up(
     return rows
 
 
+def _check_not_trained(mode: Rewrites, weight: Tensor) -> None:
+    """Refuse `max_norm` in training steps, each of which torch would start from shortened rows."""
+    context = call_context.running()
+    if context is not None and context.trains and id(weight) in mode.protection.trainable_ids:
+        raise RuntimeError(
+            f"max_norm shortens the rows of {mode.protection.name_of(weight)!r} in place, and the "
+            "training steps would not carry that change. Leave max_norm out and shorten the rows "
+            "that forward() has looked up, or freeze the table."
+        )
+
+
 def _count(numbers: Tensor, bound: int) -> Tensor:
     """Return how often each number below `bound` occurs."""
     return numbers.new_zeros(bound).scatter_add(0, numbers, torch.ones_like(numbers))
@@ -57,6 +69,8 @@ def _embedding(
 ) -> Tensor | NotImplementedType:
     if mode.ordinary and max_norm is None:
         return NotImplemented
+    if max_norm is not None:
+        _check_not_trained(mode, weight)
     return _look_up(
         input,
         weight,
@@ -103,6 +117,9 @@ def _embedding_bag(
     valid_modes = ("sum", "mean", "max") if per_sample_weights is None else ("sum",)
     if input.ndim != valid_ndim or mode not in valid_modes:
         return NotImplemented
+
+    if max_norm is not None:
+        _check_not_trained(rewrite_mode, weight)
 
     ids = input.reshape(-1)
     rows = _look_up(

@@ -13,7 +13,7 @@ from torch._C import _functorch
 from torch._functorch.autograd_function import custom_function_call
 from torch.autograd import forward_ad
 
-from diffparams._torch import private
+from diffparams._torch import engine, private
 from diffparams._torch.faking import is_fake
 
 T = TypeVar("T")
@@ -218,6 +218,9 @@ class GradLevel(NamedTuple):
 @contextlib.contextmanager
 def grad_level() -> Iterator[GradLevel]:
     """Enter a new level; the levels below it record only if grad mode is on at entry."""
+    if engine.has_saved_tensor_hooks():
+        # They would get this level's wrappers, and cut the graph of the levels below.
+        raise RuntimeError("saved-tensor hooks need plain autograd.")
     depth = _functorch.get_dynamic_layer_stack_depth()
     try:
         level = _functorch._grad_increment_nesting()

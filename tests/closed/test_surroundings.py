@@ -132,3 +132,12 @@ def test_the_first_call_of_a_writing_loss_draws_the_numbers_of_later_calls():
         torch.manual_seed(0)
         results.append(dp.client_grads(noisy, net, batches, vmap=True).grads)
     assert_close(results[0], results[1])
+
+
+@pytest.mark.parametrize("layer", [nn.Embedding, nn.EmbeddingBag])
+def test_training_a_table_that_shortens_its_rows_in_place_is_refused(layer):
+    net = layer(4, 3, max_norm=0.1)
+    before = net.weight.clone()
+    with pytest.raises(RuntimeError, match="max_norm shortens the rows of 'weight'"):
+        dp.federated_round(squares, net, dp.updaters.SGD(LR), torch.randint(4, (3, 5, 2)), steps=2)
+    assert torch.equal(net.weight, before)
