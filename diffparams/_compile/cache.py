@@ -75,7 +75,7 @@ _entries: Cache[list[_Entry]] = Cache(maxsize=256)
 
 def can_run_compiled() -> bool:
     """Return False under a transform, in a trace or in a loss, which must see every op."""
-    if not call_context.is_eager() or inspection.is_trying():
+    if not call_context.is_eager() or call_context.is_trying():
         return False
     return not any(isinstance(mode, Rewrites) for mode in internals.function_modes())
 

@@ -21,6 +21,9 @@ _current: contextvars.ContextVar[CallContext | None] = contextvars.ContextVar(
 probes: contextvars.ContextVar[Any] = contextvars.ContextVar("diffparams.probes", default=None)
 """The probes of the innermost gradient that is being taken."""
 
+TRYING = "trying"
+"""The key that a context's `memo` has while a function is tried before its trace."""
+
 
 class CallContext:
     """Encloses a verb's work. The outermost one warns of all fallbacks, once, when it ends.
@@ -189,6 +192,12 @@ def is_tracing() -> bool:
     """Return whether the code runs on a trace's fake tensors."""
     context = _current.get()
     return context is not None and context.tracing
+
+
+def is_trying() -> bool:
+    """Return whether the code runs on real tensors, to be compared with its trace afterwards."""
+    context = _current.get()
+    return context is not None and TRYING in context.memo
 
 
 def is_eager() -> bool:

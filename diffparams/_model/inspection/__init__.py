@@ -2,7 +2,7 @@
 
 from diffparams._model.inspection.comparison import LossResult
 from diffparams._model.inspection.effects import without_effects
-from diffparams._model.inspection.function_trial import FunctionTrial, is_trying
+from diffparams._model.inspection.function_trial import FunctionTrial
 from diffparams._model.inspection.plain_run import LossCall
 from diffparams._model.inspection.sizes import LinearMap, Profile
 from diffparams._model.inspection.trial import Inspection, inspect, profile
@@ -15,7 +15,6 @@ __all__ = [
     "LossResult",
     "Profile",
     "inspect",
-    "is_trying",
     "profile",
     "without_effects",
 ]

@@ -22,7 +22,6 @@ from diffparams._utils.fallbacks import Unsupported, raise_interruption
 from diffparams._utils.random_state import RandomState
 from diffparams._utils.recording import Recording
 
-_TRYING = "trying"
 _RESHAPE_IN_PLACE = {"t_", "transpose_", "squeeze_", "unsqueeze_"}
 _LEAST_EPSILON = (0.05 / 4) ** 3
 """With it, `close` allows 5%. Adam turns the rounding of a zero gradient into a whole step."""
@@ -41,12 +40,6 @@ def refuse_grad_access(func: TorchFunction) -> None:
     """Raise `Unsupported` if `func` uses `.grad` or replaces `.data`, which a graph cannot do."""
     if func in _GRAD_ACCESS:
         raise Unsupported("it uses backward() or .grad; keep those outside compiled code.")
-
-
-def is_trying() -> bool:
-    """Return whether a FunctionTrial is running, inside which nothing may be compiled."""
-    context = call_context.running()
-    return context is not None and _TRYING in context.memo
 
 
 class FunctionTrial:
@@ -152,7 +145,7 @@ class FunctionTrial:
         """Return the results, or None if the run lacks memory, which compiled code may not."""
         with CallContext(differentiable=True) as context:
             earlier_reasons = set(context.notes)
-            context.memo[_TRYING] = True
+            context.memo[call_context.TRYING] = True
             try:
                 with effects.watching(), self._protecting_tensors():
                     result = self._fn(*self._tree_spec.fill(self._tensors))
@@ -163,7 +156,7 @@ class FunctionTrial:
                 raise_interruption(error)
                 raise Unsupported(error) from error
             finally:
-                del context.memo[_TRYING]
+                del context.memo[call_context.TRYING]
                 self._note_code(effects)
             new_reasons = [reason for reason in context.notes if reason not in earlier_reasons]
         if new_reasons:

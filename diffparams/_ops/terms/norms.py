@@ -63,7 +63,9 @@ def _correct_cancellation(term: Term, squares: Tensor, size: Tensor) -> Tensor:
     squares = squares.clamp(min=0)
     rounding = _ROUNDING_IN_EPS * torch.finfo(size.dtype).eps * size.detach()
     is_doubtful = squares < _TRUSTED_ROUNDINGS * rounding
-    if not (size.is_cpu and call_context.is_eager()):
+    # A trial must give what the trace after it will give.
+    is_plain_call = call_context.is_eager() and not call_context.is_trying()
+    if not (size.is_cpu and is_plain_call):
         # Reading the flags would wait for the device. With a bound from above, clipping holds.
         return squares + rounding * is_doubtful
 

@@ -162,12 +162,15 @@ def test_interleaved_clients_launch_no_more_products_than_sorted_ones(device, mo
     net, launches = nn.Linear(80, 80), []
     batches = [torch.randn(2 + client % 2, 80) for client in range(20)]
     expected = oracles.plain_client_grads(loss, net, batches)[1]
+    net, clients = net.to(device), dp.clients([x.to(device) for x in batches])
+    # The first call also forms one client's gradient, to check it.
+    dp.client_grads(loss, net, clients)
     for name in ("baddbmm_", "__matmul__"):
         op = getattr(torch.Tensor, name)
         monkeypatch.setattr(
             torch.Tensor, name, lambda *a, op=op, **k: launches.append(op) or op(*a, **k)
         )
-    found = dp.client_grads(loss, net.to(device), dp.clients([x.to(device) for x in batches]))
+    found = dp.client_grads(loss, net, clients)
     assert_close(found.grads, expected, check_device=False)
     assert len(launches) == 2
 
