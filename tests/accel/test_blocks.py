@@ -8,7 +8,6 @@ import torch
 from torch.testing import assert_close
 
 import diffparams as dp
-from diffparams._compile import backends
 from diffparams._compile.native.cpu_loop import blocks
 from diffparams._model import trees
 from diffparams.methods import Checkpoint, Reverse, Truncate
@@ -50,13 +49,13 @@ def objective(result):
 
 @pytest.fixture
 def reversed_steps(monkeypatch):
-    counts, reverse = [], blocks.Block.reverse
+    counts, reverse = [], blocks.Block.run_backwards
 
     def counted(self, kernels, steps, *rest):
         counts.append(len(steps))
         return reverse(self, kernels, steps, *rest)
 
-    monkeypatch.setattr(blocks.Block, "reverse", counted)
+    monkeypatch.setattr(blocks.Block, "run_backwards", counted)
     return counts
 
 
@@ -114,7 +113,7 @@ def test_cotangents_that_are_lazy_zeros():
 
 
 @pytest.mark.parametrize("fault", ["raises", "is wrong"])
-@pytest.mark.parametrize("part", ["saved", "take_last", "reverse"])
+@pytest.mark.parametrize("part", ["saved_by", "take_last_carry", "run_backwards"])
 def test_a_faulty_block_gives_way_to_single_steps(part, fault, monkeypatch):
     right, calls = getattr(blocks.Block, part), []
 
@@ -126,7 +125,6 @@ def test_a_faulty_block_gives_way_to_single_steps(part, fault, monkeypatch):
             raise OSError("broken")
         return trees.map_tensors(lambda tensor: tensor + 1, right(*args))
 
-    monkeypatch.setattr(backends, "_compiled", {})
     monkeypatch.setattr(blocks.Block, part, faulty)
     leaves, carry, xs, args = problem(20)
 

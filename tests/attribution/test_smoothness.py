@@ -1,3 +1,5 @@
+import subprocess
+import sys
 import warnings
 
 import pytest
@@ -117,3 +119,22 @@ def test_a_meta_gradient_through_bfloat16_warns_once(method, autocast):
         with torch.no_grad():
             train()
     assert ["bfloat16" in str(warning.message) for warning in said] == [True]
+
+
+@pytest.mark.slow
+def test_all_runs_get_the_same_noise_on_a_device_that_x_is_not_on():
+    """Without an accelerator, the simulated one takes a process, as it cannot be removed."""
+    program = """
+import torch
+import diffparams as dp
+from tests.device import simulated
+
+if torch.accelerator.is_available():
+    device = torch.accelerator.current_accelerator()
+else:
+    kernels = simulated.install()
+    device = "sim"
+slopes = dp.smoothness(lambda x: torch.randn(50, device=device) + x.item(), torch.zeros(()))
+assert slopes.item() == 1, slopes
+"""
+    subprocess.run([sys.executable, "-c", program], check=True)

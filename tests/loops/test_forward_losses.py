@@ -40,3 +40,18 @@ def test_forward_gives_the_hypergradient_of_a_plain_loop(name):
     found = dp.adapt(loss, dp.detach(net), sgd, x, steps=3, method=forward).model.params["weight"]
     assert_close(found, weight)
     assert_close(*(torch.autograd.grad(w.square().sum(), lr) for w in (found, weight)))
+
+
+def test_no_grad_in_a_step_stops_the_tangents_as_it_stops_backpropagation():
+    def step(y, _, rate):
+        y = rate * y
+        with torch.no_grad():
+            size = y.abs().max()
+        return y / size + y.sin(), None
+
+    def slope(method):
+        rate = torch.tensor(1.3, requires_grad=True)
+        last, _ = dp.unroll(step, torch.tensor([1.0, 2.0]), args=(rate,), length=3, method=method)
+        return torch.autograd.grad(last.sum(), rate)
+
+    assert_close(slope(dp.methods.Forward()), slope(dp.methods.Reverse()))

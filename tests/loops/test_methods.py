@@ -300,3 +300,18 @@ def test_forward_refuses_too_many_tangents_at_once():
 def test_bad_options_are_refused(make):
     with pytest.raises(ValueError, match="must be"):
         make()
+
+
+@pytest.mark.cpu
+def test_the_precision_of_convolutions_does_not_excuse_a_slow_loop_without_any(request):
+    conv = torch.backends.mkldnn.conv
+    precision = conv.fp32_precision
+    request.addfinalizer(lambda: setattr(conv, "fp32_precision", precision))
+    conv.fp32_precision = "tf32"
+
+    def creep(y, _, goal):
+        return y + (goal - y) / 2000, None
+
+    goal = torch.tensor(3.0, requires_grad=True)
+    with pytest.raises(RuntimeError, match="needs a fixed point"):
+        dp.unroll(creep, torch.tensor(2.0), args=(goal,), length=50, method=dp.methods.Implicit())

@@ -175,3 +175,45 @@ def test_bad_input_is_named(updater, batch, options, error, message):
         dp.adapt(
             lambda net, x: F.softplus(net(x)).sum(), nn.Linear(2, 1), updater, batch, **options
         )
+
+
+def test_a_loader_without_a_batch_is_refused_unless_no_step_is_asked_for():
+    net, sgd = nn.Linear(2, 1), dp.updaters.SGD(0.1)
+    loader = torch.utils.data.DataLoader(torch.ones(3, 2), batch_size=4, drop_last=True)
+    with pytest.raises(ValueError, match="gave no batch.*drop_last"):
+        dp.adapt(lambda net, x: net(x).sum(), net, sgd, dp.steps(loader))
+    adapted = dp.adapt(lambda net, x: net(x).sum(), net, sgd, dp.steps(loader, length=0))
+    assert adapted.losses.shape == (0,)
+
+
+class Baseline(nn.Module):
+    """Subtracts the sum of the rewards that it has seen while training."""
+
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("total", torch.zeros(()))
+
+    def forward(self, rewards):
+        if self.training:
+            self.total += rewards.sum()
+        return rewards - self.total
+
+
+def test_a_module_in_args_may_not_keep_state_that_a_later_step_reads():
+    def loss(net, x, helper):
+        return (net(x) * helper(x)).mean()
+
+    net, x, baseline = nn.Linear(2, 2), torch.rand(4, 2), Baseline()
+    with pytest.raises(ValueError, match="module in args, keeps state"):
+        dp.adapt(loss, net, dp.updaters.SGD(0.1), x, args=(baseline,), steps=3)
+    assert baseline.total == 0
+
+    for helper in (baseline.eval(), nn.BatchNorm1d(2, affine=False)):
+        adapted = dp.adapt(loss, net, dp.updaters.SGD(0.1), x, args=(helper,), steps=3)
+        expected, _ = plain_training(
+            lambda net, x, helper=helper: loss(net, x, helper),
+            net,
+            lambda params: torch.optim.SGD(params, 0.1),
+            [x] * 3,
+        )
+        assert_close(adapted.model.state_dict(), expected.state_dict())

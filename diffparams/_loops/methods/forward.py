@@ -50,11 +50,9 @@ class Forward(Method):
             return Reverse()._run(loop)
         refuse_tracing(self)
         inputs, tree_spec = loop.split()
-        wanted = [
-            index
-            for index, tensor in enumerate(inputs)
-            if functorch.needs_grad(tensor) and tensor.numel() > 0
-        ]
+        wanted = [index for index, tensor in enumerate(inputs) if functorch.needs_grad(tensor)]
+        if all(inputs[index].numel() == 0 for index in wanted):
+            wanted = []
         rollout = _rollout(loop, inputs, tree_spec, wanted)
 
         blocks = []

@@ -35,6 +35,7 @@ def check_training(call: PlainCall, run: PlainRun) -> None:
     _check_weight_classes(call.spec)
     _check_late_buffers(call, run)
     _check_attributes(call, run)
+    _check_other_modules(call, run)
 
 
 def _equal(a: Tensor, b: Tensor) -> bool:
@@ -136,10 +137,13 @@ def _perturbed(tensor: Tensor) -> Tensor:
     return tensor
 
 
-def _as_a_later_step(call: PlainCall) -> PlainRun | None:
+def _as_a_later_step(call: PlainCall, *, reuse_modules: bool = False) -> PlainRun | None:
     """Run `call` on a copy that has seen another batch. Return None if the loss then raises.
 
     What the steps do pass on is put back in between: the buffers, and all outside the model.
+
+    Args:
+        reuse_modules: Give both passes the same copies of the modules in the loss and in `args`.
     """
     effects = call.side_effects()
 
@@ -154,6 +158,8 @@ def _as_a_later_step(call: PlainCall) -> PlainRun | None:
         effects.undo()
         for module, name, buffer in buffers:
             setattr(module, name, buffer)
+        if reuse_modules:
+            return loss(net, batch, *first_args)
         return trees.isolated(call.loss)(net, batch, *args)
 
     try:
@@ -197,6 +203,24 @@ def _check_attributes(call: PlainCall, run: PlainRun) -> None:
             f"The forward pass sets {names} on the model, and the next one then gives another "
             "loss. Each step runs on a fresh copy, and would lose that state. Keep it in a buffer, "
             "with register_buffer()."
+        )
+
+
+def _check_other_modules(call: PlainCall, run: PlainRun) -> None:
+    """Raise if a pass reads what an earlier one has left in a module that is not the model."""
+    _, tree_spec = trees.split((call.loss, call.args))
+    if not tree_spec.has_modules or run.advances_an_iterator:
+        return
+    later = _as_a_later_step(call, reuse_modules=True)
+    if later is None or has_same_value(later, run):
+        return
+    # A loss that differs from one run to the next proves nothing.
+    control = _as_a_later_step(call)
+    if control is not None and has_same_value(control, run):
+        raise ValueError(
+            "The loss, or a module in args, keeps state from one pass to the next, and then gives "
+            "another loss. Each step runs on a fresh copy of it, and would lose that state. Make "
+            "it a submodule of the model, whose buffers the steps pass on, or put it in eval mode."
         )
 
 
