@@ -97,8 +97,5 @@ def compiled(fn: Callable[..., T], *args: PyTree, name: str, is_direct: bool = F
             return fn(*args)
 
 
-call = compiled
-
-
 def _apply(fn: Callable[..., T], args: tuple[PyTree, ...], kwargs: dict[str, PyTree]) -> T:
     return fn(*args, **kwargs)

@@ -19,8 +19,8 @@ from torch import Tensor, nn
 from diffparams._ops.watch import Arguments, Keywords, TorchFunction, Watch
 from diffparams._torch import engine, faking, functorch
 from diffparams._utils import pytrees, random_state, recording
-from diffparams._utils.accelerators import first_line
 from diffparams._utils.cache import Cache
+from diffparams._utils.fallbacks import FallbackReason
 from diffparams._utils.numerics import is_differentiable
 from diffparams._utils.pytrees import PyTree
 
@@ -70,7 +70,7 @@ def fault(owner: object, run: TorchFunction, args: Arguments, kwargs: Keywords) 
             with functorch.aside(), engine.without_autocast(), torch.enable_grad():
                 passes = contextvars.Context().run(_passes, run_flat, leaves, is_variable)
         except Exception as error:
-            return f"has a backward pass that could not be tested ({first_line(error)})"
+            return f"has a backward pass that could not be tested ({FallbackReason(error).text})"
         _verdicts[key] = passes
     return None if passes else _NOT_DIFFERENTIABLE
 
