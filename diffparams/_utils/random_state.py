@@ -123,9 +123,11 @@ def default_generators(device: torch.device) -> list[torch.Generator]:
 
 
 @contextlib.contextmanager
-def preserved(devices: Iterable[torch.device] = ()) -> Iterator[RandomState]:
-    """Run a block that uses up no random numbers of the CPU or of `devices`."""
-    snapshot = RandomState.capture(devices)
+def preserved(
+    devices: Iterable[torch.device] = (), others: Iterable[Generator] = ()
+) -> Iterator[RandomState]:
+    """Run a block that uses up no random numbers of the CPU, of `devices` or of `others`."""
+    snapshot = RandomState.capture(devices, others)
     try:
         yield snapshot
     finally:

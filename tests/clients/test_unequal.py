@@ -147,7 +147,7 @@ def test_a_generator_is_read_a_chunk_at_a_time():
 
     calls = []
     dp.client_stats(counting, net, dp.clients(nodes()), chunk_size=3)
-    assert calls == [3, 3, 6, 9, 12], "the first is the check on first use"
+    assert calls == [3, 6, 9, 12]
     assert max(ahead) <= 3
 
 
@@ -250,6 +250,6 @@ def test_a_chunks_activations_are_freed_without_the_garbage_collector():
     gc.disable()
     try:
         dp.client_stats(loss, net, batch(4, 2), chunk_size=2)
-        assert [ref() is None for ref in hidden] == [True] * 3, "the check, and two chunks"
+        assert [ref() is None for ref in hidden] == [True, True]
     finally:
         gc.enable()

@@ -68,8 +68,8 @@ class StateReader:
         while size != self._size():
             size = self._size()
             state = self._read(roots)
-            for namespace in _distinct(state.namespaces):
-                self._watch_namespace(namespace)
+            for owner in _distinct(state.namespaces):
+                self._watch_namespace(owner)
         if state.opaque:
             self.blind = f"it reads a {type(state.opaque[0]).__name__}, whose state is hidden."
 

@@ -2,80 +2,97 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from typing import Any
-
 import torch
 from torch import Tensor
 
 from diffparams._clients.client_grads import client_grads
 from diffparams._loops.adapt import adapt
 from diffparams._model import trees
-from diffparams._tools.check.oracle import Oracle, Pass
-from diffparams._tools.check.precise import rewinding
-from diffparams._tools.check.rehearsal import Problem
-from diffparams._utils import scope
-from diffparams._utils.numerics import epsilon
-from diffparams.updaters._sgd import SGD
+from diffparams._model.inspection import LossCall
+from diffparams._tools.check.oracle import Oracle
+from diffparams._tools.check.precise import same_random_numbers
+from diffparams._utils import numerics
+from diffparams._utils.call_context import CallContext
+from diffparams._utils.random_state import RandomState
+from diffparams.updaters import SGD
 
 _STEPS = 3
+_RELATIVE_STEP = 0.03
+"""The first step of training moves the parameters by this share of their norm."""
 
 
-def disagreements(problem: Problem, oracle: Oracle) -> Iterator[str]:
-    """Each way in which a verb's result is not that of plain torch on the user's module."""
-    passes, states = [], []
-    with rewinding(problem.device):
-        for _ in range(2):
-            with oracle.undone():
-                passes.append(oracle.run())
-            states.append(_random_state(problem.device))
-    expected = Pass(*map(torch.stack, zip(*passes, strict=True)))
-    if not all(part.isfinite().all() for part in expected):
-        return
-    options: Any = {"args": problem.args, "has_aux": oracle.has_aux}
+def disagreement(call: LossCall, oracle: Oracle) -> str | None:
+    """Say how a verb's result is not that of plain torch on the user's module, if one is not."""
+    with same_random_numbers(call.model) as start:
+        with oracle.undone():
+            first = oracle.run()
+        # A loss that seeds the generator itself moves it only once.
+        between = RandomState.capture(start.accelerators)
+        with oracle.undone():
+            second = oracle.run()
+        is_random = between.has_moved()
+    losses = torch.stack([first.loss, second.loss])
+    gradients = torch.stack([first.gradient, second.gradient])
+    if not (losses.isfinite().all() and gradients.isfinite().all()):
+        return None
+
     # `vmap` takes torch's random numbers in another order. A loop takes them as the oracle does.
-    advances = not torch.equal(*states)
-    batches = trees.map_tensors(lambda tensor: torch.stack([tensor] * 2), problem.batch)
-    for vmap in (False, None)[: 2 - advances] if trees.split(batches)[0] else ():
-        with rewinding(problem.device), scope.Scope() as call:
-            found = client_grads(problem.loss, problem.model, batches, vmap=vmap, **options)
-            call.take_notes()
-        if _differ(found.losses, expected.loss) or _differ(found.flat(), expected.gradient):
-            yield (
+    choices = [False] if is_random else [False, None]
+    for vmap in choices:
+        if not _clients_agree(call, losses, gradients, has_aux=oracle.has_aux, vmap=vmap):
+            return (
                 "client_grads() does not give what the loss and backward() give on your module. "
                 "Look for a way to its parameters other than the loss's first argument, for a hook "
                 "on a parameter, or for state outside the module."
             )
-            return
-    yield from _in_training(problem, oracle, expected.gradient[0], options)
+    return _disagreement_in_training(call, oracle, gradients[0])
 
 
-def _in_training(problem: Problem, oracle: Oracle, slope: Tensor, options: Any) -> Iterator[str]:
-    size = torch.cat([p.detach().flatten() for p in oracle.params]).norm().clamp(min=1e-2)
-    rate = min(1.0, 0.03 * float(size) / max(float(slope.norm()), 1e-30))
-    with rewinding(problem.device), oracle.undone():
+def _clients_agree(
+    call: LossCall, losses: Tensor, gradients: Tensor, *, has_aux: bool, vmap: bool | None
+) -> bool:
+    batches = trees.map_tensors(lambda tensor: torch.stack([tensor, tensor]), call.batch)
+    if not trees.tensors_in(batches):
+        return True
+    with same_random_numbers(call.model), CallContext() as context:
+        result = client_grads(
+            call.loss, call.model, batches, args=call.args, has_aux=has_aux, vmap=vmap
+        )
+        context.take_notes()
+    return _is_close(result.losses, losses) and _is_close(result.flat(), gradients)
+
+
+def _disagreement_in_training(call: LossCall, oracle: Oracle, gradient: Tensor) -> str | None:
+    weights = torch.cat([param.detach().flatten() for param in oracle.params])
+    distance = _RELATIVE_STEP * max(float(weights.norm()), 1e-2)
+    rate = min(1.0, distance / max(float(gradient.norm()), 1e-30))
+    with same_random_numbers(call.model), oracle.undone():
         expected = torch.stack([oracle.step(rate) for _ in range(_STEPS)])
     try:
-        with rewinding(problem.device):
-            found = adapt(*problem[:2], SGD(rate), problem.batch, steps=_STEPS, **options).losses
-    except ValueError as error:
-        yield f"Training raises: {error}"
-        return
-    if expected.isfinite().all() and _differ(found, expected):
-        names = ", ".join(map(repr, sorted(oracle.changed)))
-        cause = f" Each step drops what forward() has set in {names}." if names else ""
-        yield (
-            f"{_STEPS} steps of adapt() do not give the losses of SGD on your module.{cause} Keep "
-            "state between steps in a buffer of its own."
-        )
+        with same_random_numbers(call.model):
+            adapted = adapt(
+                call.loss,
+                call.model,
+                SGD(rate),
+                call.batch,
+                steps=_STEPS,
+                args=call.args,
+                has_aux=oracle.has_aux,
+            )
+    except (TypeError, ValueError) as error:
+        return f"Training raises: {error}"
+    if not expected.isfinite().all() or _is_close(adapted.losses, expected):
+        return None
+
+    problem = f"{_STEPS} steps of adapt() do not give the losses of SGD on your module."
+    if oracle.changed_attributes:
+        names = ", ".join(map(repr, sorted(oracle.changed_attributes)))
+        problem += f" Each step drops what forward() has set in {names}."
+    return f"{problem} Keep state between steps in a buffer of its own."
 
 
-def _random_state(device: torch.device) -> Tensor:
-    own = [] if device.type == "cpu" else [torch.get_device_module(device).get_rng_state(device)]
-    return torch.cat([torch.get_rng_state(), *own])
-
-
-def _differ(found: Tensor, expected: Tensor) -> bool:
-    eps, wide = epsilon(expected), torch.promote_types(expected.dtype, torch.float32)
-    error, size = (t.to(wide).norm() for t in (found - expected, expected))
-    return not error <= min(0.2, 4 * eps**0.5) * size + eps**0.75
+def _is_close(actual: Tensor, expected: Tensor) -> bool:
+    # `close` allows the cube root of `eps`. A verdict of "ok" should promise its square root, and
+    # in half precision a fifth.
+    eps = min(numerics.epsilon(expected) ** 1.5, 1e-4)
+    return bool(numerics.close(actual, expected, same_kernels=False, scale=30, eps=eps))

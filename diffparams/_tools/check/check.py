@@ -1,39 +1,37 @@
-"""`check`: test our derivatives on the user's own model."""
+"""`check`: test our derivatives on the user's model."""
 
 from __future__ import annotations
 
 import functools
 import math
-from typing import Any
+from collections.abc import Callable
 
 import torch
 from torch import Tensor, nn
 
+from diffparams._compile import cache
 from diffparams._model import trees
 from diffparams._model.batches import checks
 from diffparams._model.gradient import Loss, differentiate
+from diffparams._model.inspection import LossCall
 from diffparams._model.model import Model, check_single, functional, with_tensors
+from diffparams._model.vectorise import vmap_or_loop
 from diffparams._model.verb import verb
-from diffparams._tools.check import differences
-from diffparams._tools.check.agreement import disagreements
-from diffparams._tools.check.differences import Params, Verdict
+from diffparams._tools.check import differences, precise
+from diffparams._tools.check.agreement import disagreement
+from diffparams._tools.check.differences import Finding, Measurement, Params
 from diffparams._tools.check.oracle import Oracle
-from diffparams._tools.check.precise import Precise, rewinding, widened
-from diffparams._tools.check.rehearsal import (
-    Problem,
-    alone,
-    as_a_client,
-    compilation,
-    vectorisation,
-)
+from diffparams._tools.check.precise import same_random_numbers
 from diffparams._tools.check.report import Report
 from diffparams._torch import functorch
-from diffparams._utils import scope
+from diffparams._utils import call_context
+from diffparams._utils.call_context import CallContext
+from diffparams._utils.pytrees import PyTree
 
 
 @verb
 def check(
-    loss: Loss, model: Model | nn.Module, batch: Any, *, args: tuple[Any, ...] = ()
+    loss: Loss, model: Model | nn.Module, batch: PyTree, *, args: tuple[PyTree, ...] = ()
 ) -> Report:
     """Compare the first and second derivatives of a loss with float64 finite differences.
 
@@ -58,68 +56,141 @@ def check(
         >>> report.ok, report.vectorised, report.no_gradient
         (True, True, ('spare.weight',))
     """
-    module, model, args = model, functional(model), checks.check_args(args)
-    checks.check_loss(loss, model)
-    check_single(model, "check()")
-    checks.check_devices(model=model, batch=batch, args=args)
-    if functorch.transforms_active() or scope.tracing():
-        raise RuntimeError("check() reads values, so call it outside torch.func and compile().")
-    own_model, own_args = trees.map_tensors(Tensor.detach, (model, args))
-    problem = Problem(loss, own_model, trees.map_tensors(_leaf, batch), own_args)
-    with rewinding(problem.device), torch.no_grad():
-        grads = differentiate(*problem, has_aux=None).grads
-        vectorised, slow = vectorisation(problem)
-        uncompiled = compilation(problem)
-    named = dict(zip(model.params, grads, strict=True))
-    first, second = _verdicts(problem)
-    problems = tuple(verdict.problem for verdict in (first, second) if verdict.problem)
-    dropped: tuple[str, ...] = ()
-    if isinstance(module, nn.Module):
+    args = checks.check_args(args)
+    call = _checked_call(loss, functional(model), batch, args)
+    with same_random_numbers(call.model), torch.no_grad():
+        grads = differentiate(call.loss, call.model, call.batch, call.args, has_aux=None).grads
+        loops, slow_ops = _vmap_fallbacks(call)
+        uncompiled = _compile_fallbacks(call)
+    named_grads = dict(zip(call.model.params, grads, strict=True))
+
+    first_order, second_order = _compare_with_differences(call)
+    problems = [first_order.problem, second_order.problem]
+    dropped_state: set[str] = set()
+    if isinstance(model, nn.Module):
+        oracle = Oracle(loss, model, batch, args)
         with torch.no_grad():
-            oracle = Oracle(loss, module, batch, args)
-            problems += tuple(disagreements(problem, oracle))
-        dropped = tuple(sorted(oracle.changed))
+            problems.append(disagreement(call, oracle))
+        dropped_state = oracle.changed_attributes
+
     return Report(
-        ok=not problems,
-        problems=problems,
-        first_order_error=first.error,
-        second_order_error=second.error,
-        vectorised=vectorised,
+        ok=not any(problems),
+        problems=tuple(problem for problem in problems if problem is not None),
+        first_order_error=first_order.error,
+        second_order_error=second_order.error,
+        vectorised=not loops,
         compilable=not uncompiled,
-        fallbacks=(*slow, *uncompiled),
-        no_gradient=tuple(name for name, g in named.items() if g is None),
-        zero_gradient=tuple(name for name, g in named.items() if g is not None and not g.any()),
-        dropped_state=dropped,
+        fallbacks=(*(loops or slow_ops), *uncompiled),
+        no_gradient=tuple(name for name, grad in named_grads.items() if grad is None),
+        zero_gradient=tuple(name for name, grad in named_grads.items() if _is_zero(grad)),
+        dropped_state=tuple(sorted(dropped_state)),
     )
 
 
-def _leaf(tensor: Tensor) -> Tensor:
+def _checked_call(loss: Loss, model: Model, batch: PyTree, args: tuple[PyTree, ...]) -> LossCall:
+    """Check the arguments, and cut them off from the caller's graphs."""
+    checks.check_loss(loss, model)
+    check_single(model, "check()")
+    checks.check_devices(model=model, batch=batch, args=args)
+    if functorch.transforms_active() or call_context.is_tracing():
+        raise RuntimeError("check() reads values, so call it outside torch.func and compile().")
+    return LossCall(
+        loss=loss,
+        model=trees.map_tensors(Tensor.detach, model),
+        batch=trees.map_tensors(_as_leaf, batch),
+        args=trees.map_tensors(Tensor.detach, args),
+    )
+
+
+def _as_leaf(tensor: Tensor) -> Tensor:
     return tensor.detach().requires_grad_(tensor.requires_grad)
 
 
-def _verdicts(problem: Problem) -> list[Verdict]:
-    """For each order, the worse of the two ways of running."""
-    loss = Precise(problem.loss)
-    problem = Problem(loss, *trees.map_tensors(widened, problem[1:]))
-    params = problem.model.params
-
-    def measure(run: Any, at: Params, graph: bool) -> tuple[Tensor, Params]:
-        model = with_tensors(problem.model, params=list(at.values()))
-        # Grad mode is on even for values: a checkpoint would otherwise recompute in float32.
-        with rewinding(problem.device), torch.enable_grad(), scope.Scope() as call:
-            value, grads = run(problem._replace(model=model), not graph)
-            call.take_notes()
-        grads = grads if graph else [grad.detach() for grad in grads]
-        return value.detach(), dict(zip(at, grads, strict=True))
-
-    measure(alone, params, False)
-    way, aside = (differences.direction(params, loss.padding, seed) for seed in (0, 1))
-    ways = [
-        differences.compare(functools.partial(measure, run), params, way, aside)
-        for run in (alone, as_a_client)
-    ]
-    return [max(pair, key=_badness) for pair in zip(*ways, strict=True)]
+def _is_zero(grad: Tensor | None) -> bool:
+    return grad is not None and not grad.any()
 
 
-def _badness(verdict: Verdict) -> tuple[bool, float]:
-    return verdict.problem is not None, math.inf if math.isnan(verdict.error) else verdict.error
+def _in_a_loop(call: LossCall, *, first_order: bool = True) -> Measurement:
+    """Take the gradient as a loop over the clients does."""
+    result = differentiate(
+        call.loss, call.model, call.batch, call.args, has_aux=None, first_order=first_order
+    )
+    grads = dict(zip(call.model.params, result.dense(call.model), strict=True))
+    return Measurement(loss=result.loss, grads=grads)
+
+
+def _under_vmap(call: LossCall, *, first_order: bool = True) -> Measurement:
+    """Take the gradient as a chunk of one client does."""
+
+    def one_client(batch: PyTree, _: Tensor) -> Measurement:
+        return _in_a_loop(call._replace(batch=batch), first_order=first_order)
+
+    batches = trees.map_tensors(lambda tensor: tensor[None], call.batch)
+    # The zeros give `vmap` an axis even if the batch has no tensor.
+    stacked = vmap_or_loop(one_client, batches, torch.zeros(1), key="check")
+    return trees.map_tensors(lambda tensor: tensor[0], stacked)
+
+
+def _vmap_fallbacks(call: LossCall) -> tuple[list[str], list[str]]:
+    """Return why the clients would loop, and which ops torch would run once per client."""
+    with CallContext() as context:
+        _under_vmap(call)
+        loops = context.take_notes()
+    slow_ops = sorted(context.slow_ops)
+    return loops, [f"torch runs {op} once per client: it has no batching rule." for op in slow_ops]
+
+
+def _compile_fallbacks(call: LossCall) -> list[str]:
+    """Return why the loss cannot be traced. Nothing is handed to Inductor."""
+    tensors, tree_spec = trees.split((call,))
+    with CallContext(differentiable=True) as context:
+        try:
+            cache.find(_under_vmap, tensors, tree_spec, "loss")
+        except RuntimeError as error:
+            context.take_notes()
+            return [f"compile=True raises: {error}"]
+        return context.take_notes("uncompiled")
+
+
+def _compare_with_differences(call: LossCall) -> tuple[Finding, Finding]:
+    """Return the findings on the first and the second derivative, each from the worse path."""
+    padding_rows: dict[str, int] = {}
+    wide_call = LossCall(
+        loss=precise.in_float64(call.loss, padding_rows),
+        model=trees.map_tensors(precise.to_float64, call.model),
+        batch=trees.map_tensors(precise.to_float64, call.batch),
+        args=trees.map_tensors(precise.to_float64, call.args),
+    )
+    params = dict(wide_call.model.params)
+    # This run fills in the padding rows.
+    _measure(_in_a_loop, wide_call, params)
+    direction = differences.random_direction(params, padding_rows, seed=0)
+    offset = differences.random_direction(params, padding_rows, seed=1)
+
+    first_order = []
+    second_order = []
+    for path in (_in_a_loop, _under_vmap):
+        measure = functools.partial(_measure, path, wide_call)
+        first, second = differences.compare(measure, params, direction, offset)
+        first_order.append(first)
+        second_order.append(second)
+    return max(first_order, key=_severity), max(second_order, key=_severity)
+
+
+def _measure(
+    path: Callable[..., Measurement], call: LossCall, params: Params, *, create_graph: bool = False
+) -> Measurement:
+    model = with_tensors(call.model, params=list(params.values()))
+    # Grad mode is on even for values: a checkpoint would otherwise recompute in float32.
+    with same_random_numbers(model), torch.enable_grad(), CallContext() as context:
+        measured = path(call._replace(model=model), first_order=not create_graph)
+        context.take_notes()
+    grads = {name: measured.grads[name] for name in params}
+    if not create_graph:
+        grads = {name: grad.detach() for name, grad in grads.items()}
+    return Measurement(loss=measured.loss.detach(), grads=grads)
+
+
+def _severity(finding: Finding) -> tuple[bool, float]:
+    error = math.inf if math.isnan(finding.error) else finding.error
+    return finding.problem is not None, error

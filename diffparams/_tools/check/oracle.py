@@ -1,23 +1,27 @@
-"""What plain torch gives on the user's own module, with no copy, mode or transform of ours."""
+"""What plain torch gives on the user's module, with no copy, mode or transform of ours.
+
+It shares no code with the inspection, so that `check` still fails where that has a gap.
+"""
 
 from __future__ import annotations
 
 import contextlib
-import copy
-from collections.abc import Iterator
-from typing import Any, NamedTuple
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from diffparams._model import trees
+from diffparams._model.gradient import Loss
 from diffparams._torch import graphs, internals
-from diffparams._utils import objects
+from diffparams._utils import objects, reachability
+from diffparams._utils.pytrees import PyTree
 
-_MUTABLE = (list, dict, set)
+_MODULE_TABLES = frozenset(vars(nn.Module())) - {"training"}
 
 
-class Pass(NamedTuple):
+class FlatGradient(NamedTuple):
     """A loss, and its gradient as one vector."""
 
     loss: Tensor
@@ -25,111 +29,133 @@ class Pass(NamedTuple):
 
 
 class Oracle:
-    """Runs `loss(net, batch, *args)` and `backward()`, and can put the module back as it was."""
+    """Runs `loss(net, batch, *args)` and `backward()`, and can put the module back as it was.
 
-    def __init__(self, loss: Any, net: nn.Module, batch: Any, args: tuple[Any, ...]) -> None:
-        self._loss, self._net, self._batch, self._args = loss, net, batch, args
-        self.params = [p for p in net.parameters() if p.requires_grad]
+    Attributes:
+        params: The module's trainable parameters.
+        has_aux: Whether the loss has returned a pair.
+        changed_attributes: Those that a pass has set, which are neither parameters nor buffers.
+    """
+
+    def __init__(self, loss: Loss, net: nn.Module, batch: PyTree, args: tuple[PyTree, ...]) -> None:
+        self._loss = loss
+        self._net = net
+        self._batch = batch
+        self._args = args
+        self.params = [param for param in net.parameters() if param.requires_grad]
         self.has_aux = False
-        self.changed: set[str] = set()
-        """The attributes that a pass has set, which are neither parameters nor buffers."""
+        self.changed_attributes: set[str] = set()
 
-    def run(self) -> Pass:
-        def fresh(tensor: Tensor) -> Tensor:
-            return tensor.detach().clone().requires_grad_(tensor.requires_grad)
-
+    def run(self) -> FlatGradient:
+        """Run one forward and one backward pass."""
+        batch = trees.map_tensors(_fresh_leaf, self._batch)
         with torch.enable_grad():
-            out = self._loss(self._net, trees.map_tensors(fresh, self._batch), *self._args)
-        self.has_aux = isinstance(out, tuple)
-        value = out[0] if self.has_aux else out
-        leaves = list({id(t): t for t in (*self.params, *graphs.leaves([value]))}.values())
-        held = [leaf.grad for leaf in leaves]
-        grads: Any
+            output = self._loss(self._net, batch, *self._args)
+        self.has_aux = isinstance(output, tuple)
+        value = output[0] if self.has_aux else output
+
+        pieces = []
+        for param, grad in zip(self.params, self._backward(value), strict=True):
+            dense = torch.zeros_like(param) if grad is None else grad.to_dense()
+            pieces.append(dense.flatten())
+        return FlatGradient(loss=value.detach(), gradient=torch.cat(pieces))
+
+    def _backward(self, value: Tensor) -> Sequence[Tensor | None]:
+        """Return the parameters' gradients, and leave every `.grad` as it was."""
+        leaves = list({id(leaf): leaf for leaf in (*self.params, *graphs.leaves([value]))}.values())
+        earlier_grads = [leaf.grad for leaf in leaves]
         try:
             for leaf in leaves:
                 leaf.grad = None
             # The graph of a tensor that the module made earlier is the user's to free.
             if any(map(internals.has_hooks, leaves)) or _is_distributed(self._net):
                 # Such hooks may step an optimiser or wait for other processes.
-                grads = torch.autograd.grad(
-                    value, self.params, retain_graph=True, allow_unused=True
-                )
-            else:
-                value.backward(retain_graph=True)
-                grads = tuple(p.grad for p in self.params)
+                return torch.autograd.grad(value, self.params, retain_graph=True, allow_unused=True)
+            value.backward(retain_graph=True)
+            return [param.grad for param in self.params]
         finally:
-            for leaf, grad in zip(leaves, held, strict=True):
+            for leaf, grad in zip(leaves, earlier_grads, strict=True):
                 leaf.grad = grad
-        pairs = zip(self.params, grads, strict=True)
-        dense = [torch.zeros_like(p) if g is None else g.to_dense() for p, g in pairs]
-        return Pass(value.detach(), torch.cat([grad.flatten() for grad in dense]))
 
     def step(self, rate: float) -> Tensor:
-        """One step of SGD in place; returns the loss before it."""
-        found = self.run()
-        pieces = found.gradient.split([p.numel() for p in self.params])
+        """Take one step of SGD in place, and return the loss before it."""
+        result = self.run()
+        pieces = result.gradient.split([param.numel() for param in self.params])
         for param, piece in zip(self.params, pieces, strict=True):
             param.data.sub_(piece.view(param.shape).to(param.dtype), alpha=rate)
-        return found.loss
+        return result.loss
 
     @contextlib.contextmanager
     def undone(self) -> Iterator[None]:
-        """Afterwards the module, and any among the arguments, are as they were."""
-        others = (
-            x for x in objects.reachable([self._loss, self._args]) if isinstance(x, nn.Module)
-        )
-        states = [vars(m) for root in (self._net, *others) for m in root.modules()]
-        held = list(objects.nested(states, set()))
-        tables = [(x, copy.copy(x)) for x in held if type(x) in _MUTABLE or _is_hooks(x)]
-        tensors = [(t, t.data, t.detach().clone()) for t in held if isinstance(t, Tensor)]
-        before = dict(self._attributes())
+        """Afterwards, put back the module and any that the loss or its arguments hold."""
+        held = list(objects.nested([vars(module) for module in self._modules()], set()))
+        tables = [(table, objects.contents(table)) for table in held if _is_mutable_table(table)]
+        tensors = [tensor for tensor in held if isinstance(tensor, Tensor)]
+        memories = [tensor.data for tensor in tensors]
+        values = [tensor.detach().clone() for tensor in tensors]
+        before = self._attribute_summaries()
         try:
             yield
-            now = self._attributes()
-            self.changed |= {name for name, value in now if _differs(before.get(name), value)}
+            for name, summary in self._attribute_summaries().items():
+                if name not in before or not _are_equal(before[name], summary):
+                    self.changed_attributes.add(name)
         finally:
-            for table, saved in tables:
+            for table, items in tables:
                 table.clear()
-                (table.extend if isinstance(table, list) else table.update)(saved)
-            for tensor, memory, value in tensors:
+                objects.fill(table, items)
+            for tensor, memory, value in zip(tensors, memories, values, strict=True):
                 if tensor.layout == torch.strided and 0 not in memory.stride():
                     tensor.data = memory.copy_(value)
 
-    def _attributes(self) -> Iterator[tuple[str, Any]]:
+    def _modules(self) -> Iterator[nn.Module]:
+        yield from self._net.modules()
+        for value in reachability.reachable([self._loss, self._args]):
+            if isinstance(value, nn.Module):
+                yield from value.modules()
+
+    def _attribute_summaries(self) -> dict[str, list[object]]:
+        summaries = {}
         for path, module in self._net.named_modules():
             for name, value in vars(module).items():
-                if name not in _MODULE:
-                    yield f"{path}.{name}".lstrip("."), _summary(value)
+                if name not in _MODULE_TABLES:
+                    summaries[f"{path}.{name}".lstrip(".")] = _summary(value)
+        return summaries
 
 
-_MODULE = frozenset(vars(nn.Module())) - {"training"}
+def _fresh_leaf(tensor: Tensor) -> Tensor:
+    return tensor.detach().clone().requires_grad_(tensor.requires_grad)
 
 
-def _is_hooks(value: Any) -> bool:
-    return type(value).__module__ == "collections" and isinstance(value, dict)
+def _is_mutable_table(value: object) -> bool:
+    holds_hooks = isinstance(value, dict) and type(value).__module__ == "collections"
+    return holds_hooks or type(value) in (list, dict, set)
 
 
 def _is_distributed(net: nn.Module) -> bool:
-    return any(isinstance(m, nn.parallel.DistributedDataParallel) for m in net.modules())
+    return any(isinstance(module, nn.parallel.DistributedDataParallel) for module in net.modules())
 
 
-def _summary(value: Any) -> list[Any]:
-    """Its value now, as far as a comparison needs it."""
+def _summary(value: object) -> list[object]:
+    """Describe the present value of an attribute, as far as a comparison needs it."""
     if objects.is_atom(value):
         return [repr(value)]
-    found: list[Any] = []
-    for item in objects.nested(value, set()):
-        if isinstance(item, objects.CONTAINERS):
-            found += [len(item), *map(repr, filter(objects.is_atom, objects.items_of(item)))]
-        elif isinstance(item, Tensor) and not isinstance(item, nn.Parameter):
-            found.append(item.detach().clone())
-    return found
+    summary: list[object] = []
+    for part in objects.nested(value, set()):
+        if isinstance(part, objects.CONTAINERS):
+            summary.append(len(part))
+            summary += [repr(item) for item in objects.items_of(part) if objects.is_atom(item)]
+        elif isinstance(part, Tensor) and not isinstance(part, nn.Parameter):
+            summary.append(part.detach().to_dense().clone())
+    return summary
 
 
-def _differs(old: list[Any] | None, new: list[Any]) -> bool:
-    def same(a: Any, b: Any) -> bool:
-        if isinstance(a, Tensor) and isinstance(b, Tensor):
-            return a.shape == b.shape and torch.equal(a.to_dense(), b.to_dense())
-        return type(a) is type(b) and a == b
-
-    return old is None or len(old) != len(new) or not all(map(same, old, new))
+def _are_equal(old_summary: list[object], new_summary: list[object]) -> bool:
+    if len(old_summary) != len(new_summary):
+        return False
+    for old, new in zip(old_summary, new_summary, strict=True):
+        if isinstance(old, Tensor) and isinstance(new, Tensor):
+            if not torch.equal(old, new):
+                return False
+        elif type(old) is not type(new) or old != new:
+            return False
+    return True

@@ -43,18 +43,23 @@ class Report:
         return self.ok
 
     def _rows(self) -> list[tuple[str, str]]:
-        return [
+        """Return the label and the text of each line."""
+        rows = [
             ("derivatives", "ok" if self.ok else "WRONG"),
-            ("first order", _error(self.first_order_error)),
-            ("second order", _error(self.second_order_error)),
-            *(("problem", problem) for problem in self.problems),
-            ("vectorised", "yes" if self.vectorised else "no"),
-            ("compilable", "yes" if self.compilable else "no"),
-            *(("fallback", fallback) for fallback in self.fallbacks),
-            *[("no gradient", _names(self.no_gradient))] * bool(self.no_gradient),
-            *[("zero gradient", _names(self.zero_gradient))] * bool(self.zero_gradient),
-            *[("dropped state", _names(self.dropped_state))] * bool(self.dropped_state),
+            ("first order", _describe_error(self.first_order_error)),
+            ("second order", _describe_error(self.second_order_error)),
         ]
+        rows += [("problem", problem) for problem in self.problems]
+        rows.append(("vectorised", "yes" if self.vectorised else "no"))
+        rows.append(("compilable", "yes" if self.compilable else "no"))
+        rows += [("fallback", fallback) for fallback in self.fallbacks]
+        listings = {
+            "no gradient": self.no_gradient,
+            "zero gradient": self.zero_gradient,
+            "dropped state": self.dropped_state,
+        }
+        rows += [(label, _list_names(names)) for label, names in listings.items() if names]
+        return rows
 
     def __repr__(self) -> str:
         wrapper = textwrap.TextWrapper(
@@ -72,10 +77,14 @@ class Report:
         return f'<table class="tex2jax_ignore mathjax_ignore">{"".join(rows)}</table>'
 
 
-def _error(error: float) -> str:
-    return f"relative error {error:.0e}" if math.isfinite(error) else "not measured"
+def _describe_error(error: float) -> str:
+    if math.isfinite(error):
+        return f"relative error {error:.0e}"
+    return "not measured"
 
 
-def _names(names: tuple[str, ...]) -> str:
-    more = len(names) - _LISTED
-    return ", ".join(names[:_LISTED]) + f" and {more} more" * (more > 0)
+def _list_names(names: tuple[str, ...]) -> str:
+    listed = ", ".join(names[:_LISTED])
+    if len(names) > _LISTED:
+        listed += f" and {len(names) - _LISTED} more"
+    return listed
