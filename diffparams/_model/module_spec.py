@@ -18,6 +18,7 @@ from torch import Tensor, nn
 
 from diffparams._torch import modules as torch_modules
 from diffparams._utils import objects
+from diffparams._utils.relinking import Relinker
 
 if TYPE_CHECKING:
     from diffparams._model.module_copy import ReusableCopy
@@ -280,7 +281,7 @@ class ModuleSpec:
         missing = [Derived(name) for name in self.names[len(tensors) :]]
         everything = [*tensors, *missing, *copies]
         replacements = {key: everything[index] for key, (index, _) in self.originals.items()}
-        relink = objects.Relinker(replacements, self.affected)
+        relink = Relinker(replacements, self.affected)
         for part, module in zip(self.parts, copies, strict=True):
             for name, value in part.others.items():
                 vars(module)[name] = relink(value)

@@ -14,7 +14,7 @@ from diffparams._model import sharing
 from diffparams._model.module_spec import TRAINABLE_NAMES, Mark, ModuleSpec, Part
 from diffparams._torch import functorch, graphs, internals
 from diffparams._torch import modules as torch_modules
-from diffparams._utils import call_context, objects
+from diffparams._utils import call_context, objects, reachability
 from diffparams._utils.cache import Cache
 
 _NO_ATTRIBUTES = {
@@ -231,7 +231,7 @@ def _objects_to_relink(
     containers = inventory.containers
     for container in containers.values():
         roots.extend(objects.items_of(container))
-    reaching = objects.reaching(roots, originals.keys() | containers.keys())
+    reaching = reachability.reaching(roots, originals.keys() | containers.keys())
     return originals, containers | reaching
 
 

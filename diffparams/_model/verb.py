@@ -12,7 +12,7 @@ import torch
 
 from diffparams._model import trees
 from diffparams._torch.dynamo import opaque
-from diffparams._utils import scope
+from diffparams._utils import call_context
 from diffparams._utils.pytrees import PyTree
 
 Params = ParamSpec("Params")
@@ -46,7 +46,7 @@ def _decorate(
         background = kwargs.get("compile") == "background"
         if background:
             kwargs["compile"] = True
-        with scope.Scope(background=background):
+        with call_context.CallContext(background=background):
             if leave_inference_mode and torch.is_inference_mode_enabled():
                 call = signature.bind(*args, **kwargs)
                 with outside_inference_mode(call):

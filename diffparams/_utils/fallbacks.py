@@ -9,7 +9,6 @@ from types import FrameType
 from typing import Any
 
 from diffparams._utils import objects
-from diffparams._utils.accelerators import FACTORED, Accelerator
 
 _PLAIN_WORDS = {
     "data-dependent control flow": "Python branches on a tensor's value.",
@@ -56,13 +55,11 @@ class FallbackReason:
 
     Attributes:
         text: The cause, as the end of a sentence.
-        accelerator: The accelerator whose code raised the exception, if one did.
     """
 
     file: str
     line: int
     text: str
-    accelerator: Accelerator | None
 
     def __init__(self, cause: BaseException | str, function: object = None) -> None:
         if isinstance(cause, Unsupported):
@@ -76,7 +73,6 @@ class FallbackReason:
             self.text = _in_plain_words(cause)
             raised_in = list(traceback.walk_tb(cause.__traceback__))
             raised_in.reverse()
-        self.accelerator = _accelerator_at_fault([frame for frame, _ in raised_in])
 
         code = getattr(function, "__code__", None)
         if code is None:
@@ -86,10 +82,6 @@ class FallbackReason:
         else:
             self.file = code.co_filename
             self.line = code.co_firstlineno
-
-    @property
-    def reason(self) -> str:
-        return self.text
 
     def __eq__(self, other: object) -> bool:
         if not isinstance(other, FallbackReason):
@@ -134,19 +126,6 @@ def _innermost_of_the_user(lines: list[tuple[FrameType, int]]) -> tuple[FrameTyp
             return frame, line
         installed.append((frame, line))
     return (installed or lines)[0]
-
-
-def _accelerator_at_fault(frames: list[FrameType]) -> Accelerator | None:
-    """Look outwards from the innermost frame, as far as an op or the user's code."""
-    for frame in frames:
-        module = frame.f_globals.get("__name__", "")
-        if frame.f_code.co_name == "__torch_function__":
-            break
-        if module.startswith(f"diffparams._clients.{FACTORED.name}"):
-            return FACTORED
-        if not objects.is_library(module) or module.startswith("diffparams._model.gradient"):
-            break
-    return None
 
 
 def raise_interruption(error: BaseException) -> None:

@@ -197,12 +197,3 @@ class Snapshot:
         if len(items) != len(self._items) or any(self._empty):
             return False
         return all(map(operator.is_, items, self._items))
-
-
-def __getattr__(name: str) -> Any:
-    import importlib
-
-    homes = {"Relinker": "relinking", "names_in": "bytecode"}
-    return getattr(
-        importlib.import_module(f"diffparams._utils.{homes.get(name, 'reachability')}"), name
-    )

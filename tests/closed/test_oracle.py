@@ -10,7 +10,8 @@ from torch import nn
 from torch.testing import assert_close
 
 import diffparams as dp
-from diffparams._model import binding, gradient, inspection
+from diffparams._model import binding
+from diffparams._model.inspection import trial
 from diffparams._ops import backward, probing
 from tests.closed.test_backward import AGAIN, BROKEN, cube
 from tests.closed.test_copy import marked
@@ -28,7 +29,7 @@ def decayed(net, x):
     )
 
 
-UNCHECKED = gradient, "inspect", lambda call: inspection.Inspection(has_values=False)
+UNCHECKED = trial._inspections, "get", lambda key: trial.Inspection(has_values=False)
 SWITCHED_OFF = {
     "attributes": (decayed, marked, (binding, "_pose_as", lambda *_, **__: None)),
     "filled .grad": (

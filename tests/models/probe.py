@@ -13,7 +13,7 @@ from torch.testing import assert_close
 
 import diffparams as dp
 from diffparams._compile import cache
-from diffparams._utils.scope import Scope
+from diffparams._utils.call_context import CallContext
 from tests import oracles
 
 CLIENTS = 2
@@ -210,7 +210,7 @@ class Probe:
             warnings.simplefilter("ignore")
             assert self.values.isfinite().all()
             assert self.slopes.isfinite().all()
-        with Scope() as call:
+        with CallContext() as call:
             try:
                 getattr(self, column)()
             except (RuntimeError, NotImplementedError):
@@ -220,7 +220,7 @@ class Probe:
             finally:
                 outcomes = {outcome for noted in call.notes.values() for outcome in noted}
                 self.reasons = [
-                    *(fallback_reason.reason for fallback_reason in call.notes),
+                    *(fallback_reason.text for fallback_reason in call.notes),
                     *call.slow_ops,
                 ]
                 call.notes.clear()

@@ -12,7 +12,7 @@ import diffparams as dp
 from diffparams._model.gradient import Objective
 from diffparams._model.gradient_terms import gradient_terms
 from diffparams._model.vectorise import ClientInputs, vmapped
-from diffparams._utils.scope import Scope
+from diffparams._utils.call_context import CallContext
 from tests import oracles
 from tests.attribution.cases import directions, hessian_products
 from tests.clients.cases import as_matrix
@@ -101,7 +101,7 @@ def plain_meta_gradient(net, support, query, lr):
 def assert_vectorised_and_right(net, each, **options):
     _, expected = oracles.plain_client_grads(loss, net, each)
     batches, params = dp.stack(each), list(oracles.trainable(net).values())
-    with Scope() as call:
+    with CallContext() as call:
         found = dp.client_grads(loss, net, batches, **options)
         tasks = dp.maml(loss, net, dp.updaters.SGD(0.05), batches, dp.stack(each[::-1]), **options)
     assert not call.slow_ops
@@ -228,7 +228,7 @@ def test_features_and_curvature_match_plain_autograd(name):
 def test_a_tied_head_conv1d_and_adapters_stay_factored(adapters):
     net, each = with_lora("gpt2") if adapters else build("gpt2")
     chunk = ClientInputs(model=dp.functional(net), batch=dp.stack(each))
-    with Scope(), torch.no_grad():
+    with CallContext(), torch.no_grad():
         found = vmapped(
             functools.partial(gradient_terms, factored=True), chunk, Objective(loss)
         ).terms

@@ -9,7 +9,7 @@ import torch
 from torch.testing import assert_close
 
 import diffparams as dp
-from diffparams._utils.scope import Scope
+from diffparams._utils.call_context import CallContext
 from tests import oracles, zoo
 from tests.models import FULL
 
@@ -58,7 +58,7 @@ class Setting:
         branches = self.name == "python_branch"
         with (
             pytest.warns(match="zoo.py") if branches else contextlib.nullcontext(),
-            Scope() as call,
+            CallContext() as call,
         ):
             yield
         assert branches or not call.slow_ops

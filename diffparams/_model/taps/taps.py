@@ -21,7 +21,7 @@ from diffparams._model.taps.records import Call, copy_leaves, copy_tree, grad_tr
 from diffparams._model.taps.sites import Site
 from diffparams._model.taps.watcher import CallArguments, Watcher
 from diffparams._torch import engine, functorch, internals
-from diffparams._utils import pytrees, scope
+from diffparams._utils import call_context, pytrees
 from diffparams._utils.numerics import is_differentiable
 from diffparams._utils.pytrees import PyTree
 
@@ -159,7 +159,9 @@ def _closed(names: tuple[str, ...]) -> Taps:
 
 def is_plain_training() -> bool:
     """Return whether ops record autograd's own graph, on tensors that outlive the call."""
-    return torch.is_grad_enabled() and not (functorch.transforms_active() or scope.tracing())
+    return torch.is_grad_enabled() and not (
+        functorch.transforms_active() or call_context.is_tracing()
+    )
 
 
 def _copy(tensor: Tensor) -> Tensor:
