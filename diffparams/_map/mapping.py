@@ -11,7 +11,7 @@ import torch
 from tqdm import tqdm
 
 from diffparams._compile.function import compiled
-from diffparams._map import chunk_sizes, native, packing, separability
+from diffparams._map import chunk_sizes, native, packing
 from diffparams._map.client_function import (
     ClientFunction,
     Epilogue,
@@ -23,6 +23,7 @@ from diffparams._map.client_job import Job
 from diffparams._map.failures import explaining_failures
 from diffparams._map.group_plan import Execution, GroupPlan, JobPlan
 from diffparams._map.grouping import ClientGroup
+from diffparams._map.separability import NonfiniteExamples
 from diffparams._model import vectorise
 from diffparams._model.batches import rows
 from diffparams._model.batches.rows import Positions
@@ -76,6 +77,7 @@ def map_clients(
             return
 
     runner = _Runner(job, function, stacked_fn, prologue)
+    nonfinite = NonfiniteExamples(job)
     for chunk_plan, inputs in _cut_into_chunks(plan, job):
         group = chunk_plan.group
         if chunk_plan.execution is Execution.LOOP:
@@ -84,7 +86,7 @@ def map_clients(
         try:
             with explaining_failures(job, group, group.positions):
                 if chunk_plan.execution is Execution.PACKED:
-                    yield from runner.packed(group)
+                    yield from runner.packed(group, nonfinite)
                 elif job.steps.vmap_inside or chunk_plan.compiled:
                     yield runner.compiled_or_by_step(chunk_plan, inputs)
                 else:
@@ -98,6 +100,7 @@ def map_clients(
         except Unsupported as error:
             reason = vectorise.record_vmap_failure(error, key=id(job.objective.loss))
         yield from runner.loop_instead(group, reason)
+    nonfinite.check()
 
 
 def collect(chunks: Iterable[Chunk]) -> PyTree:
@@ -171,10 +174,10 @@ class _Runner(NamedTuple):
         results, totals = run_epilogue(self.function, results, extras)
         return Chunk(positions, results, totals)
 
-    def packed(self, group: ClientGroup) -> Iterator[Chunk]:
+    def packed(self, group: ClientGroup, nonfinite: NonfiniteExamples) -> Iterator[Chunk]:
         """Run all examples of separable clients together. It takes the place of `fn`."""
         examples = packing.example_gradients(self.job, group.members)
-        separability.check_nonfinite_clients(self.job, group.members, examples.loss)
+        nonfinite.add(group.members, examples.loss)
         for positions, results in packing.client_gradients(self.job, group.members, examples):
             yield self.finish(positions, results, rows.select(self.job.extras, positions))
 

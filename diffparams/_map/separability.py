@@ -52,19 +52,43 @@ def obstacle_in_loss(job: Job, clients: Sequence[Client]) -> str | None:
     return "the loss is random even in eval mode, so the promise cannot be checked"
 
 
-def check_nonfinite_clients(job: Job, pack: Sequence[Client], example_losses: Tensor) -> None:
-    """Refuse a client whose loss is finite although an example's is not.
+class NonfiniteExamples:
+    """Refuses a client whose loss is finite although an example's is not.
 
     An example whose target is ignored has the mean 0 / 0. Only some clients may have such targets,
     so the trial on one client can miss them.
     """
-    is_finite = example_losses.isfinite()
-    if not numerics.is_readable(is_finite) or is_finite.all():
-        return
-    by_client = is_finite.split([example_count(client) for client in pack])
-    with torch.no_grad(), without_effects(job.user_objects, [job.device]):
-        for client, client_is_finite in zip(pack, by_client, strict=True):
-            if not client_is_finite.all() and _whole_gradient(job, client).loss.isfinite():
+
+    def __init__(self, job: Job) -> None:
+        self._job = job
+        self._clients: list[Client] = []
+        self._is_finite: list[Tensor] = []
+
+    def add(self, pack: Sequence[Client], example_losses: Tensor) -> None:
+        """Note the losses of a pack's examples. Reading them would wait for the device."""
+        self._clients += pack
+        self._is_finite.append(example_losses.isfinite())
+        if self._job.batches.listed is None:
+            # A generator's clients must not be held.
+            self.check()
+
+    def check(self) -> None:
+        """Look at the clients that have been added since the last check."""
+        if not self._clients:
+            return
+        is_finite = torch.cat(self._is_finite)
+        if numerics.is_readable(is_finite) and not is_finite.all():
+            by_client = is_finite.cpu().split([example_count(c) for c in self._clients])
+            for client, client_is_finite in zip(self._clients, by_client, strict=True):
+                if not client_is_finite.all():
+                    self._check_is_nonfinite(client)
+        self._clients.clear()
+        self._is_finite.clear()
+
+    def _check_is_nonfinite(self, client: Client) -> None:
+        job = self._job
+        with torch.no_grad(), without_effects(job.user_objects, [job.device]):
+            if _whole_gradient(job, client).loss.isfinite():
                 raise _broken_promise(client, "its loss is finite, but that of an example is not")
 
 
