@@ -1,4 +1,4 @@
-"""Indexed writes, and ops on scalars, whose batching rules confuse the axes.
+"""Indexed writes, and ops on scalars, whose batching rules confuse the axes or the clients.
 
 The rule of `x[:, ids] = value` puts the axes of `value` in the wrong order unless the tensors among
 the indices come first. It then raises, or writes the transpose if the sizes happen to fit.
@@ -200,3 +200,17 @@ def _roll(
     if input.ndim == 0 and dims in ((), []) and mode.batched:
         return input[None].roll(shifts)[0]
     return NotImplemented
+
+
+@rewrites(torch.index_fill, Tensor.index_fill)
+def _index_fill(
+    mode: Rewrites, input: Tensor, dim: int, index: Tensor, value: Tensor | float
+) -> Tensor | NotImplementedType:
+    """Fill through a mask: with a tensor as the value, the batching rule mixes the clients."""
+    if not (isinstance(value, Tensor) and value.ndim == 0 and mode.batched):
+        return NotImplemented
+    rows = torch.atleast_1d(input).movedim(dim, -1)
+    nothing_filled = torch.zeros(rows.shape[-1], dtype=torch.bool, device=input.device)
+    is_filled = nothing_filled.index_fill(0, index, value=True)
+    filled = torch.where(is_filled, value.to(input.dtype), rows)
+    return filled.movedim(-1, dim).reshape(input.shape)

@@ -249,7 +249,7 @@ def _gradients(
     if recipe.replay is not None and not (is_plain and recipe.schedule is not None):
         pullback = derivatives.pullback(recipe.replay, wanted)
         with engine.without_autocast():
-            if functorch.forward_mode_active() or derivatives.functions_fail():
+            if is_plain or functorch.forward_mode_active() or derivatives.functions_fail():
                 return pullback(*inputs, *cotangents)
             return _differentiably(pullback, [*inputs, *cotangents])
 

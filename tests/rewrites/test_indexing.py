@@ -73,6 +73,16 @@ def test_an_op_on_a_scalar_keeps_the_clients_apart(op):
     assert_as_in_a_loop(lambda net, batch: op(weighted(net(batch[0]))))
 
 
+@pytest.mark.parametrize("part", [(0, 0), (0,), ()], ids=["scalar", "vector", "matrix"])
+def test_a_shared_tensor_is_filled_with_each_clients_value(part):
+    def loss(net, batch):
+        x, ids = batch
+        shared = net.weight[part]
+        return weighted(shared.index_fill(0, ids[:1] % shared.numel(), net(x).mean()))
+
+    assert_as_in_a_loop(loss)
+
+
 COND = """
 import torch, diffparams as dp
 
