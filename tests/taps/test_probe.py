@@ -128,7 +128,7 @@ def test_stacked_models_aux_and_listed_clients_share_one_vectorised_pass():
         2 * torch.stack([net(x) for net, x in zip(nets, xs, strict=True)]),
     )
     assert_close(found.aux, xs.sum((1, 2)))
-    assert len(runs) == 2, "the check on first use, and one pass"
+    assert len(runs) == 1
 
 
 def test_records_survive_the_fallback_loop():

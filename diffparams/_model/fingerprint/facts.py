@@ -35,6 +35,7 @@ _BUFFERS = (np.ndarray, bytearray, memoryview, array.array, mmap.mmap, _C_ARRAY)
 _CACHED_FUNCTION = type(functools.lru_cache(len))
 _DICT_VIEWS = (type(globals().keys()), type(globals().values()), type(globals().items()))
 _MAPPINGS = (dict, types.MappingProxyType, collections.UserDict)
+_CONTAINERS = (*objects.CONTAINERS, *_MAPPINGS)
 _NAMESPACES = (types.SimpleNamespace, argparse.Namespace)
 _REMOTE = ("multiprocessing.managers", "multiprocessing.shared_memory", "sqlite3", "shelve")
 _INCURIOUS_BASES = {"builtins", "abc", "typing", "tqdm.std", "torch.nn.modules.module"}
@@ -154,13 +155,19 @@ class Fingerprint:
             self._add_named(internals.users_attributes(tensor), self._names)
 
     def _add_object(self, value: object) -> None:
+        cls: type = type(value)
         if isinstance(value, Model):
             spec, tensors = parts(value)
             self.add_module_spec(spec)
             self._add_items(tensors)
         elif isinstance(value, nn.Module):
             self._add_module(value)
-        elif isinstance(value, _MAPPINGS + objects.CONTAINERS):
+        elif cls in objects.CONTAINERS:
+            self._add_container(value)
+        elif _has_only_attributes(cls):
+            # The commonest objects skip the slow tests below, on every compiled call.
+            self._add_instance_attributes(value)
+        elif isinstance(value, _CONTAINERS):
             self._add_container(value)
         elif isinstance(value, _BUFFERS):
             self._add_buffer(value)
@@ -185,7 +192,8 @@ class Fingerprint:
         self.add_module_spec(spec)
         self._add_items(tensors)
         # A trace makes constants of such a module's numbers.
-        self._add_items([tensors[index].item() for index in spec.numbers])
+        for index in spec.numbers:
+            self.add(tensors[index].item())
 
     def _add_module_attributes(self, module: nn.Module) -> None:
         added = {}
@@ -234,7 +242,7 @@ class Fingerprint:
     def _add_instance(self, value: object) -> None:
         cls: type = type(value)
         is_library = objects.is_library(cls.__module__)
-        if self._only_collects and is_library and not isinstance(value, _NAMESPACES):
+        if self._only_collects and is_library:
             return
         if _is_opaque(cls):
             self.opaque.append(value)
@@ -300,6 +308,16 @@ def _cached_results(function: object) -> tuple[object, ...]:
             linked.append(referent)
     # A cache with a limit keeps its results in a list whose order changes with every hit.
     return (*entries, *sorted(linked, key=id))
+
+
+@functools.lru_cache(maxsize=1024)
+def _has_only_attributes(cls: type) -> bool:
+    """Return whether a class is a namespace, or an ordinary one that only the user has written."""
+    if cls in _NAMESPACES:
+        return True
+    is_users = not any(objects.is_library(base.__module__) for base in cls.__mro__[:-1])
+    is_in_python = cls.__dictoffset__ != 0 and cls.__new__ is object.__new__
+    return is_users and is_in_python and not issubclass(cls, Iterator)
 
 
 @functools.lru_cache(maxsize=1024)
