@@ -12,7 +12,7 @@ from diffparams._model.batches.steps import Steps
 from diffparams._model.model import Model, spec_of, tensors_of
 from diffparams._model.module_copy import Call
 from diffparams._ops.needs import Needs
-from diffparams._torch import functorch
+from diffparams._torch import faking, functorch
 from diffparams._utils.pytrees import PyTree
 
 
@@ -41,6 +41,9 @@ def _copy_with_class(tensor: Tensor) -> Tensor:
     """Copy a tensor. A subclass whose ops give plain tensors keeps its class all the same."""
     copy = tensor.clone()
     if type(copy) is type(tensor) or isinstance(tensor, torch.nn.Parameter):
+        return copy
+    if faking.is_fake(copy):
+        # A trace copies a captured tensor to a fake one, and would lose track of another class.
         return copy
     return copy.as_subclass(type(tensor))
 

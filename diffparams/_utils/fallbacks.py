@@ -19,6 +19,10 @@ _PLAIN_WORDS = {
         "a backward hook, or an autograd.Function without setup_context, needs plain autograd."
     ),
     "does not have vmap support": "an autograd.Function has no vmap rule.",
+    "<TransformType.": (
+        "an op that takes a function, such as torch.while_loop or flex_attention, has no rule "
+        "for torch.func's transforms."
+    ),
 }
 """What to tell the user in place of an error of torch's that contains the key."""
 

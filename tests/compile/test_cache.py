@@ -235,3 +235,22 @@ def test_pythons_and_numpys_own_generators_make_it_run_uncompiled(source):
     source.seed(0)
     with pytest.warns(UserWarning, match="generator"):
         assert_close([dp.compile(fn)(X), dp.compile(fn)(X)], expected)
+
+
+KERNEL_CALLS = []
+
+
+@torch.library.custom_op("diffparams_tests::logged", mutates_args=())
+def logged(x: torch.Tensor) -> torch.Tensor:
+    KERNEL_CALLS.append(len(x))
+    return 2 * x
+
+
+logged.register_fake(lambda x: torch.empty_like(x))
+
+
+def test_state_that_only_a_kernel_reads_costs_no_trace(traces):
+    compiled = dp.compile(lambda x: torch.ops.diffparams_tests.logged(x))
+    for _ in range(3):
+        assert_close(compiled(X), 2 * X)
+    assert len(traces) == 1

@@ -366,3 +366,22 @@ def test_a_module_that_is_given_twice_is_updated_twice():
     with pytest.warns(UserWarning, match="uncompiled.*share one"):
         dp.compile(lambda first, second: first(second(x)))(net, net)
     assert net.num_batches_tracked == 2
+
+
+def test_a_gradient_on_a_captured_batch_is_compiled():
+    net, x = nn.Linear(2, 1), torch.randn(3, 2)
+    slope = dp.compile(lambda net: dp.gradient(lambda net, x: net(x).sum(), net, x).grads["weight"])
+    assert_close(slope(net), x.sum(0, keepdim=True))
+
+
+@pytest.mark.cpu
+@pytest.mark.slow
+def test_an_op_that_takes_a_function_falls_back_with_a_reason_in_words():
+    def loss(net, x):
+        (halved,) = torch.while_loop(lambda y: y.norm() > 1, lambda y: (y / 2,), (x,))
+        return net(halved).sum()
+
+    xs = torch.tensor([[3.0, 0.0], [0.0, 5.0]])
+    with pytest.warns(UserWarning, match="an op that takes a function"):
+        grads = dp.client_grads(loss, nn.Linear(2, 1), xs).grads["weight"]
+    assert_close(grads, torch.tensor([[[0.75, 0.0]], [[0.0, 0.625]]]))

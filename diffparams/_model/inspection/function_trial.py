@@ -99,6 +99,10 @@ class FunctionTrial:
         Yields:
             A recording to turn on around the function and its backward pass, but not the tracer.
         """
+        # A program depends only on what its trace has read. The real run has also entered the
+        # kernels that are written in Python, which run again with every call.
+        self.reader.recording.ran.clear()
+        self.reader.recording.variables.clear()
         effects = self._side_effects()
         try:
             yield effects.recording
