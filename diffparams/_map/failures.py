@@ -50,7 +50,7 @@ def _blame_a_list(job: Job, error: Exception) -> Exception | None:
     advice = f"If each item is one client's or task's, pass clients({name})."
     if job.trains:
         advice += f" If it is one step's, pass steps({name})."
-    return mistakes.of_several(error, batches, name, advice)
+    return mistakes.several_batches_error(error, batches, name, advice)
 
 
 def _blame_a_missing_axis(job: Job, group: ClientGroup, error: Exception) -> Exception | None:

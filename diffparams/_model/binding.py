@@ -80,8 +80,10 @@ def run(
         private = _private_tensors(spec, tensors, per_client=needs.per_client_state)
         protection = Protection(spec.names, private[: spec.frozen.stop], spec.params.stop)
         mode = Rewrites(passes, protection, needs, state=private[spec.frozen.stop :])
-        # A copy of the batch is made under the rewrites, which may give it a client axis.
-        call = None if needs.copied_batch else make_call(needs)
+        # A batch that is written to is copied under the rewrites, which may give it a client axis.
+        call = None
+        if not needs.copied_batch:
+            call = make_call(needs)
         copy = ReusableCopy.take(spec)
         named = copy.name_tensors(private)
         try:
@@ -112,6 +114,11 @@ def run(
         needs=needs,
         op_count=mode.op_count,
     )
+
+
+def passes_of_caller() -> int:
+    """Return how many backward passes the caller may run through what is computed here."""
+    return 1 if torch.is_grad_enabled() else 0
 
 
 def _random_state_for_restarts(tensors: Sequence[Tensor]) -> RandomState | None:
@@ -238,4 +245,4 @@ def rewritten_under_transforms() -> Context:
     """Apply the rewrites to user code that is not a loss, such as an updater or a loop's step."""
     if not functorch.transforms_active():
         return contextlib.nullcontext()
-    return Rewrites(passes=1 if torch.is_grad_enabled() else 0).applied()
+    return Rewrites(passes=passes_of_caller()).applied()

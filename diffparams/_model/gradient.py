@@ -15,10 +15,11 @@ from diffparams._model.batches import checks
 from diffparams._model.batches.micro_batches import MicroBatches
 from diffparams._model.batches.per_step import PerStep
 from diffparams._model.batches.steps import Steps
-from diffparams._model.inspection import Inspection, LossCall, LossResult, inspect
+from diffparams._model.inspection import Computed, Inspection, LossCall, LossResult, inspect
 from diffparams._model.model import Model, params_of, spec_of, tensors_of
-from diffparams._ops import custom_functions
-from diffparams._ops.backward import Pass
+from diffparams._ops import custom_functions, derivatives
+from diffparams._ops.backward import GradientPass
+from diffparams._ops.derivatives import Grads
 from diffparams._ops.needs import Needs
 from diffparams._torch import engine, functorch, references
 from diffparams._utils import call_context
@@ -27,7 +28,6 @@ from diffparams._utils.pytrees import PyTree
 
 Loss = Callable[..., Any]
 """`loss(net, batch, *args)` returns a scalar, or a scalar and an `aux`."""
-Grads = list[Tensor | None]
 
 
 class Objective(NamedTuple):
@@ -55,8 +55,8 @@ class Probe(Protocol):
     def covers_params(self) -> bool:
         """Whether a gradient by one of `targets` shows that a parameter was used.
 
-        Such a probe comes last. Its `first(what it read, grads)` gives the first client's whole
-        gradients.
+        Such a probe takes the place of some of the parameters' gradients, as `FactorRecorder`
+        does. It comes last, and also has that class's method `first_client_grads`.
         """
 
 
@@ -126,37 +126,39 @@ def differentiate(
         inspection = inspect(call)
         needs = inspection.needs
 
-    passes = _ForwardAndBackward(
+    runner = _ForwardAndBackward(
         call, has_aux=has_aux, first_order=first_order, probes=probes, needs=needs
     )
     if not functorch.transforms_active():
         # Plain autograd takes whatever a training loop takes: hooks, checkpoints, any Function.
         variables = _Variables(params_of(model))
         with torch.enable_grad(), uncached_autocast():
-            result = passes.run(variables.tensors)
+            result = runner.run(variables.tensors)
         result = variables.release(result)
     elif functorch.has_grad_levels():
         # This is what `torch.func.vjp` does. Its pytrees and those of `torch.func.vmap` together
         # would make a small job a fifth slower.
         with engine.without_checkpointing(), functorch.grad_level() as level:
-            result = passes.run([level.variable(param) for param in params_of(model)])
+            result = runner.run([level.variable(param) for param in params_of(model)])
             result = _map_result(level.unwrap, result)
     else:
         with engine.without_checkpointing():
-            result = functorch.through_vjp(passes.run, params_of(model), _map_result)
+            result = functorch.through_vjp(runner.run, params_of(model), _map_result)
 
     if inspection is not None:
-        _verify(inspection, passes, result)
+        _verify(inspection, runner, result)
     return result
 
 
-def _verify(inspection: Inspection, passes: _ForwardAndBackward, result: Differentiated) -> None:
-    """Tell the inspection what the loss needed, and have it check a new way against plain torch."""
-    inspection.add_needs(passes.needs)
-    call = passes.call
-    probes = passes.probes
-    way = "factored" if probes and probes[-1].covers_params else "dense"
-    if not inspection.is_unverified(way, passes.op_count):
+def _verify(inspection: Inspection, runner: _ForwardAndBackward, result: Differentiated) -> None:
+    """Tell the inspection what the loss needed, and have it check the result if that is due."""
+    inspection.add_needs(runner.needs)
+    call = runner.call
+    probes = runner.probes
+    computed: Computed = "dense"
+    if _are_factoring(probes):
+        computed = "factored"
+    if not inspection.is_unverified(computed, runner.op_count):
         return
 
     def rerun(other_loss: Loss) -> LossResult:
@@ -165,20 +167,24 @@ def _verify(inspection: Inspection, passes: _ForwardAndBackward, result: Differe
             call.model,
             call.batch,
             call.args,
-            has_aux=passes.has_aux,
-            first_order=passes.first_order,
+            has_aux=runner.has_aux,
+            first_order=runner.first_order,
             probes=probes,
-            needs=passes.needs,
+            needs=runner.needs,
         )
         return _to_compare(other, probes)
 
-    inspection.verify(call, way, passes.op_count, _to_compare(result, probes), rerun)
+    inspection.verify(call, computed, runner.op_count, _to_compare(result, probes), rerun)
+
+
+def _are_factoring(probes: Sequence[Probe]) -> bool:
+    return bool(probes) and probes[-1].covers_params
 
 
 def _to_compare(result: Differentiated, probes: Sequence[Any]) -> LossResult:
     """Return the part of `result` that the inspection compares with plain torch."""
-    if probes and probes[-1].covers_params:
-        grads = probes[-1].first(result.probed[-1], result.grads)
+    if _are_factoring(probes):
+        grads = probes[-1].first_client_grads(result.probed[-1], result.grads)
         return LossResult(value=result.loss, grads=grads, has_first_grads_only=True)
     return LossResult(value=result.loss, grads=result.grads)
 
@@ -243,7 +249,7 @@ class _ForwardAndBackward:
         self._make_call = loss_io.call_maker(
             call.loss, call.batch, call.args, always_copy_batch=not is_transformed
         )
-        self._plain_passes = 1 if self._keeps_graph else 0
+        self._plain_passes = binding.passes_of_caller()
         if not is_transformed:
             self._plain_passes += 1
 
@@ -256,7 +262,7 @@ class _ForwardAndBackward:
             with (
                 _on_this_thread(),
                 CallContext(differentiable=True),
-                self._new_pass(params) as step,
+                self._new_pass(params) as gradient_pass,
             ):
                 outcome = binding.run(
                     spec,
@@ -267,7 +273,7 @@ class _ForwardAndBackward:
                     around=functools.partial(_watched_by, self.probes, params),
                 )
                 value, aux = loss_io.split_output(outcome.output, has_aux=self.has_aux, name="loss")
-                grads, probed = self._backward(step, value)
+                grads, probed = self._backward(gradient_pass, value)
         finally:
             call_context.probes.reset(token)
 
@@ -278,18 +284,22 @@ class _ForwardAndBackward:
             loss=value, grads=grads, buffers=outcome.buffers, aux=aux, probed=probed
         )
 
-    def _new_pass(self, params: list[Tensor]) -> Pass:
-        return Pass(params, functools.partial(trees.tensors_in, (self.call.batch, self.call.args)))
+    def _new_pass(self, params: list[Tensor]) -> GradientPass:
+        return GradientPass(
+            params, functools.partial(trees.tensors_in, (self.call.batch, self.call.args))
+        )
 
-    def _backward(self, step: Pass, value: Tensor) -> tuple[Grads, tuple[PyTree, ...]]:
-        """Return the gradients by the parameters, and what each probe reads of its own."""
+    def _backward(
+        self, gradient_pass: GradientPass, value: Tensor
+    ) -> tuple[Grads, tuple[PyTree, ...]]:
+        """Return the gradients by the parameters, and the result of each probe."""
         probe_targets = [probe.targets() for probe in self.probes]
-        targets = list(step.params)
+        targets = list(gradient_pass.params)
         for group in probe_targets:
             targets.extend(group)
-        every_grad = self._gradients(step, value, targets)
+        every_grad = self._gradients(gradient_pass, value, targets)
 
-        grads = every_grad[: len(step.params)]
+        grads = every_grad[: len(gradient_pass.params)]
         uses_params = any(grad is not None for grad in grads)
         probe_grads = []
         start = len(grads)
@@ -303,21 +313,27 @@ class _ForwardAndBackward:
         pairs = zip(self.probes, probe_grads, strict=True)
         return grads, tuple(probe.read(group) for probe, group in pairs)
 
-    def _gradients(self, step: Pass, value: Tensor, targets: list[Tensor]) -> Grads:
+    def _gradients(
+        self, gradient_pass: GradientPass, value: Tensor, targets: list[Tensor]
+    ) -> Grads:
         if not value.requires_grad:
             raise loss_io.unused_error("loss")
         with engine.without_autocast():
-            grads = step.gradients(
+            grads = gradient_pass.gradients(
                 value,
                 targets,
                 create_graph=self._create_graph,
                 retain_graph=self._create_graph or self._keeps_graph,
             )
-        grads = [grad.to_dense() if grad is not None and grad.is_sparse else grad for grad in grads]
+        for index, grad in enumerate(grads):
+            if grad is not None and grad.is_sparse:
+                grads[index] = grad.to_dense()
         if self._create_graph:
-            return custom_functions.guard_second_order(value, grads, step.fault, step.start)
+            return custom_functions.guard_second_order(
+                value, grads, gradient_pass.fault, gradient_pass.first_node
+            )
         if self.first_order:
-            return [None if grad is None else grad.detach() for grad in grads]
+            return derivatives.detached(grads)
         return grads
 
 
@@ -442,7 +458,8 @@ def _evaluate_whole(
 
         def rerun(other_loss: Loss) -> LossResult:
             output = _forward_only(call._replace(loss=other_loss), outcome.needs).output
-            return LossResult(value=output[0] if has_aux else output)
+            other_value, _ = loss_io.split_output(output, has_aux=has_aux, name=name)
+            return LossResult(value=other_value)
 
         inspection.verify(call, "value", outcome.op_count, LossResult(value=value), rerun)
     if not outcome.used_params:
@@ -453,7 +470,7 @@ def _evaluate_whole(
 
 def _forward_only(call: LossCall, needs: Needs) -> binding.Outcome:
     make_call = loss_io.call_maker(call.loss, call.batch, call.args, always_copy_batch=True)
-    passes = 1 if torch.is_grad_enabled() else 0
+    passes = binding.passes_of_caller()
     spec = spec_of(call.model)
     # The loss may take a gradient of its own.
     with _on_this_thread(), CallContext(differentiable=True):
@@ -465,6 +482,6 @@ def evaluate_metric(fn: Loss, model: Model, batch: PyTree, args: tuple[PyTree, .
     if isinstance(batch, MicroBatches | PerStep | Steps):
         raise TypeError(f"evaluate() takes no steps or pieces. {checks.ONE_BATCH}")
     make_call = loss_io.call_maker(fn, batch, args, always_copy_batch=True)
-    passes = 1 if torch.is_grad_enabled() else 0
+    passes = binding.passes_of_caller()
     with CallContext():
         return binding.run(spec_of(model), tensors_of(model), make_call, passes=passes).output

@@ -54,7 +54,7 @@ def gradient(
     Args:
         loss: Returns a scalar, or `(scalar, aux)` with `has_aux=True`.
         model: One Model or module.
-        batch: PyTree pytree.
+        batch: Any pytree.
         args: Further inputs of the loss: constant for this gradient, differentiable from outside.
         has_aux: Whether the loss also returns a pytree to pass on.
         taps: Names, as for `Taps`, whose inputs, values and gradients to return too.

@@ -104,7 +104,7 @@ class Model:
         check_single(self, "A call")
         check_pins(self)
         call = Call(functools.partial(fn, **kwargs), args)
-        passes = 1 if torch.is_grad_enabled() else 0
+        passes = binding.passes_of_caller()
         outcome = binding.run(self._module_spec, self._tensors, lambda _: call, passes=passes)
         return outcome.output, with_tensors(self, buffers=outcome.buffers)
 
@@ -426,7 +426,9 @@ def _leaves_of_stack(model: Model) -> list[Tensor]:
     for index, is_stacked in enumerate(stacked_flags(spec, tensors)):
         tensor = tensors[index]
         if index < spec.buffers.stop:
-            leaves.append(tensor if is_stacked else tensor.expand(*clients, *tensor.shape))
+            if not is_stacked:
+                tensor = tensor.expand(*clients, *tensor.shape)
+            leaves.append(tensor)
         elif is_stacked:
             raise ValueError(
                 f"The stacked models differ in the plain tensor attribute {spec.names[index]!r}, "

@@ -23,8 +23,8 @@ def verb(function: Callable[Params, Result]) -> Callable[Params, Result]:
     """Decorate a public function that takes gradients.
 
     - `torch.compile` does not look into the call.
-    - The call runs in a `Scope`, which warns of each fallback once, at the end.
-    - `compile="background"` is noted in that scope, and the function receives `compile=True`.
+    - The call runs in a `CallContext`, which warns of each fallback once, at the end.
+    - `compile="background"` is noted in that context, and the function receives `compile=True`.
     - Under `torch.inference_mode()`, the function runs as it does under `torch.no_grad()`.
     """
     return _decorate(function, leave_inference_mode=True)

@@ -25,7 +25,7 @@ from diffparams._utils.numerics import added
 Hook = Callable[..., Any]
 Tensors = Tensor | Sequence[Tensor]
 
-_running: contextvars.ContextVar[Pass | None] = contextvars.ContextVar(
+_running: contextvars.ContextVar[GradientPass | None] = contextvars.ContextVar(
     "diffparams.pass", default=None
 )
 _BACKWARD_CALLS = (Tensor.backward, torch.autograd.backward)
@@ -43,7 +43,7 @@ _GRAPH_CUTS = {
 """The calls by which a value can leave autograd's graph."""
 
 
-class Pass:
+class GradientPass:
     """Encloses one forward and one backward pass.
 
     Args:
@@ -51,7 +51,7 @@ class Pass:
         inputs: Returns the caller's tensors, whose `.grad` must stay as it is.
 
     Attributes:
-        start: The number of its first autograd node.
+        first_node: The number of its first autograd node.
         fault: Why the gradient cannot be differentiated again, if the backward pass has shown that.
         has_functions: Whether the graph has an `autograd.Function` of the user's.
         filled: The ids of the tensors whose `.grad` the user's code has filled.
@@ -60,12 +60,12 @@ class Pass:
     def __init__(self, params: Sequence[Tensor], inputs: Callable[[], Sequence[Tensor]]) -> None:
         self.params = params
         self._inputs = inputs
-        self.start = engine.next_node_number()
+        self.first_node = engine.next_node_number()
         self.fault: str | None = None
         self.has_functions = False
         self.filled: set[int] = set()
 
-    def __enter__(self) -> Pass:
+    def __enter__(self) -> GradientPass:
         self._token = _running.set(self)
         return self
 
@@ -110,7 +110,7 @@ class Pass:
     def _function_nodes(self, value: Tensor) -> list[Node]:
         if not self.has_functions:
             return []
-        nodes = graphs.nodes([value], since=self.start)
+        nodes = graphs.nodes([value], since=self.first_node)
         return [node for node in nodes if engine.custom_function_of(node)]
 
     def _add_filled(self, grads: list[Tensor | None]) -> None:
@@ -152,7 +152,7 @@ class Pass:
     def _local_leaves(self, roots: Sequence[Tensor]) -> list[Tensor]:
         """Return the leaves behind `roots` that the user's code has made during this pass."""
         input_ids = set(map(id, self._inputs()))
-        nodes = graphs.nodes(roots, since=self.start)
+        nodes = graphs.nodes(roots, since=self.first_node)
         leaves = [node.variable for node in nodes if not node.next_functions]
         return [
             leaf

@@ -14,7 +14,7 @@ from diffparams._model import trees
 from diffparams._utils.pytrees import PyTree
 
 _MARK = "_diffparams_several_batches"
-"""The attribute by which `of_several` knows an error that it has made itself."""
+"""The attribute by which `several_batches_error` knows an error that it has made itself."""
 
 
 @contextlib.contextmanager
@@ -24,13 +24,15 @@ def explaining_lists(batch: PyTree, name: str) -> Iterator[None]:
         yield
     except Exception as error:
         advice = f"To take a step on each of its batches, pass steps({name})."
-        explained = of_several(error, batch, name, advice)
+        explained = several_batches_error(error, batch, name, advice)
         if explained is not None:
             raise explained from error
         raise
 
 
-def of_several(error: BaseException, batch: PyTree, name: str, advice: str) -> TypeError | None:
+def several_batches_error(
+    error: BaseException, batch: PyTree, name: str, advice: str
+) -> TypeError | None:
     """Return an error with `advice`, if `error` may come from taking several batches for one."""
     # A verb over clients has better advice than the training loop inside it.
     if hasattr(error, _MARK) and error.__cause__ is not None:

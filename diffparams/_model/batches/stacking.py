@@ -117,8 +117,12 @@ def detach(tree: PyTree) -> PyTree:
         False
     """
     tensors, tree_spec = split(tree, as_models=True)
-    pairs = zip(tensors, tree_spec.in_group("frozen", outside=False), strict=True)
-    copies = [tensor.detach() if frozen else tensor.detach().clone() for tensor, frozen in pairs]
+    copies = []
+    for tensor, is_frozen in zip(tensors, tree_spec.in_group("frozen", outside=False), strict=True):
+        if is_frozen:
+            copies.append(tensor.detach())
+        else:
+            copies.append(tensor.detach().clone())
     leaves, structure = pytrees.flatten(tree_spec.fill(copies))
     leaves = [pin_frozen(leaf) if isinstance(leaf, Model) else leaf for leaf in leaves]
     return structure.unflatten(leaves)

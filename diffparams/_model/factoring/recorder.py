@@ -85,7 +85,7 @@ class FactorRecorder(TorchFunctionMode):
                 addends[use.slot].append(_term_of(use, grad))
         return [_join_terms(param_terms) for param_terms in addends]
 
-    def first(
+    def first_client_grads(
         self, factored: list[list[Term]], grads: Sequence[Tensor | None]
     ) -> Iterator[Tensor | None]:
         """Form the first client's gradients, one at a time, to compare them with plain torch."""
@@ -103,7 +103,10 @@ class FactorRecorder(TorchFunctionMode):
         """Return each parameter's terms: what `read` gave, and what reached the weight itself."""
         complete = []
         for addends, grad in zip(factored, grads, strict=True):
-            complete.append(addends if grad is None else [*addends, Dense(grad)])
+            if grad is None:
+                complete.append(addends)
+            else:
+                complete.append([*addends, Dense(grad)])
         return complete
 
     def __torch_function__(

@@ -5,9 +5,10 @@ from diffparams._model.inspection.effects import without_effects
 from diffparams._model.inspection.function_trial import FunctionTrial
 from diffparams._model.inspection.plain_run import LossCall
 from diffparams._model.inspection.sizes import LinearMap, Profile
-from diffparams._model.inspection.trial import Inspection, inspect, profile
+from diffparams._model.inspection.trial import Computed, Inspection, inspect, profile
 
 __all__ = [
+    "Computed",
     "FunctionTrial",
     "Inspection",
     "LinearMap",

@@ -14,7 +14,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from diffparams._model.inspection.saved_state import SavedState
+from diffparams._model.inspection.saved_state import ReachableState
 from diffparams._ops import protection
 from diffparams._ops.watch import Arguments, Keywords, TorchFunction, Watch
 from diffparams._torch import functorch, internals
@@ -63,7 +63,7 @@ class SideEffects:
     def __init__(self, roots: Sequence[object], devices: Iterable[torch.device]) -> None:
         self.recording = Recording()
         self.read_tensors: set[int] = set()
-        self._saved = SavedState(roots)
+        self._saved = ReachableState(roots)
         self._tensor_ids = set(map(id, self._saved.tensors))
         self._storages = {functorch.storage_id(t) for t in self._saved.tensors if _has_memory(t)}
         self._saved_memory: dict[int, tuple[torch.UntypedStorage, torch.UntypedStorage]] = {}
@@ -175,9 +175,11 @@ class SideEffects:
             return moved
         drawn = []
         for generator in moved:
-            is_torch = isinstance(generator, torch.Generator)
-            may_draw = _may_draw_in_torch if is_torch else _may_draw_in_python
-            if may_draw(self.recording):
+            if isinstance(generator, torch.Generator):
+                may_draw = _may_draw_in_torch(self.recording)
+            else:
+                may_draw = _may_draw_in_python(self.recording)
+            if may_draw:
                 drawn.append(generator)
         return drawn
 
@@ -220,7 +222,8 @@ def _may_draw_in_python(recording: Recording) -> bool:
         for name in bytecode.loaded_globals(code):
             # After `from random import gauss as noise`, the name says nothing.
             function = namespace.get(name)
-            owner = getattr(function, "__self__", None) if callable(function) else None
-            if isinstance(owner, random_state.Generator):
+            if not callable(function):
+                continue
+            if isinstance(getattr(function, "__self__", None), random_state.Generator):
                 return True
     return any(not name.startswith("_") for name in recording.names() & _PYTHON_DRAWS)

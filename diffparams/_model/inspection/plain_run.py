@@ -18,7 +18,7 @@ from diffparams._model.inspection.effects import Randomness, SideEffects
 from diffparams._model.model import Model, parts
 from diffparams._model.module_copy import Call
 from diffparams._model.module_spec import ModuleSpec
-from diffparams._ops.backward import Pass
+from diffparams._ops.backward import GradientPass
 from diffparams._ops.needs import Needs
 from diffparams._ops.uses import GRAPH_ACCESS
 from diffparams._ops.watch import Arguments, Keywords, TorchFunction, Watch
@@ -143,7 +143,9 @@ def run_plain(call: PlainCall, *, backward: bool = False) -> PlainRun:
 def run_watched(call: PlainCall, effects: SideEffects, *, backward: bool = False) -> PlainRun:
     """Run `call`, and leave it to the caller to undo the `effects`."""
     spec = call.spec
-    tensors = call.tensors if call.on_originals else _variables(spec, call.tensors)
+    tensors = call.tensors
+    if not call.on_originals:
+        tensors = _variables(spec, tensors)
     params = tensors[spec.params]
     forward = _WatchedForward(call, effects)
 
@@ -151,17 +153,17 @@ def run_watched(call: PlainCall, effects: SideEffects, *, backward: bool = False
         return trees.tensors_in((call.batch, call.args))
 
     grads: list[Tensor | None] = []
-    with _plain_autograd(), effects.watching(), Pass(params, inputs) as passes:
+    with _plain_autograd(), effects.watching(), GradientPass(params, inputs) as gradient_pass:
         outcome = binding.run(spec, tensors, lambda needs: Call(forward), passes=1)
         if backward:
             with engine.without_autocast():
-                grads = passes.gradients(outcome.output, params, retain_graph=True)
+                grads = gradient_pass.gradients(outcome.output, params, retain_graph=True)
     return PlainRun(
         value=outcome.output,
         grads=grads,
         parameters=tensors[: spec.frozen.stop],
         buffers=outcome.buffers,
-        first_node=passes.start,
+        first_node=gradient_pass.first_node,
         needs=outcome.needs,
         seen=forward.seen,
         names=effects.recording.names(),
@@ -237,7 +239,9 @@ class _WatchedForward:
         for name, state in _attribute_states(net).items():
             if state != attributes.get(name):
                 self.seen.changed_attributes.append(name)
-        return output[0] if isinstance(output, tuple) else output
+        if isinstance(output, tuple):
+            return output[0]
+        return output
 
     def _before_op(self, func: TorchFunction, args: Arguments, kwargs: Keywords) -> None:
         if self._call.on_originals and getattr(func, "__name__", "") in _CHANGES_A_TENSOR:
@@ -256,9 +260,9 @@ class _WatchedForward:
             self._note_op(func, args, result)
 
     def _note_op(self, func: TorchFunction, args: Arguments, result: object) -> None:
-        output = (
-            result[0] if func in sizes.RECURRENT_LAYERS and isinstance(result, tuple) else result
-        )
+        output = result
+        if func in sizes.RECURRENT_LAYERS and isinstance(result, tuple):
+            output = result[0]
         if not isinstance(output, Tensor):
             return
         numbers = [arg for arg in args if isinstance(arg, int | float)]

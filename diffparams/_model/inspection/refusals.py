@@ -85,10 +85,12 @@ def _check_paths(spec: ModuleSpec, run: PlainRun, named: list[Tensor]) -> None:
             continue
         leaf = id(node.variable)
         if leaf in names and (is_old or leaf not in allowed):
-            route = "a tensor that was computed from it earlier" if is_old else "another object"
+            link = "another object"
+            if is_old:
+                link = "a tensor that was computed from it earlier"
             raise RuntimeError(
                 f"The loss reaches the parameter {names[leaf]!r} of your own module through "
-                f"{route}, such as a view or a distribution made in __init__, or a global table. "
+                f"{link}, such as a view or a distribution made in __init__, or a global table. "
                 "The call runs on a copy, and would lose that part of the gradient. Read it from "
                 "self in forward(), or detach() it if it is meant as a constant."
             )
@@ -178,18 +180,24 @@ def _check_late_buffers(call: PlainCall, run: PlainRun) -> None:
     if run.seen.filled_buffers:
         params = [_perturbed(param) for param in call.tensors[spec.params]]
         later = _as_a_later_step(call._replace(tensors=params + call.tensors[spec.params.stop :]))
-        for name, buffer in run.seen.filled_buffers.items():
-            if later is None:
-                break
-            later_buffer = later.seen.filled_buffers.get(name)
-            if later_buffer is None or not _equal(buffer, later_buffer):
-                late.append(name)
+        if later is not None:
+            late += _filled_differently(run, later)
     if late:
         raise ValueError(
             f"The buffer {late[0]!r} gets its value or its axes only in the first forward pass, "
             "so the steps could not pass it on. Run the module on one batch first, or register the "
             "buffer with its final shape."
         )
+
+
+def _filled_differently(run: PlainRun, later: PlainRun) -> list[str]:
+    """Return the buffers that `run` has filled, and that would hold other values in `later`."""
+    names = []
+    for name, buffer in run.seen.filled_buffers.items():
+        later_buffer = later.seen.filled_buffers.get(name)
+        if later_buffer is None or not _equal(buffer, later_buffer):
+            names.append(name)
+    return names
 
 
 def _check_attributes(call: PlainCall, run: PlainRun) -> None:

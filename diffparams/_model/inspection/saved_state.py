@@ -43,16 +43,17 @@ class _Variable(NamedTuple):
             self.owner.cell_contents = self.value
         elif isinstance(self.owner, type):
             setattr(self.owner, self.name, self.value)
-        elif self.value is MISSING:
-            namespace = self.owner if type(self.owner) is dict else vars(self.owner)
-            del namespace[self.name]
+        elif type(self.owner) is dict and self.value is MISSING:
+            del self.owner[self.name]
         elif type(self.owner) is dict:
             self.owner[self.name] = self.value
+        elif self.value is MISSING:
+            del vars(self.owner)[self.name]
         else:
             objects.set_attributes(self.owner, {self.name: self.value})
 
 
-class SavedState:
+class ReachableState:
     """What the containers, attributes and variables under `roots` hold now.
 
     Attributes:

@@ -110,7 +110,9 @@ class SizeCounter:
         if use is not None and isinstance(use.op, Linear):
             self._rows[use.slot] += math.prod(use.input.shape[:-1])
 
-        output = result[0] if isinstance(result, tuple) and result else result
+        output = result
+        if isinstance(result, tuple) and result:
+            output = result[0]
         if not isinstance(output, Tensor) or output.is_nested:
             return
         self._counts.calls += 1

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor
@@ -37,12 +37,14 @@ _MOST_LOOPED_BRANCHES = 32
 Under a transform there is no limit."""
 _MISMATCH = "on first use, one client's result was not that of plain torch."
 
+Computed = Literal["value", "dense", "factored"]
+"""What a run gives: only the loss's value, or also its gradients, in one of two forms."""
 Rerun = Callable[[Callable[..., Any]], LossResult]
 """Runs another loss in the way that the inspected one has just run, with no inspection."""
 
 
 class _Verdict(NamedTuple):
-    """The outcome of comparing so many `clients` with plain torch."""
+    """The outcome of comparing so many `clients` with plain torch. Outside `vmap` that is 0."""
 
     clients: int
     mismatch: FallbackReason | None = None
@@ -104,15 +106,15 @@ class Inspection:
         self.learn(call, run)
         self._has_just_run = True
 
-    def is_unverified(self, way: str, op_count: int) -> bool:
+    def is_unverified(self, computed: Computed, op_count: int) -> bool:
         """Return whether the run that has just ended must be shown to `verify`.
 
         Args:
-            way: A name for what the run computed, such as "dense" or "factored" gradients.
+            computed: What the run has computed.
             op_count: How many ops the loss called. A new count means that it took a new branch.
         """
-        route = _route(way, op_count)
-        verdict = self._verdicts.get(route)
+        key = _verdict_key(computed, op_count)
+        verdict = self._verdicts.get(key)
         if verdict is not None:
             if verdict.mismatch is not None:
                 raise Unsupported(verdict.mismatch)
@@ -123,21 +125,21 @@ class Inspection:
         return functorch.transforms_active() or len(self._verdicts) < _MOST_LOOPED_BRANCHES
 
     def verify(
-        self, call: LossCall, way: str, op_count: int, result: LossResult, rerun: Rerun
+        self, call: LossCall, computed: Computed, op_count: int, result: LossResult, rerun: Rerun
     ) -> None:
         """Raise `Unsupported` unless the first two clients' `result` is that of plain torch."""
-        route = _route(way, op_count)
+        key = _verdict_key(computed, op_count)
         levels = functorch.transforms()
         is_transformed = functorch.transforms_active()
         is_first_run = self._has_just_run
         self._has_just_run = False
         if is_first_run and not is_transformed and self.obstacle is None:
-            self._verdicts[route] = _Verdict(clients=0)
+            self._verdicts[key] = _Verdict(clients=0)
             return
 
         verdict = recording.recordable(self._compare_with_plain_torch, call, result, rerun)
         if verdict is not None:
-            self._verdicts[route] = verdict
+            self._verdicts[key] = verdict
         if levels.vmap > 0 and self.obstacle is not None:
             raise Unsupported(self.obstacle)
         if verdict is not None and verdict.mismatch is not None:
@@ -166,7 +168,9 @@ class Inspection:
             if not (compares and self._is_repeatable):
                 return _NOTHING_TO_COMPARE
             is_random = first.randomness.draws
-            answers = [] if is_random else [comparison.agrees(result, 0, first)]
+            answers = []
+            if not is_random:
+                answers.append(comparison.agrees(result, 0, first))
         # Its graph and gradient are as large as the next run's.
         del first
 
@@ -238,18 +242,7 @@ def profile(
         shapes: The shapes of the tensors that the client has to itself.
         sample: Returns the client's model, its batch and its `client_args`, if a trial is needed.
     """
-    # An integer may be a number of samples or of steps.
-    details = [arg for arg in args if type(arg) is int]
-    shared_shapes = [tensor.shape for tensor in trees.tensors_in(args)] if args else []
-    dtype = tensors_of(model)[0].dtype
-    job = (
-        kind_of(loss),
-        hash(spec_of(model)),
-        dtype,
-        *map(kind_of, args),
-        *details,
-        *shared_shapes,
-    )
+    job = _job_key(loss, model, args)
     size = max(1, sum(shape.numel() for shape in shapes))
 
     context = call_context.running()
@@ -267,6 +260,17 @@ def profile(
         _profiles[job, *shapes] = sizes
     memo[similar] = (sizes, size)
     return sizes
+
+
+def _job_key(loss: Callable[..., Any], model: Model, args: tuple[PyTree, ...]) -> Hashable:
+    """Return all that decides a profile, apart from the shapes of the client's data."""
+    key = [kind_of(loss), hash(spec_of(model)), tensors_of(model)[0].dtype]
+    if args:
+        key += map(kind_of, args)
+        # An integer may be a number of samples or of steps.
+        key += [arg for arg in args if type(arg) is int]
+        key += [tensor.shape for tensor in trees.tensors_in(args)]
+    return tuple(key)
 
 
 @recording.unrecorded
@@ -301,9 +305,9 @@ def _trains() -> bool:
     return context is not None and context.trains
 
 
-def _route(way: str, op_count: int) -> Hashable:
+def _verdict_key(computed: Computed, op_count: int) -> Hashable:
     """Return all that decides which ops a run has called, and how they were rewritten."""
-    return (way, op_count, functorch.innermost_level(), torch.is_grad_enabled())
+    return (computed, op_count, functorch.innermost_level(), torch.is_grad_enabled())
 
 
 def _try_plain(call: PlainCall, *, backward: bool) -> PlainRun | FallbackReason:
