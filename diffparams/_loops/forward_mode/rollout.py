@@ -106,7 +106,9 @@ class Rollout:
                 step = under_rules(step, carry, ForwardRules())
             else:
                 step = self._bare_steps.wrap(step, carry)
-            block = Loop(step, carry, xs, args, length=count, kind=StepKind.TRUSTED)
+            block = Loop(
+                step=step, carry=carry, xs=xs, args=args, length=count, kind=StepKind.TRUSTED
+            )
             results = list(scan(block))
             # Modules may keep state, which the next block must find.
             _, shared_spec = trees.split(shared)
@@ -130,7 +132,13 @@ class Rollout:
             xs = _with_time_axis(xs.batches[0])
         args = (self._shared, self._mapped, self._keeps_zeros)
         loop = Loop(
-            _dual_step, self.carry, xs, args, count, kind=StepKind.TRUSTED, name=self._loop.name
+            step=_dual_step,
+            carry=self.carry,
+            xs=xs,
+            args=args,
+            length=count,
+            kind=StepKind.TRUSTED,
+            name=self._loop.name,
         )
         tensors, tree_spec = loop.split()
         sweep = compile_step(loop, tensors, tree_spec)

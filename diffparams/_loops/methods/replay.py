@@ -169,7 +169,7 @@ class Replay:
         with self._outside_late_vmap():
             segment = self._segment_inputs(inputs, carry, steps)
             if self._sweep is not None and not functorch.transforms_active():
-                return Outputs(*self.divide_outputs(self._sweep.forward(segment, len(steps), None)))
+                return self._as_outputs(self._sweep.forward(segment, len(steps), None))
             if self._compiles_each_step and call_context.is_eager():
                 # With a graph, the step finds the program of its replay, which rounds alike.
                 segment = _as_leaves(segment, self._wanted_in(steps).flat())
@@ -181,7 +181,7 @@ class Replay:
                 has_captured = any(functorch.needs_grad(output) for output in outputs)
             if has_captured:
                 raise checks.capture_error(self._loop.name, type(self._method).__name__)
-            return Outputs(*self.divide_outputs(detached(outputs)))
+            return self._as_outputs(detached(outputs))
 
     def pull_back(
         self,
@@ -310,6 +310,10 @@ class Replay:
     ) -> list[Tensor]:
         parts = self.divide(inputs)
         return [*carry, *self.step_data.tensors_of(parts.xs, steps), *parts.shared]
+
+    def _as_outputs(self, tensors: list[Tensor]) -> Outputs:
+        carry, ys = self.divide_outputs(tensors)
+        return Outputs(carry=carry, ys=ys)
 
     def _wanted_in(self, steps: range) -> LoopInputs[bool]:
         return self._wanted._replace(xs=self.step_data.flags_of(self._wanted.xs, steps))
