@@ -10,7 +10,7 @@ from torch import Tensor
 from diffparams._loops import frozen
 from diffparams._loops.method import Method
 from diffparams._loops.scan import Loop
-from diffparams._loops.step_checks import Step, checked_step
+from diffparams._loops.step_checks import CheckedStep, Step
 from diffparams._model import trees
 from diffparams._torch import functorch
 from diffparams._utils.pytrees import PyTree
@@ -21,7 +21,7 @@ def run_and_warn(loop: Loop, method: Method) -> tuple[PyTree, PyTree]:
     tensors, tree_spec = trees.split(loop.carry)
     if not tensors or any(tensor.is_meta for tensor in tensors):
         return method._run(loop)
-    flagging_loop = loop.wrap_step(_step_with_flags)
+    flagging_loop = loop.wrap_step(_step_with_flags, loop.resizable)
     carry, (ys, diverged) = frozen.run_without_frozen_weights(flagging_loop, method)
 
     # In the flags of shape [steps, tensors], this is the place of the first, or one past the end.
@@ -38,11 +38,11 @@ def run_and_warn(loop: Loop, method: Method) -> tuple[PyTree, PyTree]:
 
 
 def _step_with_flags(
-    carry: PyTree, x: PyTree, step: Step, args: tuple[PyTree, ...]
+    carry: PyTree, x: PyTree, step: Step, args: tuple[PyTree, ...], resizable: range
 ) -> tuple[PyTree, tuple[PyTree, Tensor]]:
     """Take a step, and add to its output which of the carry's tensors have stopped being finite."""
     was_finite = _are_finite(carry)
-    carry, y = checked_step(carry, x, step, args)
+    carry, y = CheckedStep(step, carry, resizable=resizable)(carry, x, *args)
     return carry, (y, was_finite & ~_are_finite(carry))
 
 

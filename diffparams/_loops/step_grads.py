@@ -49,7 +49,7 @@ def step_grads(
 
     Args:
         step: `step(carry, x, *args) -> (carry, y)`.
-        carry: PyTree pytree.
+        carry: Any pytree.
         xs: A pytree with time along axis 0, or None.
         args: What all steps share.
         length: The number of steps, if there is no `xs`. With 0 steps both results are None.

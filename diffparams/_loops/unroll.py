@@ -35,7 +35,7 @@ def unroll(
 
     Args:
         step: Returns a carry with the structure, shapes and dtypes of the one it got.
-        carry: PyTree pytree. A module in it becomes a Model.
+        carry: Any pytree. A module in it becomes a Model.
         xs: A pytree with time along axis 0, `steps(source)`, or None, which every step then gets
             as `x`.
         args: What all steps share. Modules run as private copies. With `compile`, every tensor

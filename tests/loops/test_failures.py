@@ -82,3 +82,31 @@ def test_ctrl_c_in_either_sweep_leaves_the_model_and_the_generator_usable(method
         assert_close(net.state_dict(), before)
         assert all(param.is_leaf and param.grad is None for param in net.parameters())
         assert_close(run(None, []), expected)
+
+
+class Recording(nn.Linear):
+    """A layer whose buffer gets its shape in the first forward pass."""
+
+    def __init__(self):
+        super().__init__(2, 3)
+        self.register_buffer("last", torch.zeros(0))
+
+    def forward(self, x):
+        y = super().forward(x)
+        self.last = y.detach().mean(0)
+        return y
+
+
+def test_watching_allows_a_buffer_to_change_its_shape():
+    def loss(net, x):
+        return net(x).square().mean()
+
+    net, x = Recording(), torch.randn(4, 2)
+    with torch.autograd.set_detect_anomaly(True):
+        adapted = dp.adapt(loss, net, dp.updaters.SGD(0.1), x, steps=2)
+    optimiser = torch.optim.SGD(net.parameters(), 0.1)
+    for _ in range(2):
+        optimiser.zero_grad()
+        loss(net, x).backward()
+        optimiser.step()
+    assert_close(adapted.model.buffers["last"], net.last)
