@@ -33,7 +33,7 @@ class Quantity(enum.Enum):
     """A buffer may move so far that its change rounds the new value away, as from infinity."""
 
 
-Key = tuple[Quantity, int]
+TotalKey = tuple[Quantity, int]
 
 
 class Server(NamedTuple):
@@ -71,7 +71,11 @@ class Received(NamedTuple):
 
 
 class Average:
-    """The running sums of a round."""
+    """The running sums of a round.
+
+    In its methods, `ends` holds by slot some clients' stacked tensors after training, and `starts`
+    those before it, for the slots in which the clients start differently.
+    """
 
     def __init__(self, job: Job, server: Server) -> None:
         self._job = job
@@ -85,26 +89,26 @@ class Average:
         slots = range(len(self._initial))
         self._params = slots[self._spec.params]
         self._buffers = slots[self._spec.buffers]
-        self._sum: WeightedSum[Key] = WeightedSum(
+        self._sum: WeightedSum[TotalKey] = WeightedSum(
             clip=server.clip,
             has_zero_weights=server.has_zero_weights,
             drop_nonfinite=server.drop_nonfinite,
         )
 
     @property
-    def totals(self) -> dict[Key, Tensor]:
+    def totals(self) -> dict[TotalKey, Tensor]:
         """The weighted sums so far."""
         return self._sum.totals
 
     def add(
         self, positions: Positions, params: Sequence[Tensor], buffers: Sequence[Tensor]
     ) -> Received:
-        """Count some clients in, given their stacked parameters and buffers after training."""
+        """Add some clients, given their stacked parameters and buffers after training."""
         starts = {slot: select(self._initial[slot], positions) for slot in self._stacked}
         ends = dict(zip([*self._params, *self._buffers], [*params, *buffers], strict=True))
         ends = self._without_sparse(starts | ends)
-        self._count_resized_from_zero(ends)
-        witnesses = self._witnesses(ends, starts)
+        self._zero_origins_of_resized(ends)
+        unmeasured = self._unmeasured(ends, starts)
         local = {self._spec.names[slot]: ends.pop(slot) for slot in self._local}
         if self._server.clip is not None and _is_differentiated(params):
             self._check_clip_is_differentiable(ends, starts)
@@ -114,14 +118,16 @@ class Average:
         kept = None
         if self._server.transform is not None:
             raw = dict(updates)
-            witnesses += raw.values()
+            unmeasured += raw.values()
             updates, kept = self._transform(self._server.transform, raw, positions)
 
         if self._server.weights is None:
             weights = weighting.ones(len(positions), self._templates)
         else:
             weights = select(self._server.weights, positions)
-        finite = finiteness.finite_rows(witnesses) if witnesses else None
+        finite = None
+        if unmeasured:
+            finite = finiteness.finite_rows(unmeasured)
         addends = self._addends(updates, ends, starts, weights)
         with engine.without_autocast():
             measures, _ = self._sum.add_clients(addends, weights, finite=finite)
@@ -140,7 +146,7 @@ class Average:
                 )
         return dense
 
-    def _count_resized_from_zero(self, ends: dict[int, Tensor]) -> None:
+    def _zero_origins_of_resized(self, ends: dict[int, Tensor]) -> None:
         """Give an origin of zeros to a buffer that got its shape in the first forward pass."""
         for slot in self._buffers:
             if slot not in ends or slot in self._local:
@@ -162,15 +168,18 @@ class Average:
             return self._origins[slot]
         return start
 
-    def _witnesses(self, ends: dict[int, Tensor], starts: dict[int, Tensor]) -> list[Tensor]:
-        """Return stacks that are finite if the tensors are whose changes may have no norm."""
-        witnesses = []
+    def _unmeasured(self, ends: dict[int, Tensor], starts: dict[int, Tensor]) -> list[Tensor]:
+        """Return the stacks whose NaNs the norm of an update may miss, with zeros where unchanged.
+
+        Those are the buffers, and the local and the frozen parameters.
+        """
+        stacks = []
         for slot, end in ends.items():
             is_update = slot in self._params and slot not in self._local
             if is_differentiable(end) and not is_update:
                 # A mask may hold infinities from the start.
-                witnesses.append(end.masked_fill(end == self._start(slot, end, starts), 0))
-        return witnesses
+                stacks.append(end.masked_fill(end == self._start(slot, end, starts), 0))
+        return stacks
 
     def _check_clip_is_differentiable(
         self, ends: dict[int, Tensor], starts: dict[int, Tensor]
@@ -210,7 +219,7 @@ class Average:
         ends: dict[int, Tensor],
         starts: dict[int, Tensor],
         weights: Tensor,
-    ) -> Iterator[Addend[Key]]:
+    ) -> Iterator[Addend[TotalKey]]:
         for slot, update in updates:
             yield Addend((Quantity.CHANGE, slot), Dense(update))
         for slot, end in ends.items():
@@ -221,7 +230,7 @@ class Average:
 
     def _buffer_addends(
         self, slot: int, end: Tensor, starts: dict[int, Tensor], weights: Tensor
-    ) -> Iterator[Addend[Key]]:
+    ) -> Iterator[Addend[TotalKey]]:
         if not is_differentiable(end):
             yield self._unclipped_change(slot, end)
             return
@@ -241,7 +250,7 @@ class Average:
             end = end.masked_fill(end.isinf() & as_column(weights == 0, end), 0)
         yield Addend((Quantity.VALUE, slot), Dense(end), clipped=False, constant=constant)
 
-    def _unclipped_change(self, slot: int, stack: Tensor) -> Addend[Key]:
+    def _unclipped_change(self, slot: int, stack: Tensor) -> Addend[TotalKey]:
         """Return the distance of `stack` from the origin, which is no part of a client's update."""
         constant = slot >= self._spec.buffers.start and not functorch.needs_grad(stack)
         change = Dense(_change(stack, self._origins[slot]))
@@ -260,7 +269,7 @@ class Sums(NamedTuple):
     weight: Tensor
 
 
-def to_sums(totals: Mapping[Key, Tensor], weight: Tensor) -> Sums:
+def to_sums(totals: Mapping[TotalKey, Tensor], weight: Tensor) -> Sums:
     """Sort the `totals` of an `Average` by what they add up."""
     by_quantity: dict[Quantity, dict[int, Tensor]] = {quantity: {} for quantity in Quantity}
     for (quantity, slot), total in totals.items():

@@ -61,6 +61,7 @@ class ChunkedBackward:
         self._input_grads: list[Tensor] = []
         # An inner gradient makes leaves of the model's size, which must go with their chunk.
         self._new_grads = WeakTensorKeyDictionary()
+        # Each chunk's loss is divided by this number of clients, which `finish` corrects.
         self._assumed_count = 1
         self._has_graph = False
 

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from diffparams._clients import queries, weighting
-from diffparams._clients.features import Stats, StatsRequest, compute_stats
+from diffparams._clients.gradient_stats import Stats, StatsRequest, compute_stats
 from diffparams._clients.gram import gram_matrix
 from diffparams._clients.sketch import Sketch
 from diffparams._clients.weighting import Weights
@@ -277,6 +277,9 @@ def _to_result(stats: Stats, checked: StatsJob) -> ClientStats:
     dots = features.dots
     if dots is not None and not checked.has_query_axis:
         dots = dots[:, 0]
+    squares = None
+    if stats.squares is not None:
+        squares = by_name(stats.squares)
 
     return ClientStats(
         losses=features.losses,
@@ -286,7 +289,7 @@ def _to_result(stats: Stats, checked: StatsJob) -> ClientStats:
         parameter_norms=parameter_norms,
         dots=dots,
         sketch=features.sketch,
-        squares=None if stats.squares is None else by_name(stats.squares),
+        squares=squares,
         aux=stats.aux,
         taps=stats.taps or {},
     )

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from diffparams._clients import personal
+from diffparams._clients import local_tensors
 from diffparams._compile.background import Compile
 from diffparams._map import (
     ClientInputs,
@@ -31,7 +31,9 @@ from diffparams._model.verb import verb
 from diffparams._utils.pytrees import PyTree
 
 
-class _Result(NamedTuple):
+class _Evaluated(NamedTuple):
+    """What the function gave for all clients, as a record that ranks can combine."""
+
     values: Gathered[PyTree]
 
 
@@ -96,7 +98,7 @@ def evaluate(
                 progress=progress,
             )
             job = job._replace(refuses_data_grad=refuses_data_grad)
-            return ranks.over_ranks(call, _run, _Result)(job, None).values
+            return ranks.over_ranks(call, _run, _Evaluated)(job, None).values
 
 
 def make_job(
@@ -117,7 +119,7 @@ def make_job(
     job = Job(
         purpose=Purpose.EVALUATE,
         objective=Objective(fn, args=args, has_aux=has_aux),
-        model=personal.with_local(functional(model), local, batches),
+        model=local_tensors.with_local(functional(model), local, batches),
         batches=batches,
         client_args=client_args,
         options=Options(
@@ -130,11 +132,11 @@ def make_job(
     return check_job(job)
 
 
-def _run(job: Job, request: None) -> _Result:
+def _run(job: Job, request: None) -> _Evaluated:
     plan = make_plan(job)
     values = collect(map_clients(evaluate_client, plan, job, args=(job.objective,)))
     # They may be views of the model or of the batches.
-    return _Result(trees.map_tensors(torch.clone, values))
+    return _Evaluated(trees.map_tensors(torch.clone, values))
 
 
 def evaluate_client(client: ClientInputs, objective: Objective) -> PyTree:

@@ -9,8 +9,9 @@ from typing import Literal, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from diffparams._clients import average, finiteness, personal, rounds, weighting
+from diffparams._clients import average, finiteness, local_tensors, rounds, weighting
 from diffparams._clients.local_training import ClientUpdater
+from diffparams._clients.origins import choose_origins
 from diffparams._clients.rounds import RoundRequest, RoundResult, run_round
 from diffparams._clients.transforms import Transform
 from diffparams._clients.weighting import Weights
@@ -36,9 +37,7 @@ from diffparams._map import (
 )
 from diffparams._map.clients import Clients
 from diffparams._map.ranks import (
-    JointCall,
     ProcessGroup,
-    from_first_rank,
     join,
     local_clients,
     over_ranks,
@@ -46,7 +45,7 @@ from diffparams._map.ranks import (
 from diffparams._model import trees
 from diffparams._model.batches import checks
 from diffparams._model.gradient import Loss, Objective
-from diffparams._model.model import Model, functional, parts
+from diffparams._model.model import Model, functional
 from diffparams._model.taps.names import check_names
 from diffparams._model.taps.probe import Records
 from diffparams._model.verb import verb
@@ -174,7 +173,7 @@ def federated_round(
         keep_graph = keeps_graph(create_graph, model, batches, local, state)
         drops_graph = torch.is_grad_enabled() and not keep_graph
         if drops_graph:
-            _check_nothing_dropped(
+            _refuse_lost_gradients(
                 loss=loss,
                 updater=updater,
                 args=args,
@@ -212,7 +211,7 @@ def federated_round(
             )
             job = job._replace(refuses_data_grad=drops_graph)
             if model.batch_shape:
-                request = request._replace(origins=_choose_origins(call, job, request.weights))
+                request = request._replace(origins=choose_origins(call, job, request))
             result = over_ranks(call, run_round, RoundResult)(job, request)
             return _to_round(result, model, request)
 
@@ -254,7 +253,7 @@ def make_job(
     job = Job(
         purpose=Purpose.TRAIN,
         objective=Objective(loss=loss, args=args, has_aux=has_aux, taps=check_names(taps, "taps")),
-        model=personal.with_local(functional(model), local, batches),
+        model=local_tensors.with_local(functional(model), local, batches),
         batches=batches,
         client_args=client_args,
         options=Options(
@@ -303,7 +302,8 @@ def make_job(
     return RoundJob(job=_describe_steps(job, inner_loop), request=request)
 
 
-def _check_nothing_dropped(**inputs: PyTree) -> None:
+def _refuse_lost_gradients(**inputs: PyTree) -> None:
+    """Raise if one of the named arguments requires grad, in a call that keeps no graph."""
     for name, tree in inputs.items():
         tensors, _ = trees.split(tree)
         if any(tensor.requires_grad for tensor in tensors):
@@ -354,26 +354,6 @@ def _describe_steps(job: Job, inner_loop: InnerLoop) -> Job:
         obstacle = "only plain SGD with no graph can do without the gradients"
     steps = InnerSteps(length=length, vmap_inside=True, in_stages=in_stages)
     return job._replace(steps=steps, factoring_obstacle=obstacle)
-
-
-def _choose_origins(call: JointCall | None, job: Job, weights: Tensor | None) -> dict[int, Tensor]:
-    """Return the stacked tensors of the first client that has a weight, by their slots.
-
-    Changes are counted from those. The mean does not depend on which client they belong to, so it
-    needs no gradient through those of another rank.
-    """
-    stacks = rounds.stacked_tensors(job.model)
-    is_candidate = job.client_count != 0
-    if weights is None or not is_candidate:
-        _, first = parts(rounds.first_member(job.model))
-        origins = [first[slot] for slot in stacks]
-    else:
-        counts = weights != 0
-        index = counts.int().argmax(0, keepdim=True)
-        origins = [stack.index_select(0, index)[0] for stack in stacks.values()]
-        is_candidate = not is_readable(counts) or bool(counts.any())
-    chosen = from_first_rank(call, job, origins, is_candidate=is_candidate)
-    return dict(zip(stacks, chosen, strict=True))
 
 
 def _to_round(result: RoundResult, model: Model, request: RoundRequest) -> Round:

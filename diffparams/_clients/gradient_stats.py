@@ -12,7 +12,7 @@ from torch import Tensor
 from diffparams._clients import term_sketch, weighting
 from diffparams._clients.gram import ChunkTerms
 from diffparams._clients.hashing import Hashes
-from diffparams._clients.reruns import Reduced, reduce_finite
+from diffparams._clients.nonfinite_policy import Reduced, reduce_finite
 from diffparams._clients.sketch import Sketch, hashes_for
 from diffparams._clients.weighted_sum import Addend, Measures, WeightedSum, add_totals
 from diffparams._map import Epilogue, Job, make_plan, map_clients
@@ -85,7 +85,7 @@ class _Settings(NamedTuple):
     squares: bool
 
 
-class _Rows(NamedTuple):
+class _StatsRows(NamedTuple):
     """What is left of some clients after they have been added up."""
 
     features: Features
@@ -107,14 +107,20 @@ def compute_stats(job: Job, request: StatsRequest) -> Stats:
         drop_nonfinite=False,
         what="gradient",
     )
-    # A Poisson sample may have no clients.
-    parts = reduced.parts or [(range(0), _no_rows(settings))]
+    parts = reduced.parts
+    if not parts:
+        # A Poisson sample may have no clients.
+        parts = [(range(0), _no_rows(settings))]
 
     gram_terms = []
     if request.gram:
         gram_terms.append([ChunkTerms(positions, part.terms) for positions, part in parts])
         parts = [(positions, part._replace(terms=[])) for positions, part in parts]
-    result: _Rows = rows.in_order(parts, "result") if reduced.parts else parts[0][1]
+    result: _StatsRows
+    if reduced.parts:
+        result = rows.in_order(parts, "result")
+    else:
+        _, result = parts[0]
 
     templates = settings.templates
     squares = None
@@ -159,7 +165,10 @@ def _make_settings(job: Job, request: StatsRequest) -> _Settings:
 
 
 def _reduce_clients(job: Job, settings: _Settings) -> Reduced[int]:
-    """Return the totals by key: a parameter's index, and after all those its squares' index."""
+    """Run the clients, and add up their gradients.
+
+    With `n` parameters, the key `i` has the total of parameter `i`, and `n + i` its squares'.
+    """
     totals: dict[int, Tensor] = {}
     # Compiled code cannot add to the totals in place, and so returns each chunk's sums.
     running_totals = None if job.options.compile else totals
@@ -192,7 +201,7 @@ def _reduce_chunk(
     is_real: Tensor | None,
     settings: _Settings,
     totals: dict[int, Tensor] | None,
-) -> tuple[_Rows, dict[int, Tensor]]:
+) -> tuple[_StatsRows, dict[int, Tensor]]:
     """Take the features of one chunk, and add it to `totals`, or else to new ones."""
     count = len(gradients.loss)
     if weights is None:
@@ -206,13 +215,13 @@ def _reduce_chunk(
         clip=settings.clip, has_zero_weights=settings.has_zero_weights, totals=totals
     )
     addends = [Addend(index, term) for index, term in used.items()]
-    measures, factors = weighted_sum.add_clients(addends, weights)
+    measures, scales = weighted_sum.add_clients(addends, weights)
     if settings.squares:
         for index, term in used.items():
-            squares = terms.weighted_squares(factors.mask(term), factors.weights)
+            squares = terms.weighted_squares(scales.mask(term), scales.weights)
             add_totals(weighted_sum.totals, {len(compact) + index: squares})
 
-    chunk_rows = _Rows(
+    chunk_rows = _StatsRows(
         features=_take_features(gradients.loss, used, measures, settings),
         finite=measures.finite,
         aux=gradients.aux,
@@ -259,7 +268,7 @@ def _take_features(
     )
 
 
-def _no_rows(settings: _Settings) -> _Rows:
+def _no_rows(settings: _Settings) -> _StatsRows:
     """Reduce a chunk of no clients."""
     gradients = GradientTerms(
         terms=[[] for _ in settings.templates],

@@ -1,4 +1,4 @@
-"""`local=`: the tensors of a model of which each client has a version of its own."""
+"""`local=`: the tensors of a model that stay with the clients, and are not averaged."""
 
 from __future__ import annotations
 

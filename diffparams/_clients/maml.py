@@ -70,7 +70,7 @@ class Tasks:
     _stacked = ("losses", "aux", "adapted", "taps")
 
 
-class _Result(NamedTuple):
+class _TaskFields(NamedTuple):
     """The fields of `Tasks`, with what becomes of each on several ranks."""
 
     losses: Gathered[Tensor]
@@ -173,12 +173,14 @@ def maml(
         if native.is_candidate(job):
             rows = native.rerun(ClientFunction(adapt_and_score, args=(settings,)), job)
             if rows is not None:
-                return _as_tasks(_as_result(rows, job.model))
+                return _as_tasks(_as_fields(rows, job.model))
 
-        chunked = ChunkedBackward("maml(backward=True)", call) if backward else None
+        chunked = None
+        if backward:
+            chunked = ChunkedBackward("maml(backward=True)", call)
         job, settings = check_tasks(job, settings)
         run = functools.partial(_run, chunked=chunked)
-        result = ranks.over_ranks(call, run, _Result)(job, settings)
+        result = ranks.over_ranks(call, run, _TaskFields)(job, settings)
         if chunked is not None:
             result = result._replace(losses=chunked.finish(result.losses))
     return _as_tasks(result)
@@ -213,9 +215,14 @@ def describe_job(
         raise TypeError(f"backward must be True or False, not {backward!r}.")
     model = functional(model)
     # If the query loss has an `aux`, the support loss may be the same function, and have one too.
+    # None accepts a loss of either kind.
     support_has_aux = None if has_aux else False
     objective = Objective(loss, args=args, has_aux=support_has_aux, taps=check_names(taps, "taps"))
-    is_stack = bool(model.batch_shape)
+    shared_state = state
+    task_states = None
+    if model.batch_shape:
+        shared_state = None
+        task_states = state
 
     job = Job(
         purpose=Purpose.ADAPT_AND_SCORE,
@@ -229,7 +236,7 @@ def describe_job(
             compile=checks.check_compile(compile),
             progress=progress,
         ),
-        extras=state if is_stack else None,
+        extras=task_states,
         allows_native=type(method) is Reverse and not backward and group is None,
     )
     inner_loop = InnerLoop(
@@ -244,7 +251,7 @@ def describe_job(
         inner_loop=inner_loop,
         query_loss=query_loss,
         query_has_aux=has_aux,
-        state=None if is_stack else state,
+        state=shared_state,
         backward=backward,
     )
     return job, settings
@@ -254,8 +261,10 @@ def check_tasks(job: Job, settings: TaskSettings) -> tuple[Job, TaskSettings]:
     """Check what `describe_job` has returned, and add what the planner must know of the steps."""
     support, query = job.batches
     support = read_whole(support)
-    is_listed = isinstance(support, Clients) or isinstance(query, Clients)
-    batches = paired(support, query) if is_listed and support is not NO_CLIENTS else support
+    has_unequal_tasks = isinstance(support, Clients) or isinstance(query, Clients)
+    batches = support
+    if has_unequal_tasks and support is not NO_CLIENTS:
+        batches = paired(support, query)
     job = check_job(job._replace(batches=batches), name="support", unit="tasks")
 
     inner_loop = settings.inner_loop._replace(objective=job.objective)
@@ -263,7 +272,7 @@ def check_tasks(job: Job, settings: TaskSettings) -> tuple[Job, TaskSettings]:
     if settings.query_loss is not None:
         checks.check_callable(settings.query_loss, "query_loss", "(net, batch) -> scalar")
     length = inner_loop.steps
-    if not is_listed and not (support is NO_CLIENTS and query is NO_CLIENTS):
+    if not has_unequal_tasks and not (support is NO_CLIENTS and query is NO_CLIENTS):
         length = count_inner_steps(support, inner_loop.steps, "support", axis=1)
         check_scored_once(query)
         checks.axis_length(*trees.split(query), "query", "tasks", expected=job.expected)
@@ -294,36 +303,38 @@ def _vmaps_each_step(job: Job, settings: TaskSettings, length: int | None) -> bo
     return job.options.compile and length != 1
 
 
-def _run(job: Job, settings: TaskSettings, *, chunked: ChunkedBackward | None) -> _Result:
+def _run(job: Job, settings: TaskSettings, *, chunked: ChunkedBackward | None) -> _TaskFields:
     if job.options.progress:
         settings = settings._replace(show_sweeps_from=job.client_count)
+    prologue = None
     if chunked is not None:
         settings = chunked.cut(settings)
+        prologue = chunked.cut
     chunks = map_clients(
         adapt_and_score,
         make_plan(job),
         job,
         args=(settings,),
         stacked_fn=adapt_and_score_stack,
-        prologue=None if chunked is None else chunked.cut,
+        prologue=prologue,
     )
     if chunked is None:
-        return _as_result(collect(chunks), job.model)
+        return _as_fields(collect(chunks), job.model)
     rows = collect(chunked.differentiate(chunks, job.client_count))
-    return _as_result(rows._replace(losses=chunked.attach(rows.losses)), job.model)
+    return _as_fields(rows._replace(losses=chunked.attach(rows.losses)), job.model)
 
 
-def _as_result(rows: TaskResult, initial: Model) -> _Result:
+def _as_fields(rows: TaskResult, initial: Model) -> _TaskFields:
     model: PyTree = None
     updater_state = None
     if rows.state is not None:
         model = rows.state.to_model(initial)
         updater_state = rows.state.updater_state
     adapted = Adapted(model=model, state=updater_state, losses=rows.support_losses)
-    return _Result(losses=rows.losses, adapted=adapted, aux=rows.aux, taps=rows.taps)
+    return _TaskFields(losses=rows.losses, adapted=adapted, aux=rows.aux, taps=rows.taps)
 
 
-def _as_tasks(result: _Result) -> Tasks:
+def _as_tasks(result: _TaskFields) -> Tasks:
     return Tasks(
         losses=result.losses, aux=result.aux, adapted=result.adapted, taps=result.taps or {}
     )

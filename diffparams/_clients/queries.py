@@ -32,7 +32,9 @@ def stacked(given: object, templates: Mapping[str, Tensor], what: str) -> Querie
     check_names(directions, templates, what)
     first = next(iter(templates))
     has_axis = directions[first].ndim == templates[first].ndim + 1
-    leading = directions[first].shape[:1] if has_axis else torch.Size()
+    leading = torch.Size()
+    if has_axis:
+        leading = directions[first].shape[:1]
 
     for name, template in templates.items():
         if directions[name].shape != leading + template.shape:

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from diffparams._clients import finiteness, weighting
-from diffparams._clients.weighted_sum import Addend, Factors, WeightedSum
+from diffparams._clients.weighted_sum import Addend, Scales, WeightedSum
 from diffparams._clients.weighting import Weights
 from diffparams._map import memory
 from diffparams._map.ranks import JointCall, ProcessGroup, Summed
@@ -99,7 +99,7 @@ class ClientGrads:
             ValueError: The gradient of a client whose weight is not zero is not finite.
         """
         sums = self._add_up("sum", weights, clip)
-        return self._round(sums.grads, clip)
+        return self._in_result_dtype(sums.grads, clip)
 
     def mean(
         self, *, weights: Weights = None, clip: float | Tensor | None = None
@@ -108,7 +108,7 @@ class ClientGrads:
         sums = self._add_up("mean", weights, clip)
         weighting.check_total(sums.weight, sums.magnitude, sums.clients)
         means = {name: total / sums.weight for name, total in sums.grads.items()}
-        return self._round(means, clip)
+        return self._in_result_dtype(means, clip)
 
     def _wide_rows(self) -> Iterator[Tensor]:
         """Yield each gradient as a matrix. Half precision is too short for squares."""
@@ -137,7 +137,7 @@ class ClientGrads:
             clients=vector.new_full((), count),
         )
 
-    def _round(self, totals: dict[str, Tensor], clip: object) -> dict[str, Tensor]:
+    def _in_result_dtype(self, totals: dict[str, Tensor], clip: object) -> dict[str, Tensor]:
         """Return `totals` in the gradients' dtypes, unless they were clipped."""
         if clip is not None:
             return totals
@@ -156,7 +156,7 @@ def _weighted_totals(
         # Measuring costs as much as adding, and is needed only if the totals are not finite.
         unchecked: WeightedSum[str] = WeightedSum()
         for addend in addends:
-            unchecked.add(addend, Factors(weights))
+            unchecked.add(addend, Scales(weights))
         if finiteness.all_finite(unchecked.totals.values()):
             return unchecked.totals
 

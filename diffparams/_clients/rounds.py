@@ -12,7 +12,7 @@ from torch import Tensor
 from diffparams._clients import average, weighting
 from diffparams._clients.average import Average, Server, Sums
 from diffparams._clients.local_training import Trained, train_client, train_stack
-from diffparams._clients.reruns import Reduced, reduce_finite
+from diffparams._clients.nonfinite_policy import Reduced, reduce_finite
 from diffparams._clients.transforms import Transform
 from diffparams._clients.weighted_sum import as_column
 from diffparams._loops.method import Method
@@ -68,7 +68,7 @@ class RoundResult(NamedTuple):
     taps: Records | None = None
 
 
-class _Rows(NamedTuple):
+class _RoundRows(NamedTuple):
     """What is left of some clients after they have been added up."""
 
     outputs: StepOutputs
@@ -96,9 +96,12 @@ def run_round(job: Job, request: RoundRequest) -> RoundResult:
             drop_nonfinite=server.drop_nonfinite,
             what="trained model",
         )
-    result: _Rows = rows.in_order(reduced.parts, "result")
+    result: _RoundRows = rows.in_order(reduced.parts, "result")
 
-    dropped = ~result.finite if server.drop_nonfinite else torch.zeros_like(result.finite)
+    if server.drop_nonfinite:
+        dropped = ~result.finite
+    else:
+        dropped = torch.zeros_like(result.finite)
     weights = request.weights
     if weights is None:
         weights = weighting.ones(len(dropped), job.templates)
@@ -141,7 +144,10 @@ def first_member(stack: Model) -> Model:
     module_spec, tensors = parts(stack)
     members = list(tensors)
     for slot, tensor in stacked_tensors(stack).items():
-        members[slot] = tensor[0] if len(tensor) > 0 else tensor.new_ones(tensor.shape[1:])
+        if len(tensor) > 0:
+            members[slot] = tensor[0]
+        else:
+            members[slot] = tensor.new_ones(tensor.shape[1:])
     return Model(module_spec, members)
 
 
@@ -167,7 +173,7 @@ def _make_server(job: Job, request: RoundRequest) -> Server:
     )
 
 
-def _train_and_add(job: Job, request: RoundRequest, server: Server) -> Reduced[average.Key]:
+def _train_and_add(job: Job, request: RoundRequest, server: Server) -> Reduced[average.TotalKey]:
     running = Average(job, server)
     args = (make_inner_loop(job, request), request.state)
     plan = make_plan(job)
@@ -176,14 +182,16 @@ def _train_and_add(job: Job, request: RoundRequest, server: Server) -> Reduced[a
     for chunk in map_clients(train_client, plan, job, args=args, stacked_fn=train_stack):
         trained: Trained = chunk.rows
         received = running.add(chunk.positions, trained.state.params, trained.state.buffers)
-        remainder = _Rows(
+        remainder = _RoundRows(
             outputs=trained.outputs,
             norms=received.norms,
             finite=received.finite,
             kept=received.kept,
             local=received.local,
-            state=trained.state.unshared(job.model) if request.keep_clients else None,
+            state=None,
         )
+        if request.keep_clients:
+            remainder = remainder._replace(state=trained.state.unshared(job.model))
         chunk_rows.append((chunk.positions, remainder))
         # These clients' weights are freed before the next ones train.
         del chunk, trained

@@ -34,8 +34,8 @@ class Sketch:
         >>> net, x = nn.Linear(100, 10), torch.randn(5, 3, 100)
         >>> def loss(net, x):
         ...     return net(x).square().mean()
-        >>> found = dp.client_stats(loss, net, x, sketch=sketch).sketch
-        >>> found.shape, torch.allclose(found, sketch(dp.client_grads(loss, net, x)), atol=1e-5)
+        >>> rows = dp.client_stats(loss, net, x, sketch=sketch).sketch
+        >>> rows.shape, torch.allclose(rows, sketch(dp.client_grads(loss, net, x)), atol=1e-5)
         (torch.Size([5, 256]), True)
     """
 

@@ -27,8 +27,10 @@ def write_rows(addends: Terms, out: Tensor, positions: Positions) -> None:
         _form_and_scatter(addends, out, positions)
         return
 
-    # A launch costs an accelerator more than a copy does, so it takes many clients at a time.
-    step = 1 if out.is_cpu else max(1, _SCATTERED_BYTES // out[0].nbytes)
+    step = 1
+    if not out.is_cpu:
+        # A launch costs an accelerator more than a copy does, so it takes many clients at a time.
+        step = max(1, _SCATTERED_BYTES // out[0].nbytes)
     for start in range(0, len(positions), step):
         block = positions[start : start + step]
         block_addends = [terms.select(term, start, start + len(block)) for term in addends]

@@ -39,7 +39,9 @@ def apply(
     axis = torch.empty(len(positions), device=job.device)
     inputs = (updates, rows.select(job.client_args, positions), axis)
     key = id(transform)
-    vmap = job.options.vmap if len(positions) > 1 else False
+    vmap = job.options.vmap
+    if len(positions) == 1:
+        vmap = False
     # Watching one chunk is enough, and a function that is traced has been watched as a whole.
     context = call_context.current()
     is_watched = (_WATCHED, key) in context.memo or context.tracing

@@ -50,12 +50,12 @@ class Measures(NamedTuple, Generic[Key]):
     finite: Tensor
 
 
-class Factors(NamedTuple, Generic[Key]):
+class Scales(NamedTuple, Generic[Key]):
     """What some clients' addends are multiplied by, each of shape `[clients]`.
 
     Attributes:
-        weights: The factors of the addends that are not clipped.
-        clipped: The factors of the others, for all keys or for each. None stands for `weights`.
+        weights: The scales of the addends that are not clipped.
+        clipped: The scales of the others, for all keys or for each. None stands for `weights`.
         left_out: The clients whose addends are replaced by zeros, since zero times NaN is NaN.
     """
 
@@ -64,14 +64,14 @@ class Factors(NamedTuple, Generic[Key]):
     left_out: Tensor | None = None
 
     def of(self, addend: Addend[Key]) -> Tensor:
-        """Return the factors of one addend."""
+        """Return the scales of one addend."""
         if self.clipped is None or not addend.clipped:
-            factors = self.weights
+            scales = self.weights
         elif isinstance(self.clipped, Tensor):
-            factors = self.clipped
+            scales = self.clipped
         else:
-            factors = self.clipped[addend.key]
-        return factors.detach() if addend.constant else factors
+            scales = self.clipped[addend.key]
+        return scales.detach() if addend.constant else scales
 
     def mask(self, term: Compact) -> Compact:
         """Return `term` with zeros for the clients that are left out."""
@@ -110,37 +110,37 @@ class WeightedSum(Generic[Key]):
 
     def add_clients(
         self, addends: Iterable[Addend[Key]], weights: Tensor, *, finite: Tensor | None = None
-    ) -> tuple[Measures[Key], Factors[Key]]:
+    ) -> tuple[Measures[Key], Scales[Key]]:
         """Measure, weigh and add some clients.
 
         Args:
-            addends: The parts of their vectors. Unless the factors depend on the norms, only one
+            addends: The parts of their vectors. Unless the scales depend on the norms, only one
                 is held at a time, so a generator saves memory.
             weights: Their weights.
             finite: For each client, whether all is finite that its norm does not cover.
         """
         if self._clip is None and not self._may_leave_out:
-            factors: Factors[Key] = Factors(weights)
+            scales: Scales[Key] = Scales(weights)
             squared_norms: dict[Key, Tensor] = {}
             for addend in addends:
                 squared_norms |= _squared_norms([addend])
-                self.add(addend, factors)
-            return _measure(squared_norms, weights, finite), factors
+                self.add(addend, scales)
+            return _measure(squared_norms, weights, finite), scales
 
         addends = list(addends)
         measures = _measure(_squared_norms(addends), weights, finite)
-        factors = self._weigh(measures, weights)
+        scales = self._weigh(measures, weights)
         for addend in addends:
-            self.add(addend, factors)
-        return measures, factors
+            self.add(addend, scales)
+        return measures, scales
 
-    def add(self, addend: Addend[Key], factors: Factors[Key]) -> None:
-        """Add one part of some clients whose factors are known."""
-        term = factors.mask(terms.widen(addend.term))
+    def add(self, addend: Addend[Key], scales: Scales[Key]) -> None:
+        """Add one part of some clients whose scales are known."""
+        term = scales.mask(terms.widen(addend.term))
         total = self.totals.get(addend.key)
-        self.totals[addend.key] = terms.accumulate(total, term, factors.of(addend))
+        self.totals[addend.key] = terms.accumulate(total, term, scales.of(addend))
 
-    def _weigh(self, measures: Measures[Key], weights: Tensor) -> Factors[Key]:
+    def _weigh(self, measures: Measures[Key], weights: Tensor) -> Scales[Key]:
         left_out = None
         if self._may_leave_out:
             left_out = ~measures.finite
@@ -151,7 +151,7 @@ class WeightedSum(Generic[Key]):
         def clipped_weights(norms: Tensor, bound: Tensor) -> Tensor:
             if left_out is not None:
                 norms = norms.masked_fill(left_out, 0)
-            return weights * _clip_factors(norms, bound)
+            return weights * _clip_scales(norms, bound)
 
         clipped: Tensor | dict[Key, Tensor] | None = None
         if isinstance(self._clip, Tensor):
@@ -161,7 +161,7 @@ class WeightedSum(Generic[Key]):
                 key: clipped_weights(safe_sqrt(squared), self._clip[key])
                 for key, squared in measures.squared_norms.items()
             }
-        return Factors(weights=weights, clipped=clipped, left_out=left_out)
+        return Scales(weights=weights, clipped=clipped, left_out=left_out)
 
 
 def add_totals(totals: dict[Key, Tensor], more: Mapping[Key, Tensor]) -> None:
@@ -198,7 +198,7 @@ def _measure(
     return Measures(norms=safe_sqrt(squared), squared_norms=squared_norms, finite=is_finite)
 
 
-def _clip_factors(norms: Tensor, bound: Tensor) -> Tensor:
+def _clip_scales(norms: Tensor, bound: Tensor) -> Tensor:
     """Return `min(1, bound / norms)`."""
     too_large = norms > bound
     # Choosing before the division keeps a zero norm and an infinite bound out of the derivative.

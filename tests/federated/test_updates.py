@@ -260,3 +260,31 @@ def test_plots_take_a_round():
     assert ax.get_ylabel() == "update norm"
     with pytest.raises(ValueError, match="keep_clients=True"):
         dp.plot.gram(dp.federated_round(loss, net, SGD, data))
+
+
+@pytest.mark.parametrize("weights", [None, [0, 1, 2, 3]])
+@pytest.mark.parametrize("graph", [False, True])
+@pytest.mark.parametrize("value", [torch.nan, torch.inf, 1e30])
+def test_a_first_client_that_starts_diverged_is_dropped_without_a_trace(value, graph, weights):
+    def square(net, x):
+        return net(x).square().mean()
+
+    nets = [nn.Linear(2, 1, dtype=torch.float32) for _ in range(4)]
+    for net in nets[:2]:
+        nn.init.constant_(net.weight, value)
+    x = torch.rand(4, 5, 2, dtype=torch.float32) + 1
+    shares = [0.5, 0.5] if weights is None else [0.4, 0.6]
+    expected = 0
+    for net, inputs, share in zip(nets[2:], x[2:], shares, strict=True):
+        (grad,) = torch.autograd.grad(square(net, inputs), net.weight, create_graph=True)
+        expected = expected + share * (net.weight - 0.1 * grad)
+
+    options = {"nonfinite": "drop", "weights": weights, "create_graph": graph}
+    result = dp.federated_round(square, dp.stack(nets), dp.updaters.SGD(0.1), x, **options)
+    mean = result.model.params["weight"]
+    assert result.dropped.tolist() == [True, True, False, False]
+    assert_close(mean, expected)
+    if graph:
+        sound = [net.weight for net in nets[2:]]
+        expected_grads = torch.autograd.grad(expected.sum(), sound)
+        assert_close(torch.autograd.grad(mean.sum(), sound), expected_grads)
