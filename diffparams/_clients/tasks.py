@@ -22,7 +22,7 @@ from diffparams._model.taps.probe import Records
 from diffparams._model.vectorise import vmapped
 from diffparams._torch import functorch
 from diffparams._utils.pytrees import PyTree
-from diffparams.updaters._rule import is_on
+from diffparams.updaters._hypers import is_on
 
 
 class TaskSettings(NamedTuple):

@@ -10,23 +10,23 @@ from torch import Tensor
 from torch.linalg import vecdot
 
 
-class Iterate(NamedTuple):
-    """Where the iteration ended.
+class Solution(NamedTuple):
+    """The rows `x` at which the iteration ended.
 
     Attributes:
         residual: The largest norm of a residual, relative to its right-hand side.
         negative_curvature: If the matrix has turned out to be indefinite, a negative value of
-            `p' A p / p' p`. The solution then means nothing.
+            `p' A p / p' p`. The rows then mean nothing.
     """
 
-    solution: Tensor
+    rows: Tensor
     residual: float
     negative_curvature: float | None = None
 
 
 def solve(
     multiply: Callable[[Tensor], Tensor], targets: Tensor, *, max_iter: int, tol: float
-) -> Iterate:
+) -> Solution:
     """Look for the rows `x` with `multiply(x) = targets`, starting from zero."""
     eps = torch.finfo(targets.dtype).eps
     # On rows of size one, no square overflows or vanishes.
@@ -62,12 +62,12 @@ def solve(
         residual.addcmul_(product, step, value=-1)
         previous_squares = squares
         squares = vecdot(residual, residual)
-        kept = torch.where(is_active, squares / previous_squares, 0)[:, None]
-        direction.mul_(kept).add_(residual)
+        beta = torch.where(is_active, squares / previous_squares, 0)[:, None]
+        direction.mul_(beta).add_(residual)
 
     relative_squares = torch.where(initial_squares > 0, squares / initial_squares, 0)
-    return Iterate(
-        solution=solution * sizes,
+    return Solution(
+        rows=solution * sizes,
         residual=relative_squares.max().sqrt().item(),
         negative_curvature=negative_curvature,
     )

@@ -84,11 +84,13 @@ def curvature(
     _refuse_transforms("curvature()")
 
     is_loader = isinstance(batches, DataLoader | Iterator)
+    if is_loader:
+        batches = clients(batches)
     job = Job(
         purpose=Purpose.GRADIENT,
         objective=Objective(loss=loss, args=args, has_aux=has_aux),
         model=_snapshot(model),
-        batches=clients(batches) if is_loader else batches,
+        batches=batches,
         client_args=client_args,
         options=Options(vmap=vmap, chunk_size=chunk_size, progress=progress),
     )
@@ -190,22 +192,22 @@ class Curvature:
             products = self._matrix.multiply(_unflatten(rows, vectors))
             return _flatten(products).add_(rows, alpha=damping)
 
-        iterate = conjugate.solve(multiply, _flatten(vectors), max_iter=max_iter, tol=tol)
-        if iterate.negative_curvature is not None:
-            needed = damping - iterate.negative_curvature
+        solution = conjugate.solve(multiply, _flatten(vectors), max_iter=max_iter, tol=tol)
+        if solution.negative_curvature is not None:
+            needed = damping - solution.negative_curvature
             raise RuntimeError(
                 f"The {self.kind} matrix with damping={damping} is indefinite, which conjugate "
                 f"gradients cannot solve. Pass a damping well above {needed:.2g}, "
                 'or use the Fisher matrix (kind="fisher" or "ekfac"), which never is.'
             )
-        has_converged = iterate.residual <= tol
+        has_converged = solution.residual <= tol
         if tol > 0 and not has_converged:
             raise RuntimeError(
-                f"solve() has not converged: the relative residual is {iterate.residual:.2g} "
+                f"solve() has not converged: the relative residual is {solution.residual:.2g} "
                 f"after at most max_iter={max_iter} iterations, over tol={tol:.2g}. Raise max_iter "
                 "or damping; or pass tol=0 to ask for just that many iterations."
             )
-        return _unflatten(iterate.solution, vectors)
+        return _unflatten(solution.rows, vectors)
 
 
 def _flatten(vectors: list[Tensor]) -> Tensor:

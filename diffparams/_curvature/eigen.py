@@ -13,10 +13,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from diffparams._curvature.layout import BlockLayout, Factors
+from diffparams._curvature.layout import BlockLayout, KroneckerFactors
 
 
-class Basis(NamedTuple):
+class Eigenbasis(NamedTuple):
     """`U` and `V`, each of shape `[groups, n, n]`, or None where the factor is diagonal."""
 
     inputs: Tensor | None
@@ -42,16 +42,16 @@ class Basis(NamedTuple):
 class Spectrum(NamedTuple):
     """A block's eigenvectors, and its eigenvalues in the shape `[groups, outputs, inputs]`."""
 
-    basis: Basis
+    basis: Eigenbasis
     values: Tensor
 
     @classmethod
-    def of(cls, factors: Factors) -> Spectrum:
+    def of(cls, factors: KroneckerFactors) -> Spectrum:
         """Decompose the Kronecker product of `factors`."""
         input_values, input_vectors = _decompose(factors.inputs)
         output_values, output_vectors = _decompose(factors.grads)
         return cls(
-            basis=Basis(inputs=input_vectors, outputs=output_vectors),
+            basis=Eigenbasis(inputs=input_vectors, outputs=output_vectors),
             values=output_values[:, :, None] * input_values[:, None],
         )
 

@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 
 from diffparams._clients import finiteness
-from diffparams._curvature.eigen import Basis, KroneckerMatrix, Spectrum, stacked_matrices
-from diffparams._curvature.layout import BlockLayout, Factors, Partition
+from diffparams._curvature.eigen import Eigenbasis, KroneckerMatrix, Spectrum, stacked_matrices
+from diffparams._curvature.layout import BlockLayout, BlockPartition, KroneckerFactors
 from diffparams._curvature.moments import Moments
 from diffparams._curvature.passes import WeightedJob, run_pass
 from diffparams._curvature.probe import BlockUse, UseProbe
@@ -28,13 +28,13 @@ MaskFunction = Callable[[PyTree], Tensor]
 
 
 def approximate(
-    clients: WeightedJob, mask: MaskFunction | None, max_size: int, *, fit_eigenvalues: bool
+    weighted: WeightedJob, mask: MaskFunction | None, max_size: int, *, fit_eigenvalues: bool
 ) -> KroneckerMatrix:
     """Return K-FAC's approximation, or with `fit_eigenvalues` EK-FAC's. Grad mode must be off."""
-    sums = _Sums(_named_templates(clients), max_size)
-    job = clients.job._replace(factoring_obstacle="K-FAC's probe watches the uses itself")
+    sums = _Sums(_named_templates(weighted), max_size)
+    job = weighted.job._replace(factoring_obstacle="K-FAC's probe watches the uses itself")
     fn = functools.partial(_client_uses, mask=mask)
-    total_weight = run_pass(clients._replace(job=job), sums.add_chunk, fn).weights.sum()
+    total_weight = run_pass(weighted._replace(job=job), sums.add_chunk, fn).weights.sum()
     finiteness.check_finite(torch.cat(sums.is_finite), None, "gradient")
     if mask is not None and not sums.has_masked:
         raise ValueError(
@@ -44,19 +44,19 @@ def approximate(
 
     blocks = {}
     for layout, moments in sums.moments.items():
-        factors = Factors(
+        factors = KroneckerFactors(
             inputs=moments.sums.inputs / moments.row_count,
             grads=moments.sums.grads / total_weight,
         )
         blocks[layout] = Spectrum.of(factors)
     if fit_eigenvalues:
-        blocks = _with_fitted_eigenvalues(clients, blocks)
+        blocks = _with_fitted_eigenvalues(weighted, blocks)
     diagonal = {name: squares / total_weight for name, squares in sums.squares.items()}
     return KroneckerMatrix(blocks, diagonal)
 
 
-def _named_templates(clients: WeightedJob) -> dict[str, Tensor]:
-    return dict(zip(clients.job.model.params, clients.job.templates, strict=True))
+def _named_templates(weighted: WeightedJob) -> dict[str, Tensor]:
+    return dict(zip(weighted.job.model.params, weighted.job.templates, strict=True))
 
 
 class _ClientUses(NamedTuple):
@@ -97,7 +97,7 @@ class _Sums:
 
     def __init__(self, templates: dict[str, Tensor], max_size: int) -> None:
         self._max_size = max_size
-        self._partition = Partition()
+        self._partition = BlockPartition()
         self.moments: dict[BlockLayout, Moments] = {}
         self.squares = {
             name: widen(template.new_zeros(template.shape)) for name, template in templates.items()
@@ -142,10 +142,10 @@ def _weigh_for_squares(stacked: Tensor, weights: Tensor) -> Tensor:
 
 
 def _with_fitted_eigenvalues(
-    clients: WeightedJob, blocks: dict[BlockLayout, Spectrum]
+    weighted: WeightedJob, blocks: dict[BlockLayout, Spectrum]
 ) -> dict[BlockLayout, Spectrum]:
     """Replace the eigenvalues by the mean squares of the rotated gradients, in place."""
-    templates = _named_templates(clients)
+    templates = _named_templates(weighted)
 
     def add_chunk(chunk: GradientTerms, weights: Tensor) -> None:
         grads = {}
@@ -156,7 +156,7 @@ def _with_fitted_eigenvalues(
 
     for block in blocks.values():
         block.values.zero_()
-    total_weight = run_pass(clients, add_chunk).weights.sum()
+    total_weight = run_pass(weighted, add_chunk).weights.sum()
     for block in blocks.values():
         block.values.div_(total_weight)
     return blocks
@@ -164,27 +164,28 @@ def _with_fitted_eigenvalues(
 
 def _rotated_squares(
     layout: BlockLayout,
-    basis: Basis,
+    basis: Eigenbasis,
     grads: dict[str, list[terms.Compact]],
     templates: dict[str, Tensor],
     weights: Tensor,
 ) -> Tensor:
     """Return one chunk's weighted sum of the squares of a block's rotated gradients."""
 
-    def form(name: str) -> Tensor:
+    def dense_grads(name: str) -> Tensor:
         addends = [terms.widen(term) for term in grads[name]]
         return widen(terms.dense(addends, templates[name], len(weights)))
 
     formed = {}
     bias_grads = None
     if layout.bias is not None:
-        bias_grads = form(layout.bias)
+        bias_grads = dense_grads(layout.bias)
         formed[layout.bias] = bias_grads
-    for term in grads[layout.weight]:
+    if grads[layout.weight]:
+        (term,) = grads[layout.weight]
         squares = rotated_squares(terms.widen(term), bias_grads, layout, basis, weights)
         if squares is not None:
             return squares
 
-    formed[layout.weight] = form(layout.weight)
+    formed[layout.weight] = dense_grads(layout.weight)
     rotated = basis.rotate(stacked_matrices(layout, formed))
     return terms.weighted_squares(terms.Dense(rotated), weights)

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 
-class Factors(NamedTuple):
+class KroneckerFactors(NamedTuple):
     """`A` and `G`, each of shape `[groups, n, n]`, or `[groups, n]` if it is kept diagonal."""
 
     inputs: Tensor
@@ -109,8 +109,8 @@ class BlockLayout(NamedTuple):
         return bias[self.bias_start : self.bias_start + outputs]
 
 
-class Partition:
-    """The blocks that have been found so far. They never overlap: the first use decides."""
+class BlockPartition:
+    """The blocks of the uses so far. They never overlap: the first use decides."""
 
     def __init__(self, layouts: Iterable[BlockLayout] = ()) -> None:
         self._by_weight: dict[str, list[BlockLayout]] = {}
@@ -124,8 +124,9 @@ class Partition:
         """
         for block in self._by_weight.get(layout.weight, ()):
             if block.overlaps(layout):
-                is_same_map = block.without_bias() == layout.without_bias()
-                return block if is_same_map else None
+                if block.without_bias() != layout.without_bias():
+                    return None
+                return block
 
         known = (block for blocks in self._by_weight.values() for block in blocks)
         if any(map(layout.shares_bias, known)):

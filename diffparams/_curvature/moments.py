@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from diffparams._curvature.layout import BlockLayout, Factors
+from diffparams._curvature.layout import BlockLayout, KroneckerFactors
 from diffparams._ops.uses import Convolution, Linear, Lookup, Op
 from diffparams._utils.numerics import widen
 
@@ -32,11 +32,11 @@ class Moments:
         self._layout = layout
         self._weight_shape = weight_shape
         self._max_size = max_size
-        self._sums: Factors | None = None
+        self._sums: KroneckerFactors | None = None
         self.row_count: int | Tensor = 0
 
     @property
-    def sums(self) -> Factors:
+    def sums(self) -> KroneckerFactors:
         """The sums over all rows so far, of which there must be some."""
         assert self._sums is not None
         return self._sums
@@ -117,7 +117,7 @@ class Moments:
         if self._sums is not None:
             inputs.add_(self._sums.inputs)
             grads.add_(self._sums.grads)
-        self._sums = Factors(inputs=inputs, grads=grads)
+        self._sums = KroneckerFactors(inputs=inputs, grads=grads)
 
 
 def _patches(images: Tensor, op: Convolution, kernel: torch.Size, places: torch.Size) -> Tensor:

@@ -51,7 +51,9 @@ class _Observer:
         if use is not None:
             self._on_use(use, self._layout_of(use), result)
             return
-        slot = self._finder.slot_of(args[0]) if args else None
+        if not args:
+            return
+        slot = self._finder.slot_of(args[0])
         if slot is None:
             return
 

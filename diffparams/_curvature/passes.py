@@ -36,7 +36,7 @@ class PassResult(NamedTuple):
 
 
 def run_pass(
-    clients: WeightedJob,
+    weighted: WeightedJob,
     consume: Callable[[PyTree, Tensor], None],
     fn: Callable[..., PyTree] = gradient_terms,
 ) -> PassResult:
@@ -52,7 +52,7 @@ def run_pass(
         return result, torch.full((), count, device=result.loss.device)
 
     def finish_chunk(rows: PyTree, _extras: None, _is_real: None) -> tuple[PassResult, None]:
-        if clients.by_size:
+        if weighted.by_size:
             results, sizes = rows
         else:
             results = rows
@@ -62,9 +62,9 @@ def run_pass(
         consume(results, weights)
         return PassResult(losses=losses, weights=weights), None
 
-    job = clients.job
+    job = weighted.job
     chunks = map_clients(
-        with_size if clients.by_size else fn,
+        with_size if weighted.by_size else fn,
         make_plan(job),
         job,
         args=(job.objective,),

@@ -49,6 +49,7 @@ class UseProbe:
     covers_params = False
 
     def __init__(self, loss: Loss, names: Sequence[str], token_mask: Tensor | None) -> None:
+        # The inspection looks for this name, so that it tries the user's loss and not our wrapper.
         self.untapped = loss
         self._names = names
         self._token_mask = token_mask
@@ -94,7 +95,7 @@ class UseProbe:
             if self._token_mask is not None and not isinstance(use.op, Convolution):
                 mask = _row_mask(self._token_mask, grad)
             uses.append(BlockUse(layout=layout, op=use.op, input=use.input, grad=grad, mask=mask))
-        # They hold the pass's graph.
+        # These hold the pass's graph.
         del self._log, self._params
         return uses[::-1]
 
@@ -112,8 +113,10 @@ def _row_mask(token_mask: Tensor, grad: Tensor) -> Tensor | None:
     time_first = token_mask.T.flatten()
     fits_batch_first = row_shape == token_mask.shape
     fits_time_first = row_shape == token_mask.T.shape
-    if fits_batch_first != fits_time_first:
-        return batch_first if fits_batch_first else time_first
+    if fits_batch_first and not fits_time_first:
+        return batch_first
+    if fits_time_first and not fits_batch_first:
+        return time_first
 
     # The shapes cannot tell, but padding has no gradient.
     has_grad = grad.reshape(len(batch_first), -1).ne(0).any(1)

@@ -23,12 +23,13 @@ _HESSIAN_GRAPHS = 2
 """A chunk holds the graph of its forward pass and that of its backward pass."""
 
 
-def fisher(clients: WeightedJob, vectors: list[Tensor]) -> tuple[list[Tensor], PassResult]:
+def fisher(weighted: WeightedJob, vectors: list[Tensor]) -> tuple[list[Tensor], PassResult]:
     """Return the sum of `g (g . v)` over the clients' gradients `g`, and the pass's losses."""
     totals = [torch.zeros_like(vector) for vector in vectors]
-    templates = clients.job.templates
+    templates = weighted.job.templates
 
     def add_chunk(chunk: GradientTerms, weights: Tensor) -> None:
+        # `compact` gives one term for a parameter, or none if it has no gradient.
         grads = {}
         for slot, addends in enumerate(chunk.terms):
             for term in terms.compact(addends, templates[slot], len(weights)):
@@ -39,17 +40,17 @@ def fisher(clients: WeightedJob, vectors: list[Tensor]) -> tuple[list[Tensor], P
             totals[slot].add_(terms.weighted_sums(term, coefficients))
 
     with torch.no_grad():
-        return totals, run_pass(clients, add_chunk)
+        return totals, run_pass(weighted, add_chunk)
 
 
 def hessian(
-    clients: WeightedJob, vectors: list[Tensor], queries_at_once: int
+    weighted: WeightedJob, vectors: list[Tensor], queries_at_once: int
 ) -> tuple[list[Tensor], PassResult]:
     """Return the products with the Hessian of the sum of the losses, and the pass's losses."""
     totals = [torch.zeros_like(vector) for vector in vectors]
-    params = [param.detach().requires_grad_() for param in params_of(clients.job.model)]
-    model = with_tensors(clients.job.model, params=params)
-    job = clients.job._replace(model=model, graphs_per_chunk=_HESSIAN_GRAPHS)
+    params = [param.detach().requires_grad_() for param in params_of(weighted.job.model)]
+    model = with_tensors(weighted.job.model, params=params)
+    job = weighted.job._replace(model=model, graphs_per_chunk=_HESSIAN_GRAPHS)
 
     def add_chunk(chunk: GradientTerms, weights: Tensor) -> None:
         grads = []
@@ -77,7 +78,7 @@ def hessian(
                     total[queries] += product
 
     with torch.enable_grad():
-        return totals, run_pass(clients._replace(job=job), add_chunk)
+        return totals, run_pass(weighted._replace(job=job), add_chunk)
 
 
 def hessian_queries_at_once(job: _map.Job) -> int:

@@ -20,16 +20,16 @@ from diffparams._utils.replay_context import ReplayContext
 
 
 class RepeatedPasses:
-    """The Hessian or the Fisher matrix of `clients`.
+    """The Hessian or the Fisher matrix of the clients of `weighted`.
 
     Each pass has the settings of this moment and the same random numbers. A pass that gives other
     losses all the same is refused.
     """
 
-    def __init__(self, clients: WeightedJob, kind: str) -> None:
-        self._clients = clients
+    def __init__(self, weighted: WeightedJob, kind: str) -> None:
+        self._weighted = weighted
         self._kind = kind
-        self._replay_context = ReplayContext(tensors_of(clients.job.model))
+        self._replay_context = ReplayContext(tensors_of(weighted.job.model))
         self._seed = int(torch.randint(2**62, (), device="cpu"))
         self._first_losses: Tensor | None = None
         self._is_random = False
@@ -38,11 +38,11 @@ class RepeatedPasses:
     def multiply(self, vectors: list[Tensor]) -> list[Tensor]:
         """Return the matrix times `vectors`, which has `[queries, *shape]` for each parameter."""
         totals, result = self._run(vectors)
-        job = self._clients.job
+        job = self._weighted.job
         if job.options.vmap is None and vectorise.vmap_has_failed(id(job.objective.loss)):
             # The attempt at `vmap` has drawn random numbers that no later pass would.
             job = job._replace(options=job.options._replace(vmap=False))
-            self._clients = self._clients._replace(job=job)
+            self._weighted = self._weighted._replace(job=job)
             totals, result = self._run(vectors)
 
         finiteness.check_finite(result.losses.isfinite(), None, "loss")
@@ -56,13 +56,13 @@ class RepeatedPasses:
         with self._replay_context.restored():
             if self._kind == "fisher":
                 with self._same_random_numbers():
-                    return products.fisher(self._clients, vectors)
+                    return products.fisher(self._weighted, vectors)
 
             if self._queries_at_once is None:
-                with random_state.preserved([self._clients.job.device]):
-                    self._queries_at_once = products.hessian_queries_at_once(self._clients.job)
+                with random_state.preserved([self._weighted.job.device]):
+                    self._queries_at_once = products.hessian_queries_at_once(self._weighted.job)
             with self._same_random_numbers():
-                return products.hessian(self._clients, vectors, self._queries_at_once)
+                return products.hessian(self._weighted, vectors, self._queries_at_once)
 
     @contextlib.contextmanager
     def _same_random_numbers(self) -> Iterator[None]:
@@ -76,7 +76,7 @@ class RepeatedPasses:
             yield
             return
 
-        device = self._clients.job.device
+        device = self._weighted.job.device
         with random_state.preserved([device]):
             for generator in random_state.default_generators(device):
                 generator.manual_seed(self._seed)

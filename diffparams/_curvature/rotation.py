@@ -1,4 +1,4 @@
-"""EK-FAC's eigenvalues from factors, which are far cheaper to rotate than gradients."""
+"""EK-FAC's eigenvalues from low-rank gradients, which are far cheaper to rotate than dense ones."""
 
 from __future__ import annotations
 
@@ -6,14 +6,18 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from diffparams._curvature.eigen import Basis
+from diffparams._curvature.eigen import Eigenbasis
 from diffparams._curvature.layout import BlockLayout
 from diffparams._ops import terms
 from diffparams._ops.terms import Compact, Dense, LowRank, Rows, Tied
 
 
 def rotated_squares(
-    term: Compact, bias_grads: Tensor | None, layout: BlockLayout, basis: Basis, weights: Tensor
+    term: Compact,
+    bias_grads: Tensor | None,
+    layout: BlockLayout,
+    basis: Eigenbasis,
+    weights: Tensor,
 ) -> Tensor | None:
     """Return the weighted sum of the squares of a block's rotated gradients.
 
@@ -58,7 +62,10 @@ def rotated_squares(
 def _covers_whole_weight(layout: BlockLayout, term: LowRank | Rows | Tied) -> bool:
     if isinstance(term, Tied):
         term = term.lookup
-    height = term.height if isinstance(term, Rows) else term.left.shape[1]
+    if isinstance(term, Rows):
+        height = term.height
+    else:
+        height = term.left.shape[1]
     return layout.start == 0 and layout.stop == height and layout.groups == 1
 
 

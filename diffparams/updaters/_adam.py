@@ -12,21 +12,21 @@ from diffparams.updaters._formulas import average, decayed, smooth_root
 from diffparams.updaters._hypers import (
     DECAY,
     FLAG,
-    RATE,
+    NON_NEGATIVE,
     Flag,
     Hyper,
     Options,
     Scalar,
     is_on,
-    whole,
+    per_tensor,
 )
-from diffparams.updaters._rule import Factors, Rule, Shapes, Slots, Stepped
+from diffparams.updaters._rule import Coefficients, Rule, Shapes, Slots, Stepped
 
 
-class _Moments(Rule):
+class _MomentRule(Rule):
     """A rule on running averages of the gradient and of its size."""
 
-    _OPTIONS: ClassVar = Rule._OPTIONS | {"beta1": DECAY, "beta2": DECAY, "eps": RATE}
+    _OPTIONS: ClassVar = Rule._OPTIONS | {"beta1": DECAY, "beta2": DECAY, "eps": NON_NEGATIVE}
     _TUPLES: ClassVar = {"betas": ("beta1", "beta2")}
 
     def _slots(self, shape: tuple[int, ...], options: Options) -> Shapes:
@@ -39,7 +39,7 @@ def _moments(grad: Tensor, state: Slots, options: Options) -> tuple[Tensor, Tens
     return mean, square, {"exp_avg": mean, "exp_avg_sq": square}
 
 
-class Adam(_Moments):
+class Adam(_MomentRule):
     """`torch.optim.Adam`, with meta-gradients that stay finite where a gradient is zero.
 
     With the bias-corrected moments `m` and `v`, the step is `lr * m / (sqrt(v + eps_root) + eps)`.
@@ -54,8 +54,8 @@ class Adam(_Moments):
         tensor(-1.0000)
     """
 
-    _OPTIONS: ClassVar = _Moments._OPTIONS | {
-        "eps_root": RATE,
+    _OPTIONS: ClassVar = _MomentRule._OPTIONS | {
+        "eps_root": NON_NEGATIVE,
         "amsgrad": FLAG,
         "decoupled_weight_decay": FLAG,
     }
@@ -91,25 +91,26 @@ class Adam(_Moments):
             slots["max_exp_avg_sq"] = shape
         return slots
 
-    def _factors(self, t: Tensor, options: Options) -> Factors:
+    def _coefficients(self, t: Tensor, options: Options) -> Coefficients:
         # Both bias corrections are folded into the rate and `eps`.
-        bias = (1 - options.beta2**t).sqrt()
-        lr = options.lr * bias / (1 - options.beta1**t)
-        eps = options.eps * bias
+        correction = (1 - options.beta2**t).sqrt()
+        lr = options.lr * correction / (1 - options.beta1**t)
+        eps = options.eps * correction
         if is_on(options.eps_root):
-            return lr, eps, bias
+            return lr, eps, correction
         return lr, eps
 
     def _step(
-        self, param: Tensor, grad: Tensor, state: Slots, options: Options, factors: Factors
+        self, param: Tensor, grad: Tensor, state: Slots, options: Options, coefs: Coefficients
     ) -> Stepped:
         param, grad = decayed(param, grad, options, decoupled=options.decoupled_weight_decay)
         mean, square, new = _moments(grad, state, options)
         if options.amsgrad:
             square = torch.maximum(state["max_exp_avg_sq"], square)
             new["max_exp_avg_sq"] = square
-        lr, eps, *bias = factors
-        return param - lr * (mean / (smooth_root(square, options, *bias) + eps)), new
+        # The correction is among them only if `eps_root` needs it.
+        lr, eps, *correction = coefs
+        return param - lr * (mean / (smooth_root(square, options, *correction) + eps)), new
 
 
 class AdamW(Adam):
@@ -143,7 +144,7 @@ class AdamW(Adam):
         )
 
 
-class Adamax(_Moments):
+class Adamax(_MomentRule):
     """`torch.optim.Adamax`: Adam with a running maximum in place of the mean square.
 
     With `u = max(beta2 * u, |grad| + eps)` and Adam's `m`, the step is `lr * m / u`.
@@ -166,29 +167,29 @@ class Adamax(_Moments):
     def _slots(self, shape: tuple[int, ...], options: Options) -> Shapes:
         return {"step": (), "exp_avg": shape, "exp_inf": shape}
 
-    def _factors(self, t: Tensor, options: Options) -> Factors:
+    def _coefficients(self, t: Tensor, options: Options) -> Coefficients:
         return (options.lr / (1 - options.beta1**t),)
 
     def _step(
-        self, param: Tensor, grad: Tensor, state: Slots, options: Options, factors: Factors
+        self, param: Tensor, grad: Tensor, state: Slots, options: Options, coefs: Coefficients
     ) -> Stepped:
         param, grad = decayed(param, grad, options)
         mean = average(state["exp_avg"], grad, options.beta1)
         peak = torch.maximum(options.beta2 * state["exp_inf"], grad.abs() + options.eps)
-        (lr,) = factors
+        (lr,) = coefs
         return param - lr * (mean / peak), {"exp_avg": mean, "exp_inf": peak}
 
 
-class NAdam(_Moments):
+class NAdam(_MomentRule):
     """`torch.optim.NAdam`: Adam with Nesterov momentum that warms up.
 
     The rule is that of Dozat (2016), as torch has it.
     """
 
-    _OPTIONS: ClassVar = _Moments._OPTIONS | {
-        "eps_root": RATE,
-        "beta1": whole(DECAY),
-        "momentum_decay": whole(),
+    _OPTIONS: ClassVar = _MomentRule._OPTIONS | {
+        "eps_root": NON_NEGATIVE,
+        "beta1": per_tensor(DECAY),
+        "momentum_decay": per_tensor(),
         "decoupled_weight_decay": FLAG,
     }
 
@@ -223,17 +224,17 @@ class NAdam(_Moments):
     def _initial(self, options: Options) -> dict[str, Scalar]:
         return {"mu_product": 1}
 
-    def _factors(self, t: Tensor, options: Options) -> Factors:
+    def _coefficients(self, t: Tensor, options: Options) -> Coefficients:
         mu = options.beta1 * (1 - 0.5 * 0.96 ** (t * options.momentum_decay))
         mu_next = options.beta1 * (1 - 0.5 * 0.96 ** ((t + 1) * options.momentum_decay))
         return mu, mu_next, (1 - options.beta2**t).rsqrt()
 
     def _step(
-        self, param: Tensor, grad: Tensor, state: Slots, options: Options, factors: Factors
+        self, param: Tensor, grad: Tensor, state: Slots, options: Options, coefs: Coefficients
     ) -> Stepped:
         param, grad = decayed(param, grad, options, decoupled=options.decoupled_weight_decay)
         mean, square, new = _moments(grad, state, options)
-        mu, mu_next, unbias = factors
+        mu, mu_next, unbias = coefs
         product = state["mu_product"] * mu
         new["mu_product"] = product
         ahead = (1 - mu) / (1 - product) * grad + mu_next / (1 - product * mu_next) * mean
@@ -244,13 +245,16 @@ class NAdam(_Moments):
         return param - options.lr * (ahead / (root * unbias + options.eps)), new
 
 
-class RAdam(_Moments):
+class RAdam(_MomentRule):
     """`torch.optim.RAdam`: momentum SGD until the mean square is reliable, then rectified Adam.
 
     The rule is that of Liu et al. (2019, arXiv 1908.03265), as torch has it.
     """
 
-    _OPTIONS: ClassVar = _Moments._OPTIONS | {"eps_root": RATE, "decoupled_weight_decay": FLAG}
+    _OPTIONS: ClassVar = _MomentRule._OPTIONS | {
+        "eps_root": NON_NEGATIVE,
+        "decoupled_weight_decay": FLAG,
+    }
 
     def __init__(
         self,
@@ -275,7 +279,7 @@ class RAdam(_Moments):
             eps_root=eps_root,
         )
 
-    def _factors(self, t: Tensor, options: Options) -> Factors:
+    def _coefficients(self, t: Tensor, options: Options) -> Coefficients:
         power = options.beta2**t
         limit = 2 / (torch.ones_like(t) - options.beta2) - 1
         rho = limit - 2 * t * power / (1 - power)
@@ -293,10 +297,10 @@ class RAdam(_Moments):
         return plain_lr, adaptive_lr
 
     def _step(
-        self, param: Tensor, grad: Tensor, state: Slots, options: Options, factors: Factors
+        self, param: Tensor, grad: Tensor, state: Slots, options: Options, coefs: Coefficients
     ) -> Stepped:
         param, grad = decayed(param, grad, options, decoupled=options.decoupled_weight_decay)
         mean, square, new = _moments(grad, state, options)
-        plain_lr, adaptive_lr, *bias = factors
-        root = smooth_root(square, options, *bias)
+        plain_lr, adaptive_lr, *correction = coefs
+        root = smooth_root(square, options, *correction)
         return param - plain_lr * mean - adaptive_lr * (mean / (root + options.eps)), new

@@ -8,8 +8,17 @@ import torch
 from torch import Tensor
 
 from diffparams.updaters._formulas import at_least, at_most, average, decayed, smooth_root
-from diffparams.updaters._hypers import FLAG, RATE, Domain, Flag, Hyper, Options, Scalar, is_on
-from diffparams.updaters._rule import Factors, Rule, Shapes, Slots, Stepped
+from diffparams.updaters._hypers import (
+    FLAG,
+    NON_NEGATIVE,
+    Domain,
+    Flag,
+    Hyper,
+    Options,
+    Scalar,
+    is_on,
+)
+from diffparams.updaters._rule import Coefficients, Rule, Shapes, Slots, Stepped
 
 _UNIT = Domain("in [0, 1]", lambda x: 0 <= x <= 1)
 _AT_START = Domain(schedulable=False)
@@ -23,10 +32,10 @@ class RMSprop(Rule):
     """
 
     _OPTIONS: ClassVar = Rule._OPTIONS | {
-        "alpha": RATE,
-        "eps": RATE,
-        "eps_root": RATE,
-        "momentum": RATE,
+        "alpha": NON_NEGATIVE,
+        "eps": NON_NEGATIVE,
+        "eps_root": NON_NEGATIVE,
+        "momentum": NON_NEGATIVE,
         "centered": FLAG,
     }
 
@@ -64,7 +73,7 @@ class RMSprop(Rule):
         return slots
 
     def _step(
-        self, param: Tensor, grad: Tensor, state: Slots, options: Options, factors: Factors
+        self, param: Tensor, grad: Tensor, state: Slots, options: Options, coefs: Coefficients
     ) -> Stepped:
         param, grad = decayed(param, grad, options)
         spread = average(state["square_avg"], grad * grad, options.alpha)
@@ -87,10 +96,10 @@ class Adagrad(Rule):
     """
 
     _OPTIONS: ClassVar = Rule._OPTIONS | {
-        "lr_decay": RATE,
+        "lr_decay": NON_NEGATIVE,
         "initial_accumulator_value": _AT_START,
-        "eps": RATE,
-        "eps_root": RATE,
+        "eps": NON_NEGATIVE,
+        "eps_root": NON_NEGATIVE,
     }
 
     def __init__(
@@ -122,15 +131,15 @@ class Adagrad(Rule):
     def _initial(self, options: Options) -> dict[str, Scalar]:
         return {"sum": options.initial_accumulator_value}
 
-    def _factors(self, t: Tensor, options: Options) -> Factors:
+    def _coefficients(self, t: Tensor, options: Options) -> Coefficients:
         return (options.lr / (1 + (t - 1) * options.lr_decay),)
 
     def _step(
-        self, param: Tensor, grad: Tensor, state: Slots, options: Options, factors: Factors
+        self, param: Tensor, grad: Tensor, state: Slots, options: Options, coefs: Coefficients
     ) -> Stepped:
         param, grad = decayed(param, grad, options)
         total = state["sum"] + grad * grad
-        (lr,) = factors
+        (lr,) = coefs
         return param - lr * (grad / (smooth_root(total, options) + options.eps)), {"sum": total}
 
 
@@ -141,7 +150,7 @@ class Adadelta(Rule):
     `sqrt(u + eps) / sqrt(v + eps) * grad`, and the step is `lr` times that.
     """
 
-    _OPTIONS: ClassVar = Rule._OPTIONS | {"rho": _UNIT, "eps": RATE}
+    _OPTIONS: ClassVar = Rule._OPTIONS | {"rho": _UNIT, "eps": NON_NEGATIVE}
 
     def __init__(
         self,
@@ -161,7 +170,7 @@ class Adadelta(Rule):
         return {"step": (), "square_avg": shape, "acc_delta": shape}
 
     def _step(
-        self, param: Tensor, grad: Tensor, state: Slots, options: Options, factors: Factors
+        self, param: Tensor, grad: Tensor, state: Slots, options: Options, coefs: Coefficients
     ) -> Stepped:
         param, grad = decayed(param, grad, options)
         square = average(state["square_avg"], grad * grad, options.rho)
@@ -180,8 +189,8 @@ class Rprop(Rule):
         "lr": _AT_START,
         "eta_minus": Domain("in (0, 1)", lambda x: 0 < x < 1),
         "eta_plus": Domain("above 1", lambda x: x > 1),
-        "step_size_min": RATE,
-        "step_size_max": RATE,
+        "step_size_min": NON_NEGATIVE,
+        "step_size_max": NON_NEGATIVE,
         "maximize": FLAG,
     }
     _TUPLES: ClassVar = {
@@ -207,7 +216,7 @@ class Rprop(Rule):
         return {"step_size": options.lr}
 
     def _step(
-        self, param: Tensor, grad: Tensor, state: Slots, options: Options, factors: Factors
+        self, param: Tensor, grad: Tensor, state: Slots, options: Options, coefs: Coefficients
     ) -> Stepped:
         trend = grad * state["prev"]
         size = state["step_size"]

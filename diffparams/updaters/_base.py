@@ -82,7 +82,7 @@ def check_state(updater: Updater, state: object, params: Tensors, shared: tuple[
     if not isinstance(state, Mapping):
         raise TypeError(
             f"state is a {type(state).__name__}, with no entry for the parameter "
-            f"{next(iter(params), None)!r}. {restart(updater)}"
+            f"{next(iter(params), None)!r}. {restart_advice(updater)}"
         )
     if not shared and state.keys() == params.keys():
         return
@@ -92,7 +92,7 @@ def check_state(updater: Updater, state: object, params: Tensors, shared: tuple[
     if others != set(shared):
         raise ValueError(
             f"state has {sorted(others)} beside the entries of {next(iter(params), None)!r} and "
-            f"the other parameters, where {sorted(shared)} is expected. {restart(updater)}"
+            f"the other parameters, where {sorted(shared)} is expected. " + restart_advice(updater)
         )
 
 
@@ -106,7 +106,7 @@ def check_slots(
             actual = str(sorted(slots))
         raise ValueError(
             f"state[{name!r}] holds {actual}, where {sorted(shapes)} is expected. "
-            + restart(updater)
+            + restart_advice(updater)
         )
     for slot, shape in shapes.items():
         value = slots[slot]
@@ -141,6 +141,6 @@ def remark_if_coarse(grads: Tensors) -> None:
         )
 
 
-def restart(updater: Updater) -> str:
+def restart_advice(updater: Updater) -> str:
     """Return the advice for a state that does not fit `updater`."""
     return f"Start from the init(params) of this {type(updater).__name__}."

@@ -14,8 +14,8 @@ from diffparams._utils import random_state
 from diffparams._utils.numerics import safe_sqrt
 from diffparams.updaters._base import Tensors
 from diffparams.updaters._formulas import average, decayed, orthogonal, scalar_dtype, to_dtype
-from diffparams.updaters._hypers import RATE, Hyper, Options
-from diffparams.updaters._rule import Factors, Rule, Shapes, Slots, Stepped
+from diffparams.updaters._hypers import NON_NEGATIVE, Hyper, Options
+from diffparams.updaters._rule import Coefficients, Rule, Shapes, Slots, Stepped
 
 _WEIGHTS = Path(__file__).with_name("celo.pt")
 _DECAYS = (0.9, 0.99, 0.999)
@@ -58,7 +58,7 @@ class Celo(Rule):
     """
 
     _ELEMENTWISE: ClassVar = False
-    _OPTIONS: ClassVar = {"lr": RATE, "weight_decay": RATE}
+    _OPTIONS: ClassVar = {"lr": NON_NEGATIVE, "weight_decay": NON_NEGATIVE}
 
     def __init__(
         self,
@@ -115,11 +115,11 @@ class Celo(Rule):
             options.layers = layers
         return by_parameter
 
-    def _factors(self, t: Tensor, options: Options) -> Factors:
+    def _coefficients(self, t: Tensor, options: Options) -> Coefficients:
         return 1 - _DECAYS[0] ** t, 1 - _SQUARE_DECAY**t
 
     def _step(
-        self, param: Tensor, grad: Tensor, state: Slots, options: Options, factors: Factors
+        self, param: Tensor, grad: Tensor, state: Slots, options: Options, coefs: Coefficients
     ) -> Stepped:
         dtype = scalar_dtype(param.dtype)
         grad = to_dtype(grad, dtype)
@@ -131,7 +131,7 @@ class Celo(Rule):
         else:
             mean = average(state["exp_avg"], grad, _DECAYS[0])
             square = average(state["exp_avg_sq"], grad * grad, _SQUARE_DECAY)
-            mean_bias, square_bias = factors
+            mean_bias, square_bias = coefs
             direction = mean / mean_bias / (safe_sqrt(square / square_bias) + 1e-8)
             new = {"exp_avg": mean, "exp_avg_sq": square}
         param, _ = decayed(param, grad, options, decoupled=True)

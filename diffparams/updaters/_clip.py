@@ -12,8 +12,8 @@ from diffparams._model.model import named_tensors
 from diffparams._utils.numerics import safe_sqrt
 from diffparams._utils.pytrees import PyTree
 from diffparams.updaters._base import Tensors, Updater, check_like_params
-from diffparams.updaters._formulas import squares, to_dtype
-from diffparams.updaters._hypers import RATE, Scalar, checked, is_mapping
+from diffparams.updaters._formulas import squared_norm, to_dtype
+from diffparams.updaters._hypers import NON_NEGATIVE, Scalar, checked, is_mapping
 from diffparams.updaters._rule import Rule
 
 
@@ -44,7 +44,7 @@ class Clip(Updater):
                 f"max_norm must be a number or a tensor, not {type(max_norm).__name__}."
             )
         self.inner = inner
-        self.max_norm = checked(max_norm, "max_norm", RATE)
+        self.max_norm = checked(max_norm, "max_norm", NON_NEGATIVE)
 
     def init(self, params: Tensors) -> PyTree:
         return self.inner.init(params)
@@ -72,23 +72,23 @@ class Clip(Updater):
         state: dict[str, PyTree],
         params: dict[str, Tensor],
         *,
-        done: Callable[[Tensor], Tensor] | None = None,
+        release: Callable[[Tensor], Tensor] | None = None,
     ) -> None:
         """Do as `Rule._advance`, for an inner updater that is a rule."""
         assert isinstance(self.inner, Rule)
-        self.inner._advance(grads, state, params, scale=self._scale(grads), done=done)
+        self.inner._advance(grads, state, params, scale=self._scale(grads), release=release)
 
     def _scale(self, grads: Tensors) -> Tensor | None:
         """Return the factor on every gradient, or None if nothing can be clipped."""
         is_bounded = isinstance(self.max_norm, Tensor) or self.max_norm < math.inf
         if not grads or not is_bounded:
             return None
-        first, *others = [squares(grad) for grad in grads.values()]
+        first, *others = [squared_norm(grad) for grad in grads.values()]
         norm = safe_sqrt(sum(others, first))
         return (self.max_norm / (norm + 1e-6)).clamp(max=1)
 
 
-def is_ours(updater: Updater) -> TypeGuard[Rule | Clip]:
+def is_built_in(updater: Updater) -> TypeGuard[Rule | Clip]:
     """Return whether `updater` is one of the library's rules, clipped or not.
 
     Those have `_init` and `_advance`. They are pure and use no op that needs a rewrite, so they

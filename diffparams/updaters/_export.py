@@ -212,17 +212,19 @@ class Deployed(torch.optim.Optimizer):
         self._store_state(state)
 
     @property
-    def _tables(self) -> dict[str, dict[str, PyTree]]:
+    def _state_by_name(self) -> dict[str, dict[str, PyTree]]:
         """The optimiser's `state`, which here is keyed by a name and not by parameters."""
         return cast(dict[str, dict[str, PyTree]], self.state)
 
     def _store_state(self, state: PyTree) -> None:
         """Keep the updater's state as a flat dict, which loads with `weights_only=True`."""
         leaves, self._spec = pytrees.flatten(state)
-        self._tables["updater"] = dict(zip(pytrees.leaf_paths(self._spec), leaves, strict=True))
+        self._state_by_name["updater"] = dict(
+            zip(pytrees.leaf_paths(self._spec), leaves, strict=True)
+        )
 
     def _stored_state(self) -> PyTree:
-        return self._spec.unflatten(self._tables["updater"].values())
+        return self._spec.unflatten(self._state_by_name["updater"].values())
 
     def _current_updater(self) -> Updater:
         """Return a private copy of the updater, with the group's rate."""
@@ -283,7 +285,7 @@ class Deployed(torch.optim.Optimizer):
         super().add_param_group(param_group)
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        current = self._tables["updater"]
+        current = self._state_by_name["updater"]
         given = state_dict["state"].get("updater")
         difference = _first_difference(current, given)
         if difference is not None:

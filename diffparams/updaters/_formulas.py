@@ -9,6 +9,7 @@ from diffparams._utils.numerics import as_real, safe_sqrt, wide_dtype, widen
 from diffparams.updaters._hypers import Options, Scalar, is_on
 
 NEWTON_SCHULZ = (3.4445, -4.775, 2.0315)
+"""Muon's coefficients of the quintic polynomial that each step of `orthogonal` applies."""
 
 
 def to_dtype(tensor: Tensor, dtype: torch.dtype) -> Tensor:
@@ -55,16 +56,21 @@ def average(old: Tensor, new: Tensor, decay: Scalar) -> Tensor:
     return old.lerp(new, 1 - decay)
 
 
-def smooth_root(square: Tensor, options: Options, bias: Tensor | None = None) -> Tensor:
-    """Return `sqrt(square + eps_root)`. If `square` is `bias ** 2` too small, so is `eps_root`."""
+def smooth_root(square: Tensor, options: Options, correction: Tensor | None = None) -> Tensor:
+    """Return `sqrt(square + eps_root)`.
+
+    Args:
+        correction: The bias correction by which the result has still to be divided. `eps_root` is
+            scaled by its square, so that it is added to the corrected `square`.
+    """
     if not is_on(options.eps_root):
         return safe_sqrt(square)
-    if bias is None:
+    if correction is None:
         return safe_sqrt(square + options.eps_root)
-    return safe_sqrt(square + options.eps_root * bias.square())
+    return safe_sqrt(square + options.eps_root * correction.square())
 
 
-def squares(x: Tensor) -> Tensor:
+def squared_norm(x: Tensor) -> Tensor:
     """Return the squared norm, summed in at least single precision."""
     return widen(as_real(x)).square().sum()
 
@@ -82,14 +88,14 @@ def at_most(x: Tensor, bound: Scalar) -> Tensor:
 
 
 def orthogonal(
-    x: Tensor, factors: tuple[Scalar, ...] = NEWTON_SCHULZ, steps: int = 5, eps: Scalar = 1e-7
+    x: Tensor, coefs: tuple[Scalar, ...] = NEWTON_SCHULZ, steps: int = 5, eps: Scalar = 1e-7
 ) -> Tensor:
     """Return the matrix with its singular values brought near one, by Newton-Schulz steps."""
     if x.shape[0] > x.shape[1]:
-        return orthogonal(x.mT, factors, steps, eps).mT
-    a, b, c = factors
+        return orthogonal(x.mT, coefs, steps, eps).mT
+    a, b, c = coefs
     x = widen(x)
-    x = x / at_least(safe_sqrt(squares(x)), eps)
+    x = x / at_least(safe_sqrt(squared_norm(x)), eps)
     for _ in range(steps):
         gram = x @ x.mT
         x = a * x + (b * gram + c * (gram @ gram)) @ x

@@ -42,21 +42,21 @@ class Domain(NamedTuple):
     schedulable: bool = True
 
 
-RATE = Domain()
+NON_NEGATIVE = Domain()
 DECAY = Domain("in [0, 1)", lambda x: 0 <= x < 1)
 REAL = Domain("a finite number", math.isfinite)
 FLAG = Domain("True or False", lambda x: isinstance(x, int) and x in (0, 1), continuous=False)
 
 
-def whole(domain: Domain = RATE) -> Domain:
-    """Return `domain` for an option that has one value for a whole parameter."""
+def per_tensor(domain: Domain = NON_NEGATIVE) -> Domain:
+    """Return `domain` for an option that cannot differ between the entries of a parameter."""
     return domain._replace(elementwise=False)
 
 
 def checked(value: OptionValue, name: str, domain: Domain) -> OptionValue:
     """Check the option `name`, and return it in the form in which an updater keeps it."""
     if type(value) in (float, int, bool) or not is_mapping(value):
-        return _checked_entry(value, name, domain, shaped=False)
+        return _checked_entry(value, name, domain, allow_axes=False)
 
     entries = {}
     for key, entry in value.items():
@@ -64,21 +64,21 @@ def checked(value: OptionValue, name: str, domain: Domain) -> OptionValue:
             raise TypeError(f"{name} must be keyed by parameter names, not {type(key).__name__}.")
         # A rate of None leaves a parameter out.
         if entry is not None or name != "lr":
-            entry = _checked_entry(entry, f"{name}[{key!r}]", domain, shaped=domain.elementwise)
+            entry = _checked_entry(entry, f"{name}[{key!r}]", domain, allow_axes=domain.elementwise)
         # As a tensor, a rate is an input of compiled code, and can change without a new trace.
         if name == "lr" and type(entry) is float:
-            entry = _tensor(entry)
+            entry = _scalar_tensor(entry)
         entries[key] = entry
     if isinstance(value, PerParameter):
         return value
     return PerParameter(entries)
 
 
-def _checked_entry(value: object, name: str, domain: Domain, *, shaped: bool) -> OptionValue:
-    """Check one value. With `shaped`, a tensor may have an entry for each weight."""
+def _checked_entry(value: object, name: str, domain: Domain, *, allow_axes: bool) -> OptionValue:
+    """Check one value. With `allow_axes`, a tensor may have an entry for each weight."""
     if domain.continuous:
         if not isinstance(value, (float, int, numbers.Real)):
-            _check_non_number(value, name, domain, shaped=shaped)
+            _check_non_number(value, name, domain, allow_axes=allow_axes)
             return value
         value = float(value)
     if not domain.contains(value):
@@ -86,9 +86,9 @@ def _checked_entry(value: object, name: str, domain: Domain, *, shaped: bool) ->
     return value
 
 
-def _check_non_number(value: object, name: str, domain: Domain, *, shaped: bool) -> None:
+def _check_non_number(value: object, name: str, domain: Domain, *, allow_axes: bool) -> None:
     if isinstance(value, Tensor):
-        _check_tensor(value, name, shaped=shaped)
+        _check_tensor(value, name, allow_axes=allow_axes)
         _spent.watch(value, name)
         return
     if callable(value) and not domain.schedulable:
@@ -105,8 +105,8 @@ def _check_non_number(value: object, name: str, domain: Domain, *, shaped: bool)
     raise TypeError(message)
 
 
-def _check_tensor(value: Tensor, name: str, *, shaped: bool) -> None:
-    if value.ndim and not shaped:
+def _check_tensor(value: Tensor, name: str, *, allow_axes: bool) -> None:
+    if value.ndim and not allow_axes:
         raise ValueError(
             f"{name} must be a 0-d tensor, but has shape {tuple(value.shape)}. "
             "For one value per run, vmap a function that builds the updater."
@@ -115,7 +115,7 @@ def _check_tensor(value: Tensor, name: str, *, shaped: bool) -> None:
         raise TypeError(f"{name} must be real, not {value.dtype}.")
 
 
-def _tensor(number: float) -> Tensor:
+def _scalar_tensor(number: float) -> Tensor:
     return torch.tensor(number, dtype=torch.float64, device="cpu")
 
 
@@ -227,16 +227,18 @@ class OptionsAtStep:
             for key, entry in values.items():
                 if callable(entry):
                     result = self._call(entry)
-                    values[key] = _scheduled(result, f"{name}[{key!r}]", shaped=domain.elementwise)
+                    values[key] = _schedule_result(
+                        result, f"{name}[{key!r}]", allow_axes=domain.elementwise
+                    )
             return values
         if not callable(option):
             return option
 
         result = self._call(option)
         if not is_mapping(result):
-            return _scheduled(result, name, shaped=False)
+            return _schedule_result(result, name, allow_axes=False)
         return {
-            key: _scheduled(entry, f"{name}[{key!r}]", shaped=domain.elementwise)
+            key: _schedule_result(entry, f"{name}[{key!r}]", allow_axes=domain.elementwise)
             for key, entry in result.items()
         }
 
@@ -247,15 +249,15 @@ class OptionsAtStep:
         return self._results[id(schedule)]
 
 
-def _scheduled(value: object, name: str, *, shaped: bool) -> Tensor:
+def _schedule_result(value: object, name: str, *, allow_axes: bool) -> Tensor:
     """Check what the schedule of the option `name` has returned, and make a tensor of it."""
     if isinstance(value, numbers.Real):
-        return _tensor(float(value))
+        return _scalar_tensor(float(value))
     if not isinstance(value, Tensor):
         raise TypeError(
             f"The schedule of {name} must return a number or a tensor, not {type(value).__name__}."
         )
-    _check_tensor(value, f"What the schedule of {name} returns", shaped=shaped)
+    _check_tensor(value, f"What the schedule of {name} returns", allow_axes=allow_axes)
     return value
 
 
@@ -277,8 +279,10 @@ class _GatherByStep(TorchFunctionMode):
 def _index(table: Tensor, index: Any) -> Tensor:
     """Return `table[index]`, with a gather for each 0-d tensor among otherwise basic indices."""
     parts = index if isinstance(index, tuple) else (index,)
-    positions = [position for position, part in enumerate(parts) if _is_count(part)]
-    is_basic = all(type(part) in (int, slice) or part is ... or _is_count(part) for part in parts)
+    positions = [position for position, part in enumerate(parts) if _is_scalar_index(part)]
+    is_basic = all(
+        type(part) in (int, slice) or part is ... or _is_scalar_index(part) for part in parts
+    )
     if not positions or not is_basic:
         return table[index]
 
@@ -290,5 +294,5 @@ def _index(table: Tensor, index: Any) -> Tensor:
     return _index(row, parts[:position] + parts[position + 1 :])
 
 
-def _is_count(index: object) -> bool:
+def _is_scalar_index(index: object) -> bool:
     return isinstance(index, Tensor) and index.ndim == 0 and index.dtype == torch.int64

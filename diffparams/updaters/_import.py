@@ -84,7 +84,9 @@ def from_torch(
         return optimizer.contents(module)
 
     params = functional(module).params
-    options = _options(rule, {name: groups[name] for name in params if name in groups}) | overrides
+    options = (
+        _rule_arguments(rule, {name: groups[name] for name in params if name in groups}) | overrides
+    )
     left_out = [name for name in params if name not in groups]
     if left_out:
         lr = options["lr"]
@@ -118,34 +120,42 @@ def _groups_by_name(optimizer: torch.optim.Optimizer, module: nn.Module) -> dict
     return groups
 
 
-def _options(rule: type[Rule], groups: dict[str, ParamGroup]) -> dict[str, OptionValue]:
+def _rule_arguments(rule: type[Rule], groups: dict[str, ParamGroup]) -> dict[str, OptionValue]:
     """Return the arguments of `rule`, from each parameter's group."""
     if not groups:
         raise ValueError("optimizer holds no parameter of module that requires grad.")
     known = set(torch_arguments(rule))
     for name, group in groups.items():
-        for key in group.keys() - known - SWITCHES - _BOOKKEEPING:
-            # torch's AdamW is an Adam with this flag set.
-            if key != "decoupled_weight_decay" or key not in rule._OPTIONS or not group[key]:
-                raise ValueError(
-                    f"The parameter group of {name!r} has {key}={group[key]!r}, which "
-                    f"{rule.__name__} does not know. Delete the key if it does not affect a step."
-                )
+        _check_group(rule, known, group, name)
     options = {}
     for key in known:
         values = {name: group[key] for name, group in groups.items()}
         if key in rule._TUPLES:
             columns = zip(*values.values(), strict=True)
-            options[key] = tuple(_merged(dict(zip(values, c, strict=True))) for c in columns)
+            options[key] = tuple(
+                _shared_or_mapping(dict(zip(values, c, strict=True))) for c in columns
+            )
         else:
-            options[key] = _merged(values)
+            options[key] = _shared_or_mapping(values)
     return options
 
 
-def _merged(values: dict[str, OptionValue]) -> OptionValue:
+def _check_group(rule: type[Rule], known: set[str], group: ParamGroup, name: str) -> None:
+    """Raise if the group of the parameter `name` has an option that `rule` would ignore."""
+    for key in group.keys() - known - SWITCHES - _BOOKKEEPING:
+        # torch's AdamW is an Adam with this flag set.
+        is_implied = key == "decoupled_weight_decay" and key in rule._OPTIONS and group[key]
+        if not is_implied:
+            raise ValueError(
+                f"The parameter group of {name!r} has {key}={group[key]!r}, which "
+                f"{rule.__name__} does not know. Delete the key if it does not affect a step."
+            )
+
+
+def _shared_or_mapping(values: dict[str, OptionValue]) -> OptionValue:
     """Return the value that all parameters share, or else a mapping from their names."""
     # By identity, so that parameters which share a tensor still share one.
-    distinct = {id(value): _read(value) for value in values.values()}
+    distinct = {id(value): _present_value(value) for value in values.values()}
     first, *others = distinct.values()
     has_tensor = any(isinstance(value, Tensor) for value in distinct.values())
     if not others or (not has_tensor and set(others) == {first}):
@@ -153,7 +163,7 @@ def _merged(values: dict[str, OptionValue]) -> OptionValue:
     return {name: distinct[id(value)] for name, value in values.items()}
 
 
-def _read(value: OptionValue) -> OptionValue:
+def _present_value(value: OptionValue) -> OptionValue:
     """Return an option's present value. A scheduler may later overwrite a tensor in place."""
     if not isinstance(value, Tensor):
         return value
@@ -166,16 +176,15 @@ def _read(value: OptionValue) -> OptionValue:
 
 def _copy_slots(torch_slots: dict[str, PyTree], slots: dict[str, Tensor], name: str) -> None:
     """Overwrite the slots of the parameter `name` with copies of those of torch's optimiser."""
+    if not slots:
+        return
     for slot, value in torch_slots.items():
-        if slot not in slots and slot not in _SLOTS_OF_OPTIONS and slots:
+        if slot not in slots and slot not in _SLOTS_OF_OPTIONS:
             raise ValueError(f"optimizer has the unknown state {slot!r} for {name!r}.")
         if slot in slots and value is not None:
             value = as_real(torch.as_tensor(value).detach())
             slots[slot] = value.to(slots[slot].device, slots[slot].dtype, copy=True)
-    if (
-        "step" in slots
-        and "step" not in torch_slots
-        and torch_slots.get("momentum_buffer") is not None
-    ):
-        # torch's SGD has no counter: it has taken its first step when it has a buffer.
+    # torch's SGD has no counter: it has taken its first step when it has a buffer.
+    lacks_counter = "step" in slots and "step" not in torch_slots
+    if lacks_counter and torch_slots.get("momentum_buffer") is not None:
         slots["step"] = slots["step"] + 1

@@ -29,7 +29,7 @@ _SLICE_ELSEWHERE = 2**23
 """The number of entries that keep an accelerator busy."""
 
 
-def suits(tensor: Tensor) -> bool:
+def is_worth_recomputing(tensor: Tensor) -> bool:
     """Return whether the memory of `tensor` is worth a second run of a formula's Python."""
     return is_large(tensor, calls=8)
 
@@ -43,7 +43,7 @@ def apply(formula: Formula, tensors: list[Tensor], *, elementwise: bool) -> list
     """
     slices = _row_slices(tensors[0]) if elementwise else []
     function = functools.partial(_evaluate, formula, slices)
-    if not _is_recorded(tensors):
+    if not records_graph(tensors):
         return function(*tensors)
     if not slices or not call_context.is_eager():
         return recompute(function, tensors)
@@ -52,7 +52,8 @@ def apply(formula: Formula, tensors: list[Tensor], *, elementwise: bool) -> list
     return recompute(function, tensors, context=context, schedule=schedule)
 
 
-def _is_recorded(tensors: Sequence[Tensor]) -> bool:
+def records_graph(tensors: Sequence[Tensor]) -> bool:
+    """Return whether autograd would record the ops on `tensors`."""
     return torch.is_grad_enabled() and any(map(functorch.needs_grad, tensors))
 
 
@@ -77,7 +78,7 @@ def _cut(tensors: Sequence[Tensor], rows: slice) -> list[Tensor]:
 
 def _evaluate(formula: Formula, slices: list[slice], *tensors: Tensor) -> list[Tensor]:
     """Run the formula, slice by slice unless a graph or a transform follows it."""
-    if not slices or not call_context.is_eager() or _is_recorded(tensors):
+    if not slices or not call_context.is_eager() or records_graph(tensors):
         return formula(*tensors)
     results: list[Tensor] = []
     for rows in slices:

@@ -18,13 +18,13 @@ from diffparams.updaters._base import (
     Updater,
     check_like_params,
     check_state,
-    restart,
+    restart_advice,
     shape_or_type,
 )
 from diffparams.updaters._formulas import scalar_dtype, to_dtype
 from diffparams.updaters._sgd import SGD
 
-MEMORY = ".memory"
+MEMORY_KEY = ".memory"
 """The state's key for what a recurrent network remembers of all coordinates."""
 
 
@@ -99,39 +99,39 @@ class Coordinatewise(Updater):
         }
         if self._is_recurrent:
             init_memory = cast(Callable[[Tensor], PyTree], self.net.init)
-            state[MEMORY] = init_memory(_joined(self, params))
+            state[MEMORY_KEY] = init_memory(_joined(self, params))
         return state
 
     def update(
         self, grads: Tensors, state: PyTree, params: Tensors, **extra: PyTree
     ) -> tuple[dict[str, Tensor], dict[str, PyTree]]:
         check_like_params(grads, named_tensors(params, "params"), "grads")
-        check_state(self, state, params, (MEMORY,) if self._is_recurrent else ())
+        check_state(self, state, params, (MEMORY_KEY,) if self._is_recurrent else ())
         for name, param in params.items():
             if not isinstance(state[name], Mapping) or list(state[name]) != [_size_key(param)]:
                 raise ValueError(
                     f"state[{name!r}] is of another updater, or of a parameter of another shape. "
-                    + restart(self)
+                    + restart_advice(self)
                 )
-        slopes = _joined(self, grads)
+        flat_grads = _joined(self, grads)
         if self.features is None:
-            inputs = slopes[:, None]
+            inputs = flat_grads[:, None]
         else:
-            inputs = self.features(slopes, _joined(self, params))
+            inputs = self.features(flat_grads, _joined(self, params))
         if not self._is_recurrent:
-            return moved(params, self.net(inputs)), dict(state)
-        out = self.net(inputs, state[MEMORY])
+            return add_changes(params, self.net(inputs)), dict(state)
+        out = self.net(inputs, state[MEMORY_KEY])
         if not isinstance(out, tuple) or len(out) != 2:
             raise TypeError("net has an init method, so it must return a pair (changes, memory).")
         changes, memory = out
-        return moved(params, changes), {**state, MEMORY: memory}
+        return add_changes(params, changes), {**state, MEMORY_KEY: memory}
 
 
 def _size_key(param: Tensor) -> str:
     return str(list(as_real(param).shape))
 
 
-def precision(updater: Updater, default: Tensor) -> torch.dtype:
+def network_dtype(updater: Updater, default: Tensor) -> torch.dtype:
     """Return the dtype of the updater's network, in which it runs whatever the model's is."""
     return next((p for p in updater.parameters() if p.is_floating_point()), default).dtype
 
@@ -139,10 +139,10 @@ def precision(updater: Updater, default: Tensor) -> torch.dtype:
 def _joined(updater: Updater, tensors: Tensors) -> Tensor:
     """Return one vector, sorted by name so that a memory still fits after a dict is reordered."""
     vector = torch.cat([as_real(tensors[name]).reshape(-1) for name in sorted(tensors)])
-    return to_dtype(vector, precision(updater, vector))
+    return to_dtype(vector, network_dtype(updater, vector))
 
 
-def moved(params: Tensors, changes: object) -> dict[str, Tensor]:
+def add_changes(params: Tensors, changes: object) -> dict[str, Tensor]:
     """Return `params` plus the vector `changes`, which is in the order of `_joined`."""
     real = {name: as_real(params[name]) for name in sorted(params)}
     sizes = [param.numel() for param in real.values()]

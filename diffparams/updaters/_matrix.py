@@ -15,10 +15,20 @@ from diffparams.updaters._formulas import (
     average,
     decayed,
     orthogonal,
-    squares,
+    squared_norm,
 )
-from diffparams.updaters._hypers import FLAG, RATE, REAL, Domain, Flag, Hyper, Options, is_on, whole
-from diffparams.updaters._rule import Factors, Rule, Shapes, Slots, Stepped
+from diffparams.updaters._hypers import (
+    FLAG,
+    NON_NEGATIVE,
+    REAL,
+    Domain,
+    Flag,
+    Hyper,
+    Options,
+    is_on,
+    per_tensor,
+)
+from diffparams.updaters._rule import Coefficients, Rule, Shapes, Slots, Stepped
 
 _LR_ADJUSTMENTS = (None, "original", "match_rms_adamw")
 
@@ -31,11 +41,11 @@ class Adafactor(Rule):
 
     _ELEMENTWISE: ClassVar = False
     _OPTIONS: ClassVar = Rule._OPTIONS | {
-        "beta2_decay": whole(Domain("at most 0", lambda x: x <= 0)),
-        "eps1": whole(Domain(optional=True)),
-        "eps2": RATE,
-        "eps_root": RATE,
-        "d": whole(Domain("at least 1", lambda x: x >= 1)),
+        "beta2_decay": per_tensor(Domain("at most 0", lambda x: x <= 0)),
+        "eps1": per_tensor(Domain(optional=True)),
+        "eps2": NON_NEGATIVE,
+        "eps_root": NON_NEGATIVE,
+        "d": per_tensor(Domain("at least 1", lambda x: x >= 1)),
     }
     _TUPLES: ClassVar = {"eps": ("eps1", "eps2")}
 
@@ -70,14 +80,16 @@ class Adafactor(Rule):
         *stack, rows, columns = param.shape
         return {"step": (), "row_var": (*stack, rows, 1), "col_var": (*stack, 1, columns)}
 
-    def _factors(self, t: Tensor, options: Options) -> Factors:
+    def _coefficients(self, t: Tensor, options: Options) -> Coefficients:
         return 1 - t**options.beta2_decay, at_most(t.rsqrt(), options.lr)
 
     def _step(
-        self, param: Tensor, grad: Tensor, state: Slots, options: Options, factors: Factors
+        self, param: Tensor, grad: Tensor, state: Slots, options: Options, coefs: Coefficients
     ) -> Stepped:
-        decay, relative_lr = factors
-        eps = torch.finfo(param.dtype).eps if options.eps1 is None else options.eps1
+        decay, relative_lr = coefs
+        eps = options.eps1
+        if eps is None:
+            eps = torch.finfo(param.dtype).eps
         square = grad * grad
         if param.ndim < 2:
             variance = average(state["variance"], square, decay)
@@ -90,17 +102,14 @@ class Adafactor(Rule):
         if is_on(options.eps_root):
             variance = variance + options.eps_root
         direction = grad / at_least(variance, eps * eps).sqrt()
-        lr = (
-            relative_lr
-            * at_least(_rms(param), options.eps2)
-            / at_least(_rms(direction) / options.d, 1)
-        )
+        lr = relative_lr * at_least(_rms(param), options.eps2)
+        lr = lr / at_least(_rms(direction) / options.d, 1)
         param, _ = decayed(param, grad, options, decoupled=True)
         return param - lr * direction, new
 
 
 def _rms(x: Tensor) -> Tensor:
-    return safe_sqrt(squares(x) / x.numel())
+    return safe_sqrt(squared_norm(x) / x.numel())
 
 
 class Muon(Rule):
@@ -119,12 +128,12 @@ class Muon(Rule):
 
     _ELEMENTWISE: ClassVar = False
     _OPTIONS: ClassVar = {
-        "lr": RATE,
-        "weight_decay": RATE,
-        "momentum": RATE,
+        "lr": NON_NEGATIVE,
+        "weight_decay": NON_NEGATIVE,
+        "momentum": NON_NEGATIVE,
         "nesterov": FLAG,
-        **dict.fromkeys(("ns_a", "ns_b", "ns_c"), whole(REAL)),
-        "eps": whole(),
+        **dict.fromkeys(("ns_a", "ns_b", "ns_c"), per_tensor(REAL)),
+        "eps": per_tensor(),
         "ns_steps": Domain(
             "an int in [0, 100)", lambda x: type(x) is int and 0 <= x < 100, continuous=False
         ),
@@ -166,7 +175,7 @@ class Muon(Rule):
         return {"momentum_buffer": param.shape}
 
     def _step(
-        self, param: Tensor, grad: Tensor, state: Slots, options: Options, factors: Factors
+        self, param: Tensor, grad: Tensor, state: Slots, options: Options, coefs: Coefficients
     ) -> Stepped:
         velocity = average(state["momentum_buffer"], grad, options.momentum)
         ahead = velocity

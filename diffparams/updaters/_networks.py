@@ -19,7 +19,7 @@ from diffparams._utils.numerics import as_real
 from diffparams._utils.pytrees import PyTree
 from diffparams.updaters._base import Tensors, Updater, check_like_params, check_slots, check_state
 from diffparams.updaters._formulas import average, scalar_dtype, to_dtype
-from diffparams.updaters._learned import Coordinatewise, moved, precision
+from diffparams.updaters._learned import Coordinatewise, add_changes, network_dtype
 
 _BLOCK = 240
 """The most coordinates that go through one product, which then fits in the cache."""
@@ -42,6 +42,7 @@ class _Cells(nn.Module):
         self.scale = scale
 
     def _shape(self, count: int) -> tuple[int, int, int]:
+        """Return the shape for `count` coordinates. Each block is padded to a multiple of 8."""
         blocks = max(1, math.ceil(count / _BLOCK))
         return blocks, self.output.in_features, 8 * math.ceil(count / blocks / 8)
 
@@ -67,9 +68,8 @@ class _Cells(nn.Module):
             weight = torch.cat([cell.weight_ih, cell.weight_hh, bias], 1).expand(blocks, -1, -1)
             gates = weight.bmm(torch.cat([x, old["hidden"], ones], 1))
             input_gate, forget_gate, candidate, output_gate = gates.chunk(4, 1)
-            cell_state = forget_gate.sigmoid() * old["cell"] + input_gate.sigmoid() * _tanh(
-                candidate
-            )
+            cell_state = forget_gate.sigmoid() * old["cell"]
+            cell_state = cell_state + input_gate.sigmoid() * _tanh(candidate)
             x = output_gate.sigmoid() * _tanh(cell_state)
             new_memory.append({"hidden": x, "cell": cell_state})
 
@@ -183,8 +183,8 @@ class MLP(Updater):
             features[name] = self._features([grad, weight, *momenta], step)
 
         inputs = torch.cat([features[name] for name in sorted(params)], 1).mT
-        direction, magnitude = self.net(to_dtype(inputs, precision(self, inputs))).unbind(1)
-        return moved(params, self.scale * direction * (magnitude / 10).exp()), new_state
+        direction, magnitude = self.net(to_dtype(inputs, network_dtype(self, inputs))).unbind(1)
+        return add_changes(params, self.scale * direction * (magnitude / 10).exp()), new_state
 
     def _features(self, tensors: list[Tensor], step: Tensor) -> Tensor:
         """Return `[features, weights]`, from the step and tensors of one parameter's shape."""

@@ -1,4 +1,9 @@
-"""What the hand-written optimisers share, so that each can read like its formula."""
+"""What the hand-written optimisers share, so that each can read like its formula.
+
+`update` copies its dicts and calls `_advance`, which the training loops call directly. That reads
+each parameter's options at this step (`_hypers`), computes the `_coefficients`, and then runs the
+subclass's `_step` on each parameter: through `_lean`, if the parameter is large.
+"""
 
 from __future__ import annotations
 
@@ -27,29 +32,26 @@ from diffparams.updaters._base import (
 from diffparams.updaters._formulas import scalar_dtype, to_dtype
 from diffparams.updaters._hypers import (
     FLAG,
-    RATE,
+    NON_NEGATIVE,
     Domain,
     Options,
     OptionsAtStep,
     OptionValue,
     Scalar,
     checked,
-    is_on,
     is_schedule,
 )
-
-__all__ = ["CLOCK", "SWITCHES", "Factors", "Rule", "Shapes", "Slots", "Stepped", "is_on"]
 
 Slots = dict[str, Tensor]
 """The state of one parameter, such as its `"exp_avg"` and its `"step"`."""
 Shapes = dict[str, tuple[int, ...]]
 """The shape of each slot."""
-Factors = tuple[Tensor, ...]
-"""Scalars that depend only on the options and the count of steps, such as a bias correction."""
+Coefficients = tuple[Tensor, ...]
+"""What depends only on the options and the count of steps, such as a bias correction."""
 Stepped = tuple[Tensor, Slots]
 """A parameter and its slots after a step."""
 
-CLOCK = ".step"
+STEP_KEY = ".step"
 """The state's key for the step that schedules get. No parameter's name starts with a dot."""
 SWITCHES = frozenset({"foreach", "fused", "capturable", "differentiable"})
 """The arguments of `torch.optim` that choose an implementation, and do not change the maths."""
@@ -59,13 +61,17 @@ class Rule(Updater):
     """An updater that treats each parameter apart.
 
     Its state maps each parameter's name to a dict with the keys of `torch.optim`'s state. A
-    subclass defines `_slots` and `_step`, and if it needs them `_initial` and `_factors`.
+    subclass defines `_slots` and `_step`, and if it needs them `_initial` and `_coefficients`.
     """
 
     # A training loop changes `lr` at every step, which must not cost a new trace.
     _numbers_as_tensors = ("lr",)
 
-    _OPTIONS: ClassVar[dict[str, Domain]] = {"lr": RATE, "weight_decay": RATE, "maximize": FLAG}
+    _OPTIONS: ClassVar[dict[str, Domain]] = {
+        "lr": NON_NEGATIVE,
+        "weight_decay": NON_NEGATIVE,
+        "maximize": FLAG,
+    }
     _TUPLES: ClassVar[dict[str, tuple[str, ...]]] = {}
     """The arguments whose entries are attributes of their own, so that each can be a Parameter."""
     _ELEMENTWISE: ClassVar[bool] = True
@@ -76,10 +82,12 @@ class Rule(Updater):
 
     def __init__(self, switches: Mapping[str, object], /, **options: OptionValue) -> None:
         super().__init__()
-        for name in switches.keys() - SWITCHES:
-            raise TypeError(f"{type(self).__name__}() has no argument {name!r}.")
+        for name in switches:
+            if name not in SWITCHES:
+                raise TypeError(f"{type(self).__name__}() has no argument {name!r}.")
         for name, value in options.items():
             setattr(self, name, value)
+        # From here on, `__setattr__` has an old value of each option to remove.
         vars(self)["_complete"] = True
 
     def __setattr__(self, name: str, value: OptionValue) -> None:
@@ -113,14 +121,14 @@ class Rule(Updater):
         """Return the first values of the slots that do not start at zero."""
         return {}
 
-    def _factors(self, t: Tensor, options: Options) -> Factors:
-        """Return the scalars that `_step` needs at the count `t`, which starts at 1."""
+    def _coefficients(self, t: Tensor, options: Options) -> Coefficients:
+        """Return what `_step` needs at the count `t`, which starts at 1."""
         return ()
 
     def _step(
-        self, param: Tensor, grad: Tensor, state: Slots, options: Options, factors: Factors
+        self, param: Tensor, grad: Tensor, state: Slots, options: Options, coefs: Coefficients
     ) -> Stepped:
-        """Apply the rule's formula to one real parameter, so as to go down `grad`."""
+        """Apply the rule's formula to one real parameter. `maximize` has flipped `grad` already."""
         raise NotImplementedError
 
     def init(self, params: Tensors) -> dict[str, PyTree]:
@@ -132,14 +140,14 @@ class Rule(Updater):
         state: dict[str, PyTree] = {name: {} for name in params}
         if self._has_schedule():
             device = next((param.device for param in params.values()), None)
-            state[CLOCK] = torch.zeros((), dtype=torch.int64, device=device)
+            state[STEP_KEY] = torch.zeros((), dtype=torch.int64, device=device)
 
-        for name, options in self._options_by_parameter(params, state.get(CLOCK)).items():
+        for name, options in self._options_by_parameter(params, state.get(STEP_KEY)).items():
             param = as_real(params[name])
             initial = self._initial(options)
             for slot, shape in self._shapes(name, params[name], options).items():
                 dtype = _slot_dtype(slot, shape, param)
-                if writable or not _lean.suits(param):
+                if writable or not _lean.is_worth_recomputing(param):
                     value = torch.zeros(shape, dtype=dtype, device=param.device)
                 else:
                     value = torch.zeros((), dtype=dtype, device=param.device).expand(shape)
@@ -171,40 +179,40 @@ class Rule(Updater):
         params: dict[str, Tensor],
         *,
         scale: Tensor | None = None,
-        done: Callable[[Tensor], Tensor] | None = None,
+        release: Callable[[Tensor], Tensor] | None = None,
     ) -> None:
         """Take one step by replacing the entries of these dicts, so that old tensors can be freed.
 
         Args:
             grads: The gradients. Each is removed when it has been used.
             scale: A factor on all gradients.
-            done: Gets each new tensor, and returns what to keep in its place.
+            release: Gets each new tensor, and returns what to keep in its place.
         """
         by_parameter = self._checked_options(state, params)
         remark_if_coarse(grads)
         counts = {name: state[name]["step"] + 1 for name in by_parameter if "step" in state[name]}
-        all_factors = self._all_factors(counts, by_parameter, params)
+        all_coefs = self._all_coefficients(counts, by_parameter, params)
 
         for name, options in by_parameter.items():
             param = as_real(params[name])
             grad = as_real(grads.pop(name))
-            factors = all_factors.get(name, ())
+            coefs = all_coefs.get(name, ())
             formula = self._formula
-            if self._is_worth_recomputing(param, grad):
+            if self._should_recompute(param, grad):
                 formula = self._recomputed_formula
-            param, slots = formula(param, grad, state[name], options, factors, scale)
+            param, slots = formula(param, grad, state[name], options, coefs, scale)
 
             if params[name].is_complex():
                 param = torch.view_as_complex(param.contiguous())
-            if done is not None:
-                param = done(param)
-                slots = {slot: done(value) for slot, value in slots.items()}
+            if release is not None:
+                param = release(param)
+                slots = {slot: release(value) for slot, value in slots.items()}
             if name in counts:
                 slots["step"] = counts[name]
             params[name] = param
             state[name] = {slot: slots[slot] for slot in state[name]}
-        if CLOCK in state:
-            state[CLOCK] = state[CLOCK] + 1
+        if STEP_KEY in state:
+            state[STEP_KEY] = state[STEP_KEY] + 1
 
     def _formula(
         self,
@@ -212,7 +220,7 @@ class Rule(Updater):
         grad: Tensor,
         state: Slots,
         options: Options,
-        factors: Factors,
+        coefs: Coefficients,
         scale: Tensor | None,
     ) -> Stepped:
         """Run `_step`, with what all rules do to the gradient, and keep the dtypes."""
@@ -220,13 +228,15 @@ class Rule(Updater):
             grad = to_dtype(scale * grad, grad.dtype)
         if options.maximize:
             grad = -grad
-        new_param, slots = self._step(param, grad, state, options, factors)
+        new_param, slots = self._step(param, grad, state, options, coefs)
         slots = {slot: to_dtype(value, state[slot].dtype) for slot, value in slots.items()}
         return to_dtype(new_param, param.dtype), slots
 
-    def _is_worth_recomputing(self, param: Tensor, grad: Tensor) -> bool:
+    def _should_recompute(self, param: Tensor, grad: Tensor) -> bool:
         """Return whether `_recomputed_formula` can run and saves memory."""
-        if self._LINEAR or not (_lean.suits(param) and _lean.suits(grad)):
+        if self._LINEAR or not (
+            _lean.is_worth_recomputing(param) and _lean.is_worth_recomputing(grad)
+        ):
             return False
         # A trace makes its own choice of what to recompute.
         return not (call_context.is_tracing() or functorch.forward_mode_active())
@@ -237,15 +247,14 @@ class Rule(Updater):
         grad: Tensor,
         state: Slots,
         options: Options,
-        factors: Factors,
+        coefs: Coefficients,
         scale: Tensor | None,
     ) -> Stepped:
         """Run `_formula` with a graph that holds only its inputs."""
-        tensors, tree_spec = trees.split((param, grad, state, options, factors, scale))
+        tensors, tree_spec = trees.split((param, grad, state, options, coefs, scale))
         # With a constant gradient, the formula's own graph holds less than its inputs.
-        is_recorded = torch.is_grad_enabled() and any(map(functorch.needs_grad, tensors))
-        if is_recorded and not functorch.needs_grad(grad):
-            return self._formula(param, grad, state, options, factors, scale)
+        if _lean.records_graph(tensors) and not functorch.needs_grad(grad):
+            return self._formula(param, grad, state, options, coefs, scale)
         slot_names = [slot for slot in state if slot != "step"]
 
         def flat_formula(*flat: Tensor) -> list[Tensor]:
@@ -263,9 +272,9 @@ class Rule(Updater):
 
     def _checked_options(self, state: PyTree, params: Tensors) -> dict[str, Options]:
         """Return `_options_by_parameter` for the next update, or raise if `state` does not fit."""
-        shared_keys = (CLOCK,) if self._has_schedule() else ()
+        shared_keys = (STEP_KEY,) if self._has_schedule() else ()
         check_state(self, state, params, shared_keys)
-        by_parameter = self._options_by_parameter(params, state.get(CLOCK))
+        by_parameter = self._options_by_parameter(params, state.get(STEP_KEY))
         for name, param in params.items():
             shapes: Shapes = {}
             if name in by_parameter:
@@ -293,36 +302,37 @@ class Rule(Updater):
             return self._slots((*param.shape, 2), options)
         return self._slots(param.shape, options)
 
-    def _all_factors(
+    def _all_coefficients(
         self, counts: dict[str, Tensor], by_parameter: dict[str, Options], params: Tensors
-    ) -> dict[str, Factors]:
-        """Return each parameter's `_factors`, computed at once for all that share their options.
+    ) -> dict[str, Coefficients]:
+        """Return each parameter's `_coefficients`, computed at once for all with equal options.
 
         These ops on scalars would take half of an eager step if each parameter ran its own.
         """
-        if type(self)._factors is Rule._factors:
+        if type(self)._coefficients is Rule._coefficients:
             return {}
+        # Parameters with the same options have the very same `Options` object.
         groups: dict[tuple[int, torch.device], list[str]] = {}
         for name, count in counts.items():
             groups.setdefault((id(by_parameter[name]), count.device), []).append(name)
 
-        all_factors: dict[str, Factors] = {}
+        all_coefs: dict[str, Coefficients] = {}
         for names in groups.values():
             first = names[0]
             dtype = scalar_dtype(params[first].dtype)
             if len(names) == 1:
-                all_factors[first] = self._factors_in(dtype, counts[first], by_parameter[first])
+                all_coefs[first] = self._coefficients_in(dtype, counts[first], by_parameter[first])
             else:
                 stacked_counts = torch.stack([counts[name] for name in names])
-                stacked = self._factors_in(dtype, stacked_counts, by_parameter[first])
-                rows = zip(*(factor.unbind() for factor in stacked), strict=True)
-                all_factors.update(zip(names, rows, strict=True))
-        return all_factors
+                stacked = self._coefficients_in(dtype, stacked_counts, by_parameter[first])
+                rows = zip(*(coef.unbind() for coef in stacked), strict=True)
+                all_coefs.update(zip(names, rows, strict=True))
+        return all_coefs
 
-    def _factors_in(self, dtype: torch.dtype, count: Tensor, options: Options) -> Factors:
+    def _coefficients_in(self, dtype: torch.dtype, count: Tensor, options: Options) -> Coefficients:
         # They are computed in float64 where the device has it, because `1 - beta**t` cancels.
         t = count.to(torch.float32 if count.is_mps else torch.float64)
-        return tuple(to_dtype(factor, dtype) for factor in self._factors(t, options))
+        return tuple(to_dtype(coef, dtype) for coef in self._coefficients(t, options))
 
     def extra_repr(self) -> str:
         shown = []
@@ -362,14 +372,14 @@ def _options_from_mappings(values: dict[str, OptionValue], params: Tensors) -> d
     for name, param in params.items():
         if name not in left_out:
             entries = {
-                option: _fitted(mapping[name], option, name, param)
+                option: _broadcastable(mapping[name], option, name, param)
                 for option, mapping in mappings.items()
             }
             by_parameter[name] = _as_options(values | entries, param.dtype)
     return by_parameter
 
 
-def _fitted(value: OptionValue, option: str, name: str, param: Tensor) -> OptionValue:
+def _broadcastable(value: OptionValue, option: str, name: str, param: Tensor) -> OptionValue:
     """Return an option's value in a shape that broadcasts to the real view of `param`."""
     if not isinstance(value, Tensor) or not value.ndim:
         return value

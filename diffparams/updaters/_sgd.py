@@ -10,7 +10,7 @@ from torch import Tensor
 from diffparams.updaters._formulas import at_least, average, decayed, minus, plus
 from diffparams.updaters._hypers import (
     FLAG,
-    RATE,
+    NON_NEGATIVE,
     REAL,
     Flag,
     Hyper,
@@ -18,9 +18,9 @@ from diffparams.updaters._hypers import (
     Scalar,
     is_mapping,
     is_on,
-    whole,
+    per_tensor,
 )
-from diffparams.updaters._rule import Factors, Rule, Shapes, Slots, Stepped
+from diffparams.updaters._rule import Coefficients, Rule, Shapes, Slots, Stepped
 
 
 class SGD(Rule):
@@ -38,7 +38,11 @@ class SGD(Rule):
         {'w': tensor(-1.)}
     """
 
-    _OPTIONS: ClassVar = Rule._OPTIONS | {"momentum": RATE, "dampening": REAL, "nesterov": FLAG}
+    _OPTIONS: ClassVar = Rule._OPTIONS | {
+        "momentum": NON_NEGATIVE,
+        "dampening": REAL,
+        "nesterov": FLAG,
+    }
     _LINEAR: ClassVar = True
 
     def __init__(
@@ -74,7 +78,7 @@ class SGD(Rule):
         return {"momentum_buffer": shape}
 
     def _step(
-        self, param: Tensor, grad: Tensor, state: Slots, options: Options, factors: Factors
+        self, param: Tensor, grad: Tensor, state: Slots, options: Options, coefs: Coefficients
     ) -> Stepped:
         param, grad = decayed(param, grad, options)
         if not is_on(options.momentum):
@@ -108,10 +112,10 @@ class ASGD(Rule):
     """
 
     _OPTIONS: ClassVar = Rule._OPTIONS | {
-        "lr": whole(),
-        "lambd": whole(REAL),
-        "alpha": whole(REAL),
-        "t0": whole(),
+        "lr": per_tensor(),
+        "lambd": per_tensor(REAL),
+        "alpha": per_tensor(REAL),
+        "t0": per_tensor(),
     }
 
     def __init__(
@@ -141,15 +145,15 @@ class ASGD(Rule):
     def _initial(self, options: Options) -> dict[str, Scalar]:
         return {"eta": options.lr, "mu": 1}
 
-    def _factors(self, t: Tensor, options: Options) -> Factors:
+    def _coefficients(self, t: Tensor, options: Options) -> Coefficients:
         eta = options.lr / (1 + t * options.lambd * options.lr) ** options.alpha
         mu = 1 / at_least(t - options.t0, 1)
         return eta, mu
 
     def _step(
-        self, param: Tensor, grad: Tensor, state: Slots, options: Options, factors: Factors
+        self, param: Tensor, grad: Tensor, state: Slots, options: Options, coefs: Coefficients
     ) -> Stepped:
         param, grad = decayed(param, grad, options)
         param = param * (1 - options.lambd * state["eta"]) - state["eta"] * grad
-        eta, mu = factors
+        eta, mu = coefs
         return param, {"eta": eta, "mu": mu, "ax": average(state["ax"], param, 1 - state["mu"])}

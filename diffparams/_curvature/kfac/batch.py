@@ -9,9 +9,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from diffparams._curvature.kfac.collector import Collected, Collector
+from diffparams._curvature.kfac.collector import BlockMoments, Collector
 from diffparams._curvature.kfac.loss_scale import loss_scale
-from diffparams._curvature.layout import BlockLayout, Factors
+from diffparams._curvature.layout import BlockLayout, KroneckerFactors
 from diffparams._map.distributed.collectives import Json
 from diffparams._map.distributed.meeting import Meeting, pack_flags, set_on_any_rank
 from diffparams._utils.numerics import wide_dtype
@@ -29,7 +29,7 @@ class Batch(NamedTuple):
     """
 
     grads: dict[Tensor, Tensor]
-    factors: dict[BlockLayout, Factors]
+    factors: dict[BlockLayout, KroneckerFactors]
     loss_scale: Tensor
     was_watched: bool
     seed: int
@@ -40,7 +40,7 @@ def local_batch(collector: Collector, params: Sequence[Tensor]) -> Batch:
     factors = {}
     for layout, block in collector.blocks.items():
         factors[layout] = _factors(
-            collector, block, rows=block.moments.row_count, terms=block.terms
+            collector, block, rows=block.moments.row_count, loss_terms=block.loss_terms
         )
     return Batch(
         grads=_dense_grads(params),
@@ -52,9 +52,14 @@ def local_batch(collector: Collector, params: Sequence[Tensor]) -> Batch:
 
 
 def _factors(
-    collector: Collector, block: Collected, *, rows: int | Tensor, terms: int, share: float = 1
-) -> Factors:
-    """Return what `block` adds to the factors of a batch with so many `rows` and loss `terms`.
+    collector: Collector,
+    block: BlockMoments,
+    *,
+    rows: int | Tensor,
+    loss_terms: int,
+    share: float = 1,
+) -> KroneckerFactors:
+    """Return what `block` adds to the factors of a batch with so many `rows` and `loss_terms`.
 
     Args:
         share: The weight of this process's loss in that of the batch.
@@ -62,10 +67,10 @@ def _factors(
     sums = block.moments.sums
     if collector.likelihood is None:
         # The gradients of a mean are those of its terms, divided by their number.
-        grads = sums.grads * (share**2 * terms)
+        grads = sums.grads * (share**2 * loss_terms)
     else:
-        grads = sums.grads / terms
-    return Factors(inputs=sums.inputs / rows, grads=grads)
+        grads = sums.grads / loss_terms
+    return KroneckerFactors(inputs=sums.inputs / rows, grads=grads)
 
 
 def _dense_grads(params: Sequence[Tensor]) -> dict[Tensor, Tensor]:
@@ -95,22 +100,22 @@ class _RankReport(NamedTuple):
     """What a rank tells the others before any tensor travels.
 
     Attributes:
-        terms: How many terms its loss has.
+        loss_terms: How many terms its loss has.
         has_grad: The packed flags of the parameters that have a gradient.
         blocks: For each block that has moments, its key and its counts of rows and of terms. The
             key is its number if all ranks know the block, and else its layout.
     """
 
-    terms: int
+    loss_terms: int
     seed: int
     was_watched: bool
     has_grad: str
     blocks: list[Json]
 
 
-class _Counts(NamedTuple):
+class _BlockCounts(NamedTuple):
     rows: int
-    terms: int
+    loss_terms: int
 
 
 def pooled_batch(
@@ -131,34 +136,37 @@ def pooled_batch(
         if named[layout.weight].grad is not None
     }
     grads = _dense_grads(params)
-    terms = max((block.terms for block in blocks.values()), default=0)
-    if terms == 0 and any(grad.any() for grad in grads.values()):
-        terms = collector.last_terms
-    if terms == 0:
+    loss_terms = max((block.loss_terms for block in blocks.values()), default=0)
+    if loss_terms == 0 and any(grad.any() for grad in grads.values()):
+        loss_terms = collector.last_loss_terms
+    if loss_terms == 0:
         # The mean loss of an empty batch is NaN.
         grads = {}
     _check_finite(grads, named)
 
     numbers = {layout: number for number, layout in enumerate(known)}
     report = _RankReport(
-        terms=terms,
+        loss_terms=loss_terms,
         seed=collector.seed,
         was_watched=collector.has_seen_a_call,
         has_grad=pack_flags(param in grads for param in params),
         blocks=[
-            (numbers.get(layout, layout), block.moments.row_count, block.terms)
+            (numbers.get(layout, layout), block.moments.row_count, block.loss_terms)
             for layout, block in blocks.items()
         ],
     )
     reports = [_RankReport(*fields) for fields in meeting.meet(report)]
     counts = _total_counts(reports, known)
-    share = terms / max(1, sum(report.terms for report in reports))
+    share = loss_terms / max(1, sum(report.loss_terms for report in reports))
     has_grad = set_on_any_rank((report.has_grad for report in reports), len(params))
     used = list(itertools.compress(params, has_grad))
 
     summands = [_scale_products(collector, params)]
     for param in used:
-        summands.append(grads[param] * share if param in grads else torch.zeros_like(param))
+        if param in grads:
+            summands.append(grads[param] * share)
+        else:
+            summands.append(torch.zeros_like(param))
     for layout, total in counts.items():
         summands += _factor_summands(collector, layout, blocks.get(layout), total, share)
 
@@ -166,7 +174,9 @@ def pooled_batch(
     return Batch(
         loss_scale=loss_scale(next(sums)),
         grads={param: next(sums) for param in used},
-        factors={layout: Factors(inputs=next(sums), grads=next(sums)) for layout in counts},
+        factors={
+            layout: KroneckerFactors(inputs=next(sums), grads=next(sums)) for layout in counts
+        },
         was_watched=any(report.was_watched for report in reports),
         seed=max(report.seed for report in reports),
     )
@@ -174,17 +184,20 @@ def pooled_batch(
 
 def _total_counts(
     reports: list[_RankReport], known: Sequence[BlockLayout]
-) -> dict[BlockLayout, _Counts]:
+) -> dict[BlockLayout, _BlockCounts]:
     """Return the rows and the terms on all ranks, of each block that any rank has reached."""
-    all_terms = sum(report.terms for report in reports)
-    counts: dict[BlockLayout, _Counts] = {}
+    all_loss_terms = sum(report.loss_terms for report in reports)
+    counts: dict[BlockLayout, _BlockCounts] = {}
     for report in reports:
-        for key, rows, terms in report.blocks:
-            layout = known[key] if isinstance(key, int) else BlockLayout(*key)
+        for key, rows, loss_terms in report.blocks:
+            if isinstance(key, int):
+                layout = known[key]
+            else:
+                layout = BlockLayout(*key)
             # On a rank where no example took this branch, the loss still has its terms.
-            total = counts.get(layout, _Counts(rows=0, terms=all_terms))
-            counts[layout] = _Counts(
-                rows=total.rows + rows, terms=total.terms + terms - report.terms
+            total = counts.get(layout, _BlockCounts(rows=0, loss_terms=all_loss_terms))
+            counts[layout] = _BlockCounts(
+                rows=total.rows + rows, loss_terms=total.loss_terms + loss_terms - report.loss_terms
             )
     if not counts.keys() <= set(known):
         _check_disjoint({*known, *counts})
@@ -192,23 +205,28 @@ def _total_counts(
 
 
 def _factor_summands(
-    collector: Collector, layout: BlockLayout, block: Collected | None, total: _Counts, share: float
+    collector: Collector,
+    layout: BlockLayout,
+    block: BlockMoments | None,
+    total: _BlockCounts,
+    share: float,
 ) -> list[Tensor]:
     weight = collector.parameters[layout.weight]
     dtype = wide_dtype(weight.dtype)
     if block is None:
         shapes = layout.factor_shapes(weight.shape, collector.max_size)
         return [weight.new_zeros(shape, dtype=dtype) for shape in shapes]
-    factors = _factors(collector, block, rows=total.rows, terms=total.terms, share=share)
+    factors = _factors(collector, block, rows=total.rows, loss_terms=total.loss_terms, share=share)
     return [factor.to(dtype) for factor in factors]
 
 
 def _check_finite(grads: dict[Tensor, Tensor], named: Mapping[str, Tensor]) -> None:
     """Raise before the sum over the ranks, so that the error names the rank."""
-    for param in itertools.compress(grads, non_finite(list(grads.values()))):
+    culprits = list(itertools.compress(grads, non_finite(list(grads.values()))))
+    if culprits:
         raise RuntimeError(
-            f"The gradient of {describe_parameter(param, named)} is not finite, so KFAC took no "
-            "step and kept its state. Skip the batch, or lower lr."
+            f"The gradient of {describe_parameter(culprits[0], named)} is not finite, so KFAC took "
+            "no step and kept its state. Skip the batch, or lower lr."
         )
 
 

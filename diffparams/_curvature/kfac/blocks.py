@@ -8,10 +8,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from diffparams._curvature.layout import Factors, diagonal
+from diffparams._curvature.layout import KroneckerFactors, diagonal
 
 
-class Block(NamedTuple):
+class BlockState(NamedTuple):
     """What the optimiser keeps of a block. The names of its fields are keys of `state_dict()`.
 
     Attributes:
@@ -21,8 +21,8 @@ class Block(NamedTuple):
         momentum_square: The squared length of the block's momentum, in the metric of its factors.
     """
 
-    factors: Factors
-    inverses: Factors
+    factors: KroneckerFactors
+    inverses: KroneckerFactors
     damping: float
     age: int
     grad_scale: Tensor
@@ -42,20 +42,22 @@ class Block(NamedTuple):
         return grad * right[:, None]
 
 
-def running_factors(block: Block | None, batch: Factors | None, decay: float) -> Factors:
+def running_factors(
+    block: BlockState | None, batch: KroneckerFactors | None, decay: float
+) -> KroneckerFactors:
     """Return the factors of `block` once it has seen those of `batch`. One must be given."""
     if block is None:
         assert batch is not None
         return batch
     if batch is None:
         return block.factors
-    return Factors(
+    return KroneckerFactors(
         inputs=batch.inputs.lerp(block.factors.inputs.to(batch.inputs), decay),
         grads=batch.grads.lerp(block.factors.grads.to(batch.grads), decay),
     )
 
 
-def gradient_scale(all_factors: Sequence[Factors]) -> Tensor:
+def gradient_scale(all_factors: Sequence[KroneckerFactors]) -> Tensor:
     """Return the typical norm of one term's gradient by the module's output.
 
     The first block to get a gradient is the nearest to the output, so it is the root of the trace
@@ -69,13 +71,13 @@ def gradient_scale(all_factors: Sequence[Factors]) -> Tensor:
 
 
 def next_block(
-    block: Block | None,
-    factors: Factors,
+    block: BlockState | None,
+    factors: KroneckerFactors,
     *,
     damping: float,
     update_every: int,
     grad_scale: Tensor | None,
-) -> Block:
+) -> BlockState:
     """Return `block` one step later, with new `factors` and, if they are due, new inverses.
 
     Args:
@@ -92,17 +94,23 @@ def next_block(
         normalised = factors._replace(grads=factors.grads / grad_scale.square())
         inverses = _damped_inverses(normalised, damping, is_relative=True)
         inverses = inverses._replace(grads=inverses.grads / grad_scale.square())
-    return Block(
+    if block is None:
+        momentum_square = torch.zeros_like(grad_scale)
+    else:
+        momentum_square = block.momentum_square
+    return BlockState(
         factors=factors,
         inverses=inverses,
         damping=damping,
         age=1,
         grad_scale=grad_scale,
-        momentum_square=torch.zeros_like(grad_scale) if block is None else block.momentum_square,
+        momentum_square=momentum_square,
     )
 
 
-def _damped_inverses(factors: Factors, damping: float, *, is_relative: bool) -> Factors:
+def _damped_inverses(
+    factors: KroneckerFactors, damping: float, *, is_relative: bool
+) -> KroneckerFactors:
     """Invert `A + pi sqrt(damping)` and `G + sqrt(damping) / pi`.
 
     `pi^2` is the ratio of their mean eigenvalues, so that each is damped in proportion to its size.
@@ -119,7 +127,7 @@ def _damped_inverses(factors: Factors, damping: float, *, is_relative: bool) -> 
     shift = torch.full_like(pi, damping).sqrt()
     if is_relative:
         shift = shift * (1 + input_size * grad_size).sqrt()
-    return Factors(
+    return KroneckerFactors(
         inputs=_shifted_inverse(factors.inputs, shift * pi),
         grads=_shifted_inverse(factors.grads, shift / pi),
     )

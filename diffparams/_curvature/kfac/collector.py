@@ -15,7 +15,7 @@ from torch.autograd.graph import get_gradient_edge
 from diffparams._curvature.kfac import likelihoods
 from diffparams._curvature.kfac.likelihoods import Likelihood
 from diffparams._curvature.kfac.loss_scale import ArrivedGradients
-from diffparams._curvature.layout import BlockLayout, Partition
+from diffparams._curvature.layout import BlockLayout, BlockPartition
 from diffparams._curvature.moments import Moments
 from diffparams._curvature.observer import observe_uses
 from diffparams._model.taps import calls, sites
@@ -32,9 +32,9 @@ _SEED_STRIDE = 0x9E3779B1
 
 @dataclasses.dataclass(eq=False)
 class _ForwardPass:
-    """An outermost call of the module, or of a part of it, whose loss has so many `terms`."""
+    """An outermost call of the module, or of a part of it, with so many `loss_terms`."""
 
-    terms: int = 0
+    loss_terms: int = 0
 
 
 @dataclasses.dataclass(eq=False)
@@ -53,17 +53,17 @@ class _PendingUse:
 
 
 @dataclasses.dataclass(eq=False)
-class Collected:
+class BlockMoments:
     """What one block has received since the last step.
 
     Attributes:
-        terms: The number of terms in the losses of all the passes that have reached the block.
+        loss_terms: The number of terms in the losses of all the passes that have reached the block.
         forward_passes: Those passes, so that each is counted once.
         backward_pass_id: The id of the last backward pass that has reached the block.
     """
 
     moments: Moments
-    terms: int = 0
+    loss_terms: int = 0
     forward_passes: weakref.WeakSet[_ForwardPass] = dataclasses.field(
         default_factory=weakref.WeakSet
     )
@@ -100,11 +100,11 @@ class Collector:
         self.likelihood = likelihood
         self.max_size = max_size
         self.seed = seed
-        self.blocks: dict[BlockLayout, Collected] = {}
+        self.blocks: dict[BlockLayout, BlockMoments] = {}
         self.arrived = ArrivedGradients()
         self._root = root
         self._rank = rank
-        self._partition = Partition()
+        self._partition = BlockPartition()
         self._thread = threading.local()
         self._last_pass: _ForwardPass | None = None
         self.undo = [
@@ -119,9 +119,11 @@ class Collector:
         return self._last_pass is not None
 
     @property
-    def last_terms(self) -> int:
+    def last_loss_terms(self) -> int:
         """How many terms the loss of the latest call has, or 1 if there was none."""
-        return 1 if self._last_pass is None else self._last_pass.terms
+        if self._last_pass is None:
+            return 1
+        return self._last_pass.loss_terms
 
     def clear(self) -> None:
         """Forget what has come in since the last step."""
@@ -130,7 +132,7 @@ class Collector:
 
     def restart(self, layouts: Iterable[BlockLayout]) -> None:
         """Clear, and go on with these blocks."""
-        self._partition = Partition(layouts)
+        self._partition = BlockPartition(layouts)
         self.clear()
 
     def _around_call(
@@ -148,14 +150,14 @@ class Collector:
         forward_pass = _ForwardPass()
         if is_recomputed and self._last_pass is not None:
             forward_pass = self._last_pass
-        samples = self.likelihood is not None and module is self._root and not is_recomputed
+        is_sampling = self.likelihood is not None and module is self._root and not is_recomputed
         log = UseLog()
         logged: list[_PendingUse] = []
 
         def on_use(use: Use, layout: BlockLayout, result: Tensor) -> None:
             if not _is_trained(use, result):
                 return
-            if samples:
+            if is_sampling:
                 logged.append(self._await_gradient(use, layout, result, forward_pass))
                 log.add(use, result)
             elif self.likelihood is None:
@@ -168,7 +170,7 @@ class Collector:
         finally:
             self._thread.is_in_call = False
         if forward_pass is not self._last_pass:
-            forward_pass.terms = likelihoods.count_terms(output, (args, kwargs))
+            forward_pass.loss_terms = likelihoods.count_loss_terms(output, (args, kwargs))
             self._last_pass = forward_pass
         if logged:
             self._sample_gradients(output, log, logged)
@@ -198,7 +200,9 @@ class Collector:
         use = pending.use
         if use is None or functorch.transforms_active():
             return
-        grad = use.output_grad(result_grad) if self.likelihood is None else pending.sampled_grad
+        grad = pending.sampled_grad
+        if self.likelihood is None:
+            grad = use.output_grad(result_grad)
         weight = self.parameters[pending.layout.weight]
         if grad is None or not _will_get_gradient(weight):
             return
@@ -206,24 +210,24 @@ class Collector:
         if layout is None:
             return
 
-        block = self._collected(layout, weight)
+        block = self._moments_of(layout, weight)
         with torch.no_grad(), engine.without_autocast():
             block.moments.add(use.op, use.input, grad, adds_bias=pending.layout == layout)
         if pending.forward_pass not in block.forward_passes:
             block.forward_passes.add(pending.forward_pass)
-            block.terms += max(1, pending.forward_pass.terms)
+            block.loss_terms += max(1, pending.forward_pass.loss_terms)
         if self.likelihood is None:
             self.arrived.follow(weight)
         if not engine.graph_is_retained():
             pending.use = None
             pending.sampled_grad = None
 
-    def _collected(self, layout: BlockLayout, weight: Tensor) -> Collected:
+    def _moments_of(self, layout: BlockLayout, weight: Tensor) -> BlockMoments:
         pass_id = engine.backward_pass_id()
         block = self.blocks.get(layout)
         # `module.zero_grad()` discards a batch without telling the optimiser.
         if block is None or (weight.grad is None and block.backward_pass_id != pass_id):
-            block = Collected(Moments(layout, weight.shape, self.max_size))
+            block = BlockMoments(Moments(layout, weight.shape, self.max_size))
             self.blocks[layout] = block
         block.backward_pass_id = pass_id
         return block

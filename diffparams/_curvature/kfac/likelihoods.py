@@ -15,7 +15,7 @@ from diffparams._utils.pytrees import PyTree
 Likelihood = str | Callable[[PyTree], Tensor]
 
 
-def count_terms(output: PyTree, inputs: PyTree) -> int:
+def count_loss_terms(output: PyTree, inputs: PyTree) -> int:
     """Return how many terms a mean loss on a module's `output` has.
 
     There is one for each vector along the last axis of the predictions. If the module returns only

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from diffparams._curvature.kfac import options, stored
 from diffparams._curvature.kfac.batch import Batch, local_batch, pooled_batch
-from diffparams._curvature.kfac.blocks import Block
+from diffparams._curvature.kfac.blocks import BlockState
 from diffparams._curvature.kfac.collector import Collector
 from diffparams._curvature.kfac.likelihoods import Likelihood
 from diffparams._curvature.kfac.options import Settings
@@ -89,7 +89,7 @@ class KFAC(torch.optim.Optimizer):
             module=module, fisher=fisher, likelihood=likelihood, max_factor_size=max_factor_size
         )
         self._named: dict[str, Tensor] = {}
-        self._blocks: dict[BlockLayout, Block] = {}
+        self._blocks: dict[BlockLayout, BlockState] = {}
         self._gain = stored.initial_gain()
         defaults = {
             "lr": lr,
@@ -102,7 +102,9 @@ class KFAC(torch.optim.Optimizer):
         }
         with join(group, "KFAC()", module) as call:
             options.check_settings(self._settings, has_process_group=group is not None)
-            super().__init__(module.parameters() if params is None else params, defaults)
+            if params is None:
+                params = module.parameters()
+            super().__init__(params, defaults)
             if call is not None:
                 call.meet()
 
@@ -235,7 +237,9 @@ class KFAC(torch.optim.Optimizer):
 
     def state_dict(self) -> dict[str, PyTree]:
         """Return `torch.optim`'s dict, with `version`, `fisher`, `seed`, `gain` and `blocks`."""
-        state = stored.SavedState(blocks=self._blocks, gain=self._gain, seed=self._collector.seed)
+        state = stored.OptimizerState(
+            blocks=self._blocks, gain=self._gain, seed=self._collector.seed
+        )
         return super().state_dict() | stored.dump(state, self._settings.fisher)
 
     def load_state_dict(self, state_dict: dict[str, PyTree]) -> None:

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from diffparams._curvature.kfac import blocks, trust_region
 from diffparams._curvature.kfac.batch import Batch, describe_parameter, non_finite
-from diffparams._curvature.kfac.blocks import Block
+from diffparams._curvature.kfac.blocks import BlockState
 from diffparams._curvature.kfac.trust_region import Proposal
 from diffparams._curvature.layout import BlockLayout, diagonal
 from diffparams._utils.pytrees import PyTree
@@ -25,7 +25,16 @@ class Step(NamedTuple):
 
     values: dict[Tensor, Tensor]
     momentum_buffers: dict[Tensor, Tensor]
-    blocks: dict[BlockLayout, Block]
+    blocks: dict[BlockLayout, BlockState]
+    gain: Tensor
+
+
+class _NaturalGradient(NamedTuple):
+    """A `trust_region.Decision` by parameter. Outside the blocks, a direction is the gradient."""
+
+    directions: dict[Tensor, Tensor]
+    momentum_factors: dict[Tensor, Tensor]
+    blocks: dict[BlockLayout, BlockState]
     gain: Tensor
 
 
@@ -41,57 +50,72 @@ class Stepper(NamedTuple):
     named: Mapping[str, Tensor]
     groups: Mapping[Tensor, ParamGroup]
     momentum_buffers: Mapping[Tensor, Tensor]
-    blocks: Mapping[BlockLayout, Block]
+    blocks: Mapping[BlockLayout, BlockState]
     gain: Tensor
     is_empirical: bool
 
     def step(self, batch: Batch) -> Step:
         """Return the step for `batch`, or raise if anything in it is not finite."""
+        grads = self._decayed_grads(batch)
+        natural = self._precondition(grads, self._updated_blocks(batch))
+        buffers = self._next_momentum_buffers(natural.directions, natural.momentum_factors)
+        values = {}
+        for param, group in self.groups.items():
+            values[param] = param - group["lr"] * buffers.get(param, natural.directions[param])
+        step = Step(
+            values=values, momentum_buffers=buffers, blocks=natural.blocks, gain=natural.gain
+        )
+        self._check_finite(step, batch)
+        return step
+
+    def _decayed_grads(self, batch: Batch) -> dict[Tensor, Tensor]:
         grads = {}
         for param, group in self.groups.items():
             grads[param] = batch.grads[param]
             if group["weight_decay"]:
                 grads[param] = grads[param].add(param, alpha=group["weight_decay"])
+        return grads
 
-        current = self._updated_blocks(batch)
-        directions = grads
-        carries: dict[Tensor, Tensor] = {}
-        gain = self.gain
-        if current:
-            proposals = [self._proposal(layout, block, grads) for layout, block in current.items()]
-            decision = trust_region.decide(proposals, self.gain)
-            matrices = dict(zip(current, decision.directions, strict=True))
-            directions = grads | self._write_matrices(matrices, grads)
-            for layout in filter(self._adapts, current):
-                carries |= dict.fromkeys(self._params_of(layout), decision.carry)
-            current = dict(zip(current, decision.blocks, strict=True))
-            gain = decision.gain
-
-        buffers = self._next_momentum_buffers(directions, carries)
-        values = {}
-        for param, group in self.groups.items():
-            values[param] = param - group["lr"] * buffers.get(param, directions[param])
-        step = Step(values=values, momentum_buffers=buffers, blocks=current, gain=gain)
-        self._check_finite(step, batch)
-        return step
+    def _precondition(
+        self, grads: dict[Tensor, Tensor], states: dict[BlockLayout, BlockState]
+    ) -> _NaturalGradient:
+        """Replace the blocks' entries of `grads` by what the trust region allows."""
+        if not states:
+            return _NaturalGradient(
+                directions=grads, momentum_factors={}, blocks={}, gain=self.gain
+            )
+        proposals = [self._proposal(layout, block, grads) for layout, block in states.items()]
+        decision = trust_region.decide(proposals, self.gain)
+        matrices = dict(zip(states, decision.directions, strict=True))
+        momentum_factors = {}
+        for layout in filter(self._is_adaptive, states):
+            for param in self._params_of(layout):
+                momentum_factors[param] = decision.momentum_factor
+        return _NaturalGradient(
+            directions=grads | self._write_matrices(matrices, grads),
+            momentum_factors=momentum_factors,
+            blocks=dict(zip(states, decision.blocks, strict=True)),
+            gain=decision.gain,
+        )
 
     def _group_of(self, layout: BlockLayout) -> ParamGroup:
         return self.groups[self.named[layout.weight]]
 
-    def _adapts(self, layout: BlockLayout) -> bool:
+    def _is_adaptive(self, layout: BlockLayout) -> bool:
+        """Return whether the block's steps adapt to the loss's scale, as `trust_region` says."""
         return self.is_empirical and self._group_of(layout)["max_kl"] is not None
 
     def _params_of(self, layout: BlockLayout) -> list[Tensor]:
         return [self.named[name] for name in (layout.weight, layout.bias) if name is not None]
 
-    def _updated_blocks(self, batch: Batch) -> dict[BlockLayout, Block]:
+    def _updated_blocks(self, batch: Batch) -> dict[BlockLayout, BlockState]:
         """Return the blocks whose weights have a gradient, with `batch` taken in."""
         factors = {}
         for layout in dict.fromkeys([*self.blocks, *batch.factors]):
             if self.named[layout.weight] not in self.groups:
                 continue
             new = batch.factors.get(layout)
-            if new is not None and self._adapts(layout):
+            if new is not None and self._is_adaptive(layout):
                 new = new._replace(grads=new.grads / batch.loss_scale.to(new.grads).square())
             decay = self._group_of(layout)["decay"]
             factors[layout] = blocks.running_factors(self.blocks.get(layout), new, decay)
@@ -107,15 +131,17 @@ class Stepper(NamedTuple):
                 running,
                 damping=group["damping"],
                 update_every=group["update_every"],
-                grad_scale=grad_scale if self._adapts(layout) else None,
+                grad_scale=grad_scale if self._is_adaptive(layout) else None,
             )
         return updated
 
-    def _proposal(self, layout: BlockLayout, block: Block, grads: dict[Tensor, Tensor]) -> Proposal:
+    def _proposal(
+        self, layout: BlockLayout, block: BlockState, grads: dict[Tensor, Tensor]
+    ) -> Proposal:
         group = self._group_of(layout)
-        adapts = self._adapts(layout)
+        is_adaptive = self._is_adaptive(layout)
         momentum_buffer = None
-        if adapts and self.named[layout.weight] in self.momentum_buffers:
+        if is_adaptive and self.named[layout.weight] in self.momentum_buffers:
             momentum_buffer = self._read_matrix(layout, self.momentum_buffers)
         return Proposal(
             block=block,
@@ -123,7 +149,7 @@ class Stepper(NamedTuple):
             lr=group["lr"],
             momentum=group["momentum"],
             max_kl=group["max_kl"],
-            adapts=adapts,
+            is_adaptive=is_adaptive,
             momentum_buffer=momentum_buffer,
         )
 
@@ -151,14 +177,14 @@ class Stepper(NamedTuple):
         return copies
 
     def _next_momentum_buffers(
-        self, directions: dict[Tensor, Tensor], carries: dict[Tensor, Tensor]
+        self, directions: dict[Tensor, Tensor], momentum_factors: dict[Tensor, Tensor]
     ) -> dict[Tensor, Tensor]:
-        """Apply SGD's momentum. A parameter that adapts keeps its last direction in any case."""
+        """Apply SGD's momentum. An adaptive parameter keeps its last direction in any case."""
         buffers = {}
         for param, group in self.groups.items():
             momentum = group["momentum"]
-            if param in carries:
-                momentum = momentum * carries[param].to(param.device)
+            if param in momentum_factors:
+                momentum = momentum * momentum_factors[param].to(param.device)
             elif momentum == 0:
                 continue
             if param in self.momentum_buffers:

@@ -8,22 +8,22 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from diffparams._curvature.kfac.blocks import Block
-from diffparams._curvature.layout import BlockLayout, Factors
+from diffparams._curvature.kfac.blocks import BlockState
+from diffparams._curvature.layout import BlockLayout, KroneckerFactors
 from diffparams._utils.pytrees import PyTree
 
 VERSION = 1
 
 
-class SavedState(NamedTuple):
+class OptimizerState(NamedTuple):
     """What the optimiser keeps between steps, beside the momentum."""
 
-    blocks: dict[BlockLayout, Block]
+    blocks: dict[BlockLayout, BlockState]
     gain: Tensor
     seed: int
 
 
-def dump(state: SavedState, fisher: str) -> dict[str, PyTree]:
+def dump(state: OptimizerState, fisher: str) -> dict[str, PyTree]:
     """Return the entries of a state dict."""
     entries = []
     for layout, block in state.blocks.items():
@@ -40,7 +40,7 @@ def dump(state: SavedState, fisher: str) -> dict[str, PyTree]:
 
 def load(
     state_dict: Mapping[str, PyTree], parameters: Mapping[str, Tensor], fisher: str, max_size: int
-) -> SavedState:
+) -> OptimizerState:
     """Read `state_dict` onto the devices of the weights, or raise if it is of another optimiser."""
     version = state_dict.get("version")
     if version != VERSION:
@@ -62,7 +62,7 @@ def load(
         blocks[layout] = _load_block(entry, weight.device)
         _check_shapes(layout, blocks[layout], weight, max_size)
     gain = state_dict.get("gain", initial_gain())
-    return SavedState(blocks=blocks, gain=gain, seed=state_dict["seed"])
+    return OptimizerState(blocks=blocks, gain=gain, seed=state_dict["seed"])
 
 
 def initial_gain() -> Tensor:
@@ -70,13 +70,13 @@ def initial_gain() -> Tensor:
     return torch.ones((), device="cpu")
 
 
-def _load_block(entry: Mapping[str, PyTree], device: torch.device) -> Block:
-    factors = Factors(*(factor.to(device) for factor in entry["factors"]))
-    inverses = Factors(*(inverse.to(device) for inverse in entry["inverses"]))
+def _load_block(entry: Mapping[str, PyTree], device: torch.device) -> BlockState:
+    factors = KroneckerFactors(*(factor.to(device) for factor in entry["factors"]))
+    inverses = KroneckerFactors(*(inverse.to(device) for inverse in entry["inverses"]))
     # A state may lack what the adaptation needs, which then starts at this step.
     grad_scale = entry.get("grad_scale", factors.grads.new_ones(()))
     momentum_square = entry.get("momentum_square", factors.grads.new_zeros(()))
-    return Block(
+    return BlockState(
         factors=factors,
         inverses=inverses,
         damping=entry["damping"],
@@ -92,7 +92,7 @@ def _check_names(layout: BlockLayout, parameters: Mapping[str, Tensor]) -> None:
             raise ValueError(f"The state has factors for {name!r}, which this KFAC does not train.")
 
 
-def _check_shapes(layout: BlockLayout, block: Block, weight: Tensor, max_size: int) -> None:
+def _check_shapes(layout: BlockLayout, block: BlockState, weight: Tensor, max_size: int) -> None:
     expected = layout.factor_shapes(weight.shape, max_size)
     factor_shapes = [tuple(factor.shape) for factor in block.factors]
     inverse_shapes = [tuple(inverse.shape) for inverse in block.inverses]

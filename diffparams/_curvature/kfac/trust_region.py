@@ -19,7 +19,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from diffparams._curvature.kfac.blocks import Block
+from diffparams._curvature.kfac.blocks import BlockState
 
 _GAIN_RATE = 0.3
 """In one step, the gain's logarithm changes by at most this."""
@@ -31,16 +31,16 @@ class Proposal(NamedTuple):
     """One block's part of a step. Matrices have the shape `[groups, outputs, inputs]`.
 
     Attributes:
-        adapts: Whether the block's steps adapt.
+        is_adaptive: Whether the block's steps adapt.
         momentum_buffer: The block's last direction, if it adapts and has taken a step.
     """
 
-    block: Block
+    block: BlockState
     grad: Tensor
     lr: float
     momentum: float
     max_kl: float | None
-    adapts: bool
+    is_adaptive: bool
     momentum_buffer: Tensor | None
 
 
@@ -51,13 +51,13 @@ class Decision(NamedTuple):
         directions: For each proposal, what takes the place of its gradient in SGD with momentum.
         blocks: For each proposal, its block after the step.
         gain: The gain after the step.
-        carry: What the momentum of the blocks that adapt is multiplied by before the step.
+        momentum_factor: What multiplies the adaptive blocks' momentum before the step.
     """
 
     directions: list[Tensor]
-    blocks: list[Block]
+    blocks: list[BlockState]
     gain: Tensor
-    carry: Tensor
+    momentum_factor: Tensor
 
 
 class _Candidate(NamedTuple):
@@ -65,20 +65,20 @@ class _Candidate(NamedTuple):
 
     Attributes:
         square: The natural gradient with itself.
-        slope: The natural gradient with the momentum.
+        momentum_dot: The natural gradient with the momentum.
     """
 
     proposal: Proposal
     natural: Tensor
     square: Tensor
-    slope: Tensor
+    momentum_dot: Tensor
 
 
 def decide(proposals: Sequence[Proposal], gain: Tensor) -> Decision:
     """Precondition the gradients of `proposals`, and scale them to the trust region."""
     candidates = [_candidate(proposal) for proposal in proposals]
-    kl = _total([each.proposal.lr**2 * each.square for each in candidates]).abs()
-    new_gain, carry = _adapt(candidates, gain.to(kl))
+    kl = _total([candidate.proposal.lr**2 * candidate.square for candidate in candidates]).abs()
+    new_gain, momentum_factor = _adapt_gain(candidates, gain.to(kl))
 
     directions = []
     blocks = []
@@ -88,46 +88,50 @@ def decide(proposals: Sequence[Proposal], gain: Tensor) -> Decision:
         length = torch.ones_like(candidate.square)
         if proposal.max_kl is not None:
             length = (proposal.max_kl / kl).sqrt().clamp(max=1).to(length)
-        if proposal.adapts:
+        if proposal.is_adaptive:
             length = length * new_gain.to(length)
-            kept = proposal.momentum * carry.to(length)
+            kept = proposal.momentum * momentum_factor.to(length)
             block = block._replace(momentum_square=_momentum_square(candidate, kept, length))
             length = length * block.grad_scale.to(length)
         directions.append(length * candidate.natural)
         blocks.append(block)
-    return Decision(directions=directions, blocks=blocks, gain=new_gain, carry=carry)
+    return Decision(
+        directions=directions, blocks=blocks, gain=new_gain, momentum_factor=momentum_factor
+    )
 
 
 def _candidate(proposal: Proposal) -> _Candidate:
     natural = proposal.block.precondition(proposal.grad)
     square = (natural * proposal.grad).sum()
-    slope = torch.zeros_like(square)
+    momentum_dot = torch.zeros_like(square)
     if proposal.momentum_buffer is not None:
         normalised = proposal.grad.to(square.dtype) / proposal.block.grad_scale.to(square)
-        slope = (normalised * proposal.momentum_buffer).sum()
-    return _Candidate(proposal=proposal, natural=natural, square=square, slope=slope)
+        momentum_dot = (normalised * proposal.momentum_buffer).sum()
+    return _Candidate(proposal=proposal, natural=natural, square=square, momentum_dot=momentum_dot)
 
 
-def _adapt(candidates: list[_Candidate], gain: Tensor) -> tuple[Tensor, Tensor]:
+def _adapt_gain(candidates: list[_Candidate], gain: Tensor) -> tuple[Tensor, Tensor]:
     """Return the new gain, and the factor for the momentum."""
-    adapting = [each for each in candidates if each.proposal.adapts]
-    if not adapting:
+    adaptive = [candidate for candidate in candidates if candidate.proposal.is_adaptive]
+    if not adaptive:
         return gain, torch.ones_like(gain)
 
-    slope = _total([each.slope for each in adapting])
-    grad_norm = _total([each.square for each in adapting]).sqrt()
-    momentum_norm = _total([each.proposal.block.momentum_square for each in adapting]).sqrt()
+    momentum_dot = _total([candidate.momentum_dot for candidate in adaptive])
+    grad_norm = _total([candidate.square for candidate in adaptive]).sqrt()
+    momentum_norm = _total(
+        [candidate.proposal.block.momentum_square for candidate in adaptive]
+    ).sqrt()
     norms = grad_norm * momentum_norm.to(grad_norm)
-    agreement = torch.where(norms > 0, slope / norms, 0).clamp(-1, 1).to(gain)
+    agreement = torch.where(norms > 0, momentum_dot / norms, 0).clamp(-1, 1).to(gain)
 
-    reach = max(_reach(each.proposal) for each in adapting)
-    new_gain = gain * (_GAIN_RATE * reach * agreement).exp()
+    speed = max(_gain_speed(candidate.proposal) for candidate in adaptive)
+    new_gain = gain * (_GAIN_RATE * speed * agreement).exp()
     new_gain = new_gain.clamp(1 / _LARGEST_GAIN, _LARGEST_GAIN)
     brake = 1 + agreement.clamp(max=0)
     return new_gain, brake * new_gain / gain
 
 
-def _reach(proposal: Proposal) -> float:
+def _gain_speed(proposal: Proposal) -> float:
     """Return how much of the trust region `lr` lets a natural gradient of length 1 use.
 
     The gain changes that much more slowly, so that it does not undo a warm-up or a decay of `lr`.
@@ -139,7 +143,11 @@ def _reach(proposal: Proposal) -> float:
 def _momentum_square(candidate: _Candidate, kept: Tensor, length: Tensor) -> Tensor:
     """Return the squared length of `kept * momentum + length * natural`."""
     previous = candidate.proposal.block.momentum_square.to(kept)
-    square = kept**2 * previous + 2 * kept * length * candidate.slope + length**2 * candidate.square
+    square = (
+        kept**2 * previous
+        + 2 * kept * length * candidate.momentum_dot
+        + length**2 * candidate.square
+    )
     # The metric has moved since the last step, so the sum may come out a little below zero.
     return square.nan_to_num(nan=0, posinf=0).clamp(min=0)
 

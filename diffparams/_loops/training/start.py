@@ -10,7 +10,7 @@ from diffparams._model.vectorise import vmapped
 from diffparams._utils.fallbacks import Unsupported
 from diffparams._utils.pytrees import PyTree
 from diffparams.updaters._base import Updater
-from diffparams.updaters._clip import is_ours
+from diffparams.updaters._clip import is_built_in
 
 
 def initial_state(
@@ -72,7 +72,7 @@ def _repeat(state: TrainState, count: int) -> TrainState:
 
 
 def _fresh_updater_state(updater: Updater, model: Model, *, expand_zeros: bool) -> PyTree:
-    if is_ours(updater):
+    if is_built_in(updater):
         return updater._init(model.params, writable=not expand_zeros)
     with binding.rewritten_under_transforms():
         return trees.isolated(updater).init(model.params)

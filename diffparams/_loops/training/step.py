@@ -17,7 +17,7 @@ from diffparams._model.vectorise import vmapped
 from diffparams._utils import call_context
 from diffparams._utils.pytrees import PyTree
 from diffparams.updaters._base import Updater, check_like_params, remark_if_coarse
-from diffparams.updaters._clip import is_ours
+from diffparams.updaters._clip import is_built_in
 from diffparams.updaters._hypers import is_on
 
 NamedTensors = dict[str, Tensor]
@@ -135,10 +135,10 @@ def _update(
     if unused and isinstance(state, Mapping) and state.keys() >= params.keys():
         kept_state = {name: state[name] for name in unused}
 
-    if is_ours(updater):
+    if is_built_in(updater):
         if isinstance(state, Mapping) and type(state) is not dict:
             state = dict(state)
-        updater._advance(grads, state, params, done=release)
+        updater._advance(grads, state, params, release=release)
         new_params = params
     else:
         new_params, state = _call_custom_updater(updater, grads, state, params)
