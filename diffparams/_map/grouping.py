@@ -97,7 +97,7 @@ def group_of(members: Sequence[Client], *, in_stages: bool = False) -> ClientGro
 
 def example_count(client: Client) -> int:
     """Return the length of axis 0 of a client's batch."""
-    return len(client.tensors[0])
+    return client.tensors[0].shape[0]
 
 
 def group_by_shapes(clients: Sequence[Client]) -> list[ClientGroup]:
