@@ -89,6 +89,9 @@ class FunctionTrial:
             if self._expected is not None and effects.replaced_values():
                 self._check_second_run(self._expected)
         except BaseException:
+            # There will be no trace, so this run must tell on what the verdict depends. A trace
+            # is the better guide, as it runs no kernels, which may be written in Python.
+            self._note_code(effects)
             effects.undo()
             raise
 
@@ -161,7 +164,6 @@ class FunctionTrial:
                 raise Unsupported(error) from error
             finally:
                 del context.memo[call_context.TRYING]
-                self._note_code(effects)
             new_reasons = [reason for reason in context.notes if reason not in earlier_reasons]
         if new_reasons:
             raise Unsupported(new_reasons[0])
