@@ -1,7 +1,8 @@
 """The only way into `native/`, whose packages exist for speed alone, and may be off or deleted.
 
-Each is compared with the plain path on its first use: by its `agrees()` if it has one, and on the
-first graphs that it gets. One that raises or disagrees stays off for the rest of the process.
+Such a package is called an *accelerator*, as in `DIFFPARAMS_ACCELERATORS`; no GPU is meant. Each is
+compared with the plain path on its first use: by its `agrees()` if it has one, and on the first
+graphs that it gets. One that raises or disagrees stays off for the rest of the process.
 """
 
 from __future__ import annotations

@@ -11,12 +11,13 @@ import re
 import threading
 import warnings
 from collections.abc import Callable, Iterator, Sequence
+from types import ModuleType
 
 import torch
 from torch import Tensor, fx
 
 from diffparams._compile import accelerator, bounds, cache_folder, inlining, nodes
-from diffparams._compile.accelerator import CPU_LOOP, CPU_MATMUL
+from diffparams._compile.accelerator import CPU_LOOP, CPU_MATMUL, Accelerator
 from diffparams._compile.build_request import BuildRequest
 from diffparams._torch import engine, faking, functorch, inductor
 from diffparams._torch.inductor import KernelBuilder, NativeCode
@@ -26,6 +27,7 @@ Runner = Callable[[list[Tensor]], Sequence[Tensor]]
 """Runs a graph, and may empty the list that it is given. Grad mode and autocast must be off."""
 
 _QUIET_SECONDS = 2.0
+"""A build that takes longer is announced."""
 _MIN_PARALLEL_NUMEL = 2**15
 _INDUCTOR_OPTIONS = {
     # The cache of traces has checked the inputs.
@@ -70,11 +72,11 @@ def is_at_hand(request: BuildRequest) -> bool:
     """Return whether `build` is known to need no compiler for the graph."""
     if _compiled.get(request.key()) is not None or not is_native(on_cpu=request.is_on_cpu):
         return True
-    cpu_loop = CPU_LOOP.get() if request.is_on_cpu else None
+    cpu_loop = _package_for(request, CPU_LOOP)
     return cpu_loop is not None and cpu_loop.is_stored(request)
 
 
-def is_native(on_cpu: bool) -> bool:
+def is_native(*, on_cpu: bool) -> bool:
     """Return whether compiled code runs as native code, and not as traced ops."""
     backend = os.environ.get("DIFFPARAMS_BACKEND", "inductor")
     if backend == "trace":
@@ -102,9 +104,16 @@ def interpreter(graph: fx.GraphModule) -> Runner:
     return lambda inputs: graph.forward(*inputs)
 
 
+def _package_for(request: BuildRequest, cpu_accelerator: Accelerator) -> ModuleType | None:
+    """Return the accelerator's package, or None if it is off or the graph is not on the CPU."""
+    if not request.is_on_cpu:
+        return None
+    return cpu_accelerator.get()
+
+
 def _build_natively(request: BuildRequest) -> Runner:
     try:
-        cpu_loop = CPU_LOOP.get() if request.is_on_cpu else None
+        cpu_loop = _package_for(request, CPU_LOOP)
         if cpu_loop is None:
             return build_wrapped(request)
         return CPU_LOOP.attempt(lambda: cpu_loop.build(request), lambda: build_wrapped(request))
@@ -125,7 +134,7 @@ def build_wrapped(request: BuildRequest) -> Runner:
 def native_code(request: BuildRequest, builder: KernelBuilder | None = None) -> NativeCode:
     """Compile the graph, with our matrix products if they are available."""
     with _compiling(request.name):
-        cpu_matmul = CPU_MATMUL.get() if request.is_on_cpu else None
+        cpu_matmul = _package_for(request, CPU_MATMUL)
         if cpu_matmul is None:
             return run_inductor(request, builder)
         return CPU_MATMUL.attempt(
@@ -139,8 +148,8 @@ def run_inductor(
     builder: KernelBuilder | None,
     decompositions: faking.Decompositions | None = None,
 ) -> NativeCode:
-    """Prepare the graph and hand it to Inductor, whose decompositions give way to these."""
-    cpu_loop = CPU_LOOP.get() if request.is_on_cpu else None
+    """Prepare the graph and hand it to Inductor. `decompositions` override Inductor's."""
+    cpu_loop = _package_for(request, CPU_LOOP)
     all_decompositions = inductor.inductor_decompositions()
     all_decompositions.update(decompositions or {})
 

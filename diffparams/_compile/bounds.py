@@ -101,7 +101,9 @@ def _indices(node: fx.Node) -> Iterator[tuple[fx.Node, _Bounds]]:
     name = aten_name(node)
     if name.startswith(_INDEX_ALONG_DIM):
         size = _axis_size(node, _integer(node, 1))
-        low = -size if name.startswith("index_fill") else 0
+        low = 0
+        if name.startswith("index_fill"):
+            low = -size
         yield argument(node, 2), _Bounds(low=low, size=size)
     elif name.startswith("embedding."):
         yield argument(node, 1), _Bounds(low=0, size=_axis_size(node, 0))

@@ -1,7 +1,7 @@
 """Find the program that is valid for a call, or trace the function to make one.
 
 A call is looked up in two steps. Its structure, its tensors' shapes and torch's settings are the
-key of a short list of entries. Of those, the valid one has the fingerprint of the Python state.
+key of a short list of variants. Of those, the valid one has the fingerprint of the Python state.
 """
 
 from __future__ import annotations
@@ -29,7 +29,7 @@ from diffparams._utils.fallbacks import FallbackReason, Unsupported
 from diffparams._utils.pytrees import PyTree
 
 _MAX_VARIANTS = 16
-"""How many entries are kept under one key."""
+"""How many variants are kept under one key."""
 
 _tensor_facts = operator.attrgetter(
     "shape", "dtype", "device", "requires_grad", "layout", "__class__.__torch_dispatch__"
@@ -44,7 +44,7 @@ class BoundProgram(NamedTuple):
 
 
 @dataclasses.dataclass
-class _Entry:
+class _Variant:
     """A program, or why there is none, and the Python state for which that holds.
 
     Attributes:
@@ -64,13 +64,13 @@ class _Entry:
 
 
 class _Match(NamedTuple):
-    """An entry that is valid, and the fingerprint that has shown it."""
+    """A variant that is valid, and the fingerprint that has shown it."""
 
-    entry: _Entry
+    variant: _Variant
     state: Fingerprint
 
 
-_entries: Cache[list[_Entry]] = Cache(maxsize=256)
+_variants: Cache[list[_Variant]] = Cache(maxsize=256)
 
 
 def can_run_compiled() -> bool:
@@ -93,7 +93,7 @@ def find(
 
     Args:
         name: What messages call the user's part of `fn`.
-        trace: Whether to trace `fn` if no entry is valid. If not, the result is then None.
+        trace: Whether to trace `fn` if no variant is valid. If not, the result is then None.
         warn: Whether the running call warns that `fn` runs uncompiled.
     """
     roots, kinds = _roots_and_kinds(fn, tree_spec)
@@ -103,11 +103,11 @@ def find(
         if not trace:
             return None
         with backends.using_compiler():
-            match = recording.recordable(_new_entry, fn, tensors, tree_spec, roots, name)
-            _remember(key, match.entry, name)
+            match = recording.recordable(_new_variant, fn, tensors, tree_spec, roots, name)
+            _remember(key, match.variant, name)
 
-    outcome = match.entry.outcome
-    if match.entry.reads_layout and not all(map(_lies_as_traced, tensors)):
+    outcome = match.variant.outcome
+    if match.variant.reads_layout and not all(map(_has_traced_layout, tensors)):
         outcome = FallbackReason(
             "it reads the strides of a tensor that is a slice or is not contiguous."
         )
@@ -156,16 +156,16 @@ def _torch_state() -> Hashable:
 
 
 def _look_up(key: Hashable, roots: list[object]) -> _Match | None:
-    for entry in _entries.get(key) or ():
-        state = entry.reader.fingerprint(roots)
-        if state.facts == entry.facts:
-            return _Match(entry, state)
+    for variant in _variants.get(key) or ():
+        state = variant.reader.fingerprint(roots)
+        if state.facts == variant.facts:
+            return _Match(variant, state)
     return None
 
 
-def _remember(key: Hashable, entry: _Entry, name: str) -> None:
-    variants = [entry, *(_entries.get(key) or ())]
-    _entries[key] = variants[:_MAX_VARIANTS]
+def _remember(key: Hashable, variant: _Variant, name: str) -> None:
+    variants = [variant, *(_variants.get(key) or ())]
+    _variants[key] = variants[:_MAX_VARIANTS]
     if len(variants) == _MAX_VARIANTS:
         warnings.warn(
             f"diffparams: {name} was traced {_MAX_VARIANTS} times for the same shapes, because a "
@@ -174,7 +174,7 @@ def _remember(key: Hashable, entry: _Entry, name: str) -> None:
         )
 
 
-def _new_entry(
+def _new_variant(
     fn: Callable[..., PyTree],
     tensors: list[Tensor],
     tree_spec: TreeSpec,
@@ -195,13 +195,14 @@ def _new_entry(
     except Unsupported as unsupported:
         trial.settle()
         state = trial.reader.fingerprint(roots)
-        entry = _Entry(reader=trial.reader, facts=state.facts, outcome=unsupported.reason)
-        return _Match(entry, state)
+        variant = _Variant(reader=trial.reader, facts=state.facts, outcome=unsupported.reason)
+        return _Match(variant, state)
 
     state = trial.reader.fingerprint(roots)
     index_of = {id(tensor): index for index, tensor in enumerate(state.tensors)}
+    # The variant keeps None in place of each of these, and `_bind` fills them in.
     returned_specs = _returned_specs(program.tree_spec, roots)
-    entry = _Entry(
+    variant = _Variant(
         reader=trial.reader,
         facts=state.facts,
         outcome=_with_module_specs(program, dict.fromkeys(returned_specs)),
@@ -209,21 +210,23 @@ def _new_entry(
         reads_layout=trace.reads_layout,
         returned_specs=returned_specs,
     )
-    return _Match(entry, state)
+    return _Match(variant, state)
 
 
 def _bind(program: Program, match: _Match, roots: list[object]) -> BoundProgram:
-    """Give the entry's `program` the ModuleSpecs and the captured tensors of the present call."""
-    entry = match.entry
+    """Give the variant's `program` the ModuleSpecs and the captured tensors of the present call."""
+    variant = match.variant
     program = program.refreshed()
-    entry.outcome = program
-    if entry.returned_specs:
-        module_specs = {leaf: roots[root] for leaf, root in entry.returned_specs.items()}
+    variant.outcome = program
+    if variant.returned_specs:
+        module_specs = {leaf: roots[root] for leaf, root in variant.returned_specs.items()}
         program = _with_module_specs(program, module_specs)
-    constants = [
-        match.state.tensors[constant] if isinstance(constant, int) else constant
-        for constant in entry.constants
-    ]
+    constants = []
+    for constant in variant.constants:
+        if isinstance(constant, int):
+            constants.append(match.state.tensors[constant])
+        else:
+            constants.append(constant)
     return BoundProgram(program, constants)
 
 
@@ -246,5 +249,5 @@ def _with_module_specs(program: Program, module_specs: Mapping[int, object]) -> 
     return program.with_tree_spec(program.tree_spec._replace(leaves=tuple(leaves)))
 
 
-def _lies_as_traced(tensor: Tensor) -> bool:
+def _has_traced_layout(tensor: Tensor) -> bool:
     return tensor.is_contiguous() and tensor.untyped_storage().nbytes() == tensor.nbytes

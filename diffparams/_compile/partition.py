@@ -24,7 +24,7 @@ class BackwardGraph(NamedTuple):
     """A backward graph, and for each gradient of the joint graph whether it returns that."""
 
     graph: fx.GraphModule
-    gives: list[bool]
+    has_gradient: list[bool]
 
 
 class Partition:
@@ -74,9 +74,9 @@ class Partition:
         inputs = saved_inputs + self._bundles + cotangents
         extraction = _Extraction(self._joint, inputs=inputs, zeros=skipped)
 
-        gives = [node not in skipped for node in self._gradients]
-        gradients = list(itertools.compress(self._gradients, gives))
-        return BackwardGraph(graph=extraction.finish(results=gradients), gives=gives)
+        has_gradient = [node not in skipped for node in self._gradients]
+        gradients = list(itertools.compress(self._gradients, has_gradient))
+        return BackwardGraph(graph=extraction.finish(results=gradients), has_gradient=has_gradient)
 
     def _is_forward_check(self, node: fx.Node) -> bool:
         if not faking.only_raises(node.target):

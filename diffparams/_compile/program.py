@@ -169,7 +169,7 @@ class Program:
         return program
 
     def refreshed(self) -> Program:
-        """Return this program, or a new one if its traced ops need not or may not run any longer.
+        """Return this program, or a new one once a background build is done or is not wanted.
 
         A program's runners never change: each backward graph is built for the residuals' strides.
         """
@@ -186,7 +186,7 @@ class Program:
 
     def _build_backward(self, present: Sequence[bool], inputs: list[Tensor]) -> BackwardRunner:
         backward = self._partition.backward(present)
-        indices = list(itertools.compress(self._inputs_with_gradient, backward.gives))
+        indices = list(itertools.compress(self._inputs_with_gradient, backward.has_gradient))
         if not indices:
             return BackwardRunner(indices=[], runner=None)
         runner = self._build(backward.graph, inputs, result_count=len(indices), is_backward=True)
@@ -200,13 +200,16 @@ class Program:
         result_count: int,
         is_backward: bool,
     ) -> Runner:
+        name = self._name
+        if is_backward:
+            name = f"the backward pass of {name}"
         request = BuildRequest(
             graph=graph,
             code=graph.code,
             inputs=tuple(map(TensorLayout.of, inputs)),
             result_count=result_count,
             is_backward=is_backward,
-            name=f"the backward pass of {self._name}" if is_backward else self._name,
+            name=name,
         )
         if self._runners.in_background and not backends.is_at_hand(request):
             built = background.submit(request)

@@ -60,17 +60,17 @@ DAMAGE = {
 
 @pytest.mark.parametrize("damage", DAMAGE)
 def test_a_damaged_or_foreign_entry_is_made_again(damage, folder, library):
-    store.save("a", store.Entry([library], "one"))
+    store.save("a", store.StoredBuild([library], "one"))
     name = DAMAGE[damage](folder / "a") or "a"
     assert store.load(name) is None
-    store.save(name, store.Entry([library], "one"))
+    store.save(name, store.StoredBuild([library], "one"))
     (loaded,), description = store.load(name)
     assert (loaded.seven(), description) == (7, "one")
 
 
 @pytest.mark.parametrize("opened", [lambda path: path, lambda path: path.parent])
 def test_a_folder_that_others_can_write_is_not_loaded_from(opened, folder, library, monkeypatch):
-    store.save("a", store.Entry([library], ""))
+    store.save("a", store.StoredBuild([library], ""))
     opened(folder).chmod(0o777)
     monkeypatch.setattr(ctypes, "CDLL", lambda *_: pytest.fail("it was loaded"))
     assert store.load("a") is None
@@ -78,11 +78,11 @@ def test_a_folder_that_others_can_write_is_not_loaded_from(opened, folder, libra
 
 def test_writers_may_race_and_the_size_is_bounded(folder, library, monkeypatch):
     with ThreadPoolExecutor(4) as pool:
-        list(pool.map(lambda _: store.save("a", store.Entry([library], "")), range(8)))
+        list(pool.map(lambda _: store.save("a", store.StoredBuild([library], "")), range(8)))
     assert [path.name for path in folder.iterdir()] == ["a"]
     monkeypatch.setattr(store, "MAX_BYTES", 2.5 * (folder / "a" / "0.so").stat().st_size)
     for name in "bcd":
-        store.save(name, store.Entry([library], ""))
+        store.save(name, store.StoredBuild([library], ""))
     assert len(list(folder.iterdir())) == 2
 
 

@@ -190,7 +190,7 @@ class Probe:
             _close(oracles.flat(curvature), self.slopes[0, 1:])
 
     def compiled(self):
-        cache._entries.clear()  # every entry has the same loss, and many have the same shapes
+        cache._variants.clear()  # every entry has the same loss, and many have the same shapes
         twice = self.entry.expected.get("second") != REFUSED
         found = self._clients(self.net, compile=True, create_graph=twice)
         if self.entry.random:

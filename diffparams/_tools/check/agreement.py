@@ -22,7 +22,7 @@ _RELATIVE_STEP = 0.03
 
 
 def disagreement(call: LossCall, oracle: Oracle) -> str | None:
-    """Say how a verb's result is not that of plain torch on the user's module, if one is not."""
+    """Describe how a verb differs from plain torch on the user's module, or return None."""
     with same_random_numbers(call.model) as start:
         with oracle.undone():
             first = oracle.run()
@@ -37,8 +37,10 @@ def disagreement(call: LossCall, oracle: Oracle) -> str | None:
         return None
 
     # `vmap` takes torch's random numbers in another order. A loop takes them as the oracle does.
-    choices = [False] if is_random else [False, None]
-    for vmap in choices:
+    vmap_options: list[bool | None] = [False]
+    if not is_random:
+        vmap_options.append(None)
+    for vmap in vmap_options:
         if not _clients_agree(call, losses, gradients, has_aux=oracle.has_aux, vmap=vmap):
             return (
                 "client_grads() does not give what the loss and backward() give on your module. "
@@ -92,7 +94,7 @@ def _disagreement_in_training(call: LossCall, oracle: Oracle, gradient: Tensor) 
 
 
 def _is_close(actual: Tensor, expected: Tensor) -> bool:
-    # `close` allows the cube root of `eps`. A verdict of "ok" should promise its square root, and
-    # in half precision a fifth.
+    # `close` allows the cube root of the `eps` that it is given. A verdict of "ok" should promise
+    # the square root of the dtype's. In half precision that would be loose, hence the cap.
     eps = min(numerics.epsilon(expected) ** 1.5, 1e-4)
     return bool(numerics.close(actual, expected, same_kernels=False, scale=30, eps=eps))

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import math
 from collections.abc import Callable
 
 import torch
@@ -35,7 +34,7 @@ def check(
 ) -> Report:
     """Compare the first and second derivatives of a loss with float64 finite differences.
 
-    Both ways of running are tested, alone and vectorised over clients, on copies and with the
+    Both ways of running are tested, in a loop and vectorised over clients, on copies and with the
     random numbers held fixed. Two clients' gradients and three training steps are also compared
     with plain torch on the module itself, which is then put back as it was; no other thread may
     use it meanwhile. It costs about two dozen gradients and one trace, so use a small batch. An
@@ -192,5 +191,4 @@ def _measure(
 
 
 def _severity(finding: Finding) -> tuple[bool, float]:
-    error = math.inf if math.isnan(finding.error) else finding.error
-    return finding.problem is not None, error
+    return finding.problem is not None, differences.nan_as_inf(finding.error)

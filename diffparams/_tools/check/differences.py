@@ -82,6 +82,7 @@ def compare(
             finding = _second_order_finding(measure, point, direction, change, centre.grads)
             if math.isnan(finding.error) or finding.error < second.error:
                 second = finding
+        # An error of NaN ends the attempts too, since no other step would mend it.
         if first_error <= TOLERANCE and not second.error > TOLERANCE:
             break
 
@@ -157,7 +158,14 @@ def _second_order_finding(
         f"The second derivative of {worst!r} is not the slope of the gradient. Look for a custom "
         "backward that uses a tensor computed in its forward pass, or leaves torch."
     )
-    return Finding(math.inf if math.isnan(relative_error) else relative_error, problem)
+    return Finding(nan_as_inf(relative_error), problem)
+
+
+def nan_as_inf(error: float) -> float:
+    """Return `error` as a number that can be ordered."""
+    if math.isnan(error):
+        return math.inf
+    return error
 
 
 def _hessian_product(measure: Measure, params: Params, direction: Params) -> Params:

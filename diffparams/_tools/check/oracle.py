@@ -56,8 +56,9 @@ class Oracle:
 
         pieces = []
         for param, grad in zip(self.params, self._backward(value), strict=True):
-            dense = torch.zeros_like(param) if grad is None else grad.to_dense()
-            pieces.append(dense.flatten())
+            if grad is None:
+                grad = torch.zeros_like(param)
+            pieces.append(grad.to_dense().flatten())
         return FlatGradient(loss=value.detach(), gradient=torch.cat(pieces))
 
     def _backward(self, value: Tensor) -> Sequence[Tensor | None]:

@@ -50,8 +50,8 @@ class Report:
             ("second order", _describe_error(self.second_order_error)),
         ]
         rows += [("problem", problem) for problem in self.problems]
-        rows.append(("vectorised", "yes" if self.vectorised else "no"))
-        rows.append(("compilable", "yes" if self.compilable else "no"))
+        rows.append(("vectorised", _yes_or_no(self.vectorised)))
+        rows.append(("compilable", _yes_or_no(self.compilable)))
         rows += [("fallback", fallback) for fallback in self.fallbacks]
         listings = {
             "no gradient": self.no_gradient,
@@ -75,6 +75,10 @@ class Report:
         )
         # The classes keep MathJax from typesetting a name with dollar signs.
         return f'<table class="tex2jax_ignore mathjax_ignore">{"".join(rows)}</table>'
+
+
+def _yes_or_no(flag: bool) -> str:
+    return "yes" if flag else "no"
 
 
 def _describe_error(error: float) -> str:

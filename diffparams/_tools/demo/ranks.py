@@ -44,16 +44,20 @@ def share(items: list[T]) -> list[T]:
 def joined() -> Iterator[torch.device]:
     """Join the other ranks, if `torchrun` has started any, and yield this process's device."""
     local_rank = int(os.environ.get("LOCAL_RANK", 0))
-    neighbours = int(os.environ.get("LOCAL_WORLD_SIZE", 0))
+    local_count = int(os.environ.get("LOCAL_WORLD_SIZE", 0))
     # NCCL needs a GPU for each rank.
-    on_gpu = torch.cuda.device_count() >= max(1, neighbours)
-    device = torch.device("cuda", local_rank) if on_gpu else torch.device("cpu")
+    on_gpu = torch.cuda.device_count() >= max(1, local_count)
+    if on_gpu:
+        device = torch.device("cuda", local_rank)
+        backend = "nccl"
+        torch.cuda.set_device(device)
+    else:
+        device = torch.device("cpu")
+        backend = "gloo"
     with contextlib.ExitStack() as stack:
-        if on_gpu:
-            torch.cuda.set_device(device)
-        if neighbours:
-            dist.init_process_group("nccl" if on_gpu else "gloo")
+        if local_count > 0:
+            dist.init_process_group(backend)
             stack.callback(dist.destroy_process_group)
-        if index():
+        if index() > 0:
             stack.enter_context(contextlib.redirect_stdout(io.StringIO()))
         yield device

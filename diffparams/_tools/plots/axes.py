@@ -34,6 +34,16 @@ PLAIN: TextProperties = {"parse_math": False, "usetex": False}
 
 def axes(ax: Axes | None, width: float, height: float) -> Axes:
     """Return `ax`, or the axes of a new figure with this size in inches."""
+    check_axes(ax)
+    if ax is not None:
+        return ax
+    from matplotlib import pyplot
+
+    return pyplot.subplots(figsize=(width, height), layout="constrained")[1]
+
+
+def check_axes(ax: object) -> None:
+    """Raise unless matplotlib is installed, and `ax` is its axes or None."""
     try:
         from matplotlib.axes import Axes
     except ModuleNotFoundError as error:
@@ -41,13 +51,8 @@ def axes(ax: Axes | None, width: float, height: float) -> Axes:
             "dp.plot needs matplotlib, which is not installed. Install it, or the extra "
             "diffparams[plot]."
         ) from error
-    if ax is None:
-        from matplotlib import pyplot
-
-        return pyplot.subplots(figsize=(width, height), layout="constrained")[1]
-    if not isinstance(ax, Axes):
+    if ax is not None and not isinstance(ax, Axes):
         raise TypeError(f"ax must be one matplotlib Axes, not {type(ax).__name__}.")
-    return ax
 
 
 def legend(ax: Axes, handles: Sequence[Artist], labels: Sequence[str], title: str = "") -> None:
@@ -113,11 +118,11 @@ def log_ticks(axis: Axis) -> None:
     axis.set_major_formatter("{x:g}")
 
 
-def readable(tensor: Tensor, verb: str) -> Tensor:
-    """Return `tensor` without its graph, or raise if the function `verb` cannot read its values."""
+def readable(tensor: Tensor, plot: str) -> Tensor:
+    """Return `tensor` without its graph, or raise if the function `plot` cannot read its values."""
     if tensor.is_meta or functorch.is_abstract(tensor) or functorch.transforms_active():
         raise ValueError(
-            f"plot.{verb}() needs values, and has none on the meta device, under a torch.func "
+            f"plot.{plot}() needs values, and has none on the meta device, under a torch.func "
             "transform or in compiled code. Return the result, and plot it outside."
         )
     return tensor.detach()

@@ -17,6 +17,7 @@ from diffparams._tools.plots.axes import (
     PLAIN,
     axes,
     captions,
+    check_axes,
     legend,
     log_ticks,
     readable,
@@ -57,8 +58,8 @@ def norms(
         The matplotlib axes.
 
     Example:
-        >>> found = dp.client_grads(lambda net, x: net(x).sum(), nn.Linear(2, 1), torch.rand(5, 2))
-        >>> ax = dp.plot.norms(found)
+        >>> result = dp.client_grads(lambda net, x: net(x).sum(), nn.Linear(2, 1), torch.rand(5, 2))
+        >>> ax = dp.plot.norms(result)
     """
     if isinstance(result, ClientStats | Round):
         assert result.norms is not None
@@ -85,8 +86,8 @@ def gram(result: ClientGrads | ClientStats | Round | Tensor, *, ax: Axes | None 
         The matplotlib axes.
 
     Example:
-        >>> found = dp.client_grads(lambda net, x: net(x).sum(), nn.Linear(2, 1), torch.rand(5, 2))
-        >>> ax = dp.plot.gram(found)
+        >>> result = dp.client_grads(lambda net, x: net(x).sum(), nn.Linear(2, 1), torch.rand(5, 2))
+        >>> ax = dp.plot.gram(result)
     """
     products = _inner_products(result).cpu().double()
     lengths = products.diagonal().sqrt()
@@ -148,7 +149,7 @@ def _check_count(clients: int) -> None:
     if clients > _MOST_COSINES:
         raise ValueError(
             f"plot.gram() draws at most {_MOST_COSINES} clients, not {clients}. Pass the Gram "
-            "matrix of some: rows = found.flat()[:1000]; plot.gram(rows @ rows.T)."
+            "matrix of some: rows = result.flat()[:1000]; plot.gram(rows @ rows.T)."
         )
 
 
@@ -203,7 +204,7 @@ def _draw_by_layer(layers: dict[str, Tensor], ax: Axes | None) -> Axes:
         room = min(len(layers) + 1, _MOST_ROWS)
         ax = axes(None, 7.2, 1.6 + _ROW_INCHES * room)
     else:
-        ax = axes(ax, 0, 0)
+        check_axes(ax)
         room = int(ax.bbox.height / ax.figure.dpi / _ROW_INCHES)
 
     table = torch.stack(list(layers.values()))

@@ -10,7 +10,13 @@ from torch import Tensor
 from diffparams._tools.plots import diagram
 from diffparams._tools.plots.axes import captions
 from diffparams._tools.plots.diagram import Box
-from diffparams._tools.plots.reach import OPAQUE, Item, Status, examine, trainable
+from diffparams._tools.plots.reach import (
+    OPAQUE_OPS,
+    Status,
+    TensorStatus,
+    examine,
+    trainable_tensors,
+)
 from diffparams._utils.pytrees import PyTree
 from diffparams._utils.tables import counted, shortened
 
@@ -60,10 +66,10 @@ def graph(loss: Tensor, *, ax: Axes | None = None, **named: PyTree) -> Axes:
             f"plot.graph() takes at most {_MOST_NAMES} names, not {len(named)}. "
             "Pass a module, or a dict of tensors, under one name."
         )
-    tensors = {name: trainable(name, value) for name, value in named.items()}
+    tensors = {name: trainable_tensors(name, value) for name, value in named.items()}
     items, folded = examine(loss, tensors)
 
-    # The vertices are numbered as `Folded` says.
+    # The vertices are numbered as `FoldedGraph` says.
     boxes = {vertex: _name_box(name, items[name]) for vertex, name in enumerate(items)}
     if folded.unnamed:
         boxes[len(items)] = Box([counted(folded.unnamed, "unnamed tensor")], *_GREY)
@@ -79,7 +85,7 @@ def _loss_box(loss: Tensor) -> Box:
     return Box(["loss", "has no graph"], *_RED)
 
 
-def _verdict(items: list[Item]) -> tuple[str, tuple[str, str]]:
+def _verdict(items: list[TensorStatus]) -> tuple[str, tuple[str, str]]:
     """Return what to say of the tensors under one name, and in which colours."""
     statuses = {item.status for item in items}
     reached = [item for item in items if item.status is Status.REACHED]
@@ -96,7 +102,7 @@ def _verdict(items: list[Item]) -> tuple[str, tuple[str, str]]:
     return Status.CUT.value, _RED
 
 
-def _name_box(name: str, items: list[Item]) -> Box:
+def _name_box(name: str, items: list[TensorStatus]) -> Box:
     verdict, colours = _verdict(items)
     # What is not reached comes first, since a long list is cut short.
     items = sorted(items, key=lambda item: item.status is Status.REACHED)
@@ -105,7 +111,7 @@ def _name_box(name: str, items: list[Item]) -> Box:
     return Box([f"{shortened(name, 24)}: {verdict}", *_cut_short(rows, "more tensor")], *colours)
 
 
-def _row(item: Item, caption: str) -> str:
+def _row(item: TensorStatus, caption: str) -> str:
     words = [_MARKS[item.status]]
     if caption:
         words.append(caption)
@@ -124,7 +130,7 @@ def _ops_box(counts: collections.Counter[str]) -> Box:
     names = list(counts)
     if len(names) > _ROWS + 1:
         names = [name for name, _ in counts.most_common()]
-    names.sort(key=lambda name: name not in OPAQUE.values())
+    names.sort(key=lambda name: name not in OPAQUE_OPS.values())
 
     rows = []
     for name in names:

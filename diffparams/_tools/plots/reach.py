@@ -25,7 +25,7 @@ from diffparams._utils.pytrees import PyTree
 
 _MOST_COLUMNS = 3
 _MOST_BOXES = 9
-OPAQUE = {"diffparams._compile": "compiled code", "diffparams._loops": "a whole loop"}
+OPAQUE_OPS = {"diffparams._compile": "compiled code", "diffparams._loops": "a whole loop"}
 """What to call the one op that stands for many, by the package of its Function."""
 Edge = tuple[Node, int]
 """An autograd node, and which of its outputs."""
@@ -46,7 +46,7 @@ class Status(enum.Enum):
     UNKNOWN = "cannot tell"
 
 
-class Item(NamedTuple):
+class TensorStatus(NamedTuple):
     """One tensor under a name; `path` is empty if it is all that the name stands for."""
 
     path: str
@@ -54,7 +54,7 @@ class Item(NamedTuple):
     status: Status
 
 
-class Folded(NamedTuple):
+class FoldedGraph(NamedTuple):
     """The folded graph. Its vertices are numbered: the names, the unnamed leaves, then the boxes.
 
     Attributes:
@@ -68,7 +68,7 @@ class Folded(NamedTuple):
     edges: set[tuple[int, int]]
 
 
-def trainable(name: str, value: PyTree) -> list[tuple[str, Tensor]]:
+def trainable_tensors(name: str, value: PyTree) -> list[tuple[str, Tensor]]:
     """Return the tensors of `value` with their paths. A module's constants are left out."""
     tensors, tree_spec = trees.split(value, as_models=True)
     has_module = any(isinstance(leaf, trees.Opened) for leaf in tree_spec.leaves)
@@ -87,14 +87,14 @@ def trainable(name: str, value: PyTree) -> list[tuple[str, Tensor]]:
 
 def examine(
     loss: Tensor, named: Mapping[str, list[tuple[str, Tensor]]]
-) -> tuple[dict[str, list[Item]], Folded]:
+) -> tuple[dict[str, list[TensorStatus]], FoldedGraph]:
     """Return the status of each named tensor, and the folded graph."""
     parents = _parents(loss)
     tensors = [tensor for pairs in named.values() for _, tensor in pairs]
     statuses = iter(_statuses(loss, tensors, parents))
     items = {}
     for name, pairs in named.items():
-        items[name] = [Item(path, tensor, next(statuses)) for path, tensor in pairs]
+        items[name] = [TensorStatus(path, tensor, next(statuses)) for path, tensor in pairs]
     return items, _fold(loss, list(items.values()), parents)
 
 
@@ -155,7 +155,9 @@ def _statuses(loss: Tensor, tensors: list[Tensor], parents: Parents) -> list[Sta
 
     # A reentrant checkpoint reaches its module's parameters with no edge to them.
     if any(_op_name(node) == "CheckpointFunction" for node in parents):
-        return [Status.UNKNOWN if status is Status.CUT else status for status in statuses]
+        for index, status in enumerate(statuses):
+            if status is Status.CUT:
+                statuses[index] = Status.UNKNOWN
     return statuses
 
 
@@ -173,7 +175,7 @@ def _ask_autograd(loss: Tensor, tensors: list[Tensor]) -> list[Status]:
     return [Status.CUT if grad is None else Status.REACHED for grad in grads]
 
 
-def _name_numbers(names: list[list[Item]]) -> dict[Edge, list[int]]:
+def _name_numbers(names: list[list[TensorStatus]]) -> dict[Edge, list[int]]:
     """Map the edge of each named tensor to the numbers of the names under which it is reached."""
     numbers: dict[Edge, list[int]] = {}
     for number, items in enumerate(names):
@@ -186,7 +188,7 @@ def _name_numbers(names: list[list[Item]]) -> dict[Edge, list[int]]:
     return numbers
 
 
-def _fold(loss: Tensor, names: list[list[Item]], parents: Parents) -> Folded:
+def _fold(loss: Tensor, names: list[list[TensorStatus]], parents: Parents) -> FoldedGraph:
     """Put the ops that depend on the same names into one box."""
     name_numbers = _name_numbers(names)
     leaves = [node for node in parents if hasattr(node, "variable")]
@@ -225,7 +227,7 @@ def _fold(loss: Tensor, names: list[list[Item]], parents: Parents) -> Folded:
     for source in vertices_of(_root_edges(loss)):
         links.add((numbers[source], first_box + box_count))
     links = {(source, target) for source, target in links if source != target}
-    return Folded(unnamed=len(unnamed), boxes=boxes, edges=links)
+    return FoldedGraph(unnamed=len(unnamed), boxes=boxes, edges=links)
 
 
 def _box_key(inputs: set[Vertex]) -> BoxKey:
@@ -261,7 +263,7 @@ def _number_vertices(sources: dict[BoxKey, set[Vertex]], first_box: int) -> dict
 def _op_name(node: Node) -> str:
     function = engine.custom_function_of(node)
     module = getattr(function, "__module__", "")
-    for package, name in OPAQUE.items():
+    for package, name in OPAQUE_OPS.items():
         if module.startswith(package):
             return name
     return re.sub(r"Backward\d*$", "", node.name().rpartition("::")[2])

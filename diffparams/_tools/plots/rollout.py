@@ -28,6 +28,7 @@ if TYPE_CHECKING:
     from diffparams._utils.pytrees import PyTree
 
 _MOST_LINES = 8
+_MOST_MARKED_STEPS = 50
 
 
 def rollout(grads: PyTree, *, ax: Axes | None = None) -> Axes:
@@ -56,8 +57,9 @@ def rollout(grads: PyTree, *, ax: Axes | None = None) -> Axes:
     shown = table.isfinite() & (table > 0)
 
     ax = axes(ax, 6.4, 3.2)
-    # A line alone shows nothing of a step whose neighbours are left out.
-    marker = "." if table.shape[1] <= 50 or not shown.all() else ""
+    # Without markers, a line shows nothing of a step whose neighbours are left out.
+    needs_markers = table.shape[1] <= _MOST_MARKED_STEPS or not shown.all()
+    marker = "." if needs_markers else ""
     labels: dict[Line2D, str] = {}
     for (name, _), row in zip(series, torch.where(shown, table, math.nan), strict=True):
         (line,) = ax.plot(row, marker=marker, ms=4)

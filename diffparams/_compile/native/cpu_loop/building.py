@@ -45,7 +45,7 @@ class _EntryBuilder:
 
     def __init__(self, request: BuildRequest) -> None:
         self._request = request
-        self.entry: store.Entry | None = None
+        self.entry: store.StoredBuild | None = None
 
     def __call__(self, source: str) -> inductor.KernelsByName | None:
         inputs = [
@@ -60,5 +60,5 @@ class _EntryBuilder:
             return None
 
         loaded = inductor.load_kernels(written.source, parts)
-        self.entry = store.Entry(libraries=loaded, description=written.interface.to_json())
+        self.entry = store.StoredBuild(libraries=loaded, description=written.interface.to_json())
         return functools.partial(libraries.find_kernel, loaded[1:])

@@ -44,13 +44,13 @@ def for_each_client(
     program = bound.program
     if not _may_need_only_kernels(program.ops):
         return None
-    stacked = len(first_client)
+    stacked_count = len(first_client)
     inputs = tensors + bound.constants
 
     with engine.without_autocast():
         kernels = program.known_forward()
         if kernels is None:
-            kernels = program.forward_runner(laid_out(first_client + inputs[stacked:]))
+            kernels = program.forward_runner(laid_out(first_client + inputs[stacked_count:]))
         if not isinstance(kernels, Kernels):
             return None
         for extent in kernels.outputs[: program.output_count]:
@@ -58,10 +58,10 @@ def for_each_client(
                 return None
 
         if program.differentiable:
-            outputs = _RunForEachClient.apply(program, stacked, *inputs)
+            outputs = _RunForEachClient.apply(program, stacked_count, *inputs)
         else:
             with torch.no_grad():
-                outputs = _forward(program, stacked, laid_out(inputs))
+                outputs = _forward(program, stacked_count, laid_out(inputs))
     return program.result(tensors, outputs)
 
 
@@ -102,33 +102,38 @@ class _Operands(NamedTuple):
         inputs += [tensor[row] for tensor in self.cotangents]
         return inputs
 
-    def steps(self, count: int) -> list[int]:
+    def byte_strides(self, count: int) -> list[int]:
         """Return the bytes from one client's row to the next, for each input."""
-        steps = [tensor.nbytes // count for tensor in self.stacked]
-        steps += [0] * len(self.shared)
-        steps += [tensor.stride(0) * tensor.itemsize for tensor in self.residuals]
-        steps += [tensor.nbytes // count for tensor in self.cotangents]
-        return steps
+        strides = [tensor.nbytes // count for tensor in self.stacked]
+        strides += [0] * len(self.shared)
+        strides += [tensor.stride(0) * tensor.itemsize for tensor in self.residuals]
+        strides += [tensor.nbytes // count for tensor in self.cotangents]
+        return strides
 
 
-def _forward(program: Program, stacked: int, inputs: list[Tensor]) -> list[Tensor]:
-    """Return all clients' outputs and then their residuals, if `stacked` inputs have their axis."""
+def _forward(program: Program, stacked_count: int, inputs: list[Tensor]) -> list[Tensor]:
+    """Return all clients' outputs and then their residuals.
+
+    Args:
+        stacked_count: How many of the first `inputs` have the client axis.
+    """
     kernels = program.known_forward()
     assert isinstance(kernels, Kernels)
     results = _empty_results(kernels, inputs[0].shape[0], concatenated=program.output_count)
-    _run_clients(kernels, _Operands(stacked=inputs[:stacked], shared=inputs[stacked:]), results)
+    operands = _Operands(stacked=inputs[:stacked_count], shared=inputs[stacked_count:])
+    _run_clients(kernels, operands, results)
     return results
 
 
 def _backward(
-    program: Program, stacked: int, saved: Sequence[Tensor], grads: list[Tensor | None]
+    program: Program, stacked_count: int, saved: Sequence[Tensor], grads: list[Tensor | None]
 ) -> dict[int, Tensor]:
     """Return the gradients of the inputs by their index, from those of the outputs."""
     seeds = [grads[index] for index in program.differentiable]
     cotangents = [seed for seed in seeds if seed is not None]
     if not cotangents:
         return {}
-    stacked_saved = len([index for index in program.saved_inputs if index < stacked])
+    stacked_saved = len([index for index in program.saved_inputs if index < stacked_count])
     operands = _Operands(
         stacked=saved[:stacked_saved],
         shared=saved[stacked_saved : len(program.saved_inputs)],
@@ -142,7 +147,10 @@ def _backward(
         _run_clients(built.runner, operands, results)
     input_grads = {}
     for index, per_client in zip(built.indices, results, strict=True):
-        input_grads[index] = per_client.squeeze(1) if index < stacked else per_client.sum(0)
+        if index < stacked_count:
+            input_grads[index] = per_client.squeeze(1)
+        else:
+            input_grads[index] = per_client.sum(0)
     return input_grads
 
 
@@ -173,10 +181,13 @@ def _empty_results(kernels: Kernels, count: int, *, concatenated: int) -> list[T
         _stacked_extents[key] = extents
 
     allocate = inductor.cpu_allocator()
-    return [
-        allocate(*extent) if extent.nbytes < memory.HUGE else memory.on_huge_pages(*extent)
-        for extent in extents
-    ]
+    results = []
+    for extent in extents:
+        if extent.nbytes < memory.HUGE:
+            results.append(allocate(*extent))
+        else:
+            results.append(memory.on_huge_pages(*extent))
+    return results
 
 
 def _stack(extent: Extent, count: int, *, has_client_axis: bool) -> Extent:
@@ -208,25 +219,25 @@ def _run_one_by_one(runner: Runner, operands: _Operands, results: list[Tensor]) 
 
 def _run_natively(kernels: Kernels, operands: _Operands, results: list[Tensor]) -> None:
     count = results[0].shape[0]
-    kernels.each(operands.whole() + results, operands.steps(count), count)
+    kernels.each(operands.whole() + results, operands.byte_strides(count), count)
     if kernels.repeated:
         return
     expected = kernels(operands.of_client(count - 1))
     last_rows = [result[-1].view_as(row) for result, row in zip(results, expected, strict=True)]
     check_equal(last_rows, expected)
-    # One client cannot show a wrong step between the rows.
+    # One client cannot show a wrong stride between the rows.
     kernels.repeated = count > 1
 
 
 class _RunForEachClient(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: FunctionContext, program: Program, stacked: int, *tensors: Tensor
+        ctx: FunctionContext, program: Program, stacked_count: int, *tensors: Tensor
     ) -> tuple[Tensor, ...]:
         inputs = laid_out(tensors)
-        results = _forward(program, stacked, inputs)
+        results = _forward(program, stacked_count, inputs)
         ctx.program = program
-        ctx.stacked = stacked
+        ctx.stacked_count = stacked_count
         ctx.input_count = len(inputs)
         saved = [inputs[index] for index in program.saved_inputs]
         ctx.save_for_backward(*saved, *results[program.output_count :])
@@ -236,7 +247,8 @@ class _RunForEachClient(torch.autograd.Function):
     @opaque
     def backward(ctx: FunctionContext, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
         def pull_back(seeds: Sequence[Tensor | None]) -> list[Tensor | None]:
-            by_index = _backward(ctx.program, ctx.stacked, ctx.saved_tensors, laid_out_grads(seeds))
+            cotangents = laid_out_grads(seeds)
+            by_index = _backward(ctx.program, ctx.stacked_count, ctx.saved_tensors, cotangents)
             return list(map(by_index.get, range(ctx.input_count)))
 
         return None, None, *single_backward(pull_back, grads)

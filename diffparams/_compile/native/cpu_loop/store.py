@@ -40,7 +40,7 @@ _GENERATORS = (
 """The files of this library that decide what code a graph becomes."""
 
 
-class Entry(NamedTuple):
+class StoredBuild(NamedTuple):
     """Loaded libraries, and a text that says how to call them."""
 
     libraries: list[ctypes.CDLL]
@@ -69,7 +69,7 @@ def has(name: str) -> bool:
     return root is not None and (root / name).exists()
 
 
-def load(name: str) -> Entry | None:
+def load(name: str) -> StoredBuild | None:
     """Return the entry under the key `name`. One that is damaged or not private is removed."""
     root = folder()
     if root is None or not (root / name).exists():
@@ -81,7 +81,7 @@ def load(name: str) -> Entry | None:
         return None
 
 
-def save(name: str, entry: Entry) -> None:
+def save(name: str, entry: StoredBuild) -> None:
     """Keep `entry` under the key `name`, unless the disk is full or another process was quicker."""
     root = folder()
     if root is None:
@@ -93,7 +93,7 @@ def save(name: str, entry: Entry) -> None:
         _trim(root)
 
 
-def _read(path: Path) -> Entry:
+def _read(path: Path) -> StoredBuild:
     if not all(map(cache_folder.is_private, [path, *path.iterdir()])):
         raise PermissionError(path)
     manifest = json.loads((path / _MANIFEST).read_text())
@@ -104,10 +104,12 @@ def _read(path: Path) -> Entry:
 
     # The time of its last use decides which entry `_trim` removes.
     os.utime(path)
-    return Entry(libraries=[ctypes.CDLL(str(file)) for file in files], description=description)
+    return StoredBuild(
+        libraries=[ctypes.CDLL(str(file)) for file in files], description=description
+    )
 
 
-def _write(path: Path, entry: Entry) -> None:
+def _write(path: Path, entry: StoredBuild) -> None:
     binaries = [inductor.file_of(library).read_bytes() for library in entry.libraries]
     files = {f"{index}.so": binary for index, binary in enumerate(binaries)}
     files[_MANIFEST] = json.dumps(_manifest(path.name, binaries, entry.description)).encode()

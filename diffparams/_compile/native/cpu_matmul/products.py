@@ -38,7 +38,9 @@ def _bmm(left: Tensor, right: Tensor) -> Tensor | NotImplementedType:
     # The kernel's vectors lie along the result's rows, which must not be too short for them.
     if n < min(m, 8) and left.stride(1) == 1:
         flipped = _bmm(right.mT, left.mT)
-        return flipped.mT if isinstance(flipped, Tensor) else NotImplemented
+        if not isinstance(flipped, Tensor):
+            return NotImplemented
+        return flipped.mT
 
     if min(m, n, k) > _MAX_SHORT_SIDE or k * n * left.itemsize > _MAX_RIGHT_BYTES:
         return NotImplemented
@@ -50,7 +52,9 @@ def _bmm(left: Tensor, right: Tensor) -> Tensor | NotImplementedType:
 
 def _mm(left: Tensor, right: Tensor) -> Tensor | NotImplementedType:
     product = _bmm(left[None], right[None])
-    return product[0] if isinstance(product, Tensor) else NotImplemented
+    if not isinstance(product, Tensor):
+        return NotImplemented
+    return product[0]
 
 
 def _addmm(
@@ -59,7 +63,9 @@ def _addmm(
     if beta != 1 or alpha != 1:
         return NotImplemented
     product = _mm(left, right)
-    return product + bias if isinstance(product, Tensor) else NotImplemented
+    if not isinstance(product, Tensor):
+        return NotImplemented
+    return product + bias
 
 
 DECOMPOSITIONS: dict[faking.Op, Callable[..., object]] = {
