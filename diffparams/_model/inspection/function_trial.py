@@ -13,10 +13,13 @@ from torch.utils.hooks import RemovableHandle
 from diffparams._model import trees
 from diffparams._model.fingerprint import StateReader
 from diffparams._model.inspection.effects import SideEffects
+from diffparams._model.inspection.keys import kind_of
+from diffparams._model.module_spec import ModuleSpec
 from diffparams._model.trees import TreeSpec
 from diffparams._ops import protection
 from diffparams._ops.watch import Arguments, Keywords, TorchFunction, Watch
 from diffparams._utils import call_context, numerics, objects
+from diffparams._utils.cache import Cache
 from diffparams._utils.call_context import CallContext
 from diffparams._utils.fallbacks import Unsupported, raise_interruption
 from diffparams._utils.random_state import RandomState
@@ -40,6 +43,9 @@ def refuse_grad_access(func: TorchFunction) -> None:
     """Raise `Unsupported` if `func` uses `.grad` or replaces `.data`, which a graph cannot do."""
     if func in _GRAD_ACCESS:
         raise Unsupported("it uses backward() or .grad; keep those outside compiled code.")
+
+
+_confirmed: Cache[bool] = Cache(maxsize=4096)
 
 
 class FunctionTrial:
@@ -102,10 +108,6 @@ class FunctionTrial:
         Yields:
             A recording to turn on around the function and its backward pass, but not the tracer.
         """
-        # A program depends only on what its trace has read. The real run has also entered the
-        # kernels that are written in Python, which run again with every call.
-        self.reader.recording.ran.clear()
-        self.reader.recording.variables.clear()
         effects = self._side_effects()
         try:
             yield effects.recording
@@ -118,10 +120,15 @@ class FunctionTrial:
         self.reader.settle(self._roots)
 
     def confirm(self, traced_results: Callable[[], Sequence[Tensor] | None]) -> None:
-        """Raise `Unsupported` if the trace, which `traced_results` runs, gives other results."""
+        """Raise `Unsupported` if the trace, which `traced_results` runs, gives other results.
+
+        That waits for the device, so it is done once for a function, and not again for new shapes.
+        """
         expected = self._expected
         self._expected = None
-        if expected is None:
+        kinds = [hash(root) if type(root) is ModuleSpec else kind_of(root) for root in self._roots]
+        key = (torch.is_grad_enabled(), *kinds)
+        if expected is None or _confirmed.get(key):
             return
         random_state = RandomState.capture(self._devices)
         try:
@@ -140,6 +147,7 @@ class FunctionTrial:
             return
         if not _are_close(actual, expected):
             raise Unsupported("on first use, its trace gave other results.")
+        _confirmed[key] = True
 
     def _side_effects(self) -> SideEffects:
         return SideEffects([*self._roots, tuple(self._tensors)], self._devices)
