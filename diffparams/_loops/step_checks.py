@@ -162,7 +162,7 @@ class OutputStack:
             self._rows.append([y])
         elif self._rows:
             where = f"at step {len(self._rows)}, "
-            self._rows.append(like_first(y, self._rows[0], self._tree_spec, where))
+            self._rows.append(match_first_output(y, self._rows[0], self._tree_spec, where))
         else:
             self._start(y)
 
@@ -179,7 +179,7 @@ class OutputStack:
         return self._tree_spec.fill([torch.stack(column) for column in columns])
 
 
-def like_first(
+def match_first_output(
     y: PyTree, first: Sequence[Tensor], first_spec: TreeSpec, where: str = ""
 ) -> list[Tensor]:
     """Return the tensors of the output `y` in the order of the `first` step's, which they match."""

@@ -11,9 +11,9 @@ from torch import Tensor
 from diffparams._compile import background
 from diffparams._compile.background import Compile
 from diffparams._loops import timeline
-from diffparams._loops.forward_mode.basis import Basis
+from diffparams._loops.forward_mode.basis import TangentBasis
 from diffparams._loops.forward_mode.rollout import Rollout, join_blocks
-from diffparams._loops.forward_mode.tangents import Dual, Tangents
+from diffparams._loops.forward_mode.tangents import Dual, Tangents, time_axis_of_tangents
 from diffparams._loops.scan import Loop
 from diffparams._loops.step_checks import Step, checked_step
 from diffparams._loops.unroll import checked_loop
@@ -74,22 +74,23 @@ def step_grads(
     """
     loop = checked_loop(step, carry, xs, args, length, verb="step_grads")
     loop = loop._replace(compile=checks.check_compile(compile))
-    inputs = _inputs(loop, wrt)
+    variables = _choose_variables(loop, wrt)
     if loop.length == 0:
         return None, None
 
-    jacobian_bytes = inputs.basis.count * inputs.basis.nbytes
+    jacobian_bytes = variables.basis.count * variables.basis.nbytes
     with CallContext(differentiable=True):
         if jacobian_bytes > _BYTES_THAT_SURELY_FIT:
             # With this many directions even one step is slow, so ask a plain one for its size.
-            _check_result_fits(loop, inputs, _differentiable_bytes(_first_output(loop)))
-        rollout = _rollout(loop, inputs)
+            _check_result_fits(loop, variables, _differentiable_bytes(_first_output(loop)))
+        rollout = _rollout(loop, variables)
         blocks: list[Dual] = []
-        for block in rollout.blocks(first_alone=jacobian_bytes > _SMALL_JACOBIAN_BYTES):
+        for block in rollout.blocks(single_first_step=jacobian_bytes > _SMALL_JACOBIAN_BYTES):
             if not blocks:
-                _check_result_fits(loop, inputs, _differentiable_bytes(block.value) // rollout.time)
+                step_bytes = _differentiable_bytes(block.value) // rollout.time
+                _check_result_fits(loop, variables, step_bytes)
             blocks.append(block)
-        return _with_jacobians(join_blocks(blocks, mapped=inputs.basis.mapped), inputs)
+        return _with_jacobians(join_blocks(blocks, mapped=variables.basis.mapped), variables)
 
 
 def iter_step_grads(
@@ -122,38 +123,43 @@ def iter_step_grads(
     in_background = compile == background.NAME
     loop = checked_loop(step, carry, xs, args, length, verb="iter_step_grads")
     loop = loop._replace(compile=in_background or checks.check_compile(compile))
-    inputs = _inputs(loop, wrt)
+    variables = _choose_variables(loop, wrt)
     is_nested = call_context.keeps_graphs() or functorch.transforms_active()
     keeps_graph = is_nested and torch.is_grad_enabled()
     with torch.set_grad_enabled(keeps_graph):
-        rollout = _rollout(loop, inputs)
+        rollout = _rollout(loop, variables)
 
     def results() -> Iterator[tuple[PyTree, PyTree]]:
         while rollout.time < loop.length:
             _refuse_inference_mode()
             context = CallContext(differentiable=True, background=in_background)
             with torch.set_grad_enabled(keeps_graph), context:
-                y = _only_step(rollout.advance(1), inputs.basis)
-                result = _with_jacobians(y, inputs)
+                y = _only_step(rollout.advance(1), variables.basis)
+                result = _with_jacobians(y, variables)
             # No mode of ours may be left on here, where the caller's code runs.
             yield result
 
     return results()
 
 
-class _Inputs(NamedTuple):
+class _Variables(NamedTuple):
     """The tree that a loop is differentiated by: `name` is "carry" or "args"."""
 
     name: str
     tree_spec: TreeSpec
-    basis: Basis
+    basis: TangentBasis
 
 
-def _inputs(loop: Loop, wrt: str) -> _Inputs:
+def _choose_variables(loop: Loop, wrt: str) -> _Variables:
     """Give a direction to each floating-point number; of a model, to the trainable parameters."""
-    if wrt not in ("carry", "args"):
+    if wrt == "carry":
+        tensors, tree_spec = trees.split(loop.carry)
+        other = "args"
+    elif wrt == "args":
+        tensors, tree_spec = trees.split(loop.args)
+        other = "carry"
+    else:
         raise ValueError(f"wrt must be 'carry' or 'args', not {wrt!r}.")
-    tensors, tree_spec = trees.split(loop.carry if wrt == "carry" else loop.args)
     indices = []
     for index, is_varied in enumerate(tree_spec.in_group("params", outside=True)):
         if is_varied and tensors[index].is_complex():
@@ -166,25 +172,24 @@ def _inputs(loop: Loop, wrt: str) -> _Inputs:
 
     count = sum(tensors[index].numel() for index in indices)
     if count == 0:
-        other = "args" if wrt == "carry" else "carry"
         raise ValueError(
             f"{wrt} holds no floating-point tensor or trainable parameter to differentiate by. "
             f"Make it one, as in torch.tensor(1.0), or pass wrt={other!r}."
         )
-    basis = Basis(tensors, indices, mapped=count > 1)
+    basis = TangentBasis(tensors, indices, mapped=count > 1)
     if basis.mapped:
         needed = count * (_differentiable_bytes(loop.carry) + basis.nbytes)
         _check_fits(needed, loop, basis, what=f"The derivatives of one carry by {wrt}")
-    return _Inputs(name=wrt, tree_spec=tree_spec, basis=basis)
+    return _Variables(name=wrt, tree_spec=tree_spec, basis=basis)
 
 
-def _rollout(loop: Loop, inputs: _Inputs) -> Rollout:
+def _rollout(loop: Loop, variables: _Variables) -> Rollout:
     carry_tensors, carry_spec = trees.split(loop.carry)
     shared_tensors, _ = trees.split((loop.step, loop.args))
     carry_tangents: Tangents = [None] * len(carry_tensors)
     shared_tangents: Tangents = [None] * len(shared_tensors)
-    units = inputs.basis.unit_tangents()
-    if inputs.name == "carry":
+    units = variables.basis.unit_tangents()
+    if variables.name == "carry":
         carry_tangents = units
     else:
         # `step` may itself be a module, whose tensors come first.
@@ -193,26 +198,24 @@ def _rollout(loop: Loop, inputs: _Inputs) -> Rollout:
     # A step that writes in place must not reach the caller's tensors.
     copies = [tensor.clone(memory_format=torch.contiguous_format) for tensor in carry_tensors]
     loop = loop._replace(carry=carry_spec.fill(copies))
-    return Rollout(loop, carry_tangents, shared_tangents, mapped=inputs.basis.mapped)
+    return Rollout(loop, carry_tangents, shared_tangents, mapped=variables.basis.mapped)
 
 
-def _only_step(ys: Dual, basis: Basis) -> Dual:
+def _only_step(ys: Dual, basis: TangentBasis) -> Dual:
     """Drop the time axis from the stacked outputs of one step."""
-    time_axis = 1 if basis.mapped else 0
-    return Dual(
-        value=trees.map_tensors(lambda tensor: tensor[0], ys.value),
-        tangents=[None if slope is None else slope.select(time_axis, 0) for slope in ys.tangents],
-    )
+    time_axis = time_axis_of_tangents(mapped=basis.mapped)
+    y = trees.map_tensors(lambda tensor: tensor[0], ys.value)
+    return ys._replace(value=y).map_tangents(lambda tangent: tangent.select(time_axis, 0))
 
 
-def _with_jacobians(ys: Dual, inputs: _Inputs) -> tuple[PyTree, PyTree]:
+def _with_jacobians(ys: Dual, variables: _Variables) -> tuple[PyTree, PyTree]:
     """Return `ys.value`, and its tree with a tree of Jacobians in place of each tensor."""
     tensors, tree_spec = trees.split(ys.value)
     jacobians = []
     for tensor, tangent in zip(tensors, ys.tangents, strict=True):
         if is_differentiable(tensor):
-            blocks = inputs.basis.jacobians(tensor, tangent)
-            jacobians.append(inputs.tree_spec.like_gradients(blocks))
+            blocks = variables.basis.jacobians(tensor, tangent)
+            jacobians.append(variables.tree_spec.like_gradients(blocks))
         else:
             jacobians.append(None)
     return ys.value, tree_spec.like_gradients(jacobians)
@@ -246,16 +249,16 @@ def _main_device(loop: Loop) -> torch.device:
     return max(tensors, key=Tensor.numel).device
 
 
-def _check_result_fits(loop: Loop, inputs: _Inputs, output_bytes: int) -> None:
+def _check_result_fits(loop: Loop, variables: _Variables, output_bytes: int) -> None:
     """Refuse a result that is too large, given the size of one step's output."""
     # The blocks and the result that joins them exist side by side.
-    needed = 2 * loop.length * output_bytes * (1 + inputs.basis.count)
+    needed = 2 * loop.length * output_bytes * (1 + variables.basis.count)
     what = f"The gradients of {loop.length:,} steps"
     hint = "Take them one at a time with iter_step_grads(). "
-    _check_fits(needed, loop, inputs.basis, what=what, hint=hint)
+    _check_fits(needed, loop, variables.basis, what=what, hint=hint)
 
 
-def _check_fits(needed: int, loop: Loop, basis: Basis, *, what: str, hint: str = "") -> None:
+def _check_fits(needed: int, loop: Loop, basis: TangentBasis, *, what: str, hint: str = "") -> None:
     if needed <= _BYTES_THAT_SURELY_FIT:
         return
     device = _main_device(loop)

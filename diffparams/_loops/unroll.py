@@ -89,7 +89,9 @@ def checked_loop(
         xs = steps.read(xs)
         length = steps.count_steps(xs, "xs", length, "length")
     elif xs is not None:
-        expected = None if length is None else (length, "length")
+        expected = None
+        if length is not None:
+            expected = (length, "length")
         length = checks.axis_length(*trees.split(xs), "xs", "steps", expected=expected)
     elif length is None:
         raise ValueError(f"{verb}() needs xs or length, to know how many steps to take.")

@@ -36,7 +36,9 @@ def vmap_chunk_size(
     """Return the size of the chunks in which `count` clients run under `vmap`, with any copies."""
     adds_copies = compiled and may_add_copies()
     if job.options.chunk_size is not None:
-        return min(job.options.chunk_size, round_up(count) if adds_copies else count)
+        if adds_copies:
+            count = round_up(count)
+        return min(job.options.chunk_size, count)
 
     most = _most_clients(job, profile, count, factored=factored, compiled=compiled)
     if adds_copies:
@@ -74,6 +76,7 @@ def round_size(count: int, most: int) -> int:
     last = bisect.bisect_right(_ROUND_SIZES, most)
 
     def wasted_work(size: int) -> float:
+        # All sizes with few copies tie, and then the largest wins.
         copies = -count % size
         return max(copies, count * thresholds.FEW_COPIES)
 
@@ -83,7 +86,7 @@ def round_size(count: int, most: int) -> int:
 def memory_budget(job: Job) -> float:
     """Return the most bytes that a chunk's forward pass may take on the job's device."""
     device_bytes = min(memory.total(job.device), thresholds.MOST_DEVICE_BYTES)
-    return device_bytes / thresholds.SHARE_OF_MEMORY
+    return device_bytes / thresholds.MEMORY_DIVISOR
 
 
 def _most_clients(
@@ -98,11 +101,12 @@ def _most_clients(
 
     budget = memory_budget(job)
     if job.is_on_cpu:
+        # A chunk should stay in the cache, unless reading the weights would then dominate.
         pays_for_weights = thresholds.WEIGHT_READS * job.weight_count * job.dtype.itemsize
         enough = max(thresholds.CACHE_BYTES, pays_for_weights)
         budget = min(budget, enough, thresholds.MOST_CPU_BYTES)
         if compiled and job.trains:
-            budget /= thresholds.COMPILED_STEP_SHARE
+            budget /= thresholds.COMPILED_STEP_DIVISOR
     client_bytes = _numbers_per_client(job, profile, factored=factored) * job.dtype.itemsize
     return max(1, int(budget // max(client_bytes, 1)))
 
@@ -125,5 +129,6 @@ def _numbers_per_client(job: Job, profile: Profile, *, factored: bool) -> float:
         # Factored convolutions copy their activations, to put the channels last.
         activations *= 2
     trainable = [linear for linear in profile.maps if linear.trainable]
+    # A gradient is formed where its factors would be larger.
     formed = sum(linear.size for linear in trainable if linear.rows * linear.sides > linear.size)
     return graphs * (activations + profile.dense + formed)

@@ -105,7 +105,9 @@ def _savings(
 def _costs(
     profile: Profile, python_time: float, together: float, *, factored: bool
 ) -> dict[str, float]:
-    per_normalised = _PER_NORMALISED_NUMBER_CHANNELS_LAST if factored else _PER_NORMALISED_NUMBER
+    per_normalised = _PER_NORMALISED_NUMBER
+    if factored:
+        per_normalised = _PER_NORMALISED_NUMBER_CHANNELS_LAST
     return {
         "too few clients run together to pay for vmap": _VMAP_OVERHEAD * python_time / together,
         "a client's activations fill the cache on their own": _PER_ACTIVATION * profile.activations,

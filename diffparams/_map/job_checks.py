@@ -69,7 +69,10 @@ def expect_stacked(job: Job, tree: PyTree, name: str, unit: str = "clients") -> 
 
 
 def expect_count(job: Job, count: int, source: str) -> Job:
-    """Return a job whose generator, if it has one, must give `count` clients as `source` says."""
+    """Return a job that expects the `count` clients of the argument `source` from its generator.
+
+    A job whose number of clients is known stays as it is, and `count` is not checked.
+    """
     if job.expected is not None:
         return job
     return job._replace(expected=ClientCount(count, source))

@@ -90,6 +90,7 @@ def map_clients(
                 elif job.steps.vmap_inside or chunk_plan.compiled:
                     yield runner.compiled_or_by_step(chunk_plan, inputs)
                 else:
+                    # A helper here would add a frame to the traceback of an error in the loss.
                     one_client = function.bind(factored=chunk_plan.factored)
                     with vmap_call(one_client, runner.stack(group, inputs), *args) as call:
                         results = call.unflatten(call.run())
@@ -130,7 +131,7 @@ def _cut_into_chunks(plan: JobPlan, job: Job) -> Iterator[tuple[GroupPlan, Clien
             bar = stack.enter_context(tqdm(total=job.client_count, desc="clients"))
         for group_plan in plan:
             for group, inputs in _cut(job, group_plan.group, group_plan.chunk_size):
-                if group_plan.execution is not Execution.LOOP and _must_loop(job):
+                if group_plan.execution is not Execution.LOOP and _vmap_failed_earlier(job):
                     for part, part_inputs in _cut(job, group, chunk_sizes.loop_chunk_size(job)):
                         yield GroupPlan(part, Execution.LOOP, part.size), part_inputs
                 else:
@@ -139,15 +140,15 @@ def _cut_into_chunks(plan: JobPlan, job: Job) -> Iterator[tuple[GroupPlan, Clien
                     bar.update(group.size)
 
 
-def _must_loop(job: Job) -> bool:
+def _vmap_failed_earlier(job: Job) -> bool:
     return not job.options.vmap and vectorise.vmap_has_failed(id(job.objective.loss))
 
 
 def _cut(job: Job, group: ClientGroup, size: int) -> Iterator[tuple[ClientGroup, ClientInputs]]:
     """Cut a group into chunks, each with all of its clients' inputs but their batches."""
     inputs = ClientInputs(job.model, batch=None, client_args=job.client_args, extras=job.extras)
-    is_everyone = group.size == job.client_count and rows.as_slice(group.positions) is not None
-    if not is_everyone:
+    has_all_in_order = group.size == job.client_count and rows.as_slice(group.positions) is not None
+    if not has_all_in_order:
         for chunk in group.chunks(size):
             yield chunk, rows.select(inputs, chunk.positions)
     elif size >= group.size:

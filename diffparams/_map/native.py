@@ -63,17 +63,23 @@ def run(function: ClientFunction, job: Job, *, trace: bool = True) -> PyTree | N
     data = (job.batches, job.client_args, job.extras)
     factored = obstacle_to_factoring(job) is None
     tensors, tree_spec = trees.split((data, job.model, function, factored, job.options.vmap))
-    stacked = tree_spec.spec.child(0).num_leaves
-    if stacked == 0 or any(tree_spec.leaves[:stacked]):
+    # The data come first, and must be dense tensors that have the same clients along axis 0.
+    data_count = tree_spec.spec.child(0).num_leaves
+    if data_count == 0 or any(tree_spec.leaves[:data_count]):
         return None
     client_axis = tensors[0].shape[:1]
     if client_axis in ((), (0,)):
         return None
-    for tensor in tensors[:stacked]:
+    for tensor in tensors[:data_count]:
         if tensor.shape[:1] != client_axis or tensor.layout != torch.strided:
             return None
     return per_client.run(
-        _run_one_client, tensors, tree_spec, stacked=stacked, name=compiled_name(job), trace=trace
+        _run_one_client,
+        tensors,
+        tree_spec,
+        stacked=data_count,
+        name=compiled_name(job),
+        trace=trace,
     )
 
 

@@ -78,7 +78,9 @@ def _check_new_tensors(
     stacked = tree_spec.mapped(tensors)
     paths = tree_spec.paths("part")
     for old, new, is_stacked, path in zip(tensors, new_tensors, stacked, paths, strict=True):
-        needed = (count, *old.shape[1:]) if is_stacked else tuple(old.shape)
+        needed = tuple(old.shape)
+        if is_stacked:
+            needed = (count, *old.shape[1:])
         if new.shape != needed or not torch.can_cast(new.dtype, old.dtype):
             raise ValueError(
                 f"{path} is {new.dtype} with shape {tuple(new.shape)}, but for {count} ids "

@@ -19,9 +19,9 @@ WEIGHT_READS = 4
 """A chunk reads all the weights, so it may hold this many times their size to pay for that."""
 MOST_DEVICE_BYTES = 2**38
 """A device that reports more memory than this is taken to have this much."""
-SHARE_OF_MEMORY = 32
+MEMORY_DIVISOR = 32
 """A chunk's forward pass gets at most one in this many bytes. Its backward pass needs as much."""
-COMPILED_STEP_SHARE = 8
+COMPILED_STEP_DIVISOR = 8
 """A compiled step starts quickly, so its chunks are this much smaller, to stay near the core."""
 FEW_COPIES = 1 / 16
 """A compiled chunk is not made smaller to save copies that are at most this share of the work."""

@@ -80,10 +80,11 @@ class _RuleDetector(ForwardRules):
 
         versions = _versions([args, kwargs])
         rule = rule_for(func)
-        result = NotImplemented if rule is None else rule(self, *args, **kwargs)
-        if result is not NotImplemented:
-            self.was_needed = True
-            return result
+        if rule is not None:
+            result = rule(self, *args, **kwargs)
+            if result is not NotImplemented:
+                self.was_needed = True
+                return result
         result = func(*args, **kwargs)
         self.was_needed = bool(self.memo) or versions != _versions([args, kwargs])
         return result

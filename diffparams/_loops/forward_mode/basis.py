@@ -10,7 +10,7 @@ from torch import Tensor
 from diffparams._loops.forward_mode.tangents import Tangents
 
 
-class Basis:
+class TangentBasis:
     """One direction for each element of the `tensors` at `indices`.
 
     Args:

@@ -14,9 +14,9 @@ from torch import Tensor
 from diffparams._loops import timeline
 from diffparams._loops.forward_mode.bare_steps import BareSteps, may_run_bare
 from diffparams._loops.forward_mode.rules import ForwardRules, under_rules
-from diffparams._loops.forward_mode.tangents import Dual, Tangents, push
+from diffparams._loops.forward_mode.tangents import Dual, Tangents, push, time_axis_of_tangents
 from diffparams._loops.scan import Loop, StepKind, compile_step, copy_tensors, scan
-from diffparams._loops.step_checks import like_first, pure_step
+from diffparams._loops.step_checks import match_first_output, pure_step
 from diffparams._model import trees
 from diffparams._model.batches.micro_batches import has_pieces
 from diffparams._model.batches.steps import Listed
@@ -60,11 +60,12 @@ class Rollout:
         self._bare_steps: BareSteps | None = None
         self.time = 0
 
-    def blocks(self, *, first_alone: bool) -> Iterator[Dual]:
+    def blocks(self, *, single_first_step: bool) -> Iterator[Dual]:
         """Run the whole loop, and yield the stacked outputs of each block.
 
         Args:
-            first_alone: Whether the first block has one step, even if the loop is short.
+            single_first_step: Give the first block one step even in a short loop, so that the
+                caller can refuse a mistake early.
         """
         length = self._loop.length
         if not self._is_compiled and may_run_bare(self._loop._replace(carry=self.carry.value)):
@@ -72,7 +73,7 @@ class Rollout:
         with ProgressBar(length, "forward", shown=self._loop.progress) as bar:
             while self.time < length:
                 start = self.time
-                if start == 0 and (first_alone or length > _BLOCK_STEPS):
+                if start == 0 and (single_first_step or length > _BLOCK_STEPS):
                     ys = self.advance(1)
                 else:
                     ys = self.advance(self._block_size())
@@ -155,8 +156,8 @@ class Rollout:
             self.time += 1
         if not self._mapped:
             return ys
-        tangents = [None if tangent is None else tangent.transpose(0, 1) for tangent in ys.tangents]
-        return Dual(value=ys.value, tangents=tangents)
+        # The compiled loop has put time before the directions.
+        return ys.map_tangents(lambda tangent: tangent.transpose(0, 1))
 
 
 def join_blocks(blocks: Sequence[Dual], *, mapped: bool) -> Dual:
@@ -167,11 +168,12 @@ def join_blocks(blocks: Sequence[Dual], *, mapped: bool) -> Dual:
     first_step = [tensor[0] for tensor in first]
     table = [_in_order(block, first_step, tree_spec) for block in blocks]
 
+    time_axis = time_axis_of_tangents(mapped=mapped)
     values = []
     tangents = []
     for column in zip(*table, strict=True):
         values.append(torch.cat([value for value, _ in column]))
-        tangents.append(_join_tangents(column, time_axis=1 if mapped else 0))
+        tangents.append(_join_tangents(column, time_axis=time_axis))
     return Dual(value=tree_spec.fill(values), tangents=tangents)
 
 
@@ -182,7 +184,7 @@ def _in_order(
     tensors, tree_spec = trees.split(block.value)
     one_step = [tensor[0] for tensor in tensors]
     places = {id(tensor): place for place, tensor in enumerate(one_step)}
-    ordered = like_first(tree_spec.fill(one_step), first_step, first_spec)
+    ordered = match_first_output(tree_spec.fill(one_step), first_step, first_spec)
     order = [places[id(tensor)] for tensor in ordered]
     return [(tensors[place], block.tangents[place]) for place in order]
 
@@ -194,10 +196,11 @@ def _join_tangents(
     if not present:
         return None
     directions = present[0].shape[:time_axis]
-    pieces = [
-        value.new_zeros(directions + value.shape) if tangent is None else tangent
-        for value, tangent in column
-    ]
+    pieces = []
+    for value, tangent in column:
+        if tangent is None:
+            tangent = value.new_zeros(directions + value.shape)
+        pieces.append(tangent)
     return torch.cat(pieces, dim=time_axis)
 
 
@@ -226,10 +229,10 @@ def _with_time_axis(tree: PyTree) -> PyTree:
 
 def _without_graph(dual: Dual) -> Dual:
     tensors, tree_spec = trees.split(dual.value)
-    tangents = [None if tangent is None else _cut(tangent) for tangent in dual.tangents]
-    return Dual(value=tree_spec.fill([_cut(tensor) for tensor in tensors]), tangents=tangents)
+    value = tree_spec.fill([_detach_from_graph(tensor) for tensor in tensors])
+    return dual._replace(value=value).map_tangents(_detach_from_graph)
 
 
-def _cut(tensor: Tensor) -> Tensor:
+def _detach_from_graph(tensor: Tensor) -> Tensor:
     # `detach` would also drop the tangent that an enclosing `jvp` has given it.
     return tensor.detach() if tensor.requires_grad else tensor

@@ -29,7 +29,7 @@ class ForwardRules(Rewrites):
     """The rewrites, and a `torch.no_grad()` that stops tangents, unlike torch's."""
 
     def __init__(self) -> None:
-        super().__init__(1 if torch.is_grad_enabled() else 0)
+        super().__init__(passes=1 if torch.is_grad_enabled() else 0)
 
     @contextlib.contextmanager
     def applied(self) -> Iterator[None]:

@@ -29,6 +29,16 @@ class Dual(NamedTuple):
     value: PyTree
     tangents: Tangents
 
+    def map_tangents(self, function: Callable[[Tensor], Tensor]) -> Dual:
+        """Return the same value, with `function` applied to each tangent that is not None."""
+        tangents = [None if tangent is None else function(tangent) for tangent in self.tangents]
+        return Dual(value=self.value, tangents=tangents)
+
+
+def time_axis_of_tangents(*, mapped: bool) -> int:
+    """Return the time axis of stacked outputs' tangents: after the directions, if `mapped`."""
+    return 1 if mapped else 0
+
 
 def push(
     function: Callable[..., Sequence[PyTree]], inputs: Sequence[Dual], *, mapped: bool

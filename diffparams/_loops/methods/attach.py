@@ -58,9 +58,9 @@ def _apart_from(outputs: list[Tensor], others: list[Tensor]) -> list[Tensor]:
     if any(is_large(output) for output in outputs):
         storages = {functorch.storage_id(tensor) for tensor in others}
     # To copy a small tensor is cheaper than to look at its storage.
-    return [
-        output
-        if is_large(output) and functorch.storage_id(output) not in storages
-        else output.clone()
-        for output in outputs
-    ]
+    separate = []
+    for output in outputs:
+        if not is_large(output) or functorch.storage_id(output) in storages:
+            output = output.clone()
+        separate.append(output)
+    return separate

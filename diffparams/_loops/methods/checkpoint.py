@@ -69,7 +69,7 @@ class Checkpoint(Method):
             states = _StoredStates(replay, [], stores.new_store(None))
         outputs = states.run_and_store(detached(inputs))
 
-        saved = segments.evidence(outputs)
+        saved = segments.first_run_summary(outputs)
         # A transform gives a backward pass new wrappers, but only of the tensors that were saved.
         saves_states = self.store is None and not call_context.is_eager()
         if saves_states:
@@ -147,8 +147,10 @@ class _StoredStates:
 
     def put_all(self, tensors: list[Tensor]) -> None:
         """Undo `take_all`."""
+        if not self.times:
+            return
+        size = len(tensors) // len(self.times)
         for index, time in enumerate(self.times):
-            size = len(tensors) // len(self.times)
             self._store.put(time, tensors[index * size : (index + 1) * size])
 
     @contextlib.contextmanager
@@ -177,7 +179,10 @@ class _StoredStates:
         random_states = dict(self._random_states)
 
         def load(time: int) -> LoopState:
-            carry = self._store.get(time) if time > 0 else self._replay.divide(inputs).carry
+            if time == 0:
+                carry = self._replay.divide(inputs).carry
+            else:
+                carry = self._store.get(time)
             return LoopState(time=time, carry=Owned(carry), random_state=random_states[time])
 
         stored_times = [0, *self.times]
@@ -186,12 +191,14 @@ class _StoredStates:
             latest = stored_times[-1]
             state = load(latest)
             if slots is None or stop == latest + 1:
+                # The next segment starts at the latest stored state, which is then not needed.
                 stop = stored_times.pop()
                 del random_states[latest]
                 if latest > 0 and not (retain and latest in self._random_states):
                     self._store.drop(latest)
                 yield state
             elif len(stored_times) <= slots:
+                # Run on, and store one more state.
                 free_slots = slots + 1 - len(stored_times)
                 time = latest + _binomial_split(stop - latest, free_slots)
                 state = segments.skip_forwards(self._replay, inputs, state, time)
@@ -199,6 +206,7 @@ class _StoredStates:
                 random_states[time] = state.random_state
                 stored_times.append(time)
             else:
+                # No slot is free, so run on to the last step that is left.
                 stop -= 1
                 yield segments.skip_forwards(self._replay, inputs, state, stop)
 

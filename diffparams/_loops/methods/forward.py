@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from diffparams._compile.sweep import LoopInputs, divide_inputs
-from diffparams._loops.forward_mode.basis import Basis
+from diffparams._loops.forward_mode.basis import TangentBasis
 from diffparams._loops.forward_mode.rollout import Rollout, join_blocks
 from diffparams._loops.method import Method, Reverse
 from diffparams._loops.methods.attach import any_needs_grad, attach_schedule, refuse_tracing
@@ -56,7 +56,7 @@ class Forward(Method):
         rollout = _rollout(loop, inputs, tree_spec, wanted)
 
         blocks = []
-        for block in rollout.blocks(first_alone=True):
+        for block in rollout.blocks(single_first_step=True):
             outputs, _ = trees.split((rollout.carry.value, block.value))
             if any_needs_grad(outputs):
                 raise checks.capture_error(loop.name, "Forward")
@@ -93,7 +93,7 @@ def _rollout(loop: Loop, inputs: list[Tensor], tree_spec: TreeSpec, wanted: list
     for index in moving + wanted:
         values[index] = values[index].to(device)
 
-    tangents = Basis(values, wanted, mapped=True).unit_tangents()
+    tangents = TangentBasis(values, wanted, mapped=True).unit_tangents()
     for index in moving:
         if tangents[index] is None:
             value = values[index]

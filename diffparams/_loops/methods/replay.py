@@ -71,7 +71,8 @@ class Replay:
     """Runs segments of `loop` on flat lists of detached tensors, as its first run did.
 
     It holds none of the loop's tensors, since under a transform a backward pass gets new wrappers.
-    So its methods take the `inputs`, in the order of `loop.split()`.
+    So its methods take the `inputs`, in the order of `loop.split()`. A method calls `advance` until
+    the loop has ended, and then `result`. Its backward pass calls `pull_back` or `linearise`.
 
     Attributes:
         length: The number of steps.
@@ -161,12 +162,12 @@ class Replay:
 
     def compare(self, check: ReplayCheck, replayed: list[Tensor], first: list[Tensor]) -> None:
         """Note in `check` whether a replay agrees with the first run, at that run's precision."""
-        with self._context.restored(), self._outside_late_vmap():
+        with self._context.restored(), self._outside_cotangent_vmap():
             check.compare(replayed, first)
 
     def advance(self, inputs: list[Tensor], carry: list[Tensor], steps: range) -> Outputs:
         """Run `steps` from `carry`, with no graph."""
-        with self._outside_late_vmap():
+        with self._outside_cotangent_vmap():
             segment = self._segment_inputs(inputs, carry, steps)
             if self._sweep is not None and not functorch.transforms_active():
                 return self._as_outputs(self._sweep.forward(segment, len(steps), None))
@@ -194,7 +195,9 @@ class Replay:
     ) -> PulledBack:
         """Run `steps` again from `carry`, and then backwards from the outputs' `cotangents`."""
         if self._sweep is None and call_context.is_eager() and not functorch.in_legacy_vmap():
-            return self._pull_back_leanly(backward, carry, steps, cotangents, keep_carry=keep_carry)
+            return self._pull_back_and_free(
+                backward, carry, steps, cotangents, keep_carry=keep_carry
+            )
 
         random_states = []
 
@@ -224,7 +227,7 @@ class Replay:
         indices = [index for index, is_wanted in enumerate(flags) if is_wanted]
 
         def run_and_use(variables: list[Tensor]) -> PyTree:
-            with self._outside_late_vmap():
+            with self._outside_cotangent_vmap():
                 outputs = self._run(trees.put(segment, indices, variables), steps)
 
             def pullback(cotangents: Sequence[Tensor | None]) -> Grads:
@@ -236,18 +239,20 @@ class Replay:
                 return use(outputs, pullback)
 
         chosen = [segment[index] for index in indices]
-        with self._outside_late_vmap():
+        with self._outside_cotangent_vmap():
             if functorch.transforms_active():
                 return functorch.through_vjp(run_and_use, chosen, trees.map_tensors)
-            if self._sweep is None:
-                leaves = [derivatives.leaf(tensor) for tensor in chosen]
-            else:
-                outputs, pullback = _linearise_compiled(self._sweep, segment, len(steps))
-        if self._sweep is None:
-            return trees.map_tensors(Tensor.detach, run_and_use(leaves))
-        return use(outputs, pullback)
 
-    def _pull_back_leanly(
+        # `use` runs inside any `vmap` over the cotangents, and the replay outside it.
+        if self._sweep is not None:
+            with self._outside_cotangent_vmap():
+                outputs, pullback = _linearise_compiled(self._sweep, segment, len(steps))
+            return use(outputs, pullback)
+        with self._outside_cotangent_vmap():
+            leaves = [derivatives.leaf(tensor) for tensor in chosen]
+        return trees.map_tensors(Tensor.detach, run_and_use(leaves))
+
+    def _pull_back_and_free(
         self,
         backward: BackwardPass,
         carry: Owned[list[Tensor]],
@@ -263,17 +268,19 @@ class Replay:
             wanted = wanted._replace(carry=self.divide(backward.wanted).carry)
         graph_inputs = freeing_backward.GraphInputs(wanted.flat())
         released = _ReleasedTensors()
+        release = None
+        if not keep_carry:
+            release = released.release
         with torch.enable_grad():
             segment = graph_inputs.take(self._segment_inputs(backward.inputs, carry.take(), steps))
-            outputs = self._run(segment, steps, None if keep_carry else released.release)
+            outputs = self._run(segment, steps, release)
             del segment
 
         random_state = self.random_state()
         carry_digests = [released.digest(tensor) for tensor in outputs[: self._carry_count]]
-        kept = Outputs(
-            carry=detached(outputs[: self._carry_count]) if keep_carry else [],
-            ys=detached(outputs[self._carry_count :]),
-        )
+        kept = Outputs(carry=[], ys=detached(outputs[self._carry_count :]))
+        if keep_carry:
+            kept = kept._replace(carry=detached(outputs[: self._carry_count]))
         return PulledBack(
             grads=graph_inputs.gradients(outputs, cotangents.take()),
             outputs=kept,
@@ -323,7 +330,7 @@ class Replay:
         with CallContext(differentiable=True), torch.enable_grad(), self._context.restored():
             yield
 
-    def _outside_late_vmap(self) -> contextlib.AbstractContextManager[object]:
+    def _outside_cotangent_vmap(self) -> contextlib.AbstractContextManager[object]:
         """Leave a `vmap` that is around the backward pass only.
 
         It maps nothing but cotangents, so one replay serves them all.

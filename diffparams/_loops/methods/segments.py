@@ -55,7 +55,7 @@ def skip_forwards(replay: Replay, inputs: list[Tensor], start: LoopState, stop: 
     return LoopState(time=stop, carry=Owned(carry), random_state=replay.random_state())
 
 
-def evidence(outputs: Outputs) -> list[Tensor]:
+def first_run_summary(outputs: Outputs) -> list[Tensor]:
     """Return what a `BackwardSweep` needs of the first run, to check the replays against."""
     return [digest(tensor) for tensor in outputs.carry] + outputs.ys
 
@@ -64,12 +64,12 @@ class BackwardSweep:
     """Sums the gradients of the segments that it is given, in any order, and checks each replay.
 
     Args:
-        backward: Its saved tensors start with the `evidence` of the first run.
+        backward: Its saved tensors start with the `first_run_summary`.
 
     Attributes:
         last_cotangents: The cotangents of the loop's last carry.
         y_cotangents: The cotangents of its stacked outputs.
-        other_saved: The saved tensors after the evidence.
+        other_saved: The saved tensors after that summary.
     """
 
     def __init__(self, replay: Replay, backward: BackwardPass) -> None:

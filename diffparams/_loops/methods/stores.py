@@ -163,9 +163,11 @@ def _to_host(state: list[Tensor], *, wait: bool) -> list[Tensor]:
         )
 
     def move(*tensors: Tensor) -> list[Tensor]:
-        return [
-            tensor if tensor.is_meta else tensor.to("cpu", non_blocking=tensor.is_cuda and not wait)
-            for tensor in tensors
-        ]
+        moved = []
+        for tensor in tensors:
+            if not tensor.is_meta:
+                tensor = tensor.to("cpu", non_blocking=tensor.is_cuda and not wait)
+            moved.append(tensor)
+        return moved
 
     return functorch.on_plain(move, *state)

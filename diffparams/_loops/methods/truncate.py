@@ -9,7 +9,12 @@ import torch
 from diffparams._loops.method import Method, Reverse
 from diffparams._loops.methods.owned import Owned
 from diffparams._loops.methods.replay import Replay
-from diffparams._loops.methods.segments import BackwardSweep, LoopState, evidence, run_forwards
+from diffparams._loops.methods.segments import (
+    BackwardSweep,
+    LoopState,
+    first_run_summary,
+    run_forwards,
+)
 from diffparams._loops.scan import Loop
 from diffparams._model.batches import checks
 from diffparams._ops.derivatives import Grads, detached
@@ -58,7 +63,7 @@ class Truncate(Method):
         last_start = max(0, loop.length - self.window)
         outputs = run_forwards(replay, detached(inputs), {last_start}, states.append)
         last_window = states[0]
-        saved = evidence(outputs)
+        saved = first_run_summary(outputs)
         if last_start > 0:
             saved += last_window.carry.peek()
         random_state = last_window.random_state
@@ -81,8 +86,10 @@ class Truncate(Method):
         state = LoopState(time=0, carry=Owned(first_carry), random_state=replay.random_state())
         last_start = replay.length - self.window
         if last_start > 0 and any(y is not None for y in sweep.y_cotangents):
+            # Every window has cotangents, so all are replayed from the first carry.
             sweep.expect(last_start, sweep.other_saved)
         elif last_start > 0:
+            # Only the last window has any, and its first carry was saved.
             carry = Owned(sweep.other_saved)
             state = LoopState(time=last_start, carry=carry, random_state=last_random_state)
 
@@ -94,7 +101,9 @@ class Truncate(Method):
             for stop in reversed(range(replay.length, state.time, -self.window)):
                 start = state.time
                 is_last = stop == replay.length
-                cotangents = Owned(sweep.last_cotangents if is_last else no_grads)
+                cotangents = Owned(no_grads)
+                if is_last:
+                    cotangents = Owned(sweep.last_cotangents)
                 grads, state = sweep.pull_back(state, stop, cotangents, keep_carry=not is_last)
                 if start == 0:
                     first_grads = grads.take()

@@ -72,7 +72,9 @@ def all_reduce(
     """
     if not tokens:
         tokens = [torch.zeros((), device=call.ranks.device, requires_grad=True)]
-    counts = _Counts(summands=len(summands), local_results=len(local_results), tokens=len(tokens))
+    counts = _InputCounts(
+        summands=len(summands), local_results=len(local_results), tokens=len(tokens)
+    )
     outputs = _AllReduce.apply(
         call, differentiable, counts, *summands, *local_results, *tokens, *local_inputs
     )
@@ -128,7 +130,7 @@ class _ToLocal(torch.autograd.Function):
         return None, *(by_index.get(index) for index in range(len(grads)))
 
 
-class _Counts(NamedTuple):
+class _InputCounts(NamedTuple):
     """The lengths of the groups of tensors that `_AllReduce` takes. The local inputs come last."""
 
     summands: int
@@ -142,7 +144,7 @@ class _AllReduce(torch.autograd.Function):
         ctx: FunctionContext,
         call: CallId,
         differentiable: Sequence[bool],
-        counts: _Counts,
+        counts: _InputCounts,
         *tensors: Tensor,
     ) -> tuple[Tensor, ...]:
         outputs = counts.summands + counts.local_results

@@ -71,9 +71,9 @@ def _is_from_outside(node: Node, first_node: int) -> bool:
     if not hasattr(node, "variable"):
         return engine.node_number(node) < first_node
     # A loss may make a leaf for itself, as for a gradient penalty. If only the graph refers to
-    # that leaf, its gradient can never be read.
-    product = -torch.zeros((), device="cpu", requires_grad=True)
-    unreferenced, _ = _node_of(product).next_functions[0]
+    # that leaf, its gradient can never be read. A new one shows how many references that means.
+    negated = -torch.zeros((), device="cpu", requires_grad=True)
+    unreferenced, _ = _node_of(negated).next_functions[0]
     return _count_references(node) > _count_references(unreferenced)
 
 

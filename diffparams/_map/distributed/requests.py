@@ -32,7 +32,11 @@ def replicate(
         call.agree(method=_describe_method(method))
 
     by_identity = {id(value): replicated[name] for name, value in shared.items()}
-    return replicated["model"], _replace(objective, by_identity), _replace(request, by_identity)
+    return (
+        replicated["model"],
+        _substitute(objective, by_identity),
+        _substitute(request, by_identity),
+    )
 
 
 def _fields(record: object) -> dict[str, PyTree]:
@@ -71,9 +75,9 @@ def _describe_method(method: object) -> tuple[str, dict[str, object]]:
     return type(method).__name__, settings
 
 
-def _replace(record: Request, by_identity: dict[int, PyTree]) -> Request:
+def _substitute(record: Request, by_identity: dict[int, PyTree]) -> Request:
     """Return `record` with each shared value, which is known by its identity, replaced."""
     if not _is_nested(record):
         return typing.cast(Request, by_identity.get(id(record), record))
-    fields = {name: _replace(value, by_identity) for name, value in _fields(record).items()}
+    fields = {name: _substitute(value, by_identity) for name, value in _fields(record).items()}
     return type(record)(**fields)
