@@ -185,9 +185,13 @@ def _aligned_value(value: Tensor, view: Tensor, indices: list[_TensorIndex]) -> 
 
 
 @rewrites(torch.squeeze, Tensor.squeeze)
-def _squeeze(mode: Rewrites, input: Tensor, dim: object = None) -> Tensor | NotImplementedType:
+def _squeeze(
+    mode: Rewrites, input: Tensor, dim: object = None, *further_dims: int
+) -> Tensor | NotImplementedType:
     """Let a scalar be squeezed along its pretended axis, which the batching rule refuses."""
-    if input.ndim == 0 and dim in (0, -1, (0,), (-1,), [0], [-1]) and mode.batched:
+    if input.ndim > 0 or further_dims:
+        return NotImplemented
+    if dim in (0, -1, (0,), (-1,), [0], [-1]) and mode.batched:
         return input.view(())
     return NotImplemented
 

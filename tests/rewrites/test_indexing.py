@@ -73,6 +73,10 @@ def test_an_op_on_a_scalar_keeps_the_clients_apart(op):
     assert_as_in_a_loop(lambda net, batch: op(weighted(net(batch[0]))))
 
 
+def test_squeeze_takes_its_axes_as_separate_arguments():
+    assert_as_in_a_loop(lambda net, batch: weighted(net(batch[0])[None, None].squeeze(0, 1)))
+
+
 @pytest.mark.parametrize("part", [(0, 0), (0,), ()], ids=["scalar", "vector", "matrix"])
 def test_a_shared_tensor_is_filled_with_each_clients_value(part):
     def loss(net, batch):
