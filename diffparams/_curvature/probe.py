@@ -15,7 +15,7 @@ from diffparams._curvature.observer import observe_uses
 from diffparams._model import trees
 from diffparams._model.gradient import Loss
 from diffparams._model.use_log import UseLog
-from diffparams._ops import is_taping
+from diffparams._ops import in_recorded_block
 from diffparams._ops.uses import Convolution, Op, Use
 from diffparams._torch import functorch
 from diffparams._utils.pytrees import PyTree
@@ -69,7 +69,7 @@ class UseProbe:
             is_differentiated = result.requires_grad and functorch.innermost_level() == level
             if not is_differentiated or result.numel() == 0:
                 return
-            if is_taping():
+            if in_recorded_block():
                 # A checkpointed block keeps its graph if a tensor in it has a hook.
                 result.register_hook(lambda _: None)
             log.add(use._replace(input=use.input.detach()), result)

@@ -207,7 +207,7 @@ def _map_result(fn: Callable[[Tensor], Tensor], result: Differentiated) -> Diffe
     """Apply `fn` to every tensor of `result`."""
     return Differentiated(
         loss=fn(result.loss),
-        grads=[None if grad is None else fn(grad) for grad in result.grads],
+        grads=derivatives.map_present(fn, result.grads),
         buffers=[fn(buffer) for buffer in result.buffers],
         aux=None if result.aux is None else trees.map_tensors(fn, result.aux),
         probed=result.probed and trees.map_tensors(fn, result.probed),

@@ -16,7 +16,7 @@ from diffparams._model.taps import probe as taps
 from diffparams._model.vectorise import ClientInputs
 from diffparams._ops import terms
 from diffparams._ops.terms import Dense, Terms
-from diffparams._torch import functorch, mode_stack
+from diffparams._torch import functorch, internals
 from diffparams._utils import accelerators, call_context
 from diffparams._utils.pytrees import PyTree
 
@@ -95,7 +95,7 @@ def factoring_obstacle() -> str | None:
         return f"the accelerator for it is off, as {switch}"
     if not functorch.has_grad_levels():
         return "the accelerator for it is off, as it is not available here"
-    for mode in mode_stack.active():
+    for mode in internals.function_modes():
         # A factored pass calls other functions than the loss did, such as `mm` for `linear`.
         package = type(mode).__module__.partition(".")[0]
         if package not in ("torch", "diffparams"):

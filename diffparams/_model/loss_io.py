@@ -52,7 +52,7 @@ def _copy_on_this_level(tensor: Tensor) -> Tensor:
     """Copy a tensor. If it requires grad, the copy does so on the innermost level too."""
     copy = tensor.clone()
     if functorch.needs_grad(tensor) and functorch.is_on_a_grad_level(copy):
-        return functorch.watch(copy)
+        return functorch.require_grad_on_level(copy)
     return copy
 
 

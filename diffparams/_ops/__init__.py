@@ -22,7 +22,7 @@ from diffparams._ops import (  # noqa: F401
     spellings,
     writes,
 )
-from diffparams._ops.checkpoints import is_taping
+from diffparams._ops.checkpoints import in_recorded_block
 from diffparams._ops.mode import Rewrites
 
-__all__ = ["Rewrites", "is_taping"]
+__all__ = ["Rewrites", "in_recorded_block"]

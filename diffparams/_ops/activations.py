@@ -16,10 +16,12 @@ from diffparams._torch import engine
 def _hardsigmoid(
     mode: Rewrites, input: Tensor, inplace: bool = False
 ) -> Tensor | NotImplementedType:
-    if not mode.exact:
+    if not mode.beyond_one_backward:
         return NotImplemented
     result = F.relu6(input + 3) / 6
-    return input.copy_(result) if inplace else result
+    if inplace:
+        return input.copy_(result)
+    return result
 
 
 @rewrites(F.mish)
@@ -35,7 +37,7 @@ def _mish(mode: Rewrites, input: Tensor, inplace: bool = False) -> Tensor | NotI
 
 @rewrites(F.glu)
 def _glu(mode: Rewrites, input: Tensor, dim: int = -1) -> Tensor | NotImplementedType:
-    if not mode.exact or input.ndim == 0 or input.shape[dim] % 2:
+    if not mode.beyond_one_backward or input.ndim == 0 or input.shape[dim] % 2:
         return NotImplemented
     value, gate = input.chunk(2, dim)
     return value * gate.sigmoid()
@@ -55,7 +57,9 @@ def _rrelu(
     fraction = torch.rand_like(input) if training else 0.5
     slope = lower + (upper - lower) * fraction
     result = torch.where(input > 0, input, input * slope)
-    return input.copy_(result) if inplace else result
+    if inplace:
+        return input.copy_(result)
+    return result
 
 
 @rewrites(F.bilinear)
@@ -68,7 +72,9 @@ def _bilinear(
     if input1.shape[:-1] != input2.shape[:-1] or widths != weight.shape[1:]:
         return NotImplemented
     output = torch.einsum("...i,oij,...j->...o", input1, weight, input2)
-    return output if bias is None else output + bias
+    if bias is None:
+        return output
+    return output + bias
 
 
 @rewrites(F.one_hot)

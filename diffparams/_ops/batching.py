@@ -31,6 +31,11 @@ def batch_first(tensor: Tensor, axis: int | None, batch_size: int) -> Tensor:
     return tensor.movedim(axis, 0)
 
 
+def leading_axes(tensors: Sequence[Tensor | None]) -> tuple[int | None, ...]:
+    """Return the `Axes` of tensors that all have a batch axis at 0, and of which some are None."""
+    return tuple(None if tensor is None else 0 for tensor in tensors)
+
+
 def vmap_flat(function: FlatFunction, axes: Axes, *, randomness: str) -> FlatFunction:
     """Return `torch.func.vmap` of a function whose results may be None."""
 

@@ -30,7 +30,7 @@ _OPTIONS = {*inspect.signature(checkpoint).parameters, "preserve_rng_state"} - {
 """The keywords that are not the block's. Before torch 2.14, the signature lacks one of them."""
 
 
-def is_taping() -> bool:
+def in_recorded_block() -> bool:
     """Return whether the running code is in a block whose activations may yet be dropped."""
     modes = internals.function_modes()
     return any(isinstance(mode, OpRecorder) and mode.is_complete for mode in modes)
@@ -70,7 +70,7 @@ def _can_record(mode: Rewrites) -> bool:
     """Return whether recording a block that starts here could save any memory."""
     if mode.traced or functorch.forward_mode_active() or not torch.is_grad_enabled():
         return False
-    is_inside_a_block = is_taping() or engine.checkpointing()
+    is_inside_a_block = in_recorded_block() or engine.checkpointing()
     return not is_inside_a_block
 
 

@@ -25,6 +25,7 @@ from diffparams._ops.batching import Axes, VmapInfo
 from diffparams._ops.derivatives import Grads
 from diffparams._ops.mode import Rewrites, rewrites
 from diffparams._ops.op_recorder import OpRecorder
+from diffparams._ops.uses.use import Convolution, convolution_arguments, convolution_parameters
 from diffparams._ops.watch import Arguments, Keywords, TorchFunction
 from diffparams._torch import engine, functorch, kernels, mode_stack
 from diffparams._torch.engine import FunctionContext
@@ -43,44 +44,13 @@ _RANKS: dict[TorchFunction, int] = {
     F.conv_transpose3d: 3,
 }
 _TRANSPOSED = (F.conv_transpose1d, F.conv_transpose2d, F.conv_transpose3d)
-_SHARED_PARAMETERS = ("input", "weight", "bias", "stride", "padding")
-_PARAMETERS = (*_SHARED_PARAMETERS, "dilation", "groups")
-_TRANSPOSED_PARAMETERS = (*_SHARED_PARAMETERS, "output_padding", "groups", "dilation")
-
-
-def named(transposed: bool, args: Arguments, kwargs: Keywords) -> Keywords:
-    """Return the arguments of one of `F`'s convolutions by name."""
-    names = _TRANSPOSED_PARAMETERS if transposed else _PARAMETERS
-    return dict(zip(names, args, strict=False), **kwargs)
-
-
-def sizes(arguments: Keywords, rank: int) -> list[tuple[Any, ...]]:
-    """Return the stride, padding, dilation and output padding, with an entry for every axis."""
-    defaults = {"stride": 1, "padding": 0, "dilation": 1, "output_padding": 0}
-    options = []
-    for name, default in defaults.items():
-        value = arguments.get(name, default)
-        entries = tuple(value) if isinstance(value, tuple | list) else (value,)
-        options.append(entries * rank if len(entries) == 1 else entries)
-    return options
-
-
-class _Geometry(NamedTuple):
-    """The arguments of `torch.convolution` that follow the bias."""
-
-    stride: Sequence[int]
-    padding: Sequence[int]
-    dilation: Sequence[int]
-    transposed: bool
-    output_padding: Sequence[int]
-    groups: int
 
 
 @dataclasses.dataclass(frozen=True)
 class _Partials:
     """Computes some partials of `sum(y * conv(x, w))`. The one by `y` can do without `y`."""
 
-    geometry: _Geometry
+    geometry: Convolution
     by_y: bool = False
     by_x: bool = False
     by_w: bool = False
@@ -112,7 +82,7 @@ class _Partials:
 
 
 def _change_of_partials(
-    geometry: _Geometry,
+    geometry: Convolution,
     y_x_w: Sequence[Tensor | None],
     changes: Sequence[Tensor | None],
     wanted: Sequence[bool],
@@ -211,7 +181,7 @@ def _with_tasks_joined(
 
 @derivatives.one_op
 def _convolve(x: Tensor, w: Tensor, bias: Tensor | None, geometry: tuple[Any, ...]) -> Tensor:
-    output, _, _ = _Partials(_Geometry(*geometry), by_y=True)(None, x, w)
+    output, _, _ = _Partials(Convolution(*geometry), by_y=True)(None, x, w)
     if bias is None:
         return output
     return output + bias.view(-1, *[1] * (w.ndim - 2))
@@ -223,48 +193,37 @@ class _ConvolutionCall(NamedTuple):
     input: Tensor
     weight: Tensor
     bias: Tensor | None
-    geometry: _Geometry
+    geometry: Convolution
 
 
 def _parse(func: TorchFunction, args: Arguments, kwargs: Keywords) -> _ConvolutionCall | None:
     """Return a convolution's arguments. None leaves another op, or an odd call, to torch."""
-    if func is torch.convolution and len(args) == 3 + len(_Geometry._fields):
-        input, weight, bias, *geometry = args
+    if func is torch.convolution and len(args) == 3 + len(Convolution._fields):
+        input, weight, bias, *options = args
         if not _are_usual(input, weight, bias):
             return None
         return _ConvolutionCall(
-            input=input, weight=weight, bias=bias, geometry=_Geometry(*geometry)
+            input=input, weight=weight, bias=bias, geometry=Convolution(*options)
         )
     if func not in _RANKS:
         return None
 
     transposed = func in _TRANSPOSED
-    arguments = named(transposed, args, kwargs)
-    known_names = _TRANSPOSED_PARAMETERS if transposed else _PARAMETERS
+    arguments = convolution_arguments(args, kwargs, transposed=transposed)
+    known_names = convolution_parameters(transposed=transposed)
     if len(arguments) != len(args) + len(kwargs) or arguments.keys() - known_names:
         return None
     input, weight, bias = map(arguments.get, ("input", "weight", "bias"))
     if input is None or weight is None or not _are_usual(input, weight, bias):
         return None
     rank = _RANKS[func]
-    stride, padding, dilation, output_padding = sizes(arguments, rank)
-    if weight.ndim != rank + 2 or not len(stride) == len(dilation) == len(padding) == rank:
+    geometry = Convolution.from_arguments(arguments, rank, transposed=transposed)
+    lengths = {len(geometry.stride), len(geometry.dilation), len(geometry.padding)}
+    if weight.ndim != rank + 2 or lengths != {rank}:
         return None
-    call = _ConvolutionCall(
-        input=input,
-        weight=weight,
-        bias=bias,
-        geometry=_Geometry(
-            stride=stride,
-            padding=padding,
-            dilation=dilation,
-            transposed=transposed,
-            output_padding=output_padding,
-            groups=arguments.get("groups", 1),
-        ),
-    )
-    if isinstance(padding[0], str):
-        return _with_numeric_padding(call, padding[0])
+    call = _ConvolutionCall(input=input, weight=weight, bias=bias, geometry=geometry)
+    if isinstance(geometry.padding[0], str):
+        return _with_numeric_padding(call, geometry.padding[0])
     return call
 
 
@@ -287,7 +246,7 @@ def _with_numeric_padding(call: _ConvolutionCall, padding: str) -> _ConvolutionC
 
 
 def _are_usual(input: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
-    tensors = [input, weight] if bias is None else [input, weight, bias]
+    tensors = [tensor for tensor in (input, weight, bias) if tensor is not None]
     for tensor in tensors:
         if not (isinstance(tensor, Tensor) and derivatives.is_dense(tensor) and tensor.numel()):
             return False
@@ -345,7 +304,8 @@ def _is_worth_replacing(mode: Rewrites, arguments: Keywords) -> bool:
 def _register(op: TorchFunction) -> None:
     @rewrites(op)
     def rule(mode: Rewrites, *args: Any, **kwargs: Any) -> Tensor:
-        replaces = _is_worth_replacing(mode, named(op in _TRANSPOSED, args, kwargs))
+        arguments = convolution_arguments(args, kwargs, transposed=op in _TRANSPOSED)
+        replaces = _is_worth_replacing(mode, arguments)
         if engine.any_autocast() and (replaces or mode.batched):
             args = tuple(map(lowered, args))
             kwargs = {name: lowered(value) for name, value in kwargs.items()}

@@ -71,7 +71,9 @@ def _function_fault(function: type[Function], args: Arguments, kwargs: Keywords)
 
 
 def _notes(node: Any) -> dict[str, Any]:
-    return vars(node) if engine.custom_function_of(node) else node.metadata
+    if engine.custom_function_of(node):
+        return vars(node)
+    return node.metadata
 
 
 def _on_apply(function: type[Function], node: Node) -> Callable[..., None] | None:
@@ -80,7 +82,7 @@ def _on_apply(function: type[Function], node: Node) -> Callable[..., None] | Non
     if mode is None or _is_trusted(function) or not torch.is_grad_enabled():
         return None
     backward.expect_functions()
-    if not mode.exact or functorch.transforms_active():
+    if not mode.beyond_one_backward or functorch.transforms_active():
         return None
 
     def probe(args: Arguments, kwargs: Keywords) -> None:
@@ -124,9 +126,10 @@ def custom_op(op: TorchFunction, mode: Rewrites, /, *args: object, **kwargs: obj
     result = op(*args, **kwargs)
     outputs, _ = pytrees.flatten(result)
     for output in outputs:
-        node = output.grad_fn if isinstance(output, Tensor) else None
-        if node is not None and engine.is_foreign(node):
-            _notes(node).setdefault(_FAULT, fault)
+        if not isinstance(output, Tensor) or output.grad_fn is None:
+            continue
+        if engine.is_foreign(output.grad_fn):
+            _notes(output.grad_fn).setdefault(_FAULT, fault)
     return result
 
 

@@ -72,6 +72,11 @@ def detached(tensors: Sequence[MaybeTensor]) -> list[MaybeTensor]:
     return [tensor if tensor is None else tensor.detach() for tensor in tensors]
 
 
+def map_present(function: Callable[[Tensor], Tensor], tensors: Sequence[Tensor | None]) -> Grads:
+    """Apply `function` to each tensor, and let None pass."""
+    return [None if tensor is None else function(tensor) for tensor in tensors]
+
+
 def with_cotangents(
     outputs: Sequence[Tensor | None], cotangents: Sequence[Tensor | None]
 ) -> tuple[list[Tensor], list[Tensor]]:
@@ -126,7 +131,9 @@ def pullback(function: FlatFunction, chosen: Sequence[bool]) -> FlatFunction:
         else:
             differentiate = _plain_vjp
 
-        constants = list(arguments) if create_graph else detached(arguments)
+        constants = list(arguments)
+        if not create_graph:
+            constants = detached(constants)
 
         def of_chosen(variables: list[Tensor]) -> Sequence[Tensor | None]:
             return function(*_substituted(constants, chosen, variables))
@@ -210,17 +217,15 @@ def _vjp_on_grad_level(
     def gradients(variables: list[Tensor]) -> Grads:
         return vjp(function(variables), variables, cotangents, create_graph=create_graph)
 
-    return functorch.through_vjp(gradients, primals, _map_present)
-
-
-def _map_present(function: Callable[[Tensor], Tensor], tensors: Grads) -> Grads:
-    return [None if tensor is None else function(tensor) for tensor in tensors]
+    return functorch.through_vjp(gradients, primals, map_present)
 
 
 def _alias(tensor: Tensor) -> Tensor:
     """Return a separate variable, even if the tensor is given twice or is made from another."""
     alias = tensor.view_as(tensor)
-    return alias if alias.requires_grad else leaf(tensor)
+    if alias.requires_grad:
+        return alias
+    return leaf(tensor)
 
 
 def seeded_root(outputs: list[MaybeTensor], cotangents: Grads) -> Tensor | None:

@@ -96,7 +96,7 @@ def _register_norm(op: TorchFunction, order_name: str) -> None:
         options = dict(zip((order_name, "dim", "keepdim"), args, strict=False)) | kwargs
         order = options.get(order_name)
         dim = options.get("dim")
-        if not mode.exact or x is None or order not in (None, 2, "fro"):
+        if not mode.beyond_one_backward or x is None or order not in (None, 2, "fro"):
             return NotImplemented
         norm = op(x, *args, **kwargs)
         is_spectral = op is torch.linalg.norm and order == 2 and _count_axes(x, dim) == 2
@@ -124,7 +124,7 @@ _register_norm(torch.linalg.vector_norm, "ord")
 def _dist(
     mode: Rewrites, input: Tensor, other: Tensor, p: float = 2
 ) -> Tensor | NotImplementedType:
-    if not mode.exact or p != 2:
+    if not mode.beyond_one_backward or p != 2:
         return NotImplemented
     norm = torch.dist(input, other)
     _note_square(mode, norm, lambda: (input - other).square().sum(), input, other)
@@ -150,7 +150,12 @@ def _cdist(
     p: float = 2.0,
     compute_mode: str = "use_mm_for_euclid_dist_if_necessary",
 ) -> Tensor | NotImplementedType:
-    if not mode.exact or min(x1.ndim, x2.ndim) < 2 or x1.shape[-1] != x2.shape[-1] or p < 0:
+    if (
+        not mode.beyond_one_backward
+        or min(x1.ndim, x2.ndim) < 2
+        or x1.shape[-1] != x2.shape[-1]
+        or p < 0
+    ):
         return NotImplemented
     # Autocast runs the kernel in float32.
     x1 = widen(x1)
@@ -193,7 +198,7 @@ def _normalize(
     if out is not None and not mode.ordinary:
         # Spectral norm's power iteration passes `out=`, which no transform takes.
         return out.copy_(F.normalize(input.detach(), p, dim, eps))
-    if out is not None or not mode.exact or p != 2 or not input.is_floating_point():
+    if out is not None or not mode.beyond_one_backward or p != 2 or not input.is_floating_point():
         return NotImplemented
     return _unit_vectors(input, dim, eps)
 
@@ -202,7 +207,7 @@ def _normalize(
 def _cosine_similarity(
     mode: Rewrites, x1: Tensor, x2: Tensor, dim: int = 1, eps: float = 1e-8
 ) -> Tensor | NotImplementedType:
-    if not (mode.exact and x1.is_floating_point() and x2.is_floating_point()):
+    if not (mode.beyond_one_backward and x1.is_floating_point() and x2.is_floating_point()):
         return NotImplemented
     x1, x2 = torch.broadcast_tensors(x1, x2)
     return (_unit_vectors(x1, dim, eps) * _unit_vectors(x2, dim, eps)).sum(dim)

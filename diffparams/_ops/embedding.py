@@ -114,8 +114,9 @@ def _embedding_bag(
     if rewrite_mode.ordinary and max_norm is None:
         return NotImplemented
     valid_ndim = 2 if offsets is None else 1
-    valid_modes = ("sum", "mean", "max") if per_sample_weights is None else ("sum",)
-    if input.ndim != valid_ndim or mode not in valid_modes:
+    if input.ndim != valid_ndim or mode not in ("sum", "mean", "max"):
+        return NotImplemented
+    if per_sample_weights is not None and mode != "sum":
         return NotImplemented
 
     if max_norm is not None:
@@ -132,7 +133,9 @@ def _embedding_bag(
         bag_count = len(input)
         bags = positions // input.shape[1]
     else:
-        bag_count = len(offsets) - 1 if include_last_offset else len(offsets)
+        bag_count = len(offsets)
+        if include_last_offset:
+            bag_count -= 1
         bags = (positions[:, None] >= offsets).sum(1) - 1
     if padding_idx is not None:
         bags = bags.masked_fill(ids == padding_idx % len(weight), bag_count)

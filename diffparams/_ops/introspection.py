@@ -77,7 +77,7 @@ def _set_requires_grad(mode: Rewrites, tensor: Tensor, requires_grad: bool = Tru
     if not functorch.transforms().grad:
         # Nothing can be differentiated by it here. An attempt to do so starts the loss again.
         return tensor
-    return functorch.watch(tensor)
+    return functorch.require_grad_on_level(tensor)
 
 
 def _freeze_or_thaw(mode: Rewrites, parameter: Tensor, *, requires_grad: bool) -> None:
@@ -126,13 +126,13 @@ def _inner_gradient(
     if not create_graph:
         return NotImplemented
 
-    if not mode.exact:
+    if not mode.beyond_one_backward:
         # The ops so far were chosen for one derivative. An error here could make a verb inside
         # the loss fall back, so the code goes on, and its result is thrown away.
         mode.want(second_order=True)
     elif not (functorch.transforms_active() or is_called_by_us()):
         roots = [root for root in outputs if isinstance(root, Tensor)]
-        fault = custom_functions.fault_behind(roots, since=mode.start)
+        fault = custom_functions.fault_behind(roots, since=mode.first_node)
         if fault:
             custom_functions.refuse_second_order(fault)
     return NotImplemented

@@ -153,7 +153,8 @@ def _gaussian_nll(
     if not _applies(mode, reduction) or var.ndim != input.ndim:
         return NotImplemented
     # torch lets `var` be broadcast along one axis at most.
-    other_sizes = [size for size, full in zip(var.shape, input.shape, strict=True) if size != full]
+    pairs = zip(var.shape, input.shape, strict=True)
+    other_sizes = [size for size, input_size in pairs if size != input_size]
     if other_sizes not in ([], [1]):
         return NotImplemented
     functorch.assert_all(~(var < 0), "var has negative entry/entries")

@@ -99,7 +99,7 @@ class Rewrites(TorchFunctionMode):
         op_count: How many ops the code has called.
         used_params: Whether any op has been given a trainable parameter.
         traced: Whether the code runs on the stand-ins of a trace.
-        start: The number of the first autograd node that the code makes.
+        first_node: The number of the first autograd node that the code makes.
         data_sources: By their memory, the tensors in the graph whose `.data` was taken.
         memo: What one rule leaves for another, by the id of a tensor that the entry keeps alive.
     """
@@ -119,7 +119,7 @@ class Rewrites(TorchFunctionMode):
         self.op_count = 0
         self.used_params = not self.protection.trainable_ids
         self.traced = call_context.is_tracing()
-        self.start = engine.next_node_number()
+        self.first_node = engine.next_node_number()
         self.data_sources: dict[int, Tensor] = {}
         self.memo: dict[int, Any] = {}
         self._state_has_graph = any(tensor.requires_grad for tensor in state)
@@ -128,7 +128,7 @@ class Rewrites(TorchFunctionMode):
         self._first_failure: Exception | None = None
         self._failed_write: Exception | None = None
         self._failed_write_was_shared = False
-        while needs.second_order and not self.exact:
+        while needs.second_order and not self.beyond_one_backward:
             self.passes += 1
 
     @property
@@ -138,8 +138,8 @@ class Rewrites(TorchFunctionMode):
         return self.passes + levels.grad + levels.jvp
 
     @property
-    def exact(self) -> bool:
-        """Whether more is asked than the one backward pass that every kernel gets right."""
+    def beyond_one_backward(self) -> bool:
+        """Whether forward mode or a second derivative is asked for, which kernels may get wrong."""
         return self.orders > 1 or functorch.forward_mode_active()
 
     @property
@@ -150,7 +150,7 @@ class Rewrites(TorchFunctionMode):
     @property
     def ordinary(self) -> bool:
         """Whether this is what a training loop does, so that any fused kernel is safe."""
-        return not (self.traced or functorch.transforms_active() or self.exact)
+        return not (self.traced or functorch.transforms_active() or self.beyond_one_backward)
 
     @property
     def allows_plain_checkpoints(self) -> bool:
@@ -209,7 +209,7 @@ class Rewrites(TorchFunctionMode):
             self.used_params = _has_any(args, kwargs, self.protection.trainable_ids)
 
         targets: Sequence[Tensor] = ()
-        if kwargs or protection.written(func):
+        if kwargs or protection.written_arguments(func):
             targets = protection.targets(func, args, kwargs)
         if targets and self.has_model and func not in protection.SETTERS:
             self.protection.check(func, targets)
@@ -229,7 +229,7 @@ class Rewrites(TorchFunctionMode):
         if functorch.transforms_active():
             # A recomputation would run outside this mode and these transforms.
             with engine.without_checkpointing():
-                if self.exact and engine.has_saved_tensor_hooks():
+                if self.beyond_one_backward and engine.has_saved_tensor_hooks():
                     raise RuntimeError("saved-tensor hooks would cut the second derivative.")
                 return self._call(func, args, kwargs, targets)
         if engine.checkpointing():
@@ -247,7 +247,7 @@ class Rewrites(TorchFunctionMode):
             raise RuntimeError("it draws from a generator that is not torch's default one.")
         if self.data_sources and any(functorch.storage_id(t) in self.data_sources for t in targets):
             raise RuntimeError("a write through .data needs plain autograd.")
-        if functorch.forward_mode_active() and self._is_under_its_no_grad():
+        if functorch.forward_mode_active() and self._user_turned_grad_off():
             return self._call_without_tangents(func, args, kwargs, targets)
         return self._call_rule(func, args, kwargs)
 
@@ -274,7 +274,7 @@ class Rewrites(TorchFunctionMode):
         # The rule for a sparse product knows its matrix by identity.
         return not (args and id(args[0]) in self.memo and args[0].is_sparse)
 
-    def _is_under_its_no_grad(self) -> bool:
+    def _user_turned_grad_off(self) -> bool:
         """Return whether the user's code itself has turned grad mode off."""
         if torch.is_grad_enabled() or not (self.has_model and self._started_with_grad):
             return False
@@ -291,7 +291,9 @@ class Rewrites(TorchFunctionMode):
         # Backward mode does not see such a write at all, so the target keeps its tangent.
         target, *others = [_detached(value) for value in args]
         result = self._call_rule(func, [target, *others], kwargs)
-        return args[0] if result is target else result
+        if result is target:
+            return args[0]
+        return result
 
     def _note_failure(self, error: Exception, targets: Sequence[Tensor]) -> None:
         """Remember an op's error, for when the block ends."""

@@ -31,7 +31,7 @@ class CumulativeMomentum:
         self.layer = layer
 
 
-class _Moments(NamedTuple):
+class _CentredInput(NamedTuple):
     """An input less its mean, that mean, and the variance. The last two keep their axes."""
 
     centred: Tensor
@@ -58,17 +58,17 @@ class _ChannelVectors(NamedTuple):
 
 def _kernel_fails(mode: Rewrites, x: Tensor) -> bool:
     # The batching rules also refuse what autocast gives them: half inputs with float32 weights.
-    return mode.exact or (x.dtype.itemsize == 2 and mode.batched)
+    return mode.beyond_one_backward or (x.dtype.itemsize == 2 and mode.batched)
 
 
-def _moments(x: Tensor, dims: list[int]) -> _Moments:
+def _moments(x: Tensor, dims: list[int]) -> _CentredInput:
     # The backward passes of `mean` and of a difference would divide and negate at the size of `x`.
     x = widen(x)
     share = 1 / max(1, math.prod(x.shape[dim] for dim in dims))
     mean = x.sum(dims, keepdim=True) * share
     centred = x + -mean
     variance = (centred * centred).sum(dims, keepdim=True) * share
-    return _Moments(centred=centred, mean=mean, variance=variance)
+    return _CentredInput(centred=centred, mean=mean, variance=variance)
 
 
 def _standardised(x: Tensor, dims: list[int], eps: float) -> Tensor:

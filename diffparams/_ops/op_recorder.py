@@ -59,7 +59,7 @@ class RecordedInput(NamedTuple):
     version: int
 
 
-class _Autocast(NamedTuple):
+class _AutocastOfOp(NamedTuple):
     device_type: str
     dtype: torch.dtype
 
@@ -75,7 +75,7 @@ class _RecordedOp(NamedTuple):
     args: Arguments
     kwargs: Keywords
     results: list[Slot | None]
-    autocast: _Autocast | None
+    autocast: _AutocastOfOp | None
 
 
 class OpRecorder(TorchFunctionMode):
@@ -278,13 +278,13 @@ def _play(op: _RecordedOp, values: dict[Slot, Tensor]) -> None:
             values[slot] = tensor
 
 
-def _running_autocast(device_type: str) -> _Autocast | None:
+def _running_autocast(device_type: str) -> _AutocastOfOp | None:
     if engine.any_autocast() and torch.is_autocast_enabled(device_type):
-        return _Autocast(device_type=device_type, dtype=torch.get_autocast_dtype(device_type))
+        return _AutocastOfOp(device_type=device_type, dtype=torch.get_autocast_dtype(device_type))
     return None
 
 
-def _autocast_as(autocast: _Autocast | None) -> contextlib.AbstractContextManager[object]:
+def _autocast_as(autocast: _AutocastOfOp | None) -> contextlib.AbstractContextManager[object]:
     if autocast is None:
         return engine.without_autocast()
     return torch.autocast(autocast.device_type, autocast.dtype, cache_enabled=False)
@@ -306,7 +306,9 @@ def _writes_silently(func: TorchFunction) -> bool:
 def _version(tensor: Tensor) -> int:
     """Return how often the memory behind every transform's wrapper has been written."""
     plain = functorch.unwrapped(tensor)
-    return 0 if plain.is_inference() else engine.version(plain)
+    if plain.is_inference():
+        return 0
+    return engine.version(plain)
 
 
 def _transform_levels() -> tuple[int, bool]:

@@ -17,7 +17,7 @@ import torch
 from torch import Tensor, nn
 
 from diffparams._ops.watch import Arguments, Keywords, TorchFunction, Watch
-from diffparams._torch import engine, faking, functorch
+from diffparams._torch import engine, faking, functorch, samples
 from diffparams._utils import pytrees, random_state, recording
 from diffparams._utils.cache import Cache
 from diffparams._utils.fallbacks import FallbackReason
@@ -201,7 +201,7 @@ def _plain_sample(leaf: object) -> object:
     if not isinstance(leaf, Tensor):
         return leaf
     if not faking.is_fake(functorch.unwrapped(leaf)):
-        return functorch.first_sample(leaf)
+        return samples.sample_at(leaf, 0)
     zeros = torch.zeros(leaf.shape, dtype=leaf.dtype, device=leaf.device)
     if not is_differentiable(leaf):
         return zeros

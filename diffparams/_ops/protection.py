@@ -34,7 +34,7 @@ _FIRST_ARGUMENT = tuple((0, keyword) for keyword in ("input", "self", "tensor", 
 
 
 @functools.lru_cache(maxsize=4096)
-def written(function: TorchFunction) -> tuple[tuple[int, str], ...]:
+def written_arguments(function: TorchFunction) -> tuple[tuple[int, str], ...]:
     """Return the position and the keyword of each argument that a torch function may change."""
     if faking.is_op(function):
         return faking.written_arguments(function)
@@ -45,9 +45,9 @@ def written(function: TorchFunction) -> tuple[tuple[int, str], ...]:
 
 
 @functools.lru_cache(maxsize=4096)
-def writes(function: TorchFunction) -> bool:
+def writes_first_argument(function: TorchFunction) -> bool:
     """Return whether a torch function changes its first argument."""
-    return any(position == 0 for position, _ in written(function))
+    return any(position == 0 for position, _ in written_arguments(function))
 
 
 def writes_metadata(function: TorchFunction) -> bool:
@@ -57,7 +57,7 @@ def writes_metadata(function: TorchFunction) -> bool:
 
 def targets(function: TorchFunction, args: Arguments, kwargs: Keywords) -> Sequence[Tensor]:
     """Return the tensors that a call of a torch function changes."""
-    places = written(function)
+    places = written_arguments(function)
     if kwargs:
         if kwargs.get("inplace"):
             places = _FIRST_ARGUMENT

@@ -89,10 +89,12 @@ def recompute(
         replay = _checked(function, check, outputs)
     else:
         replay = function
+    if schedule is not None:
+        schedule = _in_random_state(schedule, context)
     recipe = _Recipe(
         first_run=function if outputs is None else None,
         replay=_in_context(replay, context),
-        schedule=None if schedule is None else _in_random_state(schedule, context),
+        schedule=schedule,
         input_count=len(inputs),
     )
     return list(_Recompute.apply(recipe, *inputs, *derivatives.detached(outputs or ())))
@@ -307,7 +309,7 @@ def _run_mapped(schedule: Schedule, axes: Axes, randomness: str, backward: Backw
         )
         return schedule(member)
 
-    cotangent_axes = [None if cotangent is None else 0 for cotangent in backward.cotangents]
+    cotangent_axes = batching.leading_axes(backward.cotangents)
     mapped = batching.vmap_flat(for_one_member, [*axes, *cotangent_axes], randomness=randomness)
     stacked_grads = mapped(*backward.inputs, *backward.saved, *backward.cotangents)
     grads: Grads = []

@@ -58,7 +58,9 @@ class _CellWeights(NamedTuple):
 def _cell_weights(flat: Sequence[Tensor]) -> _CellWeights:
     """Name two weights, which two biases and then a projection may follow."""
     weight_ih, weight_hh, *others = flat
-    weight_hr = others.pop() if len(others) % 2 else None
+    weight_hr = None
+    if len(others) % 2:
+        weight_hr = others.pop()
     bias_ih, bias_hh = others or (None, None)
     return _CellWeights(
         weight_ih=weight_ih,
@@ -92,6 +94,12 @@ def _parse(args: Sequence[Any]) -> _LayerArguments:
     return _LayerArguments(data, *others)._replace(batch_sizes=batch_sizes)
 
 
+def _as_state(hx: Tensor | Sequence[Tensor]) -> CellState:
+    if isinstance(hx, Tensor):
+        return (hx,)
+    return tuple(hx)
+
+
 def _step(cell: Cell, from_input: Tensor, state: CellState, weights: _CellWeights) -> CellState:
     from_hidden = linear(state[0], weights.weight_hh, weights.bias_hh)
     hidden, *memory = cell(from_input, from_hidden, state)
@@ -111,9 +119,14 @@ def _run_direction(
 ) -> tuple[Tensor, CellState]:
     """Run one layer in one direction, and return its outputs and its last state."""
     projected = linear(x, weights.weight_ih, weights.bias_ih)
-    steps = projected.unbind() if batch_sizes is None else projected.split(batch_sizes)
+    if batch_sizes is None:
+        steps = list(projected.unbind())
+    else:
+        steps = list(projected.split(batch_sizes))
+    if reverse:
+        steps.reverse()
     outputs = []
-    for from_input in reversed(steps) if reverse else steps:
+    for from_input in steps:
         row_count = len(from_input)
         if row_count == len(state[0]):
             state = _step(cell, from_input, state, weights)
@@ -134,13 +147,15 @@ def _run_direction(
 def _run_layers(cell: Cell, call: _LayerArguments) -> tuple[Tensor, ...]:
     """Return the last layer's outputs, and then each part of the last states, stacked."""
     batch_sizes = None if call.batch_sizes is None else call.batch_sizes.tolist()
-    initial = (call.hx,) if isinstance(call.hx, Tensor) else tuple(call.hx)
+    initial = _as_state(call.hx)
     if cell is _lstm_cell and batch_sizes is None and _runs_on_onednn(call.input, initial):
         initial = tuple(map(lowered, initial))
     directions = (False, True) if call.bidirectional else (False,)
     params_per_cell = len(call.params) // (call.num_layers * len(directions))
 
-    x = call.input.transpose(0, 1) if call.batch_first else call.input
+    x = call.input
+    if call.batch_first:
+        x = x.transpose(0, 1)
     last_states: list[CellState] = []
     for layer in range(call.num_layers):
         if layer > 0 and call.dropout:
@@ -156,7 +171,10 @@ def _run_layers(cell: Cell, call: _LayerArguments) -> tuple[Tensor, ...]:
             )
             outputs.append(output)
             last_states.append(state)
-        x = torch.cat(outputs, -1) if call.bidirectional else outputs[0]
+        if call.bidirectional:
+            x = torch.cat(outputs, -1)
+        else:
+            (x,) = outputs
     if call.batch_first:
         x = x.transpose(0, 1)
     return x, *map(torch.stack, zip(*last_states, strict=True))
@@ -205,12 +223,14 @@ def _register(cell: Cell, *, layer_op: TorchFunction, cell_op: TorchFunction) ->
         b_ih: Tensor | None = None,
         b_hh: Tensor | None = None,
     ) -> Tensor | CellState | NotImplementedType:
-        state = (hx,) if isinstance(hx, Tensor) else tuple(hx)
+        state = _as_state(hx)
         # Sizes that would broadcast are left to the kernel, which refuses them.
         if mode.ordinary or any(part.shape != (len(input), w_hh.shape[1]) for part in state):
             return NotImplemented
         state = cell(linear(input, w_ih, b_ih), linear(state[0], w_hh, b_hh), state)
-        return state[0] if isinstance(hx, Tensor) else state
+        if isinstance(hx, Tensor):
+            return state[0]
+        return state
 
 
 _register(_lstm_cell, layer_op=torch.lstm, cell_op=torch.lstm_cell)

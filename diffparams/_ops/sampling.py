@@ -73,8 +73,12 @@ class _ImageAxis:
         return torch.where(is_interior, positions, positions.detach().clamp(0, self.size - 1))
 
     def _reflected(self, positions: Tensor) -> Tensor:
-        low = 0.0 if self.align_corners else -0.5
-        span = self.size - 1 if self.align_corners else self.size
+        if self.align_corners:
+            low = 0.0
+            span = self.size - 1
+        else:
+            low = -0.5
+            span = self.size
         if span == 0:
             return positions * 0
         within_period = (positions - low).abs() % (2 * span)
@@ -102,7 +106,7 @@ def _grid_sample(
 ) -> Tensor | NotImplementedType:
     sizes = input.shape[2:]
     is_known = mode in _MODES_BY_RANK.get(len(sizes), ()) and padding_mode in _PADDING_MODES
-    if not (rewrite_mode.exact and is_known):
+    if not (rewrite_mode.beyond_one_backward and is_known):
         return NotImplemented
     if grid.ndim != input.ndim or grid.shape[-1] != len(sizes) or len(grid) != len(input):
         return NotImplemented

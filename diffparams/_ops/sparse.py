@@ -29,7 +29,9 @@ def _sparse_coo_tensor(mode: Rewrites, *args: Any, **kwargs: Any) -> Tensor | No
     arguments = dict(zip(("indices", "values"), args, strict=False)) | kwargs
     indices = arguments.get("indices")
     values = arguments.get("values")
-    if not (mode.exact and isinstance(indices, Tensor) and isinstance(values, Tensor)):
+    if not (
+        mode.beyond_one_backward and isinstance(indices, Tensor) and isinstance(values, Tensor)
+    ):
         return NotImplemented
     matrix = torch.sparse_coo_tensor(*args, **kwargs)
     if values.requires_grad and matrix.ndim == 2 and values.ndim == 1:

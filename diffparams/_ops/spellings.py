@@ -47,10 +47,14 @@ def _rule_for_operator(op: TorchFunction) -> Rewrite | None:
         return norms.EXPORTED_BATCH_NORMS[name]
     if name in _SAME_ARGUMENTS_IN_F:
         return rule_for(getattr(F, name))
-    module = torch.linalg if name.startswith("linalg_") else torch
-    function = vars(module).get(name.removeprefix("linalg_"))
+    if name.startswith("linalg_"):
+        function = vars(torch.linalg).get(name.removeprefix("linalg_"))
+    else:
+        function = vars(torch).get(name)
     is_native = isinstance(function, type(torch.add))
-    return rule_for(function) if is_native else None
+    if not is_native:
+        return None
+    return rule_for(function)
 
 
 def _cond(
@@ -78,7 +82,7 @@ def _call_scripted(
         return source(*args, **kwargs)
 
     graph = str(function.inlined_graph)
-    may_be_wrong = mode.exact and any(name in graph for name in _FAULTY_IN_SCRIPTS)
+    may_be_wrong = mode.beyond_one_backward and any(name in graph for name in _FAULTY_IN_SCRIPTS)
     is_plain_second_order = not functorch.transforms_active() and mode.orders <= 2
     if may_be_wrong and (not is_plain_second_order or "weight_norm" in graph):
         raise RuntimeError(

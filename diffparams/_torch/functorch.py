@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar, cast
 
 import torch
 from torch import Tensor
@@ -38,7 +38,9 @@ def transforms() -> Transforms:
     """Count the active transforms; dual tensors count as one `jvp`."""
     kinds = [level.key() for level in _functorch.get_interpreter_stack() or ()]
     kind = _functorch.TransformType
-    jvp = kinds.count(kind.Jvp) or int(forward_mode_active())
+    jvp = kinds.count(kind.Jvp)
+    if jvp == 0 and forward_mode_active():
+        jvp = 1
     return Transforms(kinds.count(kind.Vmap), kinds.count(kind.Grad), jvp)
 
 
@@ -115,17 +117,6 @@ def unwrapped(tensor: Tensor) -> Tensor:
     return tensor
 
 
-def first_sample(tensor: Tensor) -> Tensor:
-    """Return the value for the first index of every enclosing `vmap`, detached. Call it `aside`."""
-    if not _functorch.is_functorch_wrapped_tensor(tensor):
-        return tensor.detach()
-    inner = first_sample(_functorch.get_unwrapped(tensor))
-    mapped = _functorch.is_batchedtensor(tensor)
-    if mapped:
-        return inner.select(_functorch.maybe_get_bdim(tensor), 0)
-    return inner
-
-
 def untransformed() -> contextlib.AbstractContextManager[Any]:
     """Leave every transform for a while. No tensor of theirs may be used meanwhile."""
     return torch._functorch.pyfunctorch.temporarily_clear_interpreter_stack()
@@ -182,7 +173,7 @@ def is_on_a_grad_level(tensor: Tensor) -> bool:
     return innermost and _functorch.maybe_get_level(tensor) == innermost_level()
 
 
-def watch(tensor: Tensor) -> Tensor:
+def require_grad_on_level(tensor: Tensor) -> Tensor:
     """Return `requires_grad_()` on the innermost level of `torch.func.grad`."""
     if _functorch.maybe_get_level(tensor) != _functorch.maybe_current_level():
         raise RuntimeError("requires_grad_() would mutate a captured Tensor.")
@@ -245,7 +236,11 @@ def through_vjp(
     tensors: Sequence[Tensor],
     map_tensors: Callable[[Callable[[Tensor], Tensor], T], T],
 ) -> T:
-    """`fn` of `tensors` as the variables of a level that the public `torch.func.vjp` makes."""
+    """Call `fn` on `tensors` as the variables of a level that the public `torch.func.vjp` makes.
+
+    Args:
+        map_tensors: Applies a function to each tensor in the result of `fn`, in a fixed order.
+    """
     results: list[T] = []
     wrapped: list[Tensor] = []
 
@@ -257,16 +252,17 @@ def through_vjp(
         results.append(map_tensors(noted, fn(list(variables))))
         return torch.zeros(()), wrapped
 
-    found: Any = torch.func.vjp(flat, *tensors, has_aux=True)
-    plain = iter(found[2])
+    *_, unwrapped_tensors = torch.func.vjp(flat, *tensors, has_aux=True)
+    plain = iter(cast(list[Tensor], unwrapped_tensors))
     return map_tensors(lambda _: next(plain), results[0])
 
 
 def in_legacy_vmap() -> bool:
     """Return whether `is_grads_batched` or `vectorize` is mapping the running backward pass."""
-    return torch._C._dispatch_tls_is_dispatch_key_included(vmap_mode())
+    return torch._C._dispatch_tls_is_dispatch_key_included(legacy_vmap_key())
 
 
 @functools.cache
-def vmap_mode() -> Any:
+def legacy_vmap_key() -> Any:
+    """Return the dispatch key that is set while the older `vmap` runs."""
     return torch._C._dispatch_key_parse("VmapMode")

@@ -94,7 +94,7 @@ def default_device() -> torch.device | None:
 
 
 def function_modes() -> list[Any]:
-    """Return the active `TorchFunctionMode`s."""
+    """Return the function modes that this thread has entered, the outermost first."""
     return torch.overrides._get_current_function_mode_stack()
 
 

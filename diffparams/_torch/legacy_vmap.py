@@ -52,7 +52,7 @@ def wrapped(tensor: Tensor, level: int) -> Tensor:
 @contextlib.contextmanager
 def suspended() -> Iterator[None]:
     """Leave its mode, which refuses every random op."""
-    key = functorch.vmap_mode()
+    key = functorch.legacy_vmap_key()
     torch._C._dispatch_tls_set_dispatch_key_included(key, False)
     try:
         yield

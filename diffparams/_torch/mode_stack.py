@@ -41,8 +41,3 @@ def _lifted(staying: tuple[type, ...]) -> Iterator[None]:
 def unseen() -> contextlib.AbstractContextManager[Any]:
     """A context whose ops reach no function mode."""
     return torch._C.DisableTorchFunction()
-
-
-def active() -> list[TorchFunctionMode]:
-    """Return the function modes that this thread has entered, the outermost first."""
-    return torch.overrides._get_current_function_mode_stack()

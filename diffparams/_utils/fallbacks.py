@@ -126,7 +126,7 @@ def _innermost_of_the_user(lines: list[tuple[FrameType, int]]) -> tuple[FrameTyp
     for frame, line in lines:
         if objects.is_library(frame.f_globals.get("__name__")):
             continue
-        if "-packages" not in frame.f_code.co_filename:
+        if not objects.is_installed(frame.f_code.co_filename):
             return frame, line
         installed.append((frame, line))
     return (installed or lines)[0]

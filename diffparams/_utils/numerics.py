@@ -10,54 +10,51 @@ from torch import Tensor
 from diffparams._torch import functorch
 
 LARGE = 2**13
+"""A copy of so many numbers costs about as much as one call of Python."""
+_ROUNDINGS = {"tf32": 2.0**-10, "bf16": 2.0**-7}
+"""The relative rounding for each of torch's reduced settings of `fp32_precision`."""
 
 
-def is_differentiable(value: Any) -> bool:
-    """Whether `value` is a tensor that can have a gradient."""
+def is_differentiable(value: object) -> bool:
+    """Return whether `value` is a tensor that can have a gradient."""
     return isinstance(value, Tensor) and (value.is_floating_point() or value.is_complex())
 
 
 def is_large(tensor: Tensor, *, calls: int = 1) -> bool:
-    """Whether a copy of the tensor costs more than so many calls of Python that avoid it."""
+    """Return whether a copy of the tensor costs more than so many calls of Python that avoid it."""
     return tensor.numel() >= calls * LARGE and tensor.layout == torch.strided
 
 
 def as_real(tensor: Tensor) -> Tensor:
-    """A complex tensor with a last axis of two, which is how `torch.optim` treats it."""
-    return torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
+    """View a complex tensor with a last axis of two, which is how `torch.optim` treats it."""
+    if tensor.is_complex():
+        return torch.view_as_real(tensor.resolve_conj())
+    return tensor
 
 
 def added(a: Tensor | None, b: Tensor | None) -> Tensor | None:
-    """The sum of two gradients, of which an absent one is zero."""
-    return b if a is None else a if b is None else a + b
+    """Return the sum of two gradients, of which an absent one is zero."""
+    if a is None:
+        return b
+    if b is None:
+        return a
+    return a + b
 
 
 def safe_sqrt(x: Tensor) -> Tensor:
-    """`sqrt`, with a derivative of zero at zero, where a dead unit would otherwise give NaN."""
+    """Return `sqrt` with a derivative of zero at zero, where a dead unit would give NaN."""
     zero = x <= 0
     return x.masked_fill(zero, 1).sqrt().masked_fill(zero, 0)
 
 
 def without_repeats(ids: Tensor, rows: Tensor) -> tuple[Tensor, Tensor]:
-    """For `[count, n]` ids of `[count, n, width]` rows: the ids sorted, and their rows added up.
+    """Sort `ids`, of shape `[count, n]`, and add up the `[count, n, width]` rows of equal ones.
 
     Of equal ids, the first has the sum and the others have zeros, so no shape depends on values.
     """
     ordered = ids.sort().values.contiguous()
     places = torch.searchsorted(ordered, ids.contiguous())
     return ordered, torch.zeros_like(rows).scatter_add(1, places[..., None].expand_as(rows), rows)
-
-
-def differs(new: Tensor, old: Tensor, usual: Tensor | float = 0) -> Tensor:
-    """Where two runs disagree, beyond what kernels that add in another order could explain.
-
-    `usual` is the size of the numbers that it was computed from, if those may be larger.
-    """
-    if not (is_differentiable(old) and old.numel()):
-        return new != old
-    eps = epsilon(old)
-    scale = old.abs().nan_to_num(0, 0, 0).max() * eps**0.6 + usual * min(64 * eps, eps**0.6)
-    return ((new - old).abs() > scale) | (new.isnan() != old.isnan())
 
 
 def close(
@@ -108,6 +105,13 @@ def widen(tensor: Tensor) -> Tensor:
     return tensor.to(wide_dtype(tensor.dtype))
 
 
+def widen_if_floating(tensor: Tensor) -> Tensor:
+    """Return `widen(tensor)`, but leave integers and masks as they are."""
+    if tensor.is_floating_point():
+        return widen(tensor)
+    return tensor
+
+
 def is_readable(tensor: Tensor) -> bool:
     """Return whether Python can read the values, which it cannot under `vmap` or in a trace."""
     return not (functorch.is_abstract(tensor) or tensor.is_meta)
@@ -128,18 +132,12 @@ def epsilon(tensor: Tensor, *, convolves: bool = True) -> float:
         return torch.finfo(torch.get_autocast_dtype(kind)).eps
 
     backends: Any = torch.backends
-    products = backends.cuda if kind == "cuda" else backends.mkldnn
-    layers = backends.cudnn if kind == "cuda" else backends.mkldnn
+    if kind == "cuda":
+        products = backends.cuda
+        layers = backends.cudnn
+    else:
+        products = layers = backends.mkldnn
     settings = [products.matmul]
     if convolves:
         settings += [layers.conv, layers.rnn]
     return max(_ROUNDINGS.get(setting.fp32_precision, eps) for setting in settings)
-
-
-_ROUNDINGS = {"tf32": 2.0**-10, "bf16": 2.0**-7}
-
-
-def widened(tensor: Any) -> Any:
-    """A tensor of half precision in float32. Anything else, even None, stays as it is."""
-    half = tensor is not None and tensor.dtype in (torch.float16, torch.bfloat16)
-    return tensor.float() if half else tensor

@@ -16,7 +16,7 @@ from torch.utils.checkpoint import checkpoint
 
 import diffparams as dp
 from diffparams._ops import mode
-from diffparams._torch import functorch
+from diffparams._torch import functorch, samples
 from tests import oracles
 from tests.closed.verbs import data, fallbacks, fresh, mlp, squares
 
@@ -36,7 +36,7 @@ def mixing_erf(monkeypatch):
         if not rewrites.batched:
             return NotImplemented
         with functorch.aside():
-            first = functorch.first_sample(x)
+            first = samples.sample_at(x, 0)
         return torch.erf(x + (first - x).detach())
 
     monkeypatch.setitem(mode._RULES, torch.erf, first_for_all)

@@ -5,7 +5,7 @@ import torch
 from torch.testing import assert_close
 
 from diffparams._ops import Rewrites
-from diffparams._torch import calls, engine, faking, functorch, internals
+from diffparams._torch import calls, engine, faking, functorch, internals, samples
 
 pytestmark = pytest.mark.cpu
 
@@ -38,7 +38,7 @@ def test_code_that_steps_aside_sees_the_first_client_in_plain_torch():
 
     def one(row):
         with Rewrites(1).applied(), functorch.aside():
-            seen.extend([functorch.first_sample(row), functorch.transforms_active()])
+            seen.extend([samples.sample_at(row, 0), functorch.transforms_active()])
             seen.append(internals.function_modes())
         assert functorch.is_on_a_grad_level(row)
         return row.sum()

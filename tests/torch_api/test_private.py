@@ -270,8 +270,8 @@ def test_batching_and_conditions_are_seen_through_vmap():
 def test_a_tensor_of_the_innermost_grad_level_can_be_watched():
     def slope(weight):
         with pytest.raises(RuntimeError, match="captured"):
-            functorch.watch(ONE)
-        x = functorch.watch(ONE.clone())
+            functorch.require_grad_on_level(ONE)
+        x = functorch.require_grad_on_level(ONE.clone())
         return torch.autograd.grad(3 * weight * x, x, create_graph=True)[0]
 
     assert grad(slope)(ONE) == 3

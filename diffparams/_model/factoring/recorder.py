@@ -19,7 +19,7 @@ from torch.overrides import TorchFunctionMode
 
 from diffparams._model.factoring import entropy, layouts
 from diffparams._model.use_log import UseLog
-from diffparams._ops import is_taping, terms
+from diffparams._ops import in_recorded_block, terms
 from diffparams._ops.terms import Dense, LowRank, Patches, Rows, Term, Tied
 from diffparams._ops.uses import (
     GRAPH_ACCESS,
@@ -31,11 +31,11 @@ from diffparams._ops.uses import (
     channels_last,
 )
 from diffparams._ops.watch import Arguments, Keywords, TorchFunction
-from diffparams._torch import engine, functorch
+from diffparams._torch import engine, functorch, samples
 from diffparams._utils import call_context
 from diffparams._utils.fallbacks import Unsupported
 
-_TAPED_WEIGHT_RATIO = 4
+_CHECKPOINTED_WEIGHT_RATIO = 4
 """In a checkpointed block, a weight stays factored if it is over so many times its input's size."""
 
 
@@ -176,8 +176,8 @@ class FactorRecorder(TorchFunctionMode):
         if isinstance(use.op, Lookup) and use.op.padding_idx is not None:
             return False
         # Factors would keep a checkpointed block's activations, which outweigh a small gradient.
-        is_small = use.weight.numel() <= _TAPED_WEIGHT_RATIO * use.input.numel()
-        return not (is_small and is_taping())
+        is_small = use.weight.numel() <= _CHECKPOINTED_WEIGHT_RATIO * use.input.numel()
+        return not (is_small and in_recorded_block())
 
     def _record(self, use: Use) -> Tensor:
         """Compute the use's output with a proxy weight, and log its input as rows."""
@@ -276,7 +276,7 @@ def _join_lookups(lookups: list[Rows]) -> Rows:
 
 
 def _first_client(tensor: Tensor) -> Tensor:
-    return functorch.first_sample(tensor)[None]
+    return samples.sample_at(tensor, 0)[None]
 
 
 def _shares_memory(first: Tensor, second: Tensor) -> bool:

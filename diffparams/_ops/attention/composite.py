@@ -46,4 +46,6 @@ def _bias(call: AttentionArguments, scores: Tensor) -> Tensor | None:
         return bias
     forbidden = torch.full(scores.shape[-2:], -math.inf, dtype=scores.dtype, device=scores.device)
     future = forbidden.triu(1)
-    return future if bias is None else bias + future
+    if bias is None:
+        return future
+    return bias + future

@@ -13,6 +13,7 @@ from diffparams._ops.attention.rules import attention, in_training_loop
 from diffparams._ops.autocast import linear
 from diffparams._ops.mode import Rewrites, rewrites
 from diffparams._torch import internals
+from diffparams._utils.numerics import added
 
 _SIGNATURE = inspect.signature(F.multi_head_attention_forward)
 
@@ -59,7 +60,7 @@ def _self_attention(mode: Rewrites, call: SimpleNamespace) -> Tensor:
     mask = None if is_causal else call.attn_mask
     if call.key_padding_mask is not None:
         padding = call.key_padding_mask[:, None, None]
-        mask = padding if mask is None else mask + padding
+        mask = added(mask, padding)
 
     packed = linear(call.query.transpose(0, 1), call.in_proj_weight, call.in_proj_bias)
     parts = packed.unflatten(-1, (3, call.num_heads, -1)).unbind(2)

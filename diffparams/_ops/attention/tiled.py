@@ -24,7 +24,7 @@ from diffparams._ops.batching import Axes, VmapInfo
 from diffparams._ops.derivatives import FlatFunction, Grads
 from diffparams._torch import engine, faking
 from diffparams._torch.engine import FunctionContext
-from diffparams._utils.numerics import wide_dtype, widen
+from diffparams._utils.numerics import wide_dtype, widen_if_floating
 
 # A second derivative holds eight arrays of a tile's scores. They should stay in a CPU's cache, or
 # keep an accelerator busy.
@@ -56,10 +56,13 @@ def tiled_attention(call: AttentionArguments) -> Tensor:
     mask = call.attn_mask
     if mask is not None:
         mask = mask[(None,) * (query.ndim - mask.ndim)]
-    seeds = formulas.dropout_seeds(query, key) if call.dropout_p else (None, None)
+    query_seeds = None
+    key_seeds = None
+    if call.dropout_p:
+        query_seeds, key_seeds = formulas.dropout_seeds(query, key)
 
     output = _attend(
-        *Operands(query, key, value, mask, *seeds),
+        *Operands(query, key, value, mask, query_seeds, key_seeds),
         scale=float(call.score_scale),
         is_causal=bool(call.is_causal),
         dropout_p=float(call.dropout_p),
@@ -100,6 +103,10 @@ class _Signature(NamedTuple):
     layouts: tuple[Layout, ...]
     templates: tuple[int | None, ...]
 
+    def templates_among(self, arguments: Sequence[Tensor | None]) -> list[Tensor | None]:
+        """Return for each result the argument whose shape and dtype it has, or None."""
+        return [None if index is None else arguments[index] for index in self.templates]
+
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class TileLoop:
@@ -123,7 +130,9 @@ class TileLoop:
         # The whole problem is one tile, whose ops the transforms can follow.
         arguments = tensors[: len(self.signature.layouts)]
         with engine.without_autocast():
-            results = self._tile_function(first_query=0)(*map(_widen_present, arguments))
+            results = self._tile_function(first_query=0)(
+                *derivatives.map_present(widen_if_floating, arguments)
+            )
         return self._completed(results, tensors)
 
     def differentiated(self, mode: str, chosen: Sequence[bool]) -> TileLoop:
@@ -178,11 +187,11 @@ class TileLoop:
 
     def _sum_over_tiles(self, operands: Operands, tensors: Sequence[Any]) -> Grads:
         layouts, templates = self.signature
-        totals = [None if index is None else _wide_zeros(tensors[index]) for index in templates]
+        totals = derivatives.map_present(_wide_zeros, self.signature.templates_among(tensors))
         size = _TILE_ON_CPU if operands.query.is_cpu else _TILE_ELSEWHERE
         for tile in tiles(operands.query, operands.key, size, is_causal=self.is_causal):
             arguments = [
-                None if tensor is None else _widen_floating(tile.view(tensor, layout))
+                None if tensor is None else widen_if_floating(tile.view(tensor, layout))
                 for tensor, layout in zip(tensors, layouts, strict=False)
             ]
             parts = self._tile_function(first_query=tile.queries.start)(*arguments)
@@ -227,14 +236,6 @@ class TileLoop:
             else:
                 completed.append(result.to(tensors[template].dtype))
         return completed
-
-
-def _widen_present(tensor: Tensor | None) -> Tensor | None:
-    return None if tensor is None else _widen_floating(tensor)
-
-
-def _widen_floating(tensor: Tensor) -> Tensor:
-    return widen(tensor) if tensor.is_floating_point() else tensor
 
 
 def _wide_zeros(template: Tensor) -> Tensor:
@@ -316,13 +317,10 @@ class _TileLoopFunction(torch.autograd.Function):
 
     @staticmethod
     def jvp(ctx: FunctionContext, _: None, *tangents: Tensor | None) -> tuple[Tensor | None, ...]:
-        layouts, templates = ctx.loop.signature
+        signature = ctx.loop.signature
         arguments = ctx.saved_tensors
-        tangents = tangents[: len(layouts)]
-        zeros = [
-            None if template is None else torch.zeros_like(arguments[template])
-            for template in templates
-        ]
+        tangents = tangents[: len(signature.layouts)]
+        zeros = derivatives.map_present(torch.zeros_like, signature.templates_among(arguments))
         derivative = ctx.loop.differentiated(_FORWARD, [entry is not None for entry in tangents])
         results = derivative(*arguments, *tangents, *zeros)
         return *results, *[None] * (ctx.output_count - len(results))
@@ -336,7 +334,7 @@ class _TileLoopFunction(torch.autograd.Function):
             for tensor, axis in zip(tensors, axes[1:], strict=True)
         ]
         results = tuple(loop(*batched))
-        return results, tuple(None if result is None else 0 for result in results)
+        return results, batching.leading_axes(results)
 
 
 def _from_json(text: str) -> TileLoop:

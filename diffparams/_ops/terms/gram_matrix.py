@@ -26,18 +26,18 @@ Band: TypeAlias = list[Compact]
 """Terms of one kind, for consecutive clients."""
 
 
-def gram(pieces: Sequence[Compact], template: Tensor) -> Tensor:
-    """Return `[clients, clients]`, for the clients of all `pieces` in their order.
+def gram(terms: Sequence[Compact], template: Tensor) -> Tensor:
+    """Return `[clients, clients]`, for the clients of all `terms` in their order.
 
     Args:
-        pieces: Terms of the same parameter, of any kinds.
+        terms: Terms of the same parameter, of any kinds.
         template: A tensor of the parameter's shape and dtype.
     """
-    if all(isinstance(piece, Dense) for piece in pieces):
-        vectors = _gradient_vectors(pieces)
+    if all(isinstance(term, Dense) for term in terms):
+        vectors = _gradient_vectors(terms)
         return (vectors @ vectors.mH).real
 
-    bands = _cut_into_bands(pieces, template)
+    bands = _cut_into_bands(terms, template)
     indices = range(len(bands))
     blocks = {}
     for i, j in itertools.combinations_with_replacement(indices, 2):
@@ -47,15 +47,15 @@ def gram(pieces: Sequence[Compact], template: Tensor) -> Tensor:
     return torch.cat([torch.cat([blocks[i, j] for j in indices], dim=1) for i in indices])
 
 
-def _cut_into_bands(pieces: Sequence[Compact], template: Tensor) -> list[Band]:
-    """Cut long pieces, and collect short ones of the same kind."""
+def _cut_into_bands(terms: Sequence[Compact], template: Tensor) -> list[Band]:
+    """Cut long terms, and collect short ones of the same kind."""
     bands: list[Band] = []
     filled = 0.0
-    for piece in pieces:
-        share = _share_of_a_band(piece, template)
+    for term in terms:
+        share = _share_of_a_band(term, template)
         step = max(1, int(1 / share))
-        for start in range(0, structure.client_count(piece), step):
-            part = structure.select(piece, start, start + step)
+        for start in range(0, structure.client_count(term), step):
+            part = structure.select(term, start, start + step)
             needed = share * structure.client_count(part)
             is_same_kind = bool(bands) and type(bands[-1][0]) is type(part)
             if not is_same_kind or filled + needed > 1:

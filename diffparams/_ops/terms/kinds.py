@@ -11,6 +11,7 @@ from torch import Tensor
 
 from diffparams._ops.low_rank import LowRank
 from diffparams._ops.uses import Convolution, channels_last
+from diffparams._torch import kernels
 from diffparams._utils import call_context
 
 _MULTIPLICATIONS_WORTH_A_CALL = 2**21
@@ -96,9 +97,10 @@ class Patches(NamedTuple):
             # The weight's layout decides which kernel runs, and channels last is the quick one.
             weight = weight.view(len(weight), *weight.shape[2:], weight.shape[1]).movedim(-1, 1)
         op = self.op._replace(groups=count * self.op.groups)
-        _, weight_grad, _ = torch.ops.aten.convolution_backward(
-            grad, input, weight, None, *op, output_mask=(False, True, False)
+        _, weight_grad = kernels.convolution_backward(
+            grad, input, weight, op, by_input=False, by_weight=True
         )
+        assert weight_grad is not None
         return weight_grad
 
 

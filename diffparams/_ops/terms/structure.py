@@ -65,13 +65,7 @@ def select(term: AnyTerm, start: int, stop: int) -> AnyTerm:
 
 def widen(term: AnyTerm) -> AnyTerm:
     """Return `term` in at least single precision, which squares and long sums need."""
-    return map_tensors(_widen_floats, term)
-
-
-def _widen_floats(tensor: Tensor) -> Tensor:
-    if tensor.is_floating_point():
-        return numerics.widen(tensor)
-    return tensor
+    return map_tensors(numerics.widen_if_floating, term)
 
 
 def merge_clients(term: Term, *, count: int, size: int) -> Term:

@@ -11,8 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from diffparams._ops import convolution
-from diffparams._ops.uses.use import Convolution, Linear, Lookup, Use
+from diffparams._ops.uses.use import Convolution, Linear, Lookup, Use, convolution_arguments
 from diffparams._torch import engine
 
 _TRANSPOSES = frozenset(
@@ -208,24 +207,16 @@ def _parse_addmm(
 def _parse_convolution(
     rank: int, finder: UseFinder, *args: object, transposed: bool, **kwargs: object
 ) -> Use | None:
-    arguments = convolution.named(transposed, args, kwargs)
+    arguments = convolution_arguments(args, kwargs, transposed=transposed)
     input = arguments.get("input")
     slot = finder.slot_of(arguments.get("weight"))
     if slot is None or not _is_strided(input) or input.ndim - rank not in (1, 2):
         return None
 
     weight = finder.weights[slot]
-    stride, padding, dilation, output_padding = convolution.sizes(arguments, rank)
-    op = Convolution(
-        stride=stride,
-        padding=padding,
-        dilation=dilation,
-        transposed=transposed,
-        output_padding=output_padding,
-        groups=arguments.get("groups", 1),
-    )
-    if isinstance(padding[0], str):
-        sizes = _padding_sizes(padding[0], op, weight.shape[2:])
+    op = Convolution.from_arguments(arguments, rank, transposed=transposed)
+    if isinstance(op.padding[0], str):
+        sizes = _padding_sizes(op.padding[0], op, weight.shape[2:])
         if sizes is None:
             return None
         op = op._replace(padding=sizes)

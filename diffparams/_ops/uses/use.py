@@ -8,6 +8,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from diffparams._ops.watch import Arguments, Keywords
+
+_SHARED_PARAMETERS = ("input", "weight", "bias", "stride", "padding")
+
 
 class Linear(NamedTuple):
     """A map of the input's last axis. The weight is `[out, in]`, or `[in, out]` if `transposed`."""
@@ -20,6 +24,26 @@ class Linear(NamedTuple):
         return F.linear(input, weight, bias)
 
 
+def convolution_parameters(*, transposed: bool) -> tuple[str, ...]:
+    """Return the names of the parameters of `F.conv2d` or `F.conv_transpose2d`, in order."""
+    if transposed:
+        return (*_SHARED_PARAMETERS, "output_padding", "groups", "dilation")
+    return (*_SHARED_PARAMETERS, "dilation", "groups")
+
+
+def convolution_arguments(args: Arguments, kwargs: Keywords, *, transposed: bool) -> Keywords:
+    """Return the arguments of one of `F`'s convolutions by name."""
+    return dict(zip(convolution_parameters(transposed=transposed), args, strict=False), **kwargs)
+
+
+def _per_axis(option: int | tuple[int, ...] | list[int], rank: int) -> tuple[int, ...]:
+    if not isinstance(option, tuple | list):
+        option = (option,)
+    if len(option) == 1:
+        return tuple(option) * rank
+    return tuple(option)
+
+
 class Convolution(NamedTuple):
     """The options of `torch.convolution`, in its order. The input always has a batch axis."""
 
@@ -29,6 +53,18 @@ class Convolution(NamedTuple):
     transposed: bool
     output_padding: tuple[int, ...]
     groups: int
+
+    @classmethod
+    def from_arguments(cls, arguments: Keywords, rank: int, *, transposed: bool) -> Convolution:
+        """Read `convolution_arguments`. A padding of "same" or "valid" is left to the caller."""
+        return cls(
+            stride=_per_axis(arguments.get("stride", 1), rank),
+            padding=_per_axis(arguments.get("padding", 0), rank),
+            dilation=_per_axis(arguments.get("dilation", 1), rank),
+            transposed=transposed,
+            output_padding=_per_axis(arguments.get("output_padding", 0), rank),
+            groups=arguments.get("groups", 1),
+        )
 
     def __call__(self, input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         return torch.convolution(input, weight, bias, *self)

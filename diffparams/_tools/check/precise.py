@@ -13,7 +13,7 @@ from torch.overrides import TorchFunctionMode
 from diffparams._model import trees
 from diffparams._model.gradient import Loss
 from diffparams._model.model import Model, tensors_of
-from diffparams._ops.protection import writes
+from diffparams._ops.protection import writes_first_argument
 from diffparams._ops.watch import Arguments, Keywords, TorchFunction
 from diffparams._utils import random_state
 from diffparams._utils.pytrees import PyTree
@@ -103,6 +103,6 @@ class _Float64Mode(TorchFunctionMode):
             func = Tensor.double
 
         kwargs = {name: to_float64(value) for name, value in kwargs.items()}
-        if writes(func):
+        if writes_first_argument(func):
             return func(args[0], *to_float64(args[1:]), **kwargs)
         return to_float64(func(*to_float64(args), **kwargs))
