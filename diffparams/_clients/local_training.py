@@ -189,7 +189,7 @@ def _copy_into(views: TrainState, new: TrainState) -> None:
     targets, _ = trees.split(views)
     sources, _ = trees.split(new)
     changed = [index for index, source in enumerate(sources) if source is not targets[index]]
-    copies = sharing.apart([sources[index] for index in changed], targets)
+    copies = sharing.copy_if_shared([sources[index] for index in changed], targets)
     for index, source in zip(changed, copies, strict=True):
         targets[index].copy_(source)
 

@@ -11,7 +11,7 @@ from diffparams._loops.methods.checkpoint import Checkpoint
 from diffparams._loops.training import Adapted, InnerLoop, TrainInputs, initial_state, train
 from diffparams._model import trees
 from diffparams._model.batches import checks
-from diffparams._model.batches.steps import Unread, read
+from diffparams._model.batches.steps import UnreadSteps, read
 from diffparams._model.gradient import Loss, Objective
 from diffparams._model.model import Model, check_single, functional
 from diffparams._model.verb import verb
@@ -112,7 +112,7 @@ def adapt(
 def _read_batches(batch: PyTree) -> PyTree:
     """Read a loader that was passed in `steps()`, and refuse one that has no batch."""
     batches = read(batch)
-    if isinstance(batch, Unread) and batch.length is None and len(batches) == 0:
+    if isinstance(batch, UnreadSteps) and batch.length is None and len(batches) == 0:
         raise ValueError(
             f"The {type(batch.source).__name__} in steps() gave no batch, so adapt() would take "
             "no step. With drop_last=True, it needs at least batch_size examples. To take no "

@@ -36,7 +36,7 @@ class Loop(NamedTuple):
     """The loop `carry, y = step(carry, xs[t], *args)`, for `t` in `range(length)`.
 
     Attributes:
-        xs: A pytree with a time axis, steps that are `Listed` or `Called`, or None.
+        xs: A pytree with a time axis, steps that are `ListedSteps` or `CalledSteps`, or None.
         name: What messages call the user's code.
         resizable: The indices of the carry's tensors whose shape a step may change, as a forward
             pass may change that of a buffer.

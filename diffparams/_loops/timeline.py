@@ -8,13 +8,13 @@ from collections.abc import Iterator
 import torch
 
 from diffparams._model import compare, trees
-from diffparams._model.batches.steps import Called, Listed
+from diffparams._model.batches.steps import CalledSteps, ListedSteps
 from diffparams._utils.pytrees import PyTree
 
 
 def is_ragged(xs: PyTree) -> bool:
     """Return whether the steps' data may differ in more than their values."""
-    return isinstance(xs, (Listed, Called))
+    return isinstance(xs, (ListedSteps, CalledSteps))
 
 
 def each(xs: PyTree, length: int) -> Iterator[PyTree]:
@@ -30,14 +30,14 @@ def each(xs: PyTree, length: int) -> Iterator[PyTree]:
 
 def segment(xs: PyTree, steps: range) -> PyTree:
     """Return the `xs` of some consecutive steps. A function's batches are made at once."""
-    if isinstance(xs, Listed):
-        return Listed(xs.batches[steps.start : steps.stop])
-    if isinstance(xs, Called):
-        return Listed([xs.function(xs.times[time]) for time in steps])
+    if isinstance(xs, ListedSteps):
+        return ListedSteps(xs.batches[steps.start : steps.stop])
+    if isinstance(xs, CalledSteps):
+        return ListedSteps([xs.function(xs.times[time]) for time in steps])
     return trees.map_tensors(lambda tensor: tensor[steps.start : steps.stop], xs)
 
 
-def stacked_if_alike(xs: Listed) -> PyTree:
+def stacked_if_alike(xs: ListedSteps) -> PyTree:
     """Return the batches along a time axis, as one compiled sweep takes them, or else `xs`."""
     first, first_spec = trees.split(xs.batches[0])
     if not first or not all(first_spec.mapped(first)):

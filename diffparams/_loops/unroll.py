@@ -104,7 +104,7 @@ def run_loop(loop: Loop, method: Method) -> tuple[PyTree, PyTree]:
     """Return the last carry and the stacked outputs, to be differentiated by `method`."""
     if loop.length == 0:
         return loop.carry, None
-    if loop.compile and isinstance(loop.xs, steps.Listed) and not has_pieces(loop.xs):
+    if loop.compile and isinstance(loop.xs, steps.ListedSteps) and not has_pieces(loop.xs):
         loop = loop._replace(xs=timeline.stacked_if_alike(loop.xs))
     with CallContext(differentiable=True):
         if torch.is_anomaly_enabled() and not call_context.is_tracing():

@@ -14,7 +14,7 @@ from diffparams._model import compare, trees
 from diffparams._model.batches import checks, rows
 from diffparams._model.batches.micro_batches import MicroBatches
 from diffparams._model.batches.per_step import PerStep
-from diffparams._model.batches.steps import Called, Listed, Unread, read_whole
+from diffparams._model.batches.steps import CalledSteps, ListedSteps, UnreadSteps, read_whole
 from diffparams._model.model import Model
 from diffparams._model.trees import Constant, TreeSpec
 from diffparams._model.verb import without_inference_tensors
@@ -74,7 +74,7 @@ class Clients:
         if isinstance(batches, (list, tuple)):
             self.count = len(batches)
             # Each call reads a client's loader anew, when that client's turn comes.
-            if not any(isinstance(batch, (Unread, Called)) for batch in batches):
+            if not any(isinstance(batch, (UnreadSteps, CalledSteps)) for batch in batches):
                 # In a group, a rank may have no clients. In one process, the verb refuses that.
                 self.listed = list(_check_each(batches)) if batches else []
 
@@ -303,7 +303,7 @@ def _check_each(batches: Iterable[PyTree]) -> Iterator[Client]:
 def _has_variable_length(batch: PyTree) -> bool:
     """Return whether the structure of a batch, or of a task's pair, counts steps or pieces."""
     parts = batch if type(batch) is tuple else (batch,)
-    return any(isinstance(part, (Listed, MicroBatches)) for part in parts)
+    return any(isinstance(part, (ListedSteps, MicroBatches)) for part in parts)
 
 
 def _check_same_containers(first: TreeSpec, client: Client) -> None:

@@ -14,7 +14,7 @@ from diffparams._model import trees
 from diffparams._model.batches import rows
 from diffparams._model.batches.mistakes import explaining_lists
 from diffparams._model.batches.per_step import PerStep
-from diffparams._model.batches.steps import Listed
+from diffparams._model.batches.steps import ListedSteps
 from diffparams._model.inspection import Profile, profile
 from diffparams._model.model import Model, spec_of
 from diffparams._model.vectorise import ClientInputs
@@ -37,7 +37,7 @@ def first_client(job: Job, group: ClientGroup) -> ClientInputs:
         batch, _ = batch
     if isinstance(batch, PerStep):
         batch = next(rows.each(batch.batches))
-    elif isinstance(batch, Listed):
+    elif isinstance(batch, ListedSteps):
         batch = batch.batches[0]
     selected = rows.select((job.model, job.client_args), group.positions[:1])
     model, client_args = next(rows.each(selected))
@@ -74,7 +74,7 @@ def _from_the_users_frame(traceback: TracebackType | None) -> TracebackType | No
 
 def _shapes_for_one_gradient(job: Job, group: ClientGroup, data: PyTree) -> list[torch.Size] | None:
     """Return the shapes of one client's batch and `client_args`, or None if it takes no step."""
-    if isinstance(data, Listed):
+    if isinstance(data, ListedSteps):
         data = data.batches[0]
     leading_axes = 0 if group.members else 1
     if isinstance(data, PerStep):

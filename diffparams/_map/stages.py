@@ -14,7 +14,7 @@ import torch
 from diffparams._map.clients import Client
 from diffparams._model.batches.micro_batches import MicroBatches
 from diffparams._model.batches.per_step import PerStep
-from diffparams._model.batches.steps import Listed
+from diffparams._model.batches.steps import ListedSteps
 from diffparams._utils.pytrees import PyTreeSpec
 
 
@@ -83,7 +83,7 @@ class Stages:
 def step_spec(client: Client) -> PyTreeSpec | None:
     """Return the one structure of the batches in a client's `steps`, if they hold only tensors."""
     spec = client.tree_spec.spec
-    if spec.type is not Listed or any(client.tree_spec.leaves):
+    if spec.type is not ListedSteps or any(client.tree_spec.leaves):
         return None
     first, *others = spec.child(0).children()
     if first.type is MicroBatches or any(other != first for other in others):
@@ -94,7 +94,7 @@ def step_spec(client: Client) -> PyTreeSpec | None:
 def step_count(client: Client) -> int:
     """Return the number of steps of a client whose batch is `per_step(...)` or `steps(...)`."""
     spec = client.tree_spec.spec
-    if spec.type is Listed:
+    if spec.type is ListedSteps:
         return spec.child(0).num_children
     return len(client.tensors[0])
 

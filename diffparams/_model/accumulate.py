@@ -54,7 +54,10 @@ def accumulate(module: nn.Module | Model, grads: Mapping[str, Tensor]) -> None:
     params = model.params
     for name, grad in named_tensors(grads, "accumulate()'s grads").items():
         if name not in params:
-            hint = "It is frozen." if name in model.frozen else did_you_mean(name, list(params))
+            if name in model.frozen:
+                hint = "It is frozen."
+            else:
+                hint = did_you_mean(name, list(params))
             raise ValueError(f"accumulate() got {name!r}, which is no trainable parameter. {hint}")
         _check_fit(name, params[name], grad)
     for name, grad in grads.items():

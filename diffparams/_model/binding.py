@@ -11,8 +11,8 @@ import torch
 from torch import Tensor, nn
 
 from diffparams._model import module_copy
-from diffparams._model.module_copy import Call, ReusableCopy
-from diffparams._model.module_spec import Mark, ModuleSpec
+from diffparams._model.module_copy import ReusableCopy, UserCall
+from diffparams._model.module_spec import ModuleSpec, ParameterKind
 from diffparams._ops import Rewrites
 from diffparams._ops.needs import NO_NEEDS, Needs
 from diffparams._ops.protection import Protection
@@ -50,7 +50,7 @@ class Outcome(NamedTuple):
 def run(
     spec: ModuleSpec,
     tensors: Sequence[Tensor],
-    make_call: Callable[[Needs], Call],
+    make_call: Callable[[Needs], UserCall],
     *,
     passes: int,
     needs: Needs = NO_NEEDS,
@@ -164,9 +164,9 @@ def _private_tensors(
     With `per_client`, all those copies get a client axis under `vmap`, not just the likely ones.
     """
     private = list(tensors)
-    for index, mark in enumerate(spec.marks):
-        if type(private[index]) is not mark.cls:
-            private[index] = _posing_alias(private[index], mark)
+    for index, kind in enumerate(spec.kinds):
+        if type(private[index]) is not kind.cls:
+            private[index] = _posing_alias(private[index], kind)
 
     state = range(spec.buffers.start, spec.attributes.stop)
     is_mapped = bool(state) and functorch.transforms().vmap > 0
@@ -189,37 +189,37 @@ def as_parameters(spec: ModuleSpec, variables: Sequence[Tensor]) -> None:
 
     The user's code may test `isinstance(p, nn.Parameter)`, or read a flag that it has set on `p`.
     """
-    for variable, mark in zip(variables, spec.marks, strict=False):
-        if type(variable) is not mark.cls:
-            _pose_as(variable, mark)
+    for variable, kind in zip(variables, spec.kinds, strict=False):
+        if type(variable) is not kind.cls:
+            _pose_as(variable, kind)
 
 
-def _posing_alias(tensor: Tensor, mark: Mark) -> Tensor:
+def _posing_alias(tensor: Tensor, kind: ParameterKind) -> Tensor:
     """Return a tensor with the value of `tensor` that poses as a parameter, if one can."""
-    is_private = functorch.is_vmap_wrapper(tensor) and not mark.attributes
-    if _can_change_class(tensor, mark) and not is_private:
+    is_private = functorch.is_vmap_wrapper(tensor) and not kind.attributes
+    if _can_change_class(tensor, kind) and not is_private:
         if tensor.layout != torch.strided:
             return tensor
         with torch.enable_grad():
             tensor = tensor.view_as(tensor)
-    _pose_as(tensor, mark)
+    _pose_as(tensor, kind)
     return tensor
 
 
-def _can_change_class(tensor: Tensor, mark: Mark) -> bool:
+def _can_change_class(tensor: Tensor, kind: ParameterKind) -> bool:
     """Return whether `tensor` may take the class. A subclass with ops of its own must keep them."""
     return type(tensor) is Tensor and (
-        mark.cls is nn.Parameter or issubclass(mark.cls, nn.Parameter)
+        kind.cls is nn.Parameter or issubclass(kind.cls, nn.Parameter)
     )
 
 
-def _pose_as(tensor: Tensor, mark: Mark) -> None:
-    if _can_change_class(tensor, mark):
-        tensor.__class__ = mark.cls
-    elif not (faking.is_fake(tensor) and faking.pose_as(tensor, mark.cls)):
+def _pose_as(tensor: Tensor, kind: ParameterKind) -> None:
+    if _can_change_class(tensor, kind):
+        tensor.__class__ = kind.cls
+    elif not (faking.is_fake(tensor) and faking.pose_as(tensor, kind.cls)):
         return
-    if mark.attributes:
-        vars(tensor).update(mark.attributes)
+    if kind.attributes:
+        vars(tensor).update(kind.attributes)
 
 
 def _check_no_overlap_was_written(spec: ModuleSpec, private: Sequence[Tensor]) -> None:

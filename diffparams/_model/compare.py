@@ -115,7 +115,8 @@ def _of_attribute(spec: ModuleSpec, part: Part, name: str) -> Fingerprint:
     """Return the fingerprint of one attribute of a module, which the module may lack."""
     attributes = part.atoms | part.others
     fingerprint = Fingerprint()
-    fingerprint.add_attributes(spec, {name: attributes[name]} if name in attributes else {})
+    if name in attributes:
+        fingerprint.add_attributes(spec, {name: attributes[name]})
     return fingerprint
 
 

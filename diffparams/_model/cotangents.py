@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from diffparams._model.vectorise import vmap_or_loop
-from diffparams._ops.batching import Axes, Pullback, VmapInfo, without_legacy_vmap
+from diffparams._ops.batching import Axes, Pullback, VmapInfo, leading_axes, without_legacy_vmap
 from diffparams._torch import functorch
 from diffparams._torch.engine import FunctionContext
 
@@ -53,11 +53,12 @@ class _OneByOne(torch.autograd.Function):
     ) -> tuple[Grads, Axes]:
         rows = []
         for index in range(info.batch_size):
-            row = [
-                cotangent if cotangent is None or axis is None else cotangent.select(axis, index)
-                for cotangent, axis in zip(cotangents, axes[1:], strict=True)
-            ]
+            row = []
+            for cotangent, axis in zip(cotangents, axes[1:], strict=True):
+                if cotangent is not None and axis is not None:
+                    cotangent = cotangent.select(axis, index)
+                row.append(cotangent)
             rows.append(one_by_one(pullback, row))
         columns = zip(*rows, strict=True)
         grads = tuple(None if column[0] is None else torch.stack(column) for column in columns)
-        return grads, tuple(None if grad is None else 0 for grad in grads)
+        return grads, leading_axes(grads)

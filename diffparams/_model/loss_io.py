@@ -10,7 +10,7 @@ from torch import Tensor
 from diffparams._model import sharing, trees
 from diffparams._model.batches.steps import Steps
 from diffparams._model.model import Model, spec_of, tensors_of
-from diffparams._model.module_copy import Call
+from diffparams._model.module_copy import UserCall
 from diffparams._ops.needs import Needs
 from diffparams._torch import faking, functorch
 from diffparams._utils.pytrees import PyTree
@@ -18,7 +18,7 @@ from diffparams._utils.pytrees import PyTree
 
 def call_maker(
     loss: Callable[..., object], batch: PyTree, args: tuple[PyTree, ...], *, always_copy_batch: bool
-) -> Callable[[Needs], Call]:
+) -> Callable[[Needs], UserCall]:
     """Return what gives `binding.run` a call of the loss that cannot change the caller's inputs."""
     if isinstance(batch, Steps):
         raise TypeError(
@@ -26,13 +26,15 @@ def call_maker(
             "federated_round(). For one batch in pieces, use micro_batches()."
         )
 
-    def make_call(needs: Needs) -> Call:
+    def make_call(needs: Needs) -> UserCall:
         private_loss, private_args = trees.isolated((loss, args))
         private_batch = batch
         if always_copy_batch or needs.copied_batch:
-            copy = _copy_on_this_level if functorch.transforms_active() else _copy_with_class
-            private_batch = trees.map_tensors(copy, batch)
-        return Call(private_loss, (private_batch, *private_args))
+            if functorch.transforms_active():
+                private_batch = trees.map_tensors(_copy_on_this_level, batch)
+            else:
+                private_batch = trees.map_tensors(_copy_with_class, batch)
+        return UserCall(private_loss, (private_batch, *private_args))
 
     return make_call
 
@@ -88,7 +90,7 @@ def apart_from_parameters(aux: PyTree, model: Model) -> PyTree:
         return None
     parameters = tensors_of(model)[: spec_of(model).frozen.stop]
     tensors, tree_spec = trees.split(aux)
-    return tree_spec.fill(sharing.apart(tensors, parameters))
+    return tree_spec.fill(sharing.copy_if_shared(tensors, parameters))
 
 
 def unused_error(name: str) -> ValueError:

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from diffparams._model import binding, sharing
-from diffparams._model.module_copy import Call
+from diffparams._model.module_copy import UserCall
 from diffparams._model.module_spec import ModuleSpec, Pin
 from diffparams._model.take_apart import take_apart
 from diffparams._torch import engine
@@ -103,7 +103,7 @@ class Model:
         """
         check_single(self, "A call")
         check_pins(self)
-        call = Call(functools.partial(fn, **kwargs), args)
+        call = UserCall(functools.partial(fn, **kwargs), args)
         passes = binding.passes_of_caller()
         outcome = binding.run(self._module_spec, self._tensors, lambda _: call, passes=passes)
         return outcome.output, with_tensors(self, buffers=outcome.buffers)

@@ -22,7 +22,7 @@ from diffparams._torch.modules import BUFFERS, CHILDREN, PARAMETERS
 from diffparams._utils import objects
 
 
-class Call(NamedTuple):
+class UserCall(NamedTuple):
     """A function of the user's, and the arguments that follow `net` in a call of it."""
 
     fn: Callable[..., Any]
@@ -81,7 +81,7 @@ class ReusableCopy(nn.Module):
             name: None if index is None else tensors[index] for name, index in self._slots.items()
         }
 
-    def __call__(self, spec: ModuleSpec, tensors: Sequence[Tensor], call: Call) -> object:
+    def __call__(self, spec: ModuleSpec, tensors: Sequence[Tensor], call: UserCall) -> object:
         """Run the user's function, while `functional_call` has put `tensors` into the tables.
 
         This replaces `nn.Module.__call__`, so that global hooks see the user's modules only.

@@ -29,14 +29,14 @@ TRAINABLE_NAMES = "_diffparams_trainable"
 """The attribute of a copy that names its trainable parameters. `requires_grad` does not tell."""
 
 
-class Mark(NamedTuple):
+class ParameterKind(NamedTuple):
     """The class of a parameter, and the attributes that the user has given it."""
 
     cls: type[Tensor]
     attributes: dict[str, object]
 
 
-_UNMARKED = Mark(cls=nn.Parameter, attributes={})
+_USUAL_KIND = ParameterKind(cls=nn.Parameter, attributes={})
 
 
 class Pin(NamedTuple):
@@ -136,7 +136,7 @@ class ModuleSpec:
         affected: By id, the objects of which each copy needs a version of its own.
         params: Where the trainable parameters are among the tensors. So too `frozen`, `buffers`
             and `attributes`.
-        marks: The class and the attributes of each parameter.
+        kinds: The class and the attributes of each parameter.
         sources: The module's parameters and buffers, while they live.
         overlaps: The pairs of tensors that share memory, which their copies do not.
         pins: In a snapshot, the frozen parameters that must not change.
@@ -157,7 +157,7 @@ class ModuleSpec:
     frozen: slice
     buffers: slice
     attributes: slice
-    marks: Sequence[Mark] = ()
+    kinds: Sequence[ParameterKind] = ()
     sources: Sequence[weakref.ref[Tensor]] = ()
     overlaps: Sequence[tuple[int, int]] = ()
     pins: Sequence[Pin] = ()
@@ -167,7 +167,7 @@ class ModuleSpec:
         self.has_history = any(
             buffer is not None and buffer.grad_fn is not None for buffer in buffers
         )
-        self.has_marks = any(mark != _UNMARKED for mark in self.marks)
+        self.has_special_kinds = any(kind != _USUAL_KIND for kind in self.kinds)
         self.is_plain = not any(part.others for part in self.parts)
         self.numbers = [index for part in self.parts for index in part.numbers.values()]
         self.classes = list(dict.fromkeys(part.cls for part in self.parts))

@@ -36,7 +36,7 @@ class PieceResult(NamedTuple):
     aux: PyTree
 
 
-class _Result(Protocol):
+class _HasPieceFields(Protocol):
     """A record that has at least the fields of `PieceResult`."""
 
     @property
@@ -50,7 +50,7 @@ class _Result(Protocol):
 
 
 Loss = Callable[..., object]
-RunWhole = Callable[[Loss, Model, PyTree, tuple[object, ...]], _Result]
+RunWhole = Callable[[Loss, Model, PyTree, tuple[object, ...]], _HasPieceFields]
 """Takes `(loss, model, batch, args)`, for a batch that is not in pieces."""
 
 

@@ -29,7 +29,7 @@ def overlapping(tensors: Sequence[Tensor]) -> list[tuple[int, int]]:
     return pairs
 
 
-def apart(tensors: Iterable[Tensor], others: Iterable[Tensor]) -> list[Tensor]:
+def copy_if_shared(tensors: Iterable[Tensor], others: Iterable[Tensor]) -> list[Tensor]:
     """Return `tensors`, with a copy in place of each that has the storage of one of `others`."""
     storages = set(map(functorch.storage_id, others))
     return [

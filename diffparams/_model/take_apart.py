@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from diffparams._model import sharing
-from diffparams._model.module_spec import TRAINABLE_NAMES, Mark, ModuleSpec, Part
+from diffparams._model.module_spec import TRAINABLE_NAMES, ModuleSpec, ParameterKind, Part
 from diffparams._torch import functorch, graphs, internals
 from diffparams._torch import modules as torch_modules
 from diffparams._utils import call_context, objects, reachability
@@ -38,8 +38,8 @@ def take_apart(module: nn.Module) -> tuple[ModuleSpec, list[Tensor]]:
     cached = _cache.get(id(module))
     if cached is not None and cached.is_current(module):
         # A trace must see numbers become tensors, whether or not the module was met before.
-        is_hidden = cached.spec.numbers and call_context.is_tracing()
-        if not is_hidden:
+        must_trace_numbers = cached.spec.numbers and call_context.is_tracing()
+        if not must_trace_numbers:
             return cached.spec, cached.tensors
 
     spec, tensors = _take_apart(module)
@@ -137,14 +137,18 @@ class _Inventory:
             for name in _trainable_names(module)
         }
         for name, parameter in self._unseen(modules, torch_modules.PARAMETERS):
-            group = self.trainable if id(parameter) in trainable_ids else self.frozen
-            group.append(_Named(name, parameter))
+            if id(parameter) in trainable_ids:
+                self.trainable.append(_Named(name, parameter))
+            else:
+                self.frozen.append(_Named(name, parameter))
 
     def _add_buffers(self, modules: Modules) -> None:
         for name, buffer in self._unseen(modules, torch_modules.BUFFERS):
-            # No op stacks the compressed layouts, so those are constants, as plain attributes are.
-            group = self.buffers if buffer.layout in _STACKABLE_LAYOUTS else self.plain
-            group.append(_Named(name, buffer))
+            if buffer.layout in _STACKABLE_LAYOUTS:
+                self.buffers.append(_Named(name, buffer))
+            else:
+                # No op stacks the compressed layouts, so they are constants, as attributes are.
+                self.plain.append(_Named(name, buffer))
 
     def _unseen(self, modules: Modules, table: str) -> list[tuple[str, Tensor]]:
         named = []
@@ -162,15 +166,15 @@ class _Inventory:
                 for item in objects.nested(value, self._seen):
                     if isinstance(item, objects.CONTAINERS):
                         self.containers[id(item)] = item
+                    elif isinstance(item, Tensor) and _is_derived(item, parameter_ids):
+                        self.derived.append(_Named(_joined(path, name), item))
                     elif isinstance(item, Tensor | _Number):
-                        group = self.derived if _is_derived(item, parameter_ids) else self.plain
-                        group.append(_Named(_joined(path, name), item))
+                        self.plain.append(_Named(_joined(path, name), item))
 
 
-def _is_derived(value: Tensor | _Number, parameter_ids: set[int]) -> bool:
-    if not isinstance(value, Tensor):
-        return False
-    return not parameter_ids.isdisjoint(map(id, graphs.leaves([value])))
+def _is_derived(tensor: Tensor, parameter_ids: set[int]) -> bool:
+    """Return whether the graph of `tensor` leads to one of the parameters."""
+    return not parameter_ids.isdisjoint(map(id, graphs.leaves([tensor])))
 
 
 def _joined(path: str, name: str) -> str:
@@ -205,7 +209,7 @@ def _take_apart(root: nn.Module) -> tuple[ModuleSpec, list[Tensor]]:
         frozen=frozen,
         buffers=buffers,
         attributes=plain,
-        marks=[_mark(parameter) for parameter in tensors[: frozen.stop]],
+        kinds=[_kind_of(parameter) for parameter in tensors[: frozen.stop]],
         sources=[weakref.ref(tensor) for tensor in tensors[: buffers.stop]],
         overlaps=sharing.overlapping(tensors[: plain.stop]),
     )
@@ -216,8 +220,8 @@ def _indices_by_id(values: list[Any]) -> dict[int, int]:
     return {id(value): index for index, value in enumerate(values)}
 
 
-def _mark(parameter: Tensor) -> Mark:
-    return Mark(cls=type(parameter), attributes=internals.users_attributes(parameter))
+def _kind_of(parameter: Tensor) -> ParameterKind:
+    return ParameterKind(cls=type(parameter), attributes=internals.users_attributes(parameter))
 
 
 def _objects_to_relink(

@@ -12,7 +12,7 @@ from diffparams._model.taps.sites import Site
 from diffparams._ops.uses import Use
 
 
-class _Entry(NamedTuple):
+class _LoggedUse(NamedTuple):
     use: Use
     site: Site
     edges: list[GradientEdge]
@@ -22,12 +22,12 @@ class UseLog:
     """The uses of one forward pass, and where in the graph their gradients arrive."""
 
     def __init__(self) -> None:
-        self._entries: list[_Entry] = []
+        self._entries: list[_LoggedUse] = []
 
     def add(self, use: Use, result: Tensor) -> None:
         """Log a use and the `result` of its call, which may later be written to in place."""
         site = Site(result)
-        self._entries.append(_Entry(use=use, site=site, edges=site.edges(result)))
+        self._entries.append(_LoggedUse(use=use, site=site, edges=site.edges(result)))
 
     def edges(self) -> list[GradientEdge]:
         """Return what a backward pass must differentiate by."""

@@ -19,7 +19,7 @@ from diffparams._loops.scan import Loop, StepKind, compile_step, copy_tensors, s
 from diffparams._loops.step_checks import match_first_output, pure_step
 from diffparams._model import trees
 from diffparams._model.batches.micro_batches import has_pieces
-from diffparams._model.batches.steps import Listed
+from diffparams._model.batches.steps import ListedSteps
 from diffparams._utils.progress import ProgressBar
 from diffparams._utils.pytrees import PyTree
 
@@ -129,7 +129,7 @@ class Rollout:
 
     def _advance_compiled(self, xs: PyTree, count: int) -> Dual | None:
         """Return None if the step must run uncompiled."""
-        if isinstance(xs, Listed):
+        if isinstance(xs, ListedSteps):
             xs = _with_time_axis(xs.batches[0])
         args = (self._shared, self._mapped, self._keeps_zeros)
         loop = Loop(

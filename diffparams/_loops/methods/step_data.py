@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from diffparams._model import compare, trees
-from diffparams._model.batches.steps import Called, Listed
+from diffparams._model.batches.steps import CalledSteps, ListedSteps
 from diffparams._model.trees import TreeSpec
 from diffparams._ops.derivatives import Grads
 from diffparams._torch import functorch, internals
@@ -31,9 +31,9 @@ class SegmentGrads(NamedTuple):
 
 def step_data(xs: PyTree, method_name: str) -> StepData:
     """Return the `StepData` for the `xs` of a loop that the named method replays."""
-    if isinstance(xs, Called):
+    if isinstance(xs, CalledSteps):
         return _CalledData(xs, method_name)
-    if isinstance(xs, Listed):
+    if isinstance(xs, ListedSteps):
         return _ListedData(xs)
     return StepData(xs)
 
@@ -80,7 +80,7 @@ class StepData:
 class _ListedData(StepData):
     """The tensors of one batch after another."""
 
-    def __init__(self, xs: Listed) -> None:
+    def __init__(self, xs: ListedSteps) -> None:
         self._tree_specs = []
         self._starts = [0]
         for batch in xs:
@@ -97,13 +97,13 @@ class _ListedData(StepData):
     def flags_of(self, flags: list[bool], steps: range) -> list[bool]:
         return flags[self._span(steps)]
 
-    def fill(self, tensors: list[Tensor], steps: range) -> Listed:
+    def fill(self, tensors: list[Tensor], steps: range) -> ListedSteps:
         remaining = iter(tensors)
         batches = []
         for time in steps:
             count = self._starts[time + 1] - self._starts[time]
             batches.append(self._tree_specs[time].fill(list(itertools.islice(remaining, count))))
-        return Listed(batches)
+        return ListedSteps(batches)
 
     def join_grads(self, segments: list[SegmentGrads], tensors: list[Tensor]) -> Grads:
         grads: Grads = [None] * len(tensors)
@@ -121,15 +121,15 @@ class _BatchSummary(NamedTuple):
 class _CalledData(StepData):
     """Batches that a function makes again for each replay. Only a checksum of each is kept."""
 
-    def __init__(self, xs: Called, method_name: str) -> None:
+    def __init__(self, xs: CalledSteps, method_name: str) -> None:
         self._function = xs.function
         self._method_name = method_name
         self._first_run: dict[int, _BatchSummary] = {}
         self._mismatches: list[tuple[int, Tensor]] = []
         """Steps, each with a flag that has not been read because it is on an accelerator."""
 
-    def fill(self, tensors: list[Tensor], steps: range) -> Called:
-        return Called(self._checked_batch, steps)
+    def fill(self, tensors: list[Tensor], steps: range) -> CalledSteps:
+        return CalledSteps(self._checked_batch, steps)
 
     def verify(self) -> None:
         mismatches = self._mismatches

@@ -111,8 +111,8 @@ class TrainState(NamedTuple):
         """Copy the tensors of `initial` that no step has replaced, which may be the module's."""
         originals = tensors_of(initial)
         return TrainState(
-            params=sharing.apart(self.params, originals),
-            buffers=sharing.apart(self.buffers, originals),
+            params=sharing.copy_if_shared(self.params, originals),
+            buffers=sharing.copy_if_shared(self.buffers, originals),
             updater_state=self.updater_state,
         )
 

@@ -14,7 +14,7 @@ from diffparams._model.batches import checks
 from diffparams._model.batches.micro_batches import has_pieces
 from diffparams._model.batches.mistakes import explaining_lists
 from diffparams._model.batches.per_step import PerStep
-from diffparams._model.batches.steps import Called, Listed, count_steps
+from diffparams._model.batches.steps import CalledSteps, ListedSteps, count_steps
 from diffparams._model.taps.probe import Records
 from diffparams._utils.call_context import CallContext
 from diffparams._utils.pytrees import PyTree
@@ -79,7 +79,7 @@ def count_inner_steps(batch: PyTree, steps: int | None, name: str, *, axis: int)
         name: What errors call the batch.
         axis: The time axis of a `per_step` batch.
     """
-    if isinstance(batch, (Listed, Called)):
+    if isinstance(batch, (ListedSteps, CalledSteps)):
         return count_steps(batch, name, steps, "steps")
     if not isinstance(batch, PerStep):
         return 1 if steps is None else steps
@@ -110,7 +110,7 @@ def _training_loop(
     xs = None
     if isinstance(batch, PerStep):
         xs = trees.map_tensors(lambda tensor: tensor.movedim(time_axis, 0), batch.batches)
-    elif isinstance(batch, (Listed, Called)):
+    elif isinstance(batch, (ListedSteps, CalledSteps)):
         xs = batch
     if xs is not None:
         inputs = inputs._replace(batch=None)

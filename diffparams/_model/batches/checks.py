@@ -121,7 +121,7 @@ def axis_length(
     indices = [index for index, is_mapped in enumerate(tree_spec.mapped(tensors)) if is_mapped]
     length = None
     if expected is not None:
-        length = expected[0]
+        length, _ = expected
 
     for index in indices:
         shape = tensors[index].shape
@@ -134,7 +134,10 @@ def axis_length(
             length = shape[axis]
         elif shape[axis] != length:
             paths = tree_spec.paths(name)
-            source = paths[indices[0]] if expected is None else expected[1]
+            if expected is None:
+                source = paths[indices[0]]
+            else:
+                _, source = expected
             raise ValueError(
                 f"{paths[index]} has {shape[axis]} {unit} along axis {axis} but {source} has "
                 f"{length}.{_unequal_lengths_hint(tensors, tree_spec, name, unit)}"

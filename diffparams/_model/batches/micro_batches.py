@@ -13,9 +13,14 @@ from torch import Tensor
 
 from diffparams._model import trees
 from diffparams._model.batches.per_step import PerStep
-from diffparams._model.batches.steps import Listed, Steps
+from diffparams._model.batches.steps import ListedSteps, Steps
 from diffparams._torch import functorch
 from diffparams._utils.pytrees import PyTree
+
+_ONLY_PLAIN_PIECES = (
+    "The pieces of micro_batches() are plain batches. For several steps, write "
+    "steps([micro_batches(...), ...])."
+)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -57,14 +62,13 @@ def micro_batches(
             f"micro_batches() takes a sequence of batches, not a {type(batches).__name__}. "
             "Split the batch first, as in x.split(size)."
         )
-    pieces = (batches,) if isinstance(batches, Steps) else tuple(batches)
+    if isinstance(batches, Steps):
+        raise TypeError(_ONLY_PLAIN_PIECES)
+    pieces = tuple(batches)
     if not pieces:
         raise ValueError("micro_batches() got no batches, and needs at least one.")
     if any(isinstance(piece, Steps | PerStep | MicroBatches) for piece in pieces):
-        raise TypeError(
-            "The pieces of micro_batches() are plain batches. For several steps, write "
-            "steps([micro_batches(...), ...])."
-        )
+        raise TypeError(_ONLY_PLAIN_PIECES)
     if weights is None:
         _check_equal(pieces)
         weights = [1] * len(pieces)
@@ -73,7 +77,7 @@ def micro_batches(
 
 def has_pieces(batch: PyTree) -> bool:
     """Return whether a batch, or that of any of its steps, is `micro_batches`."""
-    if isinstance(batch, Listed):
+    if isinstance(batch, ListedSteps):
         return any(isinstance(step_batch, MicroBatches) for step_batch in batch)
     if isinstance(batch, PerStep):
         batch = batch.batches

@@ -150,18 +150,11 @@ def ravel(tree: PyTree) -> tuple[Tensor, Callable[[Tensor], PyTree]]:
         raise ValueError("ravel() got a tree with no tensor or trainable parameter.")
     checks.check_devices(tree=tree)
 
-    batch_shape: tuple[int, ...] = ()
     is_stacked = tree_spec.mapped(tensors, outside=False)
-    if isinstance(tree, Model):
-        batch_shape = tree.batch_shape
-        for index in chosen:
-            if batch_shape and not is_stacked[index]:
-                tensors[index] = tensors[index].expand(*batch_shape, *tensors[index].shape)
-    elif any(is_stacked):
-        raise ValueError(
-            "ravel() got a stack of models inside another tree, so it cannot give each member a "
-            "row. Pass the stack on its own."
-        )
+    batch_shape = _batch_shape_to_ravel(tree, holds_a_stack=any(is_stacked))
+    for index in chosen:
+        if batch_shape and not is_stacked[index]:
+            tensors[index] = tensors[index].expand(*batch_shape, *tensors[index].shape)
 
     dtype = functools.reduce(torch.promote_types, (tensors[index].dtype for index in chosen))
     sizes = [tensors[index].shape[len(batch_shape) :].numel() for index in chosen]
@@ -183,3 +176,14 @@ def ravel(tree: PyTree) -> tuple[Tensor, Callable[[Tensor], PyTree]]:
     for index, size in zip(chosen, sizes, strict=True):
         pieces.append(tensors[index].reshape(*batch_shape, size).to(dtype))
     return torch.cat(pieces, dim=-1), unravel
+
+
+def _batch_shape_to_ravel(tree: PyTree, *, holds_a_stack: bool) -> tuple[int, ...]:
+    if isinstance(tree, Model):
+        return tree.batch_shape
+    if holds_a_stack:
+        raise ValueError(
+            "ravel() got a stack of models inside another tree, so it cannot give each member a "
+            "row. Pass the stack on its own."
+        )
+    return ()

@@ -17,7 +17,7 @@ from diffparams._utils.pytrees import PyTree
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class Listed:
+class ListedSteps:
     """Steps whose batches are at hand. It is a pytree of them."""
 
     batches: list[PyTree]
@@ -29,7 +29,7 @@ class Listed:
         return iter(self.batches)
 
 
-class Called:
+class CalledSteps:
     """Steps whose batches a function of the step's number makes, each when its turn comes."""
 
     def __init__(self, function: Callable[[int], PyTree], times: range) -> None:
@@ -43,7 +43,7 @@ class Called:
         return (self.function(time) for time in self.times)
 
 
-class Unread:
+class UnreadSteps:
     """Steps from an iterable, which each call reads anew."""
 
     def __init__(self, source: Iterable[PyTree], length: int | None, epochs: int) -> None:
@@ -52,7 +52,7 @@ class Unread:
         self.epochs = epochs
 
 
-Steps = Listed | Called | Unread
+Steps = ListedSteps | CalledSteps | UnreadSteps
 
 
 def steps(
@@ -99,7 +99,7 @@ def steps(
             "Pass the DataLoader itself, or a list."
         )
     if isinstance(source, Iterable):
-        return Unread(source, length, epochs)
+        return UnreadSteps(source, length, epochs)
     if not callable(source):
         raise TypeError(
             "source must be a sequence of batches, a DataLoader or a function of the step's "
@@ -107,12 +107,12 @@ def steps(
         )
     if length is None or epochs != 1:
         raise ValueError("A function has no epochs and no end: pass steps(function, length=n).")
-    return Called(source, range(length))
+    return CalledSteps(source, range(length))
 
 
 def read(batch: PyTree) -> PyTree:
-    """Read `Unread` steps into `Listed` ones. Return any other batch as it is."""
-    if not isinstance(batch, Unread):
+    """Read `UnreadSteps` steps into `ListedSteps` ones. Return any other batch as it is."""
+    if not isinstance(batch, UnreadSteps):
         return batch
     # A loader may fill one buffer again and again, and each tensor of its workers holds a file.
     copies = (trees.map_tensors(torch.clone, one) for one in _repeated(batch.source, batch.epochs))
@@ -127,12 +127,14 @@ def read(batch: PyTree) -> PyTree:
 
 def read_whole(batch: PyTree) -> PyTree:
     """Do as `read`, and also make all batches of a function, so that they can be split up."""
-    if isinstance(batch, Called):
-        batch = Unread(batch, length=None, epochs=1)
+    if isinstance(batch, CalledSteps):
+        batch = UnreadSteps(batch, length=None, epochs=1)
     return read(batch)
 
 
-def count_steps(batch: Listed | Called, name: str, expected: int | None, option: str) -> int:
+def count_steps(
+    batch: ListedSteps | CalledSteps, name: str, expected: int | None, option: str
+) -> int:
     """Return the number of steps. It must equal `expected`, the verb's `option`, if that is set."""
     if expected not in (None, len(batch)):
         raise ValueError(
@@ -147,11 +149,11 @@ def _repeated(source: Iterable[PyTree], epochs: int) -> Iterator[PyTree]:
         yield from source
 
 
-def _listed(batches: Iterable[PyTree], length: int | None) -> Listed:
+def _listed(batches: Iterable[PyTree], length: int | None) -> ListedSteps:
     taken = list(itertools.islice(batches, length))
     if length is not None and len(taken) < length:
         raise ValueError(
             f"steps() has length={length}, but its source ended after {len(taken)} batches. "
             "Pass more epochs, or a smaller length."
         )
-    return Listed(taken)
+    return ListedSteps(taken)

@@ -111,8 +111,8 @@ class Fingerprint:
         """Add all of a module but its tensors."""
         self.facts.append(spec.layout)
         self.namespaces += spec.classes
-        if spec.has_marks:
-            self.add_attributes(spec, {"marks": tuple(spec.marks)})
+        if spec.has_special_kinds:
+            self.add_attributes(spec, {"kinds": tuple(spec.kinds)})
         if not spec.is_plain:
             self.add_attributes(spec, *(part.others for part in spec.parts))
 

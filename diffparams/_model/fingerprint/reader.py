@@ -188,7 +188,10 @@ def _distinct(namespaces: list[type | ModuleType]) -> list[type | ModuleType]:
 
 
 def _is_installed(namespace: type | ModuleType) -> bool:
-    home = sys.modules.get(namespace.__module__) if isinstance(namespace, type) else namespace
+    if isinstance(namespace, type):
+        home = sys.modules.get(namespace.__module__)
+    else:
+        home = namespace
     return home is not None and objects.is_installed(str(vars(home).get("__file__")))
 
 

@@ -16,7 +16,7 @@ from diffparams._model.inspection import sizes
 from diffparams._model.inspection.aliases import Aliases
 from diffparams._model.inspection.effects import Randomness, SideEffects
 from diffparams._model.model import Model, parts
-from diffparams._model.module_copy import Call
+from diffparams._model.module_copy import UserCall
 from diffparams._model.module_spec import ModuleSpec
 from diffparams._ops.backward import GradientPass
 from diffparams._ops.needs import Needs
@@ -154,7 +154,7 @@ def run_watched(call: PlainCall, effects: SideEffects, *, backward: bool = False
 
     grads: list[Tensor | None] = []
     with _plain_autograd(), effects.watching(), GradientPass(params, inputs) as gradient_pass:
-        outcome = binding.run(spec, tensors, lambda needs: Call(forward), passes=1)
+        outcome = binding.run(spec, tensors, lambda needs: UserCall(forward), passes=1)
         if backward:
             with engine.without_autocast():
                 grads = gradient_pass.gradients(outcome.output, params, retain_graph=True)

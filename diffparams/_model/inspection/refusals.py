@@ -124,10 +124,10 @@ def _check_identity(call: PlainCall, run: PlainRun, named: list[Tensor]) -> None
 
 def _check_weight_classes(spec: ModuleSpec) -> None:
     """Raise for a weight whose class changes ops, since an updated weight would lack the class."""
-    for name, mark in zip(spec.param_names, spec.marks, strict=False):
-        if not issubclass(mark.cls, nn.Parameter) and internals.changes_functions(mark.cls):
+    for name, kind in zip(spec.param_names, spec.kinds, strict=False):
+        if not issubclass(kind.cls, nn.Parameter) and internals.changes_functions(kind.cls):
             raise TypeError(
-                f"The parameter {name!r} is a {mark.cls.__name__}, whose __torch_function__ the "
+                f"The parameter {name!r} is a {kind.cls.__name__}, whose __torch_function__ the "
                 "steps would lose when they update it. Derive that class from nn.Parameter, move "
                 "what it does into forward() or a torch.nn.utils.parametrize, or freeze it."
             )

@@ -3,24 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.overrides import TorchFunctionMode
 
 from diffparams._ops.watch import Arguments, Keywords, TorchFunction, Watch
-from diffparams._torch import functorch, internals
+from diffparams._torch import functorch
 from diffparams._utils import pytrees
 from diffparams._utils.pytrees import PyTree
-
-
-def inside_attention(mode: TorchFunctionMode, func: Any, args: Any, kwargs: Any) -> Any:
-    """Show `mode` the projections that the attention function hides, or return NotImplemented."""
-    if func is not F.multi_head_attention_forward:
-        return NotImplemented
-    with mode:
-        return internals.see_through(func)(*args, **kwargs)
 
 
 class Assignments:

@@ -63,7 +63,7 @@ class TapProbe:
     """The `Probe` that watches the private copy on which `loss` runs."""
 
     covers_params = False
-    watcher: _Collector
+    watcher: _CallCollector
 
     def __init__(self, loss: Loss, names: tuple[str, ...]) -> None:
         self.untapped = loss
@@ -76,7 +76,7 @@ class TapProbe:
         return contextlib.nullcontext()
 
     def loss(self, net: nn.Module, *rest: PyTree) -> PyTree:
-        self.watcher = _Collector(net, self._names, self._zero, self._start)
+        self.watcher = _CallCollector(net, self._names, self._zero, self._start)
         with self.watcher.recording_uses():
             return trees.isolated(self.untapped)(net, *rest)
 
@@ -112,7 +112,7 @@ class TapProbe:
         return records
 
 
-class _Collector(Watcher):
+class _CallCollector(Watcher):
     """Collects the calls of one forward pass, whose first autograd node has the number `start`."""
 
     def __init__(self, net: nn.Module, names: tuple[str, ...], zero: Tensor, start: int) -> None:

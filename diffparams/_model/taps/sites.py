@@ -38,7 +38,7 @@ def _is_heard(grad: Tensor | None) -> bool:
     return not _unheard or engine.backward_pass_id() not in _unheard
 
 
-class _Layout(NamedTuple):
+class _MemoryLayout(NamedTuple):
     """Where a tensor's entries lie in its storage."""
 
     shape: torch.Size
@@ -46,7 +46,7 @@ class _Layout(NamedTuple):
     offset: int
 
     @classmethod
-    def of(cls, tensor: Tensor) -> _Layout:
+    def of(cls, tensor: Tensor) -> _MemoryLayout:
         return cls(shape=tensor.shape, strides=tensor.stride(), offset=int(tensor.storage_offset()))
 
     def is_contiguous(self) -> bool:
@@ -76,8 +76,8 @@ class Site:
         if base is not None and base.grad_fn is not None and base.dtype == tensor.dtype:
             self._view = tensor.detach()
             self._version = engine.version(tensor)
-            self._layout = _Layout.of(tensor)
-            self._base_layout = _Layout.of(base)
+            self._layout = _MemoryLayout.of(tensor)
+            self._base_layout = _MemoryLayout.of(base)
 
     def _base(self, tensor: Tensor) -> Tensor | None:
         if self._view is None:

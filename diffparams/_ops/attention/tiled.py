@@ -129,10 +129,9 @@ class TileLoop:
             return _TileLoopFunction.apply(self, *tensors)
         # The whole problem is one tile, whose ops the transforms can follow.
         arguments = tensors[: len(self.signature.layouts)]
+        whole_problem = self._tile_function(first_query=0)
         with engine.without_autocast():
-            results = self._tile_function(first_query=0)(
-                *derivatives.map_present(widen_if_floating, arguments)
-            )
+            results = whole_problem(*derivatives.map_present(widen_if_floating, arguments))
         return self._completed(results, tensors)
 
     def differentiated(self, mode: str, chosen: Sequence[bool]) -> TileLoop:
