@@ -90,6 +90,18 @@ def test_each_use_of_a_weight_counts_once(name):
     assert_exact(loss, net, data)
 
 
+def test_numpys_keywords_are_accepted():
+    net = nn.Linear(3, 4)
+    x = torch.randn(8, 2, 3)
+
+    def selected(net, x):
+        hidden = torch.matmul(x1=x, x2=net.weight.T) + net.bias
+        return hidden.index_select(axis=1, index=torch.tensor([0, 2])).sin().sum()
+
+    result = dp.client_grads(selected, net, x, vmap=True)
+    assert_close(result.grads, plain_client_grads(selected, net, x)[1])
+
+
 def test_a_hook_on_a_parameter_sees_its_whole_gradient():
     def clamped(net, batch):
         net[0].weight.register_hook(lambda grad: grad.clamp(-0.01, 0.01))

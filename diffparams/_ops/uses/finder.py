@@ -23,7 +23,8 @@ _TRANSPOSES = frozenset(
         *(getattr(Tensor, name).__get__ for name in ("T", "mT")),
     }
 )
-
+_UNUSUAL_KEYWORDS = frozenset({"out", "axis", "x", "a", "x1", "x2"})
+"""`out`, and NumPy's names for arguments, which torch's native functions also accept."""
 
 GRAPH_ACCESS = frozenset(
     {
@@ -85,7 +86,7 @@ class UseFinder:
         A call that is unusual or malformed is no use, and so is left to the function itself.
         """
         parse = _PARSERS.get(func)
-        if parse is None or "out" in kwargs:
+        if parse is None or not _UNUSUAL_KEYWORDS.isdisjoint(kwargs):
             return None
         return parse(self, *args, **kwargs)
 
