@@ -121,7 +121,7 @@ def client_grads(
             job, _ = ranks.share_inputs(call, job, None)
             if job.batches is not NO_CLIENTS:
                 plan = make_plan(job)
-                collector = RowCollector(job, plan, None if out is None else [*out.grads.values()])
+                collector = RowCollector(job, plan, _tensors_of(out))
                 chunks = map_clients(
                     gradient_terms, plan, job, args=(job.objective,), epilogue=collector.epilogue
                 )
@@ -174,9 +174,19 @@ def _rerun_native_loop(job: Job) -> GradientRows | None:
     if not native.is_candidate(job):
         return None
     templates = job.templates
-    function = ClientFunction(gradient_terms, (job.objective,), gradient_rows.as_matrix(templates))
+    function = ClientFunction(
+        gradient_terms, (job.objective,), gradient_rows.matrix_epilogue(templates)
+    )
     rows = native.rerun(function, job)
-    return None if rows is None else gradient_rows.from_matrix(rows, templates)
+    if rows is None:
+        return None
+    return gradient_rows.from_matrix(rows, templates)
+
+
+def _tensors_of(out: ClientGrads | None) -> list[Tensor] | None:
+    if out is None:
+        return None
+    return list(out.grads.values())
 
 
 def _name_rows(rows: GradientRows, model: Model) -> ClientGrads:

@@ -65,7 +65,7 @@ class RowCollector:
 
         self.epilogue = None
         if plan.is_native:
-            self.epilogue = as_matrix(self._templates)
+            self.epilogue = matrix_epilogue(self._templates)
         elif not self._in_place:
             self.epilogue = Epilogue(_form_gradients, args=(self._templates,))
 
@@ -78,6 +78,7 @@ class RowCollector:
 
         results = chunk.rows
         if self._is_native:
+            # If the native loop could not serve, the matrices come a chunk at a time.
             formed = from_matrix(results, self._templates)
             if len(chunk.positions) == self._count:
                 self._grads = formed.grads
@@ -122,13 +123,13 @@ class RowCollector:
                 write_rows(addends, grad, positions)
 
 
-def as_matrix(templates: Sequence[Tensor]) -> Epilogue:
+def matrix_epilogue(templates: Sequence[Tensor]) -> Epilogue:
     """Return the epilogue of a native loop, whose program cannot return views of one tensor."""
     return Epilogue(_form_matrix, args=(list(templates),))
 
 
 def from_matrix(rows: GradientRows, templates: Sequence[Tensor]) -> GradientRows:
-    """Cut the matrix that `as_matrix` has made into a view for each parameter."""
+    """Cut the matrix that `matrix_epilogue` has made into a view for each parameter."""
     (matrix,) = rows.grads
     return rows._replace(grads=memory.columns(matrix, [template.shape for template in templates]))
 

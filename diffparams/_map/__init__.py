@@ -1,4 +1,9 @@
-"""The map over clients. A verb checks a `Job`, makes a plan, and maps one client's function."""
+"""The map over clients. A verb checks a `Job`, makes a plan, and maps one client's function.
+
+`check_job` counts the clients. `make_plan` gives each `ClientGroup` a `GroupPlan`, of which `Plan`
+is the summary for users. `map_clients` yields `Chunk`s, and `collect` joins them. `ranks.py` puts a
+process group around all of that.
+"""
 
 from diffparams._map.client_function import ClientFunction, Epilogue
 from diffparams._map.client_job import NO_CLIENTS, ClientCount, InnerSteps, Job, Options, Purpose

@@ -38,7 +38,9 @@ class ClientFunction(NamedTuple):
 
     def bind(self, *, factored: bool) -> Callable[..., PyTree]:
         """Return `fn`, which is told if its gradients may stay factored."""
-        return functools.partial(self.fn, factored=True) if factored else self.fn
+        if factored:
+            return functools.partial(self.fn, factored=True)
+        return self.fn
 
 
 def run_vectorised(

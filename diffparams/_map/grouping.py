@@ -142,7 +142,9 @@ def _kind_of_steps(client: Client) -> Hashable:
     if client.tree_spec.spec.type is PerStep:
         return _kind_after_axis_0(client, "steps")
     step_spec = stages.step_spec(client)
-    return client.kind() if step_spec is None else step_spec
+    if step_spec is None:
+        return client.kind()
+    return step_spec
 
 
 def _kind_after_axis_0(client: Client, unit: str) -> Hashable:

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
 
 import torch
+from torch import Tensor
 from tqdm import tqdm
 
 from diffparams._compile.function import compiled
@@ -87,8 +88,10 @@ def map_clients(
             with explaining_failures(job, group, group.positions):
                 if chunk_plan.execution is Execution.PACKED:
                     yield from runner.packed(group, nonfinite)
-                elif job.steps.vmap_inside or chunk_plan.compiled:
-                    yield runner.compiled_or_by_step(chunk_plan, inputs)
+                elif job.steps.vmap_inside:
+                    yield runner.by_step(chunk_plan, inputs)
+                elif chunk_plan.compiled:
+                    yield runner.as_one_program(chunk_plan, inputs)
                 else:
                     # A helper here would add a frame to the traceback of an error in the loss.
                     one_client = function.bind(factored=chunk_plan.factored)
@@ -157,6 +160,27 @@ def _cut(job: Job, group: ClientGroup, size: int) -> Iterator[tuple[ClientGroup,
         yield from zip(group.chunks(size), rows.split(inputs, size), strict=False)
 
 
+class _FilledChunk(NamedTuple):
+    """A chunk's stacked inputs, with any copies of a client that fill it to its program's size.
+
+    Attributes:
+        size: The number of clients, the copies included.
+        is_real: The mask that an `Epilogue` takes.
+    """
+
+    positions: Positions
+    clients: ClientInputs
+    size: int
+    is_real: Tensor | None
+
+    def without_copies(self, results: PyTree, totals: PyTree) -> Chunk:
+        """Return the results of the real clients."""
+        count = len(self.positions)
+        if self.size > count:
+            results = rows.select(results, range(count))
+        return Chunk(self.positions, results, totals)
+
+
 class _Runner(NamedTuple):
     """The arguments of `map_clients`, with a method for each way to run a chunk."""
 
@@ -168,7 +192,9 @@ class _Runner(NamedTuple):
     def stack(self, group: ClientGroup, inputs: ClientInputs) -> ClientInputs:
         """Return the chunk's inputs with its batches, which are stacked only now."""
         clients = inputs._replace(batch=group.stack_batches())
-        return clients if self.prologue is None else self.prologue(clients)
+        if self.prologue is None:
+            return clients
+        return self.prologue(clients)
 
     def finish(self, positions: Positions, results: PyTree, extras: PyTree) -> Chunk:
         """Run the epilogue on some clients' stacked results."""
@@ -182,8 +208,28 @@ class _Runner(NamedTuple):
         for positions, results in packing.client_gradients(self.job, group.members, examples):
             yield self.finish(positions, results, rows.select(self.job.extras, positions))
 
-    def compiled_or_by_step(self, plan: GroupPlan, inputs: ClientInputs) -> Chunk:
-        """Run a chunk as one program, or through `stacked_fn`."""
+    def as_one_program(self, plan: GroupPlan, inputs: ClientInputs) -> Chunk:
+        """Run a chunk and its epilogue as one compiled program."""
+        chunk = self._fill(plan, inputs)
+        arguments = (self.function, chunk.clients, chunk.is_real, plan.factored)
+        results, totals = compiled(run_vectorised, *arguments, name=compiled_name(self.job))
+        return chunk.without_copies(results, totals)
+
+    def by_step(self, plan: GroupPlan, inputs: ClientInputs) -> Chunk:
+        """Run a chunk through `stacked_fn`, which vectorises, and may compile, each step."""
+        assert self.stacked_fn is not None
+        chunk = self._fill(plan, inputs)
+        results = self.stacked_fn(
+            chunk.clients,
+            *self.function.args,
+            count=chunk.size,
+            factored=plan.factored,
+            compile_steps=plan.compiled,
+        )
+        results, totals = run_epilogue(self.function, results, chunk.clients.extras, chunk.is_real)
+        return chunk.without_copies(results, totals)
+
+    def _fill(self, plan: GroupPlan, inputs: ClientInputs) -> _FilledChunk:
         count = plan.group.size
         clients = self.stack(plan.group, inputs)
         size = count
@@ -195,24 +241,7 @@ class _Runner(NamedTuple):
             if self.function.epilogue is not None:
                 # A full chunk gets a mask too, and so runs the same program.
                 is_real = torch.arange(size, device=self.job.device) < count
-
-        if self.job.steps.vmap_inside:
-            assert self.stacked_fn is not None
-            results = self.stacked_fn(
-                clients,
-                *self.function.args,
-                count=size,
-                factored=plan.factored,
-                compile_steps=plan.compiled,
-            )
-            results, totals = run_epilogue(self.function, results, clients.extras, is_real)
-        else:
-            arguments = (self.function, clients, is_real, plan.factored)
-            results, totals = compiled(run_vectorised, *arguments, name=compiled_name(self.job))
-
-        if size > count:
-            results = rows.select(results, range(count))
-        return Chunk(plan.group.positions, results, totals)
+        return _FilledChunk(plan.group.positions, clients, size=size, is_real=is_real)
 
     def loop(self, group: ClientGroup, inputs: ClientInputs, *, compile: bool = False) -> Chunk:
         """Run a chunk's clients one after another, and stack their results."""

@@ -60,7 +60,7 @@ def make_plan(job: Job) -> JobPlan:
 
 
 def queries_at_once(job: Job) -> int:
-    """Return how many cotangents may go through a chunk's graph together."""
+    """Return how many vectors of a Hessian's product may go through a chunk's graph together."""
     if isinstance(job.batches, Clients):
         job = with_first_clients(job)
     largest_chunk = 0.0
@@ -91,25 +91,32 @@ def with_first_clients(job: Job) -> Job:
 def _plan_as_read(job: Job, source: Clients) -> Iterator[GroupPlan]:
     for clients in _read_clients(job, source):
         if job.subset is not None:
+            # Only listed clients have a subset, and those are read all at once.
             clients = [clients[position] for position in job.subset]
-        if not source.separable:
+        if source.separable:
+            yield from _plan_separable(job, clients)
+        else:
             yield from _plan_by_shapes(job, clients)
-            continue
 
-        obstacle = obstacle_to_packing(job)
-        if obstacle is None:
-            groups = grouping.group_by_example(clients)
-            obstacle = separability.obstacle_in_loss(job, clients)
-        if obstacle is not None:
-            note = f"separable=True has no effect: {obstacle}."
-            for plan in _plan_by_shapes(job, clients):
-                yield plan._replace(reasons=(*plan.reasons, note))
-            continue
 
-        packs = [plan for group in groups for plan in _plan_packs(job, group)]
-        yield from packs
-        packed = {position for plan in packs for position in plan.group.positions}
-        yield from _plan_by_shapes(job, [c for c in clients if c.position not in packed])
+def _plan_separable(job: Job, clients: Sequence[Client]) -> Iterator[GroupPlan]:
+    """Pack the examples of those clients for which that pays, and plan the rest by their shapes."""
+    groups = []
+    obstacle = obstacle_to_packing(job)
+    if obstacle is None:
+        # This refuses a malformed batch before the loss is tried.
+        groups = grouping.group_by_example(clients)
+        obstacle = separability.obstacle_in_loss(job, clients)
+    if obstacle is not None:
+        note = f"separable=True has no effect: {obstacle}."
+        for plan in _plan_by_shapes(job, clients):
+            yield plan._replace(reasons=(*plan.reasons, note))
+        return
+
+    packs = [plan for group in groups for plan in _plan_packs(job, group)]
+    yield from packs
+    packed = {position for plan in packs for position in plan.group.positions}
+    yield from _plan_by_shapes(job, [client for client in clients if client.position not in packed])
 
 
 def _plan_by_shapes(job: Job, clients: Sequence[Client]) -> Iterator[GroupPlan]:
@@ -148,10 +155,12 @@ def _plan_packs(job: Job, group: ClientGroup) -> Iterator[GroupPlan]:
 
 
 def _read_clients(job: Job, source: Clients) -> Iterator[Sequence[Client]]:
-    """Read and check as many clients at a time as `source` holds."""
+    """Yield and check the clients: all at once if they are listed, or else some at a time."""
     count = 0
     device = job.device
-    check = grad_mode.refuse_data_grad if job.refuses_data_grad else None
+    check = None
+    if job.refuses_data_grad:
+        check = grad_mode.refuse_data_grad
     for clients in source.read_ahead(job.options.chunk_size, check):
         count += len(clients)
         check_count(count, job.expected, so_far=True)
@@ -177,7 +186,9 @@ def _plan_native_loop(job: Job, group: ClientGroup) -> GroupPlan:
         "One client's program serves any number of clients, in a native loop, unless the loss "
         "draws random numbers or needs a kernel of torch's."
     )
-    return plan._replace(execution=Execution.NATIVE, reasons=(reason, *plan.reasons[1:]))
+    # The first reason says that vmap=True was given, as it was just above.
+    _, *other_reasons = plan.reasons
+    return plan._replace(execution=Execution.NATIVE, reasons=(reason, *other_reasons))
 
 
 def _plan_group(job: Job, group: ClientGroup, *, count: int, group_count: int = 1) -> GroupPlan:
@@ -186,7 +197,12 @@ def _plan_group(job: Job, group: ClientGroup, *, count: int, group_count: int = 
         return _plan_micro_batches(job, group, count)
 
     notes: list[str] = []
-    compiled = job.options.compile and _can_compile(group, count, group_count, notes)
+    compiled = job.options.compile
+    if compiled:
+        note = _why_uncompiled(group, count, group_count)
+        if note is not None:
+            notes.append(note)
+            compiled = False
     factoring_obstacle = obstacle_to_factoring(job)
     factored = factoring_obstacle is None
     if not factored:
@@ -250,21 +266,18 @@ def _plan_micro_batches(job: Job, group: ClientGroup, count: int) -> GroupPlan:
     return GroupPlan(group, Execution.LOOP, chunk_sizes.loop_chunk_size(job), reasons=tuple(notes))
 
 
-def _can_compile(group: ClientGroup, count: int, group_count: int, notes: list[str]) -> bool:
-    """Return whether to compile the group. If not, add the reason to `notes`."""
+def _why_uncompiled(group: ClientGroup, count: int, group_count: int) -> str | None:
+    """Return a sentence that says why `compile=True` has no effect on the group, if it has none."""
     if not cache.can_run_compiled():
-        notes.append(UNCOMPILED_INSIDE)
-        return False
+        return UNCOMPILED_INSIDE
     if group.has_unequal_steps:
-        notes.append("compile=True has no effect on clients whose steps differ in number or shape.")
-        return False
+        return "compile=True has no effect on clients whose steps differ in number or shape."
     if group_count > 1 and count < thresholds.COMPILED_CLIENTS:
-        notes.append(
+        return (
             f"compile=True has no effect on a shape that fewer than {thresholds.COMPILED_CLIENTS} "
             "clients have: they would not earn its compilation back."
         )
-        return False
-    return True
+    return None
 
 
 def _is_large_for_compiled_steps(job: Job) -> bool:

@@ -53,7 +53,7 @@ def initial_states(
         client_states: A stack of updater states. With neither, each client gets a fresh one.
     """
     if client_states is not None:
-        # Anything but None keeps a fresh state from being made.
+        # This placeholder keeps a fresh state from being made, and is replaced below.
         shared_state = ()
     inputs = TrainInputs(model=inputs.model, batch=None, updater=inputs.updater)
     if inputs.model.batch_shape or inputs.updater is not None:
