@@ -67,7 +67,7 @@ class _SavedStep(NamedTuple):
 
 @dataclasses.dataclass
 class SweepGradients:
-    """What a backward sweep has found so far.
+    """The gradients that a backward sweep has computed so far.
 
     Attributes:
         carry: The cotangents of the carry that the sweep has reached.
@@ -109,19 +109,17 @@ def find_sweep(
         if bound is None:
             return None
         keeps_carry = bound.program.tree_spec.spec.child(0) == tree_spec.spec.child(0)
-        # A carried tensor that needs a gradient after some step is traced as needing one in all.
-        late_indices = [
-            index
-            for index in bound.program.differentiable
-            if index < carry_count and not templates[index].requires_grad
-        ]
-        if not (keeps_carry and late_indices):
+        late_indices = _carry_that_gains_grad(bound.program, templates[:carry_count])
+        if not keeps_carry or not late_indices:
             break
+        # One program serves all steps, so it is traced again as if they required grad at the start.
         for index in late_indices:
             templates[index] = templates[index].detach().requires_grad_()
 
     native = CPU_LOOP.get()
-    sweep_class = CompiledSweep if native is None else native.BlockSweep
+    sweep_class = CompiledSweep
+    if native is not None:
+        sweep_class = native.BlockSweep
     return sweep_class(
         program=bound.program,
         constants=bound.constants,
@@ -130,6 +128,15 @@ def find_sweep(
         keeps_carry=keeps_carry,
         progress=progress,
     )
+
+
+def _carry_that_gains_grad(program: Program, carry: list[Tensor]) -> list[int]:
+    """Return the indices of the carried tensors that require grad only after the step."""
+    return [
+        index
+        for index in program.differentiable
+        if index < len(carry) and not carry[index].requires_grad
+    ]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -200,7 +207,7 @@ class CompiledSweep:
         time = length - 1
         with ProgressBar(length, "backward", shown=self.progress) as bar:
             while time >= 0:
-                step_count = self._go_back(tape, time, gradients)
+                step_count = self._step_backwards(tape, time, gradients)
                 bar.update(step_count)
                 time -= step_count
         others = [gradients.totals.get(index) for index in range(self.carry_count, count)]
@@ -227,7 +234,7 @@ class CompiledSweep:
                 bar.update()
         return carry + [torch.stack(column) for column in zip(*ys, strict=True)]
 
-    def _go_back(self, tape: list[SavedSteps], time: int, gradients: SweepGradients) -> int:
+    def _step_backwards(self, tape: list[SavedSteps], time: int, gradients: SweepGradients) -> int:
         """Take `gradients` back from the end of step `time`, and return by how many steps."""
         step_grads = self._step_gradients(tape.pop().saved_by(time), time, gradients)
         self._add_step(step_grads, time, gradients)
@@ -243,7 +250,7 @@ class CompiledSweep:
     def _add_step(
         self, step_grads: dict[int, Tensor], time: int, gradients: SweepGradients
     ) -> None:
-        """Count the gradients of the inputs of step `time` in."""
+        """Add the gradients of the inputs of step `time` to `gradients`."""
         gradients.carry = [step_grads.get(index) for index in range(self.carry_count)]
         totals = gradients.totals
         for index, grad in step_grads.items():
@@ -291,7 +298,10 @@ class _SweepFunction(torch.autograd.Function):
         def pull_back(cotangents: Sequence[Tensor | None]) -> Grads:
             if not is_retained:
                 ctx.tape = None
-            steps = list(tape) if is_retained or is_mapped else tape
+            steps = tape
+            if is_retained or is_mapped:
+                # A backward sweep uses its tape up, and another will need this one.
+                steps = list(tape)
             return ctx.sweep.backward(steps, cotangents, ctx.length, ctx.input_count)
 
         grads = single_backward(pull_back, cotangents)

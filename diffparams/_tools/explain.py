@@ -38,6 +38,7 @@ from diffparams._model.gradient_terms import GradientTerms, gradient_terms
 from diffparams._model.inspection import without_effects
 from diffparams._model.verb import outside_inference_mode
 from diffparams._ops.terms import Dense
+from diffparams._tools import slow_paths
 from diffparams._utils import call_context, random_state
 from diffparams._utils.fallbacks import FallbackReason, Unsupported
 from diffparams._utils.pytrees import PyTree
@@ -117,7 +118,7 @@ def _explain_one_loop(arguments: Arguments) -> Plan:
 
 
 def _keeps_graph(verb: Callable[..., object], arguments: Arguments) -> bool:
-    """Return the grad mode in which the verb plans and runs."""
+    """Return whether the verb plans and runs with grad mode on."""
     if verb is maml.maml:
         return torch.is_grad_enabled()
     others = dict(arguments)
@@ -204,15 +205,17 @@ def _with_fallbacks(job: Job, group_plan: GroupPlan, plan: Plan) -> Plan:
             results, _ = run_vectorised(function, chunk, is_real=None, factored=factored)
         except Unsupported as error:
             return _loop_instead(job, function, client, error.reason)
-        for op in sorted(call_context.current().slow_ops):
-            reasons.append(f"torch runs {op} once per client: it has no batching rule.")
+        reasons += slow_paths.describe_slow_ops(call_context.current().slow_ops)
         if factored and not _has_factors(results):
             factored = False
             reasons.append("No use of a weight can stay factored.")
 
     uncompiled = []
     if plan.compiled:
-        uncompiled = _obstacles_to_tracing(job, function, chunk, factored=plan.factored)
+        is_real = None
+        uncompiled = slow_paths.obstacles_to_tracing(
+            run_vectorised, function, chunk, is_real, plan.factored, name=compiled_name(job)
+        )
     return dataclasses.replace(
         plan,
         factored=factored,
@@ -233,18 +236,3 @@ def _loop_instead(
 
 def _has_factors(results: GradientTerms) -> bool:
     return any(not isinstance(term, Dense) for addends in results.terms for term in addends)
-
-
-def _obstacles_to_tracing(
-    job: Job, function: ClientFunction, chunk: ClientInputs, *, factored: bool
-) -> list[str]:
-    """Return why the chunk cannot be traced, if it cannot. Nothing is handed to Inductor."""
-    tensors, tree_spec = trees.split((function, chunk, None, factored))
-    with call_context.CallContext(differentiable=True) as context:
-        try:
-            cache.find(run_vectorised, tensors, tree_spec, compiled_name(job))
-        except RuntimeError as error:
-            return [f"compile=True raises: {error}"]
-        finally:
-            notes = context.take_notes("uncompiled")
-    return notes

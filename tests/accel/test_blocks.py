@@ -49,13 +49,13 @@ def objective(result):
 
 @pytest.fixture
 def reversed_steps(monkeypatch):
-    counts, reverse = [], blocks.Block.run_backwards
+    counts, reverse = [], blocks.StepBlock.run_backwards
 
     def counted(self, kernels, steps, *rest):
         counts.append(len(steps))
         return reverse(self, kernels, steps, *rest)
 
-    monkeypatch.setattr(blocks.Block, "run_backwards", counted)
+    monkeypatch.setattr(blocks.StepBlock, "run_backwards", counted)
     return counts
 
 
@@ -115,7 +115,7 @@ def test_cotangents_that_are_lazy_zeros():
 @pytest.mark.parametrize("fault", ["raises", "is wrong"])
 @pytest.mark.parametrize("part", ["saved_by", "take_last_carry", "run_backwards"])
 def test_a_faulty_block_gives_way_to_single_steps(part, fault, monkeypatch):
-    right, calls = getattr(blocks.Block, part), []
+    right, calls = getattr(blocks.StepBlock, part), []
 
     def faulty(*args):
         calls.append(part)
@@ -125,7 +125,7 @@ def test_a_faulty_block_gives_way_to_single_steps(part, fault, monkeypatch):
             raise OSError("broken")
         return trees.map_tensors(lambda tensor: tensor + 1, right(*args))
 
-    monkeypatch.setattr(blocks.Block, part, faulty)
+    monkeypatch.setattr(blocks.StepBlock, part, faulty)
     leaves, carry, xs, args = problem(20)
 
     def with_gradients(result):

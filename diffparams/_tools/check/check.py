@@ -8,7 +8,6 @@ from collections.abc import Callable
 import torch
 from torch import Tensor, nn
 
-from diffparams._compile import cache
 from diffparams._model import trees
 from diffparams._model.batches import checks
 from diffparams._model.gradient import Loss, differentiate
@@ -16,6 +15,7 @@ from diffparams._model.inspection import LossCall
 from diffparams._model.model import Model, check_single, functional, with_tensors
 from diffparams._model.vectorise import vmap_or_loop
 from diffparams._model.verb import verb
+from diffparams._tools import slow_paths
 from diffparams._tools.check import differences, precise
 from diffparams._tools.check.agreement import disagreement
 from diffparams._tools.check.differences import Finding, Measurement, Params
@@ -60,7 +60,7 @@ def check(
     with same_random_numbers(call.model), torch.no_grad():
         grads = differentiate(call.loss, call.model, call.batch, call.args, has_aux=None).grads
         loops, slow_ops = _vmap_fallbacks(call)
-        uncompiled = _compile_fallbacks(call)
+        uncompiled = slow_paths.obstacles_to_tracing(_under_vmap, call, name="loss")
     named_grads = dict(zip(call.model.params, grads, strict=True))
 
     first_order, second_order = _compare_with_differences(call)
@@ -135,20 +135,7 @@ def _vmap_fallbacks(call: LossCall) -> tuple[list[str], list[str]]:
     with CallContext() as context:
         _under_vmap(call)
         loops = context.take_notes()
-    slow_ops = sorted(context.slow_ops)
-    return loops, [f"torch runs {op} once per client: it has no batching rule." for op in slow_ops]
-
-
-def _compile_fallbacks(call: LossCall) -> list[str]:
-    """Return why the loss cannot be traced. Nothing is handed to Inductor."""
-    tensors, tree_spec = trees.split((call,))
-    with CallContext(differentiable=True) as context:
-        try:
-            cache.find(_under_vmap, tensors, tree_spec, "loss")
-        except RuntimeError as error:
-            context.take_notes()
-            return [f"compile=True raises: {error}"]
-        return context.take_notes("uncompiled")
+    return loops, slow_paths.describe_slow_ops(context.slow_ops)
 
 
 def _compare_with_differences(call: LossCall) -> tuple[Finding, Finding]:

@@ -46,7 +46,7 @@ class BackwardInputs(NamedTuple):
     x_grads: dict[int, Tensor]
 
 
-class Block:
+class StepBlock:
     """Runs `steps` forwards, writes their outputs into `ys`, and holds what they saved.
 
     Args:
@@ -72,7 +72,10 @@ class Block:
         residual_extents = kernels.outputs[self._carry_count + len(ys) :]
         saved_indices = saved_inputs or ()
         # A carry that no backward pass reads alternates between two places.
-        carry_slots = [count if index in saved_indices else 2 for index in range(len(inputs.carry))]
+        carry_slots = [2] * self._carry_count
+        for index in saved_indices:
+            if index < self._carry_count:
+                carry_slots[index] = count
         residual_slots = 1 if saved_inputs is None else count
         self._carries = _RingBuffers(carry_extents, carry_slots)
         self._residuals = _RingBuffers(residual_extents, [residual_slots] * len(residual_extents))

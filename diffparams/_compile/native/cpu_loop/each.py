@@ -220,13 +220,13 @@ def _run_one_by_one(runner: Runner, operands: _Operands, results: list[Tensor]) 
 def _run_natively(kernels: Kernels, operands: _Operands, results: list[Tensor]) -> None:
     count = results[0].shape[0]
     kernels.each(operands.whole() + results, operands.byte_strides(count), count)
-    if kernels.repeated:
+    if kernels.is_loop_checked:
         return
     expected = kernels(operands.of_client(count - 1))
     last_rows = [result[-1].view_as(row) for result, row in zip(results, expected, strict=True)]
     check_equal(last_rows, expected)
     # One client cannot show a wrong stride between the rows.
-    kernels.repeated = count > 1
+    kernels.is_loop_checked = count > 1
 
 
 class _RunForEachClient(torch.autograd.Function):

@@ -42,7 +42,7 @@ class Kernels:
 
     Attributes:
         outputs: How each output lies in memory. None shares memory with another, or with an input.
-        repeated: Whether a native loop of it has been compared with the same calls one by one.
+        is_loop_checked: Whether `repeat` or `each` has been compared with calls one by one.
     """
 
     def __init__(
@@ -54,7 +54,7 @@ class Kernels:
     ) -> None:
         self.graph = request.graph
         self.outputs = interface.outputs
-        self.repeated = False
+        self.is_loop_checked = False
         self._request = request
         self._is_checked = False
         self._output_bytes = [extent.nbytes for extent in interface.outputs]
@@ -79,19 +79,19 @@ class Kernels:
             done = self._run(table.ctypes.data, len(table))
             table = table[done:]
 
-    def each(self, tensors: list[Tensor], steps: list[int], count: int) -> None:
+    def each(self, tensors: list[Tensor], strides: list[int], count: int) -> None:
         """Run `count` independent times, on the inputs and outputs in `tensors`.
 
-        Each time, the inputs lie `steps` bytes further, and each output follows the one before.
+        Each time, the inputs lie `strides` bytes further, and each output follows the one before.
         """
-        steps = steps + self._output_bytes
-        total_bytes = count * (self._scratch_bytes + sum(steps))
+        strides = strides + self._output_bytes
+        total_bytes = count * (self._scratch_bytes + sum(strides))
         threads = min(torch.get_num_threads(), count, 1 + total_bytes // _BYTES_PER_THREAD)
         scratch = inductor.cpu_allocator()((threads * self._scratch_bytes,), (1,), torch.uint8)
         status = self._native_each(
             self._kernel_table,
             _addresses(tensors),
-            struct.pack(f"{len(steps)}q", *steps),
+            struct.pack(f"{len(strides)}q", *strides),
             count,
             scratch.data_ptr(),
             self._scratch_bytes,

@@ -8,7 +8,12 @@ import torch
 from torch import Tensor
 
 from diffparams._compile.accelerator import CPU_LOOP
-from diffparams._compile.native.cpu_loop.blocks import FEWEST_STEPS, BackwardInputs, Block, capacity
+from diffparams._compile.native.cpu_loop.blocks import (
+    FEWEST_STEPS,
+    BackwardInputs,
+    StepBlock,
+    capacity,
+)
 from diffparams._compile.native.cpu_loop.kernels import Kernels, check_equal
 from diffparams._compile.program import laid_out
 from diffparams._compile.sweep import CompiledSweep, LoopInputs, SavedSteps, SweepGradients
@@ -47,9 +52,9 @@ class BlockSweep(CompiledSweep):
         inputs = inputs._replace(xs=laid_out(inputs.xs))
         y_extents = kernels.outputs[self.carry_count : self.program.output_count]
         ys = [torch.empty(length, *y.shape, dtype=y.dtype, device="cpu") for y in y_extents]
-        if not kernels.repeated:
+        if not kernels.is_loop_checked:
             self._check_forwards(kernels, inputs, ys)
-            kernels.repeated = True
+            kernels.is_loop_checked = True
 
         saved_inputs = None if tape is None else self.program.saved_inputs
         block_size = capacity(kernels.outputs)
@@ -57,7 +62,7 @@ class BlockSweep(CompiledSweep):
         with ProgressBar(length, "forward", shown=self.progress) as bar:
             for start in range(0, length, block_size):
                 steps = range(start, min(length, start + block_size))
-                block = Block(kernels, inputs, ys, steps, saved_inputs)
+                block = StepBlock(kernels, inputs, ys, steps, saved_inputs)
                 inputs = inputs._replace(carry=block.take_last_carry())
                 if tape is not None:
                     blocks.append(block)
@@ -75,15 +80,15 @@ class BlockSweep(CompiledSweep):
         few_inputs = inputs._replace(xs=[x[:FEWEST_STEPS] for x in inputs.xs])
         expected = CompiledSweep._sweep_forwards(quiet, few_inputs, FEWEST_STEPS, tape)
 
-        block = Block(kernels, inputs, ys, range(FEWEST_STEPS), self.program.saved_inputs)
+        block = StepBlock(kernels, inputs, ys, range(FEWEST_STEPS), self.program.saved_inputs)
         check_equal(block.take_last_carry() + [y[:FEWEST_STEPS] for y in ys], expected)
         for time, step in enumerate(tape):
             check_equal(block.saved_by(time), step.saved_by(time))
 
-    def _go_back(self, tape: list[SavedSteps], time: int, gradients: SweepGradients) -> int:
-        one_step_back = super()._go_back
+    def _step_backwards(self, tape: list[SavedSteps], time: int, gradients: SweepGradients) -> int:
+        one_step_back = super()._step_backwards
         block = tape[-1]
-        if not isinstance(block, Block):
+        if not isinstance(block, StepBlock):
             return one_step_back(tape, time, gradients)
 
         def step_by_step() -> int:
@@ -97,7 +102,7 @@ class BlockSweep(CompiledSweep):
             tape.pop()
         return step_count
 
-    def _back_in_block(self, block: Block, time: int, gradients: SweepGradients) -> int:
+    def _back_in_block(self, block: StepBlock, time: int, gradients: SweepGradients) -> int:
         """Go back many steps at once, and return how many; 0 if no one graph serves them all."""
         indices, kernels = self.program.known_backward(gradients.carry + gradients.ys)
         if not isinstance(kernels, Kernels):
@@ -108,9 +113,9 @@ class BlockSweep(CompiledSweep):
             return 0
 
         steps = range(time, time - step_count, -1)
-        if not kernels.repeated:
+        if not kernels.is_loop_checked:
             self._check_backwards(kernels, block, steps[:FEWEST_STEPS], inputs, gradients)
-            kernels.repeated = True
+            kernels.is_loop_checked = True
         grads = block.run_backwards(kernels, steps, inputs)
         for index in grads:
             if index >= self.carry_count:
@@ -155,7 +160,7 @@ class BlockSweep(CompiledSweep):
     def _check_backwards(
         self,
         kernels: Kernels,
-        block: Block,
+        block: StepBlock,
         steps: range,
         inputs: BackwardInputs,
         gradients: SweepGradients,
