@@ -98,7 +98,9 @@ def compile_step(loop: Loop, tensors: list[Tensor], tree_spec: TreeSpec) -> Comp
     Args:
         tensors, tree_spec: As `loop.split()` gives them.
     """
-    traced_step = _trace_trusted_step if loop.kind is StepKind.TRUSTED else _trace_pure_step
+    traced_step = _trace_pure_step
+    if loop.kind is StepKind.TRUSTED:
+        traced_step = _trace_trusted_step
     return find_sweep(traced_step, tensors, tree_spec, name=loop.name, progress=loop.progress)
 
 

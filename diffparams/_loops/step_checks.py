@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from diffparams._model import compare, trees
-from diffparams._model.trees import Constant, TreeSpec
+from diffparams._model.trees import TreeSpec
 from diffparams._torch import engine
 from diffparams._utils.pytrees import PyTree
 
@@ -18,7 +18,6 @@ Step = Callable[..., tuple[PyTree, PyTree]]
 Release = Callable[[Tensor], Tensor]
 """Frees a result that a step will not read again, and gives what to return in its place."""
 
-_ANY_PYTHON_VALUE = Constant(...)
 _RUNNING_STATISTICS = ("running_mean", "running_var", "num_batches_tracked")
 """Updating these does not change what a module computes while it is training."""
 
@@ -26,8 +25,8 @@ _RUNNING_STATISTICS = ("running_mean", "running_var", "num_batches_tracked")
 class CheckedStep:
     """Wraps a step, for successive calls that each pass on the carry of the one before.
 
-    The carry must keep its structure, shapes, dtypes and devices. It comes back in new containers,
-    with a Model for each module.
+    The carry must keep its structure, shapes, dtypes and devices. Its Python values may change, but
+    not become tensors. It comes back in new containers, with a Model for each module.
 
     Args:
         carry: The carry that the first call will get. None of its tensors is kept.
@@ -38,7 +37,7 @@ class CheckedStep:
         tensors, tree_spec = trees.split(carry)
         self._step = step
         self._resizable = resizable
-        self._structure = _without_python_values(tree_spec)
+        self._structure = tree_spec.without_python_values()
         self._forms = _forms(tensors)
 
     def __call__(self, carry: PyTree, x: PyTree, *args: PyTree) -> tuple[PyTree, PyTree]:
@@ -49,7 +48,7 @@ class CheckedStep:
             )
         carry, y = result
         tensors, tree_spec = trees.split_like(carry, self._structure.spec, as_models=True)
-        structure = _without_python_values(tree_spec)
+        structure = tree_spec.without_python_values()
         forms = _forms(tensors)
         difference = compare.tree_spec_difference(self._structure, structure, "carry")
         if difference is None and forms != self._forms:
@@ -87,16 +86,6 @@ class _Form(NamedTuple):
 
 def _forms(tensors: Sequence[Tensor]) -> list[_Form]:
     return [_Form(tensor.shape, tensor.dtype, tensor.device) for tensor in tensors]
-
-
-def _without_python_values(tree_spec: TreeSpec) -> TreeSpec:
-    """Make all Python values equal: in a carry they may change, but not become tensors."""
-    if not any(tree_spec.leaves):
-        return tree_spec
-    leaves = [
-        _ANY_PYTHON_VALUE if isinstance(leaf, Constant) else leaf for leaf in tree_spec.leaves
-    ]
-    return tree_spec._replace(leaves=tuple(leaves))
 
 
 def checked_step(

@@ -76,7 +76,9 @@ class Clients:
             # Each call reads a client's loader anew, when that client's turn comes.
             if not any(isinstance(batch, (UnreadSteps, CalledSteps)) for batch in batches):
                 # In a group, a rank may have no clients. In one process, the verb refuses that.
-                self.listed = list(_check_each(batches)) if batches else []
+                self.listed = []
+                if batches:
+                    self.listed = list(_check_each(batches))
 
     def __repr__(self) -> str:
         count = "read lazily" if self.count is None else self.count
@@ -244,11 +246,15 @@ def client_count(model: Model, batches: PyTree, name: str, unit: str) -> int | N
         raise ValueError(
             f"model has the batch shape {stack_shape}, but only one axis can hold {unit}."
         )
-    expected = (stack_shape[0], "the model") if stack_shape else None
+    expected = None
+    if stack_shape:
+        expected = (stack_shape[0], "the model")
     if isinstance(batches, Clients):
         if batches.count is not None:
             check_count(batches.count, expected)
-        return stack_shape[0] if stack_shape else batches.count
+        if stack_shape:
+            return stack_shape[0]
+        return batches.count
 
     tensors, tree_spec = trees.split(batches)
     count = checks.axis_length(tensors, tree_spec, name, unit, expected=expected)
@@ -324,14 +330,8 @@ def _check_same_leaves(first: TreeSpec, client: Client) -> None:
     """Check that only shapes and Python values differ from the first client's."""
     if not any(first.leaves) and not any(client.tree_spec.leaves):
         return
-
-    def without_values(tree_spec: TreeSpec) -> TreeSpec:
-        blank = Constant(...)
-        leaves = [blank if isinstance(leaf, Constant) else leaf for leaf in tree_spec.leaves]
-        return tree_spec._replace(leaves=tuple(leaves))
-
     difference = compare.tree_spec_difference(
-        without_values(first), without_values(client.tree_spec), client.name
+        first.without_python_values(), client.tree_spec.without_python_values(), client.name
     )
     if difference:
         raise ValueError(f"client {client.position} is not like client 0: {difference}.")
@@ -351,6 +351,8 @@ def _check_has_examples(position: int, tensors: list[Tensor], *, axis: int, per_
     """Refuse a client with no examples along `axis`, or with `per_step` along the next one too."""
     # Only the first tensor tells. A later one may hold, say, the edges of a graph that has none.
     first = next((tensor for tensor in tensors if tensor.ndim > axis), None)
-    stop = axis + 2 if per_step else axis + 1
+    stop = axis + 1
+    if per_step:
+        stop += 1
     if not tensors or (first is not None and 0 in first.shape[axis:stop]):
         raise ValueError(f"client {position} is empty: it has no examples. Leave it out.")

@@ -24,7 +24,9 @@ from diffparams._utils.pytrees import PyTree
 
 def batch_sets(job: Job, group: ClientGroup) -> tuple[PyTree, ...]:
     """Return what the group or its first member trains on, and then what it is scored on."""
-    batches = group.members[0].batch if group.members else group.stacked
+    batches = group.stacked
+    if group.members:
+        batches = group.members[0].batch
     if job.purpose is Purpose.ADAPT_AND_SCORE:
         return batches
     return (batches,)
@@ -76,7 +78,10 @@ def _shapes_for_one_gradient(job: Job, group: ClientGroup, data: PyTree) -> list
     """Return the shapes of one client's batch and `client_args`, or None if it takes no step."""
     if isinstance(data, ListedSteps):
         data = data.batches[0]
-    leading_axes = 0 if group.members else 1
+    leading_axes = 0
+    if not group.members:
+        # The batches are stacked.
+        leading_axes += 1
     if isinstance(data, PerStep):
         leading_axes += 1
 

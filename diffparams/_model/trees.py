@@ -39,6 +39,9 @@ Leaf = Opened | Constant | None
 """What a `TreeSpec` keeps of a leaf. Of a tensor, it keeps None."""
 
 
+_ANY_VALUE = Constant(...)
+
+
 def _tensor_count(leaf: Leaf) -> int:
     if leaf is None:
         return 1
@@ -128,6 +131,13 @@ class TreeSpec(NamedTuple):
                 members = range(leaf.size)[getattr(leaf.module_spec, group)]
                 flags += [index in members for index in range(leaf.size)]
         return flags
+
+    def without_python_values(self) -> TreeSpec:
+        """Return the spec with one placeholder for all Python values, to compare all the rest."""
+        if not any(self.leaves):
+            return self
+        leaves = [_ANY_VALUE if isinstance(leaf, Constant) else leaf for leaf in self.leaves]
+        return self._replace(leaves=tuple(leaves))
 
     def sizes(self) -> list[int]:
         """Return how many tensors each child of the root holds."""

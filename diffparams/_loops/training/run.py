@@ -83,7 +83,9 @@ def count_inner_steps(batch: PyTree, steps: int | None, name: str, *, axis: int)
         return count_steps(batch, name, steps, "steps")
     if not isinstance(batch, PerStep):
         return 1 if steps is None else steps
-    expected = None if steps is None else (steps, "the argument steps")
+    expected = None
+    if steps is not None:
+        expected = (steps, "the argument steps")
     tensors, tree_spec = trees.split(batch)
     return checks.axis_length(tensors, tree_spec, name, "steps", axis=axis, expected=expected)
 
