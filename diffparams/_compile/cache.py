@@ -189,8 +189,8 @@ def _new_variant(
         trace = tracing.trace(fn, tensors, tree_spec, trial, name)
         program = Program(trace, name)
         trial.settle()
-        if trial.reader.blind is not None:
-            raise Unsupported(trial.reader.blind)
+        if trial.reader.blind_spot is not None:
+            raise Unsupported(trial.reader.blind_spot)
         trial.confirm(lambda: program.traced_results(tensors, trace.constants))
     except Unsupported as unsupported:
         trial.settle()

@@ -40,7 +40,7 @@ class StateReader:
     Attributes:
         variables: The namespace of each watched variable, by the id of its owner and its name.
         owners: The watched classes and Python modules, by id.
-        blind: Why a change could go unseen, if one could.
+        blind_spot: Why a change could go unseen, if one could.
         ignores_values: Have fingerprints tell only which code would run. It is set for a function
             that changes its state in every call, whose verdict would otherwise never be reused.
     """
@@ -49,7 +49,7 @@ class StateReader:
         self.recording = Recording()
         self.variables: dict[tuple[int, str], Mapping[str, object]] = {}
         self.owners: dict[int, type | ModuleType] = {}
-        self.blind: str | None = None
+        self.blind_spot: str | None = None
         self.ignores_values = False
         self._names = set(_CALLED_UNNAMED)
         self._reflects = False
@@ -71,7 +71,7 @@ class StateReader:
             for owner in _distinct(state.namespaces):
                 self._watch_namespace(owner)
         if state.opaque:
-            self.blind = f"it reads a {type(state.opaque[0]).__name__}, whose state is hidden."
+            self.blind_spot = f"it reads a {type(state.opaque[0]).__name__}, whose state is hidden."
 
     def predict(self, roots: Sequence[object]) -> Fingerprint:
         """Watch what any function under `roots` names, and return the objects that this reaches.
@@ -143,7 +143,7 @@ class StateReader:
         for name in bytecode.loaded_globals(code):
             self.variables[id(namespace), name] = namespace
             if name in _UNWATCHABLE and name not in namespace and not is_installed:
-                self.blind = f"it calls {name}(), which may read anything."
+                self.blind_spot = f"it calls {name}(), which may read anything."
         for written in bytecode.imported_modules(code):
             # An import that cannot be resolved fails when it is reached, if it ever is.
             with contextlib.suppress(ImportError):
