@@ -18,7 +18,7 @@ from diffparams._clients.transforms import Transform
 from diffparams._clients.weighted_sum import Addend, WeightedSum, as_column
 from diffparams._map import Job
 from diffparams._model.batches.rows import Positions, select
-from diffparams._model.model import Model, parts, stacked_flags
+from diffparams._model.model import Model, spec_and_tensors, stacked_flags
 from diffparams._ops.terms import Dense
 from diffparams._torch import engine, functorch
 from diffparams._utils.numerics import is_differentiable, is_readable, wide_dtype, widen
@@ -81,7 +81,7 @@ class Average:
         self._job = job
         self._server = server
         self._templates = job.templates
-        self._spec, self._initial = parts(job.model)
+        self._spec, self._initial = spec_and_tensors(job.model)
         self._origins = dict(enumerate(self._initial)) | dict(server.origins)
         self._local = [self._spec.slots[name] for name in server.local]
         flags = stacked_flags(self._spec, self._initial)
@@ -288,7 +288,7 @@ def mean_model(
         model: The server's model, of whose `local` tensors the result has copies.
         origins: As in `Server`.
     """
-    module_spec, initial = parts(model)
+    module_spec, initial = spec_and_tensors(model)
     tensors = [origins.get(slot, tensor) for slot, tensor in enumerate(initial)]
     for name in local:
         slot = module_spec.slots[name]

@@ -9,7 +9,7 @@ from torch import Tensor
 from diffparams._map.clients import Clients, client_count
 from diffparams._model import trees
 from diffparams._model.batches import checks
-from diffparams._model.model import Model, did_you_mean, named_tensors, parts
+from diffparams._model.model import Model, did_you_mean, named_tensors, spec_and_tensors
 from diffparams._model.module_spec import ModuleSpec
 from diffparams._utils.pytrees import PyTree
 
@@ -28,7 +28,7 @@ def with_local(model: Model, local: Mapping[str, Tensor] | None, batches: PyTree
             "pass the one model of the server."
         )
 
-    module_spec, shared = parts(model)
+    module_spec, shared = spec_and_tensors(model)
     tensors = list(shared)
     for name, stack in local.items():
         slot = _find_slot(module_spec, name)

@@ -14,7 +14,7 @@ from diffparams._clients.rounds import RoundRequest
 from diffparams._clients.weighted_sum import as_column
 from diffparams._map import Job
 from diffparams._map.ranks import JointCall, from_first_rank
-from diffparams._model.model import parts, spec_of
+from diffparams._model.model import spec_and_tensors, spec_of
 from diffparams._utils.numerics import is_differentiable, is_readable
 
 
@@ -24,7 +24,7 @@ def choose_origins(call: JointCall | None, job: Job, request: RoundRequest) -> d
     It comes from clients that have a weight, on the first rank that has any.
     """
     stacks = rounds.stacked_tensors(job.model)
-    _, first_member = parts(rounds.first_member(job.model))
+    _, first_member = spec_and_tensors(rounds.first_member(job.model))
     origins = {slot: first_member[slot] for slot in stacks}
     is_candidate = job.client_count != 0
 

@@ -21,7 +21,7 @@ from diffparams._map import Job, make_plan, map_clients, memory
 from diffparams._map.ranks import Gathered, Local, Summed
 from diffparams._model.batches import rows
 from diffparams._model.batches.rows import Part
-from diffparams._model.model import Model, parts, stacked_flags
+from diffparams._model.model import Model, spec_and_tensors, stacked_flags
 from diffparams._model.taps.probe import Records
 from diffparams._utils.call_context import CallContext
 from diffparams._utils.pytrees import PyTree
@@ -141,7 +141,7 @@ def make_inner_loop(job: Job, request: RoundRequest) -> InnerLoop:
 
 def first_member(stack: Model) -> Model:
     """Return the first model of `stack`, or one with its shapes if it is empty."""
-    module_spec, tensors = parts(stack)
+    module_spec, tensors = spec_and_tensors(stack)
     members = list(tensors)
     for slot, tensor in stacked_tensors(stack).items():
         if len(tensor) > 0:
@@ -153,7 +153,7 @@ def first_member(stack: Model) -> Model:
 
 def stacked_tensors(model: Model) -> dict[int, Tensor]:
     """Return the tensors of `model` that have a client axis, by their slots."""
-    module_spec, tensors = parts(model)
+    module_spec, tensors = spec_and_tensors(model)
     flags = stacked_flags(module_spec, tensors)
     return {slot: tensors[slot] for slot, is_stacked in enumerate(flags) if is_stacked}
 
@@ -200,7 +200,7 @@ def _train_and_add(job: Job, request: RoundRequest, server: Server) -> Reduced[a
 
 def _restore_failed(local: dict[str, Tensor], finite: Tensor, model: Model) -> dict[str, Tensor]:
     """Give each client that is not `finite` the local tensors with which it came in `model`."""
-    module_spec, tensors = parts(model)
+    module_spec, tensors = spec_and_tensors(model)
     return {
         name: torch.where(as_column(finite, trained), trained, tensors[module_spec.slots[name]])
         for name, trained in local.items()

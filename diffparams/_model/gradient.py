@@ -131,7 +131,7 @@ def differentiate(
     )
     if not functorch.transforms_active():
         # Plain autograd takes whatever a training loop takes: hooks, checkpoints, any Function.
-        variables = _Variables(params_of(model))
+        variables = _PlainVariables(params_of(model))
         with torch.enable_grad(), uncached_autocast():
             result = runner.run(variables.tensors)
         result = variables.release(result)
@@ -358,7 +358,7 @@ def _watched_by_all(probes: Sequence[Probe], params: list[Tensor]) -> Iterator[N
         yield
 
 
-class _Variables:
+class _PlainVariables:
     """Fresh variables of plain autograd, with the values of some parameters.
 
     Attributes:

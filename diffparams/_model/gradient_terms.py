@@ -78,7 +78,9 @@ def gradient_terms(
     result = differentiate(
         loss, client.model, client.batch, args, has_aux=objective.has_aux, probes=probes
     )
-    grads = result.dense(client.model) if fill_unused else result.grads
+    grads: Sequence[Tensor | None] = result.grads
+    if fill_unused:
+        grads = result.dense(client.model)
     return GradientTerms(
         terms=[[] if grad is None else [Dense(grad)] for grad in grads],
         buffers=result.buffers,

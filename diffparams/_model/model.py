@@ -238,7 +238,7 @@ def functional(module: nn.Module | Model) -> Model:
     return Model(spec, tensors[: spec.attributes.stop])
 
 
-def parts(model: Model) -> tuple[ModuleSpec, Sequence[Tensor]]:
+def spec_and_tensors(model: Model) -> tuple[ModuleSpec, Sequence[Tensor]]:
     """Return the model's spec and its tensors."""
     return model._module_spec, model._tensors
 
@@ -275,7 +275,7 @@ def pin_frozen(model: Model) -> Model:
 
     Frozen weights may be large, so a snapshot shares them with the module and does not copy them.
     """
-    spec, tensors = parts(model)
+    spec, tensors = spec_and_tensors(model)
     if spec.frozen.start == spec.frozen.stop or not call_context.is_eager():
         return model
     pins = [
@@ -288,7 +288,7 @@ def pin_frozen(model: Model) -> Model:
 
 def check_pins(model: Model) -> None:
     """Raise if the model is a snapshot, and a frozen weight that it shares has changed."""
-    spec, tensors = parts(model)
+    spec, tensors = spec_and_tensors(model)
     for pin in spec.pins:
         tensor = pin.tensor()
         if tensor is None or tensor is not tensors[pin.position]:
@@ -410,7 +410,7 @@ class _PytreeContext:
 
 
 def _flatten(model: Model) -> tuple[list[Tensor], _PytreeContext]:
-    spec, tensors = parts(model)
+    spec, tensors = spec_and_tensors(model)
     leaves = list(tensors[: spec.buffers.stop])
     # `tree_map` may have put anything in the tensors' places.
     if all(isinstance(leaf, Tensor) for leaf in leaves) and model.batch_shape:
@@ -420,7 +420,7 @@ def _flatten(model: Model) -> tuple[list[Tensor], _PytreeContext]:
 
 def _leaves_of_stack(model: Model) -> list[Tensor]:
     """Expand the shared tensors, since `vmap` and `tree_map` expect the axis on every leaf."""
-    spec, tensors = parts(model)
+    spec, tensors = spec_and_tensors(model)
     clients = model.batch_shape
     leaves = []
     for index, is_stacked in enumerate(stacked_flags(spec, tensors)):

@@ -32,9 +32,12 @@ def overlapping(tensors: Sequence[Tensor]) -> list[tuple[int, int]]:
 def copy_if_shared(tensors: Iterable[Tensor], others: Iterable[Tensor]) -> list[Tensor]:
     """Return `tensors`, with a copy in place of each that has the storage of one of `others`."""
     storages = set(map(functorch.storage_id, others))
-    return [
-        tensor.clone() if functorch.storage_id(tensor) in storages else tensor for tensor in tensors
-    ]
+    separate = []
+    for tensor in tensors:
+        if functorch.storage_id(tensor) in storages:
+            tensor = tensor.clone()
+        separate.append(tensor)
+    return separate
 
 
 def compact(tensor: Tensor) -> Tensor:

@@ -8,7 +8,7 @@ from typing import Any, Literal, NamedTuple
 from torch import Tensor, nn
 
 from diffparams._model import binding
-from diffparams._model.model import Model, functional, parts, stacked_flags
+from diffparams._model.model import Model, functional, spec_and_tensors, stacked_flags
 from diffparams._model.module_spec import ModuleSpec
 from diffparams._model.take_apart import take_apart
 from diffparams._utils import pytrees
@@ -45,7 +45,9 @@ _ANY_VALUE = Constant(...)
 def _tensor_count(leaf: Leaf) -> int:
     if leaf is None:
         return 1
-    return leaf.size if isinstance(leaf, Opened) else 0
+    if isinstance(leaf, Opened):
+        return leaf.size
+    return 0
 
 
 class TreeSpec(NamedTuple):
@@ -193,7 +195,7 @@ def _split_leaves(
             tensors.append(value)
             leaves.append(None)
         elif isinstance(value, Model) or (as_models and isinstance(value, nn.Module)):
-            module_spec, held = parts(functional(value))
+            module_spec, held = spec_and_tensors(functional(value))
             tensors += held
             leaves.append(Opened(module_spec, size=len(held), is_model=True))
         elif isinstance(value, nn.Module):

@@ -72,7 +72,9 @@ def fault(owner: object, run: TorchFunction, args: Arguments, kwargs: Keywords) 
         except Exception as error:
             return f"has a backward pass that could not be tested ({FallbackReason(error).text})"
         _verdicts[key] = passes
-    return None if passes else _NOT_DIFFERENTIABLE
+    if passes:
+        return None
+    return _NOT_DIFFERENTIABLE
 
 
 @recording.unrecorded
@@ -218,4 +220,6 @@ def _noise(template: Tensor, *, seed: int) -> Tensor:
 def _cast(value: object, dtype: torch.dtype) -> object:
     if not (isinstance(value, Tensor) and is_differentiable(value)):
         return value
-    return value.to(dtype.to_complex() if value.is_complex() else dtype)
+    if value.is_complex():
+        return value.to(dtype.to_complex())
+    return value.to(dtype)

@@ -13,7 +13,7 @@ from diffparams._map import memory
 from diffparams._model import binding, sharing
 from diffparams._model.batches import checks
 from diffparams._model.gradient import Objective
-from diffparams._model.model import Model, parts, tensors_of, with_tensors
+from diffparams._model.model import Model, spec_and_tensors, tensors_of, with_tensors
 from diffparams._model.taps.probe import Records
 from diffparams._utils.pytrees import PyTree, record
 from diffparams.updaters._base import Updater
@@ -76,7 +76,7 @@ class InnerLoop(NamedTuple):
         """Return the settings with one client's member of a stack of updaters, if there is one."""
         if updater is None:
             return self
-        module = binding.private_copy(*parts(updater))
+        module = binding.private_copy(*spec_and_tensors(updater))
         return self._replace(updater=cast(Updater, module))
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from diffparams._loops.training.records import InnerLoop, TrainInputs, TrainState
 from diffparams._model import binding, trees
-from diffparams._model.model import Model, parts
+from diffparams._model.model import Model, spec_and_tensors
 from diffparams._model.module_spec import ModuleSpec
 from diffparams._model.vectorise import vmapped
 from diffparams._utils.fallbacks import Unsupported
@@ -26,7 +26,7 @@ def initial_state(
         updater_state: The updater's state, or None for a fresh one.
         expand_zeros: Let a fresh state's large tensors of zeros be views that take no memory.
     """
-    module_spec, tensors = parts(inputs.model)
+    module_spec, tensors = spec_and_tensors(inputs.model)
     _check_no_overlap(module_spec)
     if updater_state is None:
         updater = inner_loop.with_updater(inputs.updater).updater

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from diffparams._map.distributed.collectives import Json
 from diffparams._model import trees
-from diffparams._model.model import Model, parts, stacked_flags
+from diffparams._model.model import Model, spec_and_tensors, stacked_flags
 from diffparams._utils.pytrees import PyTree
 
 
@@ -77,7 +77,7 @@ def _encode(value: object, indices: dict[int, list[int]]) -> Json:
 
 
 def _encode_stack(stack: Model, indices: dict[int, list[int]]) -> Json:
-    module_spec, tensors = parts(stack)
+    module_spec, tensors = spec_and_tensors(stack)
     items = [_encode(tensor, indices) for tensor in tensors]
     return {"kind": "stack", "items": items, "stacked": stacked_flags(module_spec, tensors)}
 
@@ -114,7 +114,7 @@ def _decode(node: Json, tensors: Sequence[Tensor], model: Model | None) -> PyTre
 def _decode_stack(items: list[Tensor], stacked: list[bool], model: Model | None) -> PyTree:
     if model is None:
         return items
-    module_spec, shared = parts(model)
+    module_spec, shared = spec_and_tensors(model)
     if len(shared) != len(items):
         return items
     tensors = list(shared)

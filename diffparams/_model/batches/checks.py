@@ -11,7 +11,7 @@ from torch.utils.data import DataLoader, Dataset
 
 from diffparams._model import trees
 from diffparams._model.batches.per_step import PerStep
-from diffparams._model.model import Model, parts
+from diffparams._model.model import Model, spec_and_tensors
 from diffparams._model.trees import Constant, TreeSpec
 from diffparams._utils import objects, pytrees
 from diffparams._utils.pytrees import PyTree
@@ -70,7 +70,7 @@ def check_loss(loss: object, model: Model) -> None:
             "loss is called as loss(net, batch), not on outputs and targets. Wrap the criterion: "
             "lambda net, batch: criterion(net(batch[0]), batch[1])."
         )
-    module_spec, _ = parts(model)
+    module_spec, _ = spec_and_tensors(model)
     if not module_spec.param_names:
         raise ValueError(
             f"model ({module_spec.class_name}) has no parameter that requires grad. "

@@ -150,7 +150,9 @@ def _tensors_of_each(
         return [(tensor.shape[client_axes:], tensor.dtype) for tensor in tensors]
 
     def first_client(tensors: list[Tensor]) -> list[Tensor]:
-        return [tensor[0] if client_axes else tensor for tensor in tensors]
+        if client_axes == 0:
+            return tensors
+        return [tensor[0] for tensor in tensors]
 
     _, first_tree = parts[0]
     first, first_spec = trees.split(first_tree, as_models=True)

@@ -23,7 +23,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from diffparams._model.model import Model, parts
+from diffparams._model.model import Model, spec_and_tensors
 from diffparams._model.module_spec import ModuleSpec
 from diffparams._model.take_apart import take_apart
 from diffparams._torch import internals
@@ -157,7 +157,7 @@ class Fingerprint:
     def _add_object(self, value: object) -> None:
         cls: type = type(value)
         if isinstance(value, Model):
-            spec, tensors = parts(value)
+            spec, tensors = spec_and_tensors(value)
             self.add_module_spec(spec)
             self._add_items(tensors)
         elif isinstance(value, nn.Module):

@@ -15,7 +15,7 @@ from diffparams._model import binding, trees
 from diffparams._model.inspection import sizes
 from diffparams._model.inspection.aliases import Aliases
 from diffparams._model.inspection.effects import Randomness, SideEffects
-from diffparams._model.model import Model, parts
+from diffparams._model.model import Model, spec_and_tensors
 from diffparams._model.module_copy import UserCall
 from diffparams._model.module_spec import ModuleSpec
 from diffparams._ops.backward import GradientPass
@@ -67,7 +67,7 @@ class PlainCall(NamedTuple):
             leaf = samples.sample_at(tensor, client)
             return leaf.requires_grad_(functorch.needs_grad(tensor))
 
-        spec, tensors = parts(call.model)
+        spec, tensors = spec_and_tensors(call.model)
         batch, args = trees.map_tensors(as_leaf, (call.batch, call.args))
         values = [samples.sample_at(tensor, client) for tensor in tensors]
         return cls(loss=users_loss(call.loss), spec=spec, tensors=values, batch=batch, args=args)

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 import torch
 from torch import Tensor
 
-from diffparams._ops.attention.formulas import Operands, as_bias
+from diffparams._ops.attention.formulas import AttentionOperands, as_bias
 from diffparams._ops.attention.tiles import Layout, Tile, TileSize, tiles
 from diffparams._torch import kernels
 from diffparams._utils.numerics import wide_dtype
@@ -20,7 +20,7 @@ _LAYOUTS = (Layout.PER_QUERY, Layout.PER_KEY, Layout.PER_KEY)
 """The layouts of the query, the key and the value."""
 
 
-def forward(operands: Operands, *, scale: float, is_causal: bool) -> tuple[Tensor, Tensor]:
+def forward(operands: AttentionOperands, *, scale: float, is_causal: bool) -> tuple[Tensor, Tensor]:
     """Return the output, and the log-sum-exp of each query's scores.
 
     There must be no dropout, and no mask together with `is_causal`.
@@ -52,7 +52,7 @@ def is_precise(log_sums: Tensor) -> bool:
 
 
 def backward(
-    operands: Operands,
+    operands: AttentionOperands,
     output_grad: Tensor,
     output: Tensor,
     log_sums: Tensor,
@@ -86,11 +86,13 @@ def backward(
     return [total.to(operands.query.dtype) for total in totals]
 
 
-def _query_key_value(operands: Operands) -> tuple[Tensor, Tensor, Tensor]:
+def _query_key_value(operands: AttentionOperands) -> tuple[Tensor, Tensor, Tensor]:
     return operands.query, operands.key, operands.value
 
 
-def _masked_tiles(operands: Operands, mask: Tensor) -> Iterator[tuple[Tile, list[Tensor], Tensor]]:
+def _masked_tiles(
+    operands: AttentionOperands, mask: Tensor
+) -> Iterator[tuple[Tile, list[Tensor], Tensor]]:
     """Yield each tile, its query, key and value, and its bias, as the kernels take them."""
     for tile in tiles(operands.query, operands.key, _MASKED_TILE, is_causal=False):
         query, key, value = map(tile.view, _query_key_value(operands), _LAYOUTS)

@@ -28,7 +28,7 @@ _SEED_RANGE = 2**31
 """The bound of dropout's seeds, so that a product of two fits in 64 bits."""
 
 
-class Operands(NamedTuple):
+class AttentionOperands(NamedTuple):
     """The tensors that attention reads. The seeds are those of `dropout_seeds`."""
 
     query: Tensor
@@ -40,7 +40,7 @@ class Operands(NamedTuple):
 
 
 class Changes(NamedTuple):
-    """A gradient, a tangent or a cotangent for each of the `Operands`. None stands for zero."""
+    """A gradient, a tangent or a cotangent for each operand. None stands for zero."""
 
     query: Tensor | None = None
     key: Tensor | None = None
@@ -74,7 +74,7 @@ class TileFormulas:
 
     def __init__(
         self,
-        operands: Operands,
+        operands: AttentionOperands,
         *,
         scale: float,
         is_causal: bool,
@@ -172,7 +172,9 @@ class TileFormulas:
             forbidden = torch.full(shape, -math.inf, dtype=scores.dtype, device=scores.device)
             future = forbidden.triu_(first_query + 1)
         if self._operands.mask is None:
-            return (scores if future is None else scores + future).softmax(-1)
+            if future is not None:
+                scores = scores + future
+            return scores.softmax(-1)
 
         bias = as_bias(self._operands.mask, scores.dtype)
         if future is not None:
@@ -222,4 +224,6 @@ class TileFormulas:
 
 
 def _add_product(total: Tensor | None, left: Tensor, right: Tensor) -> Tensor:
-    return left * right if total is None else torch.addcmul(total, left, right)
+    if total is None:
+        return left * right
+    return torch.addcmul(total, left, right)

@@ -18,7 +18,7 @@ from torch import Tensor
 from diffparams._ops import batching, derivatives
 from diffparams._ops.attention import cpu_kernels, formulas
 from diffparams._ops.attention.arguments import AttentionArguments
-from diffparams._ops.attention.formulas import Changes, Operands, TileFormulas
+from diffparams._ops.attention.formulas import AttentionOperands, Changes, TileFormulas
 from diffparams._ops.attention.tiles import Layout, TileSize, tiles
 from diffparams._ops.batching import Axes, VmapInfo
 from diffparams._ops.derivatives import FlatFunction, Grads
@@ -40,7 +40,7 @@ _OPERAND_LAYOUTS = (
     Layout.PER_KEY,  # key_seeds
 )
 _OPERAND_COUNT = len(_OPERAND_LAYOUTS)
-_MASK_INDEX = Operands._fields.index("mask")
+_MASK_INDEX = AttentionOperands._fields.index("mask")
 _REVERSE = "reverse"
 _FORWARD = "forward"
 
@@ -62,7 +62,7 @@ def tiled_attention(call: AttentionArguments) -> Tensor:
         query_seeds, key_seeds = formulas.dropout_seeds(query, key)
 
     output = _attend(
-        *Operands(query, key, value, mask, query_seeds, key_seeds),
+        *AttentionOperands(query, key, value, mask, query_seeds, key_seeds),
         scale=float(call.score_scale),
         is_causal=bool(call.is_causal),
         dropout_p=float(call.dropout_p),
@@ -112,7 +112,7 @@ class _Signature(NamedTuple):
 class TileLoop:
     """Attention after some differentiations, as a function of flat tensors.
 
-    With none, it takes the `Operands` and returns the output. Each differentiation adds arguments,
+    With none, it takes the operands and returns the output. Each differentiation adds arguments,
     as `derivatives.pullback` and `derivatives.pushforward` do.
 
     Where the CPU's fused kernel computes the output, the log-sum-exps are a second result. Both
@@ -155,7 +155,7 @@ class TileLoop:
                 layouts = (*layouts, *layouts, *result_layouts)
         return _Signature(layouts=layouts, templates=templates)
 
-    def has_fused_forward(self, operands: Operands) -> bool:
+    def has_fused_forward(self, operands: AttentionOperands) -> bool:
         """Return whether the loop computes the output, and the CPU's kernel can do that."""
         if self.differentiations or self.dropout_p or not operands.query.is_cpu:
             return False
@@ -164,7 +164,7 @@ class TileLoop:
 
     def compute(self, *tensors: Any) -> Grads:
         """Return the results for plain tensors, with no graph."""
-        operands = Operands._make(tensors[:_OPERAND_COUNT])
+        operands = AttentionOperands._make(tensors[:_OPERAND_COUNT])
         if self.has_fused_forward(operands):
             return list(cpu_kernels.forward(operands, scale=self.scale, is_causal=self.is_causal))
 
@@ -184,7 +184,7 @@ class TileLoop:
                 return self._completed(grads, tensors)
         return self._completed(self._sum_over_tiles(operands, tensors), tensors)
 
-    def _sum_over_tiles(self, operands: Operands, tensors: Sequence[Any]) -> Grads:
+    def _sum_over_tiles(self, operands: AttentionOperands, tensors: Sequence[Any]) -> Grads:
         layouts, templates = self.signature
         totals = derivatives.map_present(_wide_zeros, self.signature.templates_among(tensors))
         size = _TILE_ON_CPU if operands.query.is_cpu else _TILE_ELSEWHERE
@@ -208,7 +208,7 @@ class TileLoop:
 
         def apply_formula(*tensors: Tensor | None) -> Sequence[Tensor | None]:
             tile = TileFormulas(
-                Operands._make(tensors[:_OPERAND_COUNT]),
+                AttentionOperands._make(tensors[:_OPERAND_COUNT]),
                 scale=self.scale,
                 is_causal=self.is_causal,
                 dropout_p=self.dropout_p,
@@ -361,7 +361,7 @@ def _traceable_op() -> Callable[..., list[Tensor]]:
 
     def run_on_fakes(tensors: Sequence[Any], loop_json: str) -> list[Tensor]:
         loop = _from_json(loop_json)
-        operands = Operands._make(tensors[:_OPERAND_COUNT])
+        operands = AttentionOperands._make(tensors[:_OPERAND_COUNT])
         templates = [tensors[index] for index in loop.signature.templates if index is not None]
         present = [template.new_empty(template.shape) for template in templates]
         if loop.has_fused_forward(operands):
