@@ -59,6 +59,22 @@ def assigned_variables(code: CodeType) -> tuple[str, ...]:
     return _operands_of(code, ("STORE_GLOBAL", "STORE_DEREF"))
 
 
+@functools.lru_cache(maxsize=_CACHED_CODES)
+def assigns_items(code: CodeType) -> bool:
+    """Return whether `code` may change a container by an operator, as in `a[i] = b` or `a += b`."""
+    ops = [op for op in dis.get_instructions(code) if op.opname != "EXTENDED_ARG"]
+    for before, op, after in zip(ops, ops[1:], ops[2:], strict=False):
+        if op.opname in ("STORE_SUBSCR", "STORE_SLICE", "DELETE_SUBSCR"):
+            return True
+        is_in_place = op.opname == "BINARY_OP" and op.argrepr.endswith("=")
+        # `total += term` is arithmetic, unless the term is written out as a container.
+        is_to_local = after.opname.startswith("STORE_FAST")
+        adds_container = before.opname.startswith(("BUILD_", "LIST_", "SET_"))
+        if is_in_place and (adds_container or not is_to_local):
+            return True
+    return False
+
+
 def matches_classes(code: CodeType) -> bool:
     """Return whether `code` has a `case` with a class pattern."""
     return bool(_operands_of(code, ("MATCH_CLASS",)))

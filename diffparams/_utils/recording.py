@@ -33,11 +33,14 @@ class Recording:
     Attributes:
         ran: The code of each, with its globals.
         variables: The names that the user's code looked up in the environment.
+        method_calls: The id of the object and the name of the method, for each call of a built-in
+            container's method. It is None under another profiler, which hides these calls.
     """
 
     def __init__(self) -> None:
         self.ran: dict[CodeType, Globals] = {}
         self.variables: set[str] = set()
+        self.method_calls: set[tuple[int, str]] | None = set()
         self._skipped_frame: FrameType | None = None
         collector_hooks = {getattr(hook, "__code__", None) for hook in gc.callbacks}
         self._skipped_code = _unrecorded | collector_hooks
@@ -54,6 +57,7 @@ class Recording:
             return
 
         # A profiler that is written in C cannot be put back, but a debugger can.
+        self.method_calls = None
         debugger = sys.gettrace()
         sys.settrace(self._on_event)
         try:
@@ -72,7 +76,7 @@ class Recording:
             names |= bytecode.names_in(code)
         return names
 
-    def _on_event(self, frame: FrameType, event: str, _: object) -> Callable[..., Any] | None:
+    def _on_event(self, frame: FrameType, event: str, callee: Any) -> Callable[..., Any] | None:
         if self._skipped_frame is not None:
             if event == "return" and frame is self._skipped_frame:
                 self._skipped_frame = None
@@ -85,6 +89,10 @@ class Recording:
                 self._note_variable(frame)
             else:
                 self.ran[code] = frame.f_globals
+        elif event == "c_call" and self.method_calls is not None:
+            owner = callee.__self__
+            if isinstance(owner, objects.CONTAINERS):
+                self.method_calls.add((id(owner), callee.__name__))
 
         # A trace function hears of a return only from the frames for which it returns itself.
         if frame is self._skipped_frame:

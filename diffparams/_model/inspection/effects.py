@@ -15,6 +15,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from diffparams._model.inspection.saved_state import ReachableState
+from diffparams._model.inspection.writes import PossibleWrites
 from diffparams._ops import protection
 from diffparams._ops.watch import Arguments, Keywords, TorchFunction, Watch
 from diffparams._torch import functorch, internals
@@ -126,7 +127,7 @@ class SideEffects:
 
     def replaced_values(self) -> list[object]:
         """Return the Python values that the code has replaced, and a marker for each addition."""
-        return self._saved.changes(self._assigned_names())
+        return self._saved.changes(PossibleWrites(self.recording))
 
     def changed_anything(self) -> bool:
         """Return whether the code has written to a Python object or to a tensor under `roots`."""
@@ -137,7 +138,7 @@ class SideEffects:
         """Put back everything."""
         self.undo_draws()
         self.undo_writes()
-        self._saved.restore(self._assigned_names())
+        self._saved.restore(PossibleWrites(self.recording))
 
     def undo_draws(self) -> None:
         """Put back the generators that the code has drawn from."""
@@ -152,14 +153,6 @@ class SideEffects:
         with functorch.aside():
             for storage, saved in self._saved_memory.values():
                 storage.copy_(saved)
-
-    def _assigned_names(self) -> set[str]:
-        assigned: set[str] = set()
-        for code, _ in self.recording.users_code():
-            assigned.update(bytecode.assigned_attributes(code), bytecode.assigned_variables(code))
-            if "setattr" in bytecode.names_in(code):
-                assigned |= bytecode.strings_in(code)
-        return assigned
 
     # Another thread may draw too, and must not get its numbers twice. If there is one, a generator
     # that has moved counts only if the code names a function that draws.

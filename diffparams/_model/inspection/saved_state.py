@@ -12,6 +12,7 @@ from torch import nn
 
 from diffparams._model.fingerprint import StateReader
 from diffparams._model.fingerprint.reader import MISSING
+from diffparams._model.inspection.writes import PossibleWrites
 from diffparams._utils import objects, random_state
 
 _MUTABLE_CONTAINERS = tuple(cls for cls in objects.CONTAINERS if cls is not tuple)
@@ -92,24 +93,25 @@ class ReachableState:
         elif isinstance(value, Iterator) and not isinstance(value, io.IOBase):
             self.has_iterators = True
 
-    def changes(self, assigned: Container[str]) -> list[object]:
+    def changes(self, writes: PossibleWrites) -> list[object]:
         """Return each value that has been replaced or removed since, and `MISSING` for additions.
 
         Args:
-            assigned: The names that the code has assigned. Others may have been changed by another
-                thread, and do not count.
+            writes: What the code may have written to. Any other change is another thread's, and
+                does not count.
         """
-        replaced = [variable.value for variable in self._changed_variables(assigned)]
+        replaced = [variable.value for variable in self._changed_variables(writes.names)]
         for container, items in self._containers:
-            replaced += _replaced_items(container, items)
+            if writes.include(container):
+                replaced += _replaced_items(container, items)
         return replaced
 
-    def restore(self, assigned: Container[str]) -> None:
+    def restore(self, writes: PossibleWrites) -> None:
         """Put back all that `changes` reports."""
-        for variable in self._changed_variables(assigned):
+        for variable in self._changed_variables(writes.names):
             variable.restore()
         for container, items in self._containers:
-            if _replaced_items(container, items):
+            if writes.include(container) and _replaced_items(container, items):
                 objects.container_base(container).clear(container)
                 objects.fill(container, items)
 
