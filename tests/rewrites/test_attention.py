@@ -197,9 +197,9 @@ def test_the_graph_grows_with_the_length_and_not_with_its_square(order, dropout)
 
 def test_first_order_clients_run_the_fused_kernels_once():
     net, x = Attention(), torch.randn(3, 1, 256, 4)
-    dp.client_grads(wavy, net, x)
+    dp.client_grads(wavy, net, x, vmap=True)
     with torch.profiler.profile() as profile:
-        found = dp.client_grads(wavy, net, x)
+        found = dp.client_grads(wavy, net, x, vmap=True)
     names = [event.name for event in profile.events()]
     assert sum("flash_attention" in name for name in names) == 2
     assert not any("softmax" in name for name in names)
