@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from diffparams._model import compare, trees
+from diffparams._model.compare import Form
 from diffparams._model.trees import TreeSpec
 from diffparams._torch import engine
 from diffparams._utils.pytrees import PyTree
@@ -62,30 +62,18 @@ class CheckedStep:
         self._forms = forms
         return tree_spec.fill(tensors), y
 
-    def _form_difference(self, forms: list[_Form], tree_spec: TreeSpec) -> str | None:
+    def _form_difference(self, forms: list[Form], tree_spec: TreeSpec) -> str | None:
         for index, (old, new) in enumerate(zip(self._forms, forms, strict=True)):
-            if new.shape != old.shape:
-                if index in self._resizable:
-                    continue
-                change = f"shape {tuple(new.shape)} instead of {tuple(old.shape)}"
-            elif new.dtype != old.dtype:
-                change = f"dtype {new.dtype} instead of {old.dtype}"
-            elif new.device != old.device:
-                change = f"device {new.device} instead of {old.device}"
-            else:
-                continue
-            return f"{tree_spec.paths('carry')[index]} has {change}"
+            if index in self._resizable:
+                old = old._replace(shape=new.shape)
+            change = new.difference_from(old)
+            if change is not None:
+                return f"{tree_spec.paths('carry')[index]} has {change}"
         return None
 
 
-class _Form(NamedTuple):
-    shape: torch.Size
-    dtype: torch.dtype
-    device: torch.device
-
-
-def _forms(tensors: Sequence[Tensor]) -> list[_Form]:
-    return [_Form(tensor.shape, tensor.dtype, tensor.device) for tensor in tensors]
+def _forms(tensors: Sequence[Tensor]) -> list[Form]:
+    return [Form.of(tensor) for tensor in tensors]
 
 
 def checked_step(

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -11,6 +12,29 @@ from diffparams._model.fingerprint import Fingerprint
 from diffparams._model.module_spec import ModuleSpec, Part
 from diffparams._model.trees import Constant, Leaf, Opened, TreeSpec
 from diffparams._utils import pytrees
+
+
+class Form(NamedTuple):
+    """All that is compared of a tensor."""
+
+    shape: torch.Size
+    dtype: torch.dtype
+    device: torch.device
+
+    @staticmethod
+    def of(tensor: Tensor) -> Form:
+        """Return the form of `tensor`."""
+        return Form(tensor.shape, tensor.dtype, tensor.device)
+
+    def difference_from(self, old: Form) -> str | None:
+        """Describe the first difference, or return None if there is none."""
+        if self.shape != old.shape:
+            return f"shape {tuple(self.shape)} instead of {tuple(old.shape)}"
+        if self.dtype != old.dtype:
+            return f"dtype {self.dtype} instead of {old.dtype}"
+        if self.device != old.device:
+            return f"device {self.device} instead of {old.device}"
+        return None
 
 
 def tree_spec_difference(old: TreeSpec, new: TreeSpec, root: str) -> str | None:
@@ -32,15 +56,9 @@ def tensor_difference(
 ) -> str | None:
     """Describe the first change of shape, dtype or device among the tensors of the tree `root`."""
     for index, (before, after) in enumerate(zip(old, new, strict=True)):
-        if before.shape != after.shape:
-            difference = f"shape {tuple(after.shape)} instead of {tuple(before.shape)}"
-        elif before.dtype != after.dtype:
-            difference = f"dtype {after.dtype} instead of {before.dtype}"
-        elif before.device != after.device:
-            difference = f"device {after.device} instead of {before.device}"
-        else:
-            continue
-        return f"{tree_spec.paths(root)[index]} has {difference}"
+        difference = Form.of(after).difference_from(Form.of(before))
+        if difference is not None:
+            return f"{tree_spec.paths(root)[index]} has {difference}"
     return None
 
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from torch import Tensor
@@ -13,16 +13,19 @@ from diffparams._torch import engine
 
 def nodes(tensors: Iterable[Tensor], *, since: int = 0) -> Iterator[Any]:
     """Return the autograd nodes behind `tensors`, down to those numbered `since`."""
-    return behind([t.grad_fn for t in tensors if t.grad_fn is not None], since=since)
+    start = [tensor.grad_fn for tensor in tensors if tensor.grad_fn is not None]
+    return behind(start, stop_at=lambda node: engine.node_number(node) < since)
 
 
-def behind(start: Iterable[Node], *, since: int = 0) -> Iterator[Any]:
-    """Yield these nodes and those behind them, down to those numbered `since`."""
-    pending = list(start)
+def behind(
+    start: Iterable[Node], *, stop_at: Callable[[Node], bool] | None = None
+) -> Iterator[Any]:
+    """Yield these nodes and those behind them, without those to `stop_at` and beyond."""
+    pending = list(dict.fromkeys(start))
     seen = set(pending)
     while pending:
         node = pending.pop()
-        if engine.node_number(node) < since:
+        if stop_at is not None and stop_at(node):
             continue
         yield node
         for parent, _ in node.next_functions:

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.autograd.graph import Node, get_gradient_edge
 
 from diffparams._map.distributed import differentiable
-from diffparams._torch import engine
+from diffparams._torch import engine, graphs
 
 
 def check_nothing_captured(
@@ -54,17 +54,7 @@ def _node_of(tensor: Tensor) -> Node:
 
 def _ancestors(tensors: Sequence[Tensor], stop_at: Callable[[Node], bool]) -> Iterator[Node]:
     """Yield the nodes behind `tensors`, without those to `stop_at` and what only they lead to."""
-    seen = {_node_of(tensor) for tensor in tensors}
-    pending = list(seen)
-    while pending:
-        node = pending.pop()
-        if stop_at(node):
-            continue
-        yield node
-        for parent, _ in node.next_functions:
-            if parent is not None and parent not in seen:
-                seen.add(parent)
-                pending.append(parent)
+    return graphs.behind(map(_node_of, tensors), stop_at=stop_at)
 
 
 def _is_from_outside(node: Node, first_node: int) -> bool:
