@@ -46,11 +46,14 @@ def test_a_convolution_called_once_per_client_is_exact(kind, options):
     def loss(net, x):
         return net(x).sin().sum()
 
-    net = getattr(nn, kind)(2, 4, 3, **options).double()
-    data = torch.randn(3, 2, 2, *[5] * int(kind[-2])).double()
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("diffparams._ops.terms.kinds._MULTIPLICATIONS_WORTH_A_CALL", 0)
-        found = dp.client_grads(loss, net, data)
+    # A client gets a call of its own from two million multiplications, which these just exceed.
+    axes = int(kind[-2])
+    side = {1: 400, 2: 12, 3: 4}[axes]
+    if "Transpose" not in kind:
+        side = (side - 1) * options["stride"] + 2 * options["dilation"] + 1
+    net = getattr(nn, kind)(32, 64, 3, **options).double()
+    data = torch.randn(3, 2, 32, *[side] * axes).double()
+    found = dp.client_grads(loss, net, data, vmap=True, chunk_size=3)
     assert_close(found.grads, plain_client_grads(loss, net, list(data))[1])
 
 

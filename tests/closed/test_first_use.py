@@ -15,7 +15,6 @@ from torch.testing import assert_close
 
 import diffparams as dp
 from diffparams._ops import mode
-from diffparams._torch import functorch
 from tests.closed.verbs import (
     assert_right,
     data,
@@ -24,6 +23,7 @@ from tests.closed.verbs import (
     ours,
     squares,
 )
+from tests.observe import is_vmapped
 
 SGD = dp.updaters.SGD(0.1)
 
@@ -252,7 +252,7 @@ def test_such_a_buffer_may_be_a_cache():
 
 def test_ctrl_c_is_no_reason_to_fall_back():
     def loss(net, x):
-        if functorch.transforms_active():
+        if is_vmapped(x):
             try:
                 raise KeyboardInterrupt
             finally:

@@ -14,17 +14,13 @@ from torch import nn
 from torch.testing import assert_close
 
 import diffparams as dp
-from diffparams._compile import tracing
+from tests.observe import new_traces, noting_traces
 
 X = torch.arange(1.0, 4.0)
 
 
-@pytest.fixture
-def traces(monkeypatch):
-    """The list of the traces made so far."""
-    made, trace = [], tracing.trace
-    monkeypatch.setattr(tracing, "trace", lambda *args: made.append(args) or trace(*args))
-    return made
+def total(net, x):
+    return noting_traces(net(x).sum())
 
 
 SOURCE = """
@@ -140,22 +136,22 @@ def test_one_tensor_given_twice_is_not_merged():
     assert_close(compiled(X, 0 * X), 101 * X)
 
 
-def test_a_rebuilt_lambda_with_new_tensors_is_traced_once(traces):
+def test_a_rebuilt_lambda_with_new_tensors_is_traced_once(capsys):
     net = nn.Linear(3, 1)
     for scale in (torch.tensor(1.0), torch.tensor(2.0), torch.tensor(3.0)):
-        result = dp.compile(lambda net, x: dp.gradient(lambda n, x: n(x).sum() * scale, net, x))  # noqa: B023
+        result = dp.compile(lambda net, x: dp.gradient(lambda n, x: total(n, x) * scale, net, x))  # noqa: B023
         assert result(net, X).grads["bias"] == scale
-    assert len(traces) == 1
+    assert new_traces(capsys) == 1
 
 
-def test_a_changing_learning_rate_is_right_and_traced_once(traces):
+def test_a_changing_learning_rate_is_right_and_traced_once(capsys):
     net, kept = nn.Linear(3, 1), dp.updaters.SGD()
     for lr in (0.1, 0.2, 0.3):
         kept.lr = lr
         for sgd in (kept, dp.updaters.SGD(lr)):
-            adapted = dp.adapt(lambda n, x: n(x).sum(), net, sgd, X, steps=2, compile=True)
+            adapted = dp.adapt(total, net, sgd, X, steps=2, compile=True)
             assert_close(adapted.model.params["bias"], net.bias - 2 * lr)
-    assert len(traces) == 1
+    assert new_traces(capsys) == 1
 
 
 def test_other_hyperparameters_are_seen():
@@ -166,20 +162,20 @@ def test_other_hyperparameters_are_seen():
         assert_close(adapted.model.params["bias"], net.bias - 2 - momentum)
 
 
-def test_state_that_the_function_never_names_costs_no_trace(traces):
+def test_state_that_the_function_never_names_costs_no_trace(capsys):
     @dataclasses.dataclass
     class Trainer:
         scale: float = 2.0
         history: list = dataclasses.field(default_factory=list)
 
         def loss(self, x):
-            return x * self.scale
+            return noting_traces(x * self.scale)
 
     trainer = Trainer()
     for step in range(3):
         trainer.history.append(step)
         assert_close(dp.compile(trainer.loss)(X), 2 * X)
-    assert len(traces) == 1
+    assert new_traces(capsys) == 1
 
 
 def test_a_returned_model_has_the_present_calls_attributes():
@@ -249,8 +245,8 @@ def logged(x: torch.Tensor) -> torch.Tensor:
 logged.register_fake(lambda x: torch.empty_like(x))
 
 
-def test_state_that_only_a_kernel_reads_costs_no_trace(traces):
-    compiled = dp.compile(lambda x: torch.ops.diffparams_tests.logged(x))
+def test_state_that_only_a_kernel_reads_costs_no_trace(capsys):
+    compiled = dp.compile(lambda x: noting_traces(torch.ops.diffparams_tests.logged(x)))
     for _ in range(3):
         assert_close(compiled(X), 2 * X)
-    assert len(traces) == 1
+    assert new_traces(capsys) == 1

@@ -10,7 +10,6 @@ from torch import nn
 from torch.testing import assert_close
 
 import diffparams as dp
-from diffparams._utils.cache import clear_all
 
 CAPTURED = torch.tensor([3.0, -4.0], dtype=torch.float64)
 
@@ -125,8 +124,9 @@ def test_a_function_that_asks_for_none_and_never_gets_it_is_compiled():
 @settings(max_examples=25)
 @given(st.lists(st.sampled_from(sorted(LINKS)), min_size=2, max_size=4))
 def test_every_choice_of_outputs_of_a_chain(names):
-    clear_all()
     fn = chained([LINKS[name] for name in names])
+    # With one code object, the chains would count as one function whose state keeps changing.
+    fn.__code__ = fn.__code__.replace(co_name=", ".join(names))
     assert_as_autograd(fn, dp.compile(fn))
 
 

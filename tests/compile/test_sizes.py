@@ -8,8 +8,9 @@ from torch import nn
 from torch.testing import assert_close
 
 import diffparams as dp
-from diffparams._compile import backends
-from tests.clients.cases import batches, loss, mlp
+from tests.clients import cases
+from tests.clients.cases import batches, mlp
+from tests.observe import new_traces, noting_traces
 from tests.oracles import flat, plain_gradient, plain_maml_losses, plain_training
 
 SGD = dp.updaters.SGD(0.3, momentum=0.5)
@@ -18,6 +19,10 @@ FORMS = {"stacked": dp.stack, "listed": dp.clients, "read": lambda own: dp.clien
 
 def sgd(params):
     return torch.optim.SGD(params, 0.3, 0.5)
+
+
+def loss(net, batch):
+    return noting_traces(cases.loss(net, batch))
 
 
 def scaled(net, batch, scale):
@@ -73,27 +78,27 @@ def adaptation(net, own, data, scales, **options):
 CHECKS = [grads, stats, weighted_stats, a_round, evaluation, adaptation]
 
 
-def assert_shared(monkeypatch, check, form, counts, **options):
+def assert_shared(capsys, check, form, counts, **options):
     net = mlp()
     for count in counts:
         own, scales = batches(*[3] * count), torch.rand(count, dtype=torch.float64) + 0.5
         check(net, own, FORMS[form](own), scales, compile=True, **options)
-        monkeypatch.setattr(backends, "build", None)
+        assert bool(new_traces(capsys)) == (count == counts[0])
 
 
 @pytest.mark.parametrize("form", FORMS)
 @pytest.mark.parametrize("check", CHECKS)
-def test_near_numbers_of_clients_share_a_program(monkeypatch, check, form):
-    assert_shared(monkeypatch, check, form, (13, 15, 16, 14))
+def test_near_numbers_of_clients_share_a_program(capsys, check, form):
+    assert_shared(capsys, check, form, (13, 15, 16, 14))
 
 
 @pytest.mark.parametrize("check", CHECKS)
-def test_all_numbers_from_chunk_size_on_share_a_program(monkeypatch, check):
-    assert_shared(monkeypatch, check, "stacked", (7, 6, 11), chunk_size=3)
+def test_all_numbers_from_chunk_size_on_share_a_program(capsys, check):
+    assert_shared(capsys, check, "stacked", (7, 6, 11), chunk_size=3)
 
 
-def test_a_full_chunk_and_a_filled_one_share_the_program_of_a_sum(monkeypatch):
-    assert_shared(monkeypatch, stats, "stacked", (7, 8))
+def test_a_full_chunk_and_a_filled_one_share_the_program_of_a_sum(capsys):
+    assert_shared(capsys, stats, "stacked", (7, 8))
 
 
 def test_copies_of_a_client_who_is_left_out_spoil_nothing():

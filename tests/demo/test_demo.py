@@ -7,7 +7,7 @@ import torch
 
 import diffparams as dp
 from diffparams._tools.demo import data, learned
-from diffparams._tools.demo.command import main
+from tests.demo.command import run_demo
 
 pytestmark = pytest.mark.cpu
 
@@ -20,7 +20,7 @@ def write_mnist(folder, **changes):
 
 def refusal(capsys, *argv):
     with pytest.raises(SystemExit) as stopped:
-        main([str(arg) for arg in argv])
+        run_demo(*argv)
     assert stopped.value.code == 2
     return capsys.readouterr().err
 
@@ -28,7 +28,7 @@ def refusal(capsys, *argv):
 def test_the_demo_prints_25_norms_and_three_held_out_losses(monkeypatch, capsys):
     for name in ("STEPS", "TUNING_TASKS", "HELD_OUT_TASKS"):
         monkeypatch.setattr(learned, name, 2)
-    main(["--meta-steps", "2"])
+    run_demo("--meta-steps", 2)
     out = capsys.readouterr().out
     assert len(re.findall(r" \d\.\d{4}\b", out)) == 25
     assert float(re.search(r"from a plain loop: (\S+)", out)[1]) < 1e-5

@@ -14,8 +14,8 @@ import torch
 
 import diffparams as dp
 from diffparams._tools.demo import learned
-from diffparams._tools.demo.command import main
 from examples import federated
+from tests.demo.command import run_demo
 from tests.distributed.pool import LOOPBACK, PATIENCE
 
 ROOT = Path(__file__).parents[2]
@@ -24,6 +24,7 @@ ROUNDS = 4
 DOOMED = """
 import os, signal
 from examples import federated
+from tests.demo.command import run_demo
 
 calls, balanced = [], federated.balanced
 
@@ -62,7 +63,7 @@ def run_the_demo(group):
         mock.patch.object(dp, "client_grads", uncompiled(dp.client_grads)),
         contextlib.redirect_stdout(io.StringIO()) as out,
     ):
-        main(["--meta-steps", "2"])
+        run_demo("--meta-steps", 2)
     assert all(call.kwargs["group"] is group for call in maml.call_args_list)
     assert maml.call_args.args[1].batch_shape == (3,)
     if group.rank():

@@ -12,7 +12,6 @@ from torch import nn
 from torch.testing import assert_close
 
 import diffparams as dp
-from diffparams._compile import cache
 from diffparams._utils.call_context import CallContext
 from tests import oracles
 
@@ -190,7 +189,6 @@ class Probe:
             _close(oracles.flat(curvature), self.slopes[0, 1:])
 
     def compiled(self):
-        cache._variants.clear()  # every entry has the same loss, and many have the same shapes
         twice = self.entry.expected.get("second") != REFUSED
         found = self._clients(self.net, compile=True, create_graph=twice)
         if self.entry.random:

@@ -47,10 +47,10 @@ def test_verdicts_agree_with_autograd_on_random_programs(steps, compiled):
     inputs = leaves(5)
     expected = torch.autograd.grad(program(steps, *inputs)[-1], inputs, allow_unused=True)
     out = (dp.compile(program) if compiled else program)(steps, *inputs)[-1]
-    found = [
-        item.status.value for item in _reach.examine(out, {"": [("", x) for x in inputs]})[0][""]
+    found = verdicts(out, **dict(zip("abcde", inputs, strict=True)))
+    assert [found[name] for name in "abcde"] == [
+        "not reached" if g is None else "reached" for g in expected
     ]
-    assert found == ["not reached" if g is None else "reached" for g in expected]
 
 
 @given(STEPS)

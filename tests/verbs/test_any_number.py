@@ -1,23 +1,23 @@
 """The program for one task gives every part of `maml`'s result, for any number of tasks."""
 
+import optree
 import pytest
 import torch
 from torch import nn
 from torch.testing import assert_close
 
 import diffparams as dp
-from diffparams._compile import backends
-from diffparams._model import trees
 from tests import oracles
+from tests.observe import new_traces, noting_traces
 
 pytestmark = [pytest.mark.cpu, pytest.mark.inductor, pytest.mark.accelerator]
 
 
 def loss(net, x):
-    return (out := net(x)).sin().mean(), (out.sum(), x)
+    return (out := noting_traces(net(x))).sin().mean(), (out.sum(), x)
 
 
-def test_frozen_weights_buffers_states_and_aux_keep_their_axes(monkeypatch):
+def test_frozen_weights_buffers_states_and_aux_keep_their_axes(capsys):
     net = nn.Sequential(nn.Linear(3, 1), nn.BatchNorm1d(1)).double()
     net[0].bias.requires_grad_(False)  # Its shape, [1], is also that of one task's scalar.
     sgd = dp.updaters.SGD(0.1, momentum=0.9)
@@ -26,8 +26,10 @@ def test_frozen_weights_buffers_states_and_aux_keep_their_axes(monkeypatch):
         job = loss, net, sgd, dp.per_step(x[:, :2]), x[:, 2]
         with torch.no_grad():
             found, plain = (dp.maml(*job, has_aux=True, compile=flag) for flag in (True, False))
-        monkeypatch.setattr(backends, "build", None)
-        assert_close(trees.split(found)[0], trees.split(plain)[0])
+        assert bool(new_traces(capsys)) == (count == 3)
+        assert_close(*(optree.tree_leaves(own, namespace="diffparams") for own in (found, plain)))
+        # As a pytree, a stack shows a shared tensor with the tasks' axis too.
+        assert_close(found.adapted.model.state_dict(), plain.adapted.model.state_dict())
         last, _ = oracles.plain_training(
             lambda net, x: loss(net, x)[0],
             net,

@@ -7,8 +7,8 @@ from torch.testing import assert_close
 
 import diffparams as dp
 from bench.architectures import NAMED, OTHERS
-from diffparams._torch import functorch
 from tests.clients.cases import batch, batches, loss, mlp
+from tests.observe import is_vmapped
 
 SGD = dp.updaters.SGD(0.1)
 
@@ -32,7 +32,7 @@ def test_the_plan_is_what_the_verb_then_does(verb, vmap):
     mapped = []
 
     def noting(net, batch):
-        mapped.append(functorch.is_batched(batch[0]))
+        mapped.append(is_vmapped(batch[0]))
         return loss(net, batch)
 
     given = (noting, mlp(), *arguments(verb, batch(6, 4)))

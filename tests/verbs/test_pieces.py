@@ -254,9 +254,8 @@ def test_a_change_that_shows_only_in_the_curvature_is_refused_too():
         flat(grads).sum().backward()
 
 
-def test_a_changed_updater_is_noticed_in_large_tensors(monkeypatch):
-    monkeypatch.setattr(_numerics, "LARGE", 1 / 8)
-    net, lr = nn.Linear(3, 50, bias=False).double(), 0.1
+def test_a_changed_updater_is_noticed_in_large_tensors():
+    net, lr = nn.Linear(3, 2**15, bias=False).double(), 0.1
     adapted = dp.adapt(loss, net, AdamW(lambda _: lr), examples(2), method=Checkpoint())
     lr = 0.11
     with pytest.raises(RuntimeError, match="got other results"):

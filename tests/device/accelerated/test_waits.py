@@ -2,11 +2,11 @@
 
 import re
 
+import optree
 import pytest
 import torch
 
 import diffparams as dp
-from diffparams._model import trees
 from tests.device.scenarios import NEVER_COMPILED, RANDOM, SCENARIOS
 
 CASES = [
@@ -23,7 +23,8 @@ def built(name, device, size, compile):
 
 
 def tensors(result):
-    return trees.split(result)[0]
+    leaves = optree.tree_leaves(result, namespace="diffparams")
+    return [leaf for leaf in leaves if torch.is_tensor(leaf)]
 
 
 @pytest.mark.parametrize(("name", "compile"), CASES)
