@@ -1,5 +1,6 @@
 """Models and records in a terminal and in a notebook."""
 
+import ast
 import dataclasses
 import math
 import warnings
@@ -13,7 +14,6 @@ from hypothesis import strategies as st
 from torch import nn
 
 import diffparams as dp
-from diffparams._utils import tables
 
 pytestmark = pytest.mark.cpu
 
@@ -71,11 +71,11 @@ def test_hundreds_of_parameters_show_their_first_and_last():
     assert shown["…"] == ["592 more"]
 
 
-def test_a_huge_tensor_is_read_in_part_and_says_so(monkeypatch):
-    monkeypatch.setattr(tables, "_MOST_READ", 20)
+def test_a_huge_tensor_is_read_in_part_and_says_so():
     found = dp.client_grads(loss, nn.Linear(3, 2), torch.randn(10, 4, 3))
+    found = dataclasses.replace(found, grads={"weight": torch.ones(1).expand(10, 2**24 + 1)})
     assert rows(found)["weight"][2].endswith("(first 3)")
-    assert rows(holding(torch.ones(21)))["it"][2] == "too large"
+    assert rows(holding(torch.ones(1).expand(2**26 + 1)))["it"][2] == "too large"
 
 
 def test_every_record_has_a_table_and_a_short_line():
@@ -136,12 +136,10 @@ def test_anything_else_in_a_record_shows_without_raising():
 
 
 @pytest.mark.parametrize("how", ["grad", "vmap", "compile"])
-def test_under_a_transform_it_shows_what_can_be_read(how):
-    seen = []
-
+def test_under_a_transform_it_shows_what_can_be_read(how, capsys):
     def show(weight):
         model = dp.functional(net).replace(params={"weight": weight})
-        seen.append(rows(model)["weight"])
+        print(rows(model)["weight"][:3])  # What a trace appends to a list is taken out again.
         assert "Gradient(" in repr(dp.gradient(loss, model, torch.ones(2)))
         return weight.sum()
 
@@ -152,7 +150,10 @@ def test_under_a_transform_it_shows_what_can_be_read(how):
             torch.vmap(show)(weight[None])
         else:
             (torch.func.grad if how == "grad" else dp.compile)(show)(weight)
-    assert seen[0][:3] == ["[1, 2]", "float32", "5" if how == "grad" else ""]
+    seen = [ast.literal_eval(line) for line in capsys.readouterr().out.splitlines()]
+    assert seen[-1] == ["[1, 2]", "float32", "5" if how == "grad" else ""]
+    if how == "compile":  # The function runs on its real arguments before it is traced.
+        assert seen[0] == ["[1, 2]", "float32", "5"]
 
 
 @given(st.text(st.sampled_from("<>&\"'$/b ;"), min_size=1))
