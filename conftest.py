@@ -1,5 +1,6 @@
 """Set-up for the tests and the doctests."""
 
+import concurrent.futures
 import os
 
 import pytest
@@ -78,3 +79,11 @@ def _environment(request, monkeypatch, doctest_namespace, device):
     monkeypatch.setenv("DIFFPARAMS_BACKEND", "inductor" if inductor else "trace")
     clear_all()
     doctest_namespace.update(dp=dp, torch=torch, nn=nn, F=F)
+
+
+@pytest.fixture
+def other_thread():
+    """A pool of one running thread. A notebook's kernel always has such threads."""
+    with concurrent.futures.ThreadPoolExecutor(1) as pool:
+        pool.submit(int).result()
+        yield pool

@@ -1,7 +1,6 @@
 """The trial of a new loss undoes that loss's writes, and keeps those of another thread."""
 
 import collections
-import concurrent.futures
 import copy
 import heapq
 
@@ -10,13 +9,6 @@ import torch
 from torch import nn
 
 import diffparams as dp
-
-
-@pytest.fixture
-def other_thread():
-    with concurrent.futures.ThreadPoolExecutor(1) as pool:
-        pool.submit(int).result()
-        yield pool
 
 
 def test_a_loss_that_only_reads_keeps_what_another_thread_writes(other_thread):
@@ -82,3 +74,16 @@ def test_the_writes_of_a_trial_are_undone_beside_another_thread(write, empty, ot
 
     dp.gradient(loss, nn.Linear(2, 1), torch.ones(3, 2))
     assert log == written_once
+
+
+def test_the_draws_of_a_trial_are_undone_whatever_the_sampler_is_called(other_thread):
+    jitter = torch.randn_like
+
+    def loss(net, x):
+        return net(jitter(x)).sum()
+
+    net, x = nn.Linear(2, 1), torch.ones(3, 2)
+    torch.manual_seed(1)
+    expected = loss(net, x)
+    torch.manual_seed(1)
+    torch.testing.assert_close(dp.gradient(loss, net, x).loss, expected)

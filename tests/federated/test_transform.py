@@ -1,6 +1,7 @@
 """A `transform` with Python state acts as it would in a loop over the clients."""
 
 import random
+from random import random as noise
 
 import numpy as np
 import pytest
@@ -50,8 +51,18 @@ def counting():
     return draw
 
 
-@pytest.mark.parametrize("make", [from_numpy, from_python, from_a_generator, counting])
-def test_each_client_gets_the_next_number(make):
+def from_a_renamed_import():
+    random.seed(3)
+    return lambda: noise()
+
+
+@pytest.mark.parametrize("threaded", [False, True])
+@pytest.mark.parametrize(
+    "make", [from_numpy, from_python, from_a_generator, from_a_renamed_import, counting]
+)
+def test_each_client_gets_the_next_number(make, threaded, request):
+    if threaded:
+        request.getfixturevalue("other_thread")
     draw = make()
     expected = torch.tensor([float(draw()) for _ in range(CLIENTS)])
     with pytest.warns(UserWarning, match="in a loop over the clients"):

@@ -64,6 +64,7 @@ class SideEffects:
     def __init__(self, roots: Sequence[object], devices: Iterable[torch.device]) -> None:
         self.recording = Recording()
         self.read_tensors: set[int] = set()
+        self._op_names: set[str] = set()
         self._saved = ReachableState(roots)
         self._tensor_ids = set(map(id, self._saved.tensors))
         self._storages = {functorch.storage_id(t) for t in self._saved.tensors if _has_memory(t)}
@@ -89,6 +90,7 @@ class SideEffects:
             self._random_state.include(generator)
 
     def _before_op(self, func: TorchFunction, args: Arguments, kwargs: Keywords) -> None:
+        self._op_names.add(getattr(func, "__name__", ""))
         if not self._tensor_ids:
             return
         operands = [x for x in objects.nested([args, kwargs], set()) if isinstance(x, Tensor)]
@@ -109,7 +111,7 @@ class SideEffects:
         """Return what the code has done with random generators since they were last put back."""
         draws_elsewhere = bool(self._drawn_generators())
         if any(isinstance(generator, random.SystemRandom) for generator in self._saved.generators):
-            draws_elsewhere |= _may_draw_in_python(self.recording)
+            draws_elsewhere |= self._may_draw_in_python()
         return Randomness(
             draws=self._has_drawn_from_torch(),
             seeds=_has_seeded(self.recording),
@@ -155,12 +157,12 @@ class SideEffects:
                 storage.copy_(saved)
 
     # Another thread may draw too, and must not get its numbers twice. If there is one, a generator
-    # that has moved counts only if the code names a function that draws.
+    # that has moved counts only if the code names or calls a function that draws.
 
     def _has_drawn_from_torch(self) -> bool:
         if not self._random_state.has_moved():
             return False
-        return threading.active_count() == 1 or _may_draw_in_torch(self.recording)
+        return threading.active_count() == 1 or self._may_draw_in_torch()
 
     def _drawn_generators(self) -> list[random_state.Generator]:
         moved = self._random_state.moved_others()
@@ -169,12 +171,28 @@ class SideEffects:
         drawn = []
         for generator in moved:
             if isinstance(generator, torch.Generator):
-                may_draw = _may_draw_in_torch(self.recording)
+                may_draw = self._may_draw_in_torch()
             else:
-                may_draw = _may_draw_in_python(self.recording)
+                may_draw = self._may_draw_in_python()
             if may_draw:
                 drawn.append(generator)
         return drawn
+
+    def _may_draw_in_torch(self) -> bool:
+        names = self.recording.names() | self._op_names
+        for code, namespace in self.recording.ran.items():
+            if namespace.get("__name__", "").startswith(("torch.nn", "torch.distributions")):
+                names |= bytecode.names_in(code)
+        return any(map(_TORCH_DRAWS.search, names))
+
+    def _may_draw_in_python(self) -> bool:
+        # After `noise = rng.normal`, the name says nothing.
+        if self._saved.has_samplers:
+            return True
+        if any(namespace is vars(random) for namespace in self.recording.ran.values()):
+            return True
+        names = self.recording.names() & _PYTHON_DRAWS
+        return any(not name.startswith("_") for name in names)
 
 
 @contextlib.contextmanager
@@ -200,23 +218,3 @@ def _has_seeded(recording: Recording) -> bool:
         if code.co_name in _SEEDING_FUNCTIONS and _TORCH_RANDOM_MODULE.fullmatch(module):
             return True
     return "default_generator" in recording.names()
-
-
-def _may_draw_in_torch(recording: Recording) -> bool:
-    names = recording.names()
-    for code, namespace in recording.ran.items():
-        if namespace.get("__name__", "").startswith(("torch.nn", "torch.distributions")):
-            names |= bytecode.names_in(code)
-    return any(map(_TORCH_DRAWS.search, names))
-
-
-def _may_draw_in_python(recording: Recording) -> bool:
-    for code, namespace in recording.users_code():
-        for name in bytecode.loaded_globals(code):
-            # After `from random import gauss as noise`, the name says nothing.
-            function = namespace.get(name)
-            if not callable(function):
-                continue
-            if isinstance(getattr(function, "__self__", None), random_state.Generator):
-                return True
-    return any(not name.startswith("_") for name in recording.names() & _PYTHON_DRAWS)

@@ -60,6 +60,7 @@ class ReachableState:
     Attributes:
         tensors: The tensors that the code can reach. Their values are not saved.
         generators: The random generators that it can reach.
+        has_samplers: Whether it can reach a method of a generator, such as `rng.normal`, itself.
         has_iterators: Whether it can reach an iterator, which cannot be put back.
     """
 
@@ -68,6 +69,7 @@ class ReachableState:
         reached = reader.predict(roots)
         self.tensors = reached.tensors
         self.generators: list[random_state.Generator] = []
+        self.has_samplers = False
         self.has_iterators = False
         self._containers: list[tuple[object, list[object]]] = []
         self._instances: list[tuple[object, dict[str, object]]] = []
@@ -82,6 +84,8 @@ class ReachableState:
     def _save(self, value: object) -> None:
         if isinstance(value, random_state.Generator):
             self.generators.append(value)
+        elif isinstance(value, types.MethodType | types.BuiltinMethodType):
+            self.has_samplers |= isinstance(value.__self__, random_state.Generator)
         elif isinstance(value, _MUTABLE_CONTAINERS):
             self._containers.append((value, objects.contents(value)))
         elif isinstance(value, types.FunctionType):
