@@ -26,7 +26,7 @@ test-full: $(VENV)/.dev
 
 # The verbs, with the accelerators off.
 test-plain: $(VENV)/.dev
-	DIFFPARAMS_ACCELERATORS=0 $(BIN)/python -m pytest -q -n 2 -m "not slow" $(VERBS) $(ARGS)
+	DIFFPARAMS_ACCELERATORS=0 $(BIN)/python -m pytest -q -n 2 $(VERBS) $(ARGS)
 
 # Each torch takes gigabytes, so one environment exists at a time.
 test-torches:

@@ -43,8 +43,8 @@ def pytest_configure(config):
 
 
 def pytest_itemcollected(item):
-    """A build by Inductor takes seconds, so only `tests/test_inductor.py` has some quick ones."""
-    if item.get_closest_marker("inductor") and item.path.name != "test_inductor.py":
+    """A build by Inductor takes seconds."""
+    if item.get_closest_marker("inductor"):
         item.add_marker("slow")
 
 

@@ -41,6 +41,7 @@ def everything(net, count, queries=3, size=16):
     }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("route", ROUTES)
 @pytest.mark.parametrize("problem", PROBLEMS)
 def test_every_feature_is_that_of_the_dense_gradients(problem, route):

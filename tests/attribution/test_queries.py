@@ -59,6 +59,7 @@ def assert_like_a_loop(way, scores):
     assert found[0].abs().min() > 0
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("way", [by_flag, by_vmap, by_vjp, by_nested_vmaps])
 @pytest.mark.parametrize("data", ["stacked", "pieces", "compiled"])
 @pytest.mark.parametrize("method", METHODS, ids=str)

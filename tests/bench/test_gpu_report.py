@@ -39,6 +39,7 @@ def test_bad_options_are_refused(argv, message, capsys):
     assert message in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_a_rehearsal_tests_times_and_rewrites_only_its_part_of_the_page(tmp_path, monkeypatch):
     monkeypatch.setattr(gpu_report, "JOBS", [Job("workers", (10**6, "loop"))])
     monkeypatch.setattr(gpu_report, "CONTENDERS", "loop,ours*")

@@ -50,6 +50,7 @@ SWITCHED_OFF = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.cpu
 @pytest.mark.parametrize("kind", SWITCHED_OFF)
 def test_check_fails_without_the_guard(kind, monkeypatch):

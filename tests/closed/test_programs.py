@@ -78,6 +78,7 @@ class Program(nn.Module):
         return x
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("verb", VERBS)
 @settings(max_examples=5, phases=[Phase.generate, Phase.shrink])
 @given(st.lists(st.sampled_from(list(STEPS)), min_size=2, max_size=5), st.sampled_from(PATHS))

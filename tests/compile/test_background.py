@@ -82,6 +82,7 @@ def built(monkeypatch):
     return found, tickets
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", CALLS)
 def test_no_call_builds_until_the_other_process_is_done(name, built):
     (graphs, tickets), net, data = built, mlp(), batch(3, 2)

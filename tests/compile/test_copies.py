@@ -119,6 +119,7 @@ CHECKS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", CHECKS)
 @pytest.mark.parametrize(("count", "size"), [(13, None), (7, 3)])
 def test_any_number_of_clients_has_the_right_gradient(name, count, size):
@@ -129,6 +130,7 @@ def with_aux(net, batch):
     return loss(net, batch), {"first": batch[0][0]}
 
 
+@pytest.mark.slow
 def test_no_part_of_a_result_holds_a_copy():
     net, data = mlp(nn.BatchNorm1d(12)), dp.stack(batches(*[3] * 7))
     net[0].bias.requires_grad_(False)
@@ -160,6 +162,7 @@ DOUBLING = {
 """Each makes 2 of a gradient of 1. Only the first makes 0 of 0."""
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", DOUBLING)
 @pytest.mark.parametrize("options", [{}, {"chunk_size": 4}, {"steps": 2}], ids=str)
 def test_a_custom_backward_pass_gets_nothing_from_a_copy(kind, options):

@@ -21,6 +21,7 @@ from tests.oracles import assert_gradient, flat, plain_gradient
 from tests.zoo import CASES
 
 
+@pytest.mark.slow
 def test_backward_through_an_inner_gradient():
     case = CASES["batch_norm"]()
     batch, before = case.batch(4, 0), copy.deepcopy(case.model.state_dict())
@@ -135,6 +136,7 @@ def test_writes_to_views_compile(fn):
     assert_close(results(dp.compile(fn)), results(fn))
 
 
+@pytest.mark.slow
 def test_an_in_place_activation_on_sequences_compiles_in_maml():
     def meta_gradient(compile):
         tasks = dp.maml(lambda n, x: n(x).square().mean(), net, sgd, x, -x, compile=compile)
@@ -258,6 +260,7 @@ def run_python(code, **environment):
     return done
 
 
+@pytest.mark.slow
 def test_without_a_compiler_it_warns_once_and_runs():
     code = "print(*(dp.compile(f)(torch.zeros(())).item() for f in (torch.exp, torch.sin)))"
     done = run_python(code, CXX="no-such-compiler")

@@ -88,6 +88,7 @@ def chained(links):
     return fn
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", LINKS)
 def test_every_choice_of_outputs(name):
     fn = chained([LINKS[name]])
@@ -121,6 +122,7 @@ def test_a_function_that_asks_for_none_and_never_gets_it_is_compiled():
     assert_as_autograd(fn, dp.compile(fn))
 
 
+@pytest.mark.slow
 @settings(max_examples=25)
 @given(st.lists(st.sampled_from(sorted(LINKS)), min_size=2, max_size=4))
 def test_every_choice_of_outputs_of_a_chain(names):

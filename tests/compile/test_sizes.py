@@ -86,12 +86,14 @@ def assert_shared(capsys, check, form, counts, **options):
         assert bool(new_traces(capsys)) == (count == counts[0])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("form", FORMS)
 @pytest.mark.parametrize("check", CHECKS)
 def test_near_numbers_of_clients_share_a_program(capsys, check, form):
     assert_shared(capsys, check, form, (13, 15, 16, 14))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("check", CHECKS)
 def test_all_numbers_from_chunk_size_on_share_a_program(capsys, check):
     assert_shared(capsys, check, "stacked", (7, 6, 11), chunk_size=3)

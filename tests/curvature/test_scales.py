@@ -52,6 +52,7 @@ def classifier():
     return net, torch.randn(40, 5).double(), torch.randint(3, (40,))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(5))
 def test_the_defaults_beat_tuned_adam_on_a_badly_scaled_regression(seed):
     best_adam = min(badly_scaled_regression(seed, adam, lr).min() for lr in RATES)

@@ -11,6 +11,7 @@ HERE = Path(__file__).parent
 QUICK = "not compiled or stacked or maml or Checkpoint or Forward or scheduled or PES"
 
 
+@pytest.mark.slow
 def test_the_tests_that_need_a_device_pass_on_the_simulated_one(device):
     if device.type != "cpu":
         pytest.skip("they run in this process")

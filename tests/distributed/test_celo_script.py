@@ -56,6 +56,7 @@ def test_a_killed_run_resumes_to_the_same_weights_and_another_run_is_refused(fla
         trained(flags("killed", "--seed=1"))
 
 
+@pytest.mark.slow
 def test_two_ranks_give_the_weights_of_one_process(flags, tmp_path):
     (script := tmp_path / "short.py").write_text(SHORT)
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]

@@ -73,6 +73,7 @@ def run_the_demo(group):
         assert "over 6 tasks" in out.getvalue()
 
 
+@pytest.mark.slow
 def test_the_demo_s_ranks_share_the_tasks_and_one_prints(pools):
     pools[2].run(run_the_demo)
 
@@ -82,6 +83,7 @@ def train_undisturbed(group, path):
         federated.train(path, ROUNDS, torch.device("cpu"))
 
 
+@pytest.mark.slow
 def test_the_example_resumes_to_the_same_result_after_a_rank_is_killed(pools, tmp_path):
     script, paths = tmp_path / "doomed.py", [tmp_path / "killed.pt", tmp_path / "undisturbed.pt"]
     script.write_text(DOOMED)

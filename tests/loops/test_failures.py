@@ -50,6 +50,7 @@ def test_watching_a_sound_loop_changes_nothing(method):
         assert_close(torch.autograd.grad(grown(rate, method=method)[1].sum(), rate), expected)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("method", [*METHODS, Implicit(fixed_point_tol=1e9)], ids=repr)
 def test_ctrl_c_in_either_sweep_leaves_the_model_and_the_generator_usable(method):
     noise = 0.0 if isinstance(method, Implicit) else 0.3

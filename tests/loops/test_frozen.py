@@ -42,6 +42,7 @@ def test_detach_copies_all_but_frozen_weights():
     assert not model.frozen["0.weight"].requires_grad
 
 
+@pytest.mark.slow
 @both
 @pytest.mark.parametrize(
     "method",

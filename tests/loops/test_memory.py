@@ -45,6 +45,7 @@ def method_for(choice, folder):
 CHOICES = ["Reverse()", "Checkpoint()", "Checkpoint(slots)", "Checkpoint(store=folder)"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("kind", "pieces"),
     [("adamw", False), ("sgd", True), ("activations", False), ("activations", True)],

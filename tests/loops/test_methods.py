@@ -114,12 +114,14 @@ def check_like_reverse(name, method, **options):
     assert_close(hypergradient(name, method, **options)[:count], expected, **CLOSE)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("method", [Checkpoint(), Forward()], ids=repr)
 @pytest.mark.parametrize("name", CASES)
 def test_exact_methods_equal_reverse_across_the_zoo(name, method):
     check_like_reverse(name, method)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("method", EXACT, ids=repr)
 @pytest.mark.parametrize(
     ("name", "compile"), [("batch_norm", False), ("dropout", False), ("raw_mm", True)]
@@ -165,6 +167,7 @@ def test_a_models_buffers_are_replayed():
     assert_close(gradient(Checkpoint()), gradient(Reverse()))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("slots", "length", "runs"), [(None, 100, 1), (3, 35, 3), (3, 36, 4), (60, 50, 1)]
 )

@@ -64,6 +64,7 @@ def test_a_sequences_tensors_get_the_gradients_of_a_plain_loop(forms, epochs, me
     assert_close(found, with_gradients(lambda rate: plain(rate, batches * epochs, window), *wanted))
 
 
+@pytest.mark.slow
 @both
 @pytest.mark.parametrize("method", EXACT, ids=repr)
 @pytest.mark.parametrize("kind", ["loader", "even loader", "function"])

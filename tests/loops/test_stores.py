@@ -42,6 +42,7 @@ def files(folder):
     return sorted(path for path in folder.rglob("*") if path.is_file())
 
 
+@pytest.mark.slow
 @given(length=st.integers(1, 14), slots=st.none() | st.integers(1, 4), on_disk=st.booleans())
 def test_any_store_gives_the_gradient_of_a_plain_loop(tmp_path_factory, length, slots, on_disk):
     folder = tmp_path_factory.mktemp("states")

@@ -112,11 +112,13 @@ def assert_vectorised_and_right(net, each, **options):
     assert_near(actual, list(map(torch.add, *meta)))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ARCHITECTURES)
 def test_gradients_and_meta_gradients_match_a_loop(name):
     assert_vectorised_and_right(*build(name))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ARCHITECTURES)
 def test_training_mode_stays_vectorised(name):
     net, each = build(name)
@@ -136,6 +138,7 @@ def with_lora(name, **options):
     return peft.get_peft_model(net, config).eval(), each
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "options"),
     [
@@ -163,6 +166,7 @@ def test_clients_with_their_own_adapters_share_the_frozen_model():
     assert_near(found.grads, oracles.plain_client_grads(loss, trained, each)[1])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("reentrant", [False, True])
 def test_gradient_checkpointing_with_lora(reentrant):
     net, each = with_lora("llama")
@@ -207,6 +211,7 @@ if FULL:
         assert_vectorised_and_right(*with_lora("llama"), compile=True)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["gpt2", "llama", "bert", "t5", "lora"])
 def test_features_and_curvature_match_plain_autograd(name):
     net, each = with_lora("gpt2") if name == "lora" else build(name)

@@ -146,6 +146,7 @@ def _module_state(net):
     return ids, [(t.tolist(), t.requires_grad, t.grad) for t in tensors]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("ending", [None, Bug, KeyboardInterrupt])
 @pytest.mark.parametrize("compile", [False, True])
 @pytest.mark.parametrize("verb", VERBS)
@@ -181,6 +182,7 @@ def test_a_loss_that_writes_to_a_parameter_is_refused():
     assert _module_state(net) == before
 
 
+@pytest.mark.slow
 def test_threads_share_one_module():
     net, inputs = block(), [data() for _ in range(24)]
 
@@ -341,6 +343,7 @@ def test_each_inner_step_and_task_has_its_own_dropout_mask():
 # Autocast
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("inside", [False, True], ids=["around the call", "in the loss"])
 @pytest.mark.parametrize(
     ("name", "compile"),

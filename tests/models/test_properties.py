@@ -3,6 +3,7 @@
 import collections
 import functools
 
+import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
@@ -102,6 +103,7 @@ def test_client_grads_match_a_loop(plan, tree, clients, chunk_size, training):
     assert_close((found.losses, found.grads), oracles.plain_client_grads(loss, net, batches))
 
 
+@pytest.mark.slow
 @given(**SETTINGS, steps=st.integers(1, 2))
 def test_meta_gradients_match_finite_differences(plan, tree, clients, chunk_size, training, steps):
     loss, net, batches = problem(plan, tree, clients, training)

@@ -20,6 +20,7 @@ QUICKLY_COMPILED = {
 LAZY = [name for name in dir(nn) if name.startswith("Lazy")]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("entry", ENTRIES, ids=str)
 def test_derivatives_match_finite_differences(entry):
     probe, columns = Probe(entry), ("first", "second", "forward")
@@ -37,6 +38,7 @@ def test_compiled_derivatives_match_finite_differences(entry, monkeypatch):
     assert Probe(entry).outcome("compiled") == entry.expected.get("compiled", YES)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "entry",
     {e.name: e for e in LAYERS[::-1] if e.trusted and not (e.random or e.expected)}.values(),

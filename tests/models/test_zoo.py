@@ -175,6 +175,7 @@ def test_meta_gradient_matches_finite_differences(it, steps):
     _assert_maml(it, steps)
 
 
+@pytest.mark.slow
 def test_jvp_of_maml_matches_finite_differences(it):
     model = dp.functional(it.net)
     tangents = {name: way.to(it.dtype) for name, way in zip(model.params, it.way, strict=True)}
@@ -188,6 +189,7 @@ def test_jvp_of_maml_matches_finite_differences(it):
     it.close(slopes.detach(), it.query_slopes(1))
 
 
+@pytest.mark.slow
 @_cells(lambda name, dtype, training: dtype == torch.float32 and training)
 def test_compiled_client_grads_match_a_loop(it):
     with it.vectorised():
@@ -195,6 +197,7 @@ def test_compiled_client_grads_match_a_loop(it):
     _assert_clients(it, found, [it.wide] * 2)
 
 
+@pytest.mark.slow
 @_cells(lambda name, dtype, training: name in QUICKLY_COMPILED and dtype.itemsize == 8 and training)
 def test_compiled_meta_gradient_matches_finite_differences(it):
     _assert_maml(it, STEPS, compile=True)

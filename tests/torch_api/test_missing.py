@@ -52,6 +52,7 @@ assert torch._dynamo.eval_frame._stance.stance == "default"
 """
 
 
+@pytest.mark.slow
 def test_the_verbs_do_without_every_optional_name():
     command = [sys.executable, "-W", "error::UserWarning", "-c", OPTIONAL]
     done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)

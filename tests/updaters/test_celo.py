@@ -84,6 +84,7 @@ def test_meta_gradients_match_finite_differences(shape):
     oracles.assert_gradient(outcome(), outcome, params.values(), rtol=tolerance)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "options", [{}, {"compile": True}, {"vmap": False}, {"method": dp.methods.Checkpoint()}]
 )

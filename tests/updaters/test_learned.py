@@ -99,6 +99,7 @@ def test_meta_gradients_match_finite_differences(make):
     oracles.assert_gradient(outcome(), outcome, params.values())
 
 
+@pytest.mark.slow
 @learned
 @pytest.mark.parametrize("compile", [False, True])
 def test_maml_gives_the_meta_gradient_of_a_loop_over_tasks(make, compile):
@@ -152,6 +153,7 @@ def test_the_keys_that_users_store_stay():
     ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("make", [lambda: LSTM(8), lambda: MLP(8, scale=0.1)], ids=["LSTM", "MLP"])
 def test_meta_training_learns_to_descend_and_keeps_no_tensors(make):
     updater, net = make(), module({"w": torch.zeros(16)})

@@ -95,6 +95,7 @@ def test_vmap_runs_a_value_of_every_hyperparameter_per_run(name, options):
     assert_same(torch.func.jvp(outcome, (factors[0],), (torch.ones(()),))[1], slopes[0])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("name", "options"), FULL)
 def test_compiled_steps_give_the_eager_meta_gradients(name, options):
     options, hypers = as_tensors(options, nn.Parameter)

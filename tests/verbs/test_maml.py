@@ -49,6 +49,7 @@ def check_meta_gradient(kind, steps, compile):
     assert_gradient(tasks.losses.mean(), lambda: oracle().mean(), case.model.parameters())
 
 
+@pytest.mark.slow
 @both
 @pytest.mark.parametrize("steps", [1, 3])
 @pytest.mark.parametrize("kind", [nn.LayerNorm, nn.BatchNorm1d])
@@ -61,6 +62,7 @@ def test_meta_gradient_matches_finite_differences_in_native_code():
     check_meta_gradient(nn.LayerNorm, 1, compile=True)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("steps", "chunk_size", "compile"), [(1, 2, True), (2, 2, False), (2, None, True)]
 )

@@ -49,6 +49,7 @@ def lazily(batches):
     return dp.clients(batch for batch in batches)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("form", "options"),
     [

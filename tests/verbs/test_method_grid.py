@@ -26,6 +26,7 @@ def plain(target, weight, x, steps, window):
 
 
 # Under a transform nothing compiles.
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("how", "compile"),
     [("backward", False), ("backward", True), ("grad", False), ("vmap of grad", False)],

@@ -42,6 +42,7 @@ def forms(sizes):
     return own, dp.stack(own) if len(set(sizes)) == 1 else dp.clients(own)
 
 
+@pytest.mark.slow
 @every_verb
 @both_ways
 @pytest.mark.parametrize("compile", [False, True], ids=["eager", "compiled"])
@@ -188,6 +189,7 @@ def test_gradients_flow_to_client_args(vmap):
     assert_close(scales.grad, plain_client_grads(loss, net, own)[1]["0.weight"].sum((1, 2)))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("verb", ["client_grads", "maml"])
 def test_a_verb_that_is_compiled_whole_still_sees_what_changed(verb):
     net, data = mlp(), batch(3, 4)

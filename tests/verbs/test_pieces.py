@@ -72,6 +72,7 @@ def new(number):
     return torch.tensor(number, dtype=torch.float64, requires_grad=True)
 
 
+@pytest.mark.slow
 @given(
     sizes=st.lists(st.lists(st.integers(2, 4), min_size=1, max_size=3), min_size=1, max_size=3),
     method=st.sampled_from(EXACT),
@@ -115,6 +116,7 @@ def test_other_ways_to_differentiate_agree():
         assert_close(torch.autograd.grad(value(lr := new(0.1), **options), lr)[0], slope, **CLOSE)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "options",
     [{"first_order": True}, {"method": Implicit(), "steps": 40, "proximal": 3.0}, {"steps": 2}],
@@ -317,6 +319,7 @@ FORMS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "options",
     [{}, {"vmap": True}, {"method": Checkpoint(store="cpu")}],
