@@ -8,6 +8,8 @@ CORE := tests/torch_api tests/accel tests/test_inductor.py tests/test_problems.p
 	tests/compile/test_cache.py tests/clients/test_grads.py tests/loops/test_step_grads.py \
 	tests/taps/test_taps.py tests/verbs/test_maml.py tests/verbs/test_method_grid.py \
 	tests/closed/test_backward.py
+# Of the slow ones, those that pin torch, and those that run each verb in native code.
+CORE_CHOICE := not slow or torch_api or test_inductor
 VERBS := tests/test_inductor.py tests/test_problems.py tests/clients tests/loops/test_step_grads.py
 
 .PHONY: demo test test-slow test-full test-plain test-torches lint bench gpu-report notebooks packages reference
@@ -34,7 +36,7 @@ test-torches:
 		$(PYTHON) -m venv --clear "$$other"; \
 		"$$other/bin/python" -m pip install --quiet --no-compile "torch==$$version" \
 			optree numpy tqdm hypothesis pytest pytest-xdist; \
-		"$$other/bin/python" -m pytest -q -n 2 $(CORE) $(ARGS); \
+		"$$other/bin/python" -m pytest -q -n 2 --dist worksteal $(CORE) -k "$(CORE_CHOICE)" $(ARGS); \
 	done
 
 lint: $(VENV)/.dev
