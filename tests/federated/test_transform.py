@@ -1,5 +1,6 @@
 """A `transform` with Python state acts as it would in a loop over the clients."""
 
+import queue
 import random
 from random import random as noise
 
@@ -56,9 +57,33 @@ def from_a_renamed_import():
     return lambda: noise()
 
 
+def from_a_plugin():
+    """The function that draws lies in a queue, where it shows only when it runs."""
+    plugins = queue.SimpleQueue()
+    namespace = {"__name__": "plugin", "jitter": random.random}
+    exec("def plugin(): return jitter()", namespace)
+    plugins.put(namespace["plugin"])
+    random.seed(3)
+
+    def draw():
+        plugin = plugins.get()
+        plugins.put(plugin)
+        return plugin()
+
+    return draw
+
+
 @pytest.mark.parametrize("threaded", [False, True])
 @pytest.mark.parametrize(
-    "make", [from_numpy, from_python, from_a_generator, from_a_renamed_import, counting]
+    "make",
+    [
+        from_numpy,
+        from_python,
+        from_a_generator,
+        from_a_renamed_import,
+        from_a_plugin,
+        counting,
+    ],
 )
 def test_each_client_gets_the_next_number(make, threaded, request):
     if threaded:

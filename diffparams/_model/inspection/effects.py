@@ -187,7 +187,7 @@ class SideEffects:
 
     def _may_draw_in_python(self) -> bool:
         # After `noise = rng.normal`, the name says nothing.
-        if self._saved.has_samplers:
+        if self._saved.has_samplers or _loads_a_sampler(self.recording):
             return True
         if any(namespace is vars(random) for namespace in self.recording.ran.values()):
             return True
@@ -218,3 +218,15 @@ def _has_seeded(recording: Recording) -> bool:
         if code.co_name in _SEEDING_FUNCTIONS and _TORCH_RANDOM_MODULE.fullmatch(module):
             return True
     return "default_generator" in recording.names()
+
+
+def _loads_a_sampler(recording: Recording) -> bool:
+    """Return whether a global of the code that ran is a method of a generator."""
+    for code, namespace in recording.users_code():
+        for name in bytecode.loaded_globals(code):
+            function = namespace.get(name)
+            if not callable(function):
+                continue
+            if isinstance(getattr(function, "__self__", None), random_state.Generator):
+                return True
+    return False
