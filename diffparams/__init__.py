@@ -27,6 +27,7 @@ from diffparams._model.batches.steps import steps
 from diffparams._model.gradient_verb import Gradient, gradient
 from diffparams._model.model import Model, functional
 from diffparams._model.taps.taps import Taps, tap
+from diffparams._ops.low_rank import LowRank
 from diffparams._tools.check.check import check
 from diffparams._tools.check.report import Report
 from diffparams._tools.explain import explain
@@ -43,6 +44,7 @@ __all__ = [
     "ClientStats",
     "Curvature",
     "Gradient",
+    "LowRank",
     "Model",
     "Plan",
     "Report",

@@ -25,7 +25,7 @@ def members(cls):
     if dataclasses.is_dataclass(cls):
         names |= {field.name for field in dataclasses.fields(cls)}
     # Users get a Model or a record from a verb, so those constructors are not promised.
-    built = not (cls is dp.Model or dataclasses.is_dataclass(cls))
+    built = cls is dp.LowRank or not (cls is dp.Model or dataclasses.is_dataclass(cls))
     special = {"__call__", "__init__"} if built else {"__call__"}
     return sorted(name for name in names if not name.startswith("_") or name in special)
 

@@ -57,7 +57,7 @@ def entry(path: str, value: Any) -> Iterator[str]:
     name = path.rpartition(".")[2]
     # Users get these from a verb, and do not construct them.
     is_result = value is dp.Model or (dataclasses.is_dataclass(value) and path.count(".") == 1)
-    if not (is_result or value is dp.Updater):
+    if value is dp.LowRank or not (is_result or value is dp.Updater):
         yield signature(name, value)
     yield from blocks(value)
     for key, member in vars(value).items() if inspect.isclass(value) else ():

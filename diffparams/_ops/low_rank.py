@@ -17,6 +17,11 @@ class LowRank:
     Attributes:
         left: A tensor of shape `[..., m, r]`.
         right: A tensor of shape `[..., r, n]`.
+
+    Example:
+        >>> dp.LowRank(torch.tensor([[1.0], [2.0]]), torch.tensor([[3.0, 4.0]])).dense()
+        tensor([[3., 4.],
+                [6., 8.]])
     """
 
     left: Tensor
