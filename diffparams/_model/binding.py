@@ -37,14 +37,14 @@ class Outcome(NamedTuple):
         buffers: The buffers that it left behind.
         used_params: Whether any op was given a trainable parameter.
         needs: What the code has turned out to need, and has been given.
-        op_count: How many ops it called. Another count shows that it took another branch.
+        path: A hash of the ops that it called. Another one shows that it took another branch.
     """
 
     output: PyTree
     buffers: list[Tensor]
     used_params: bool
     needs: Needs
-    op_count: int
+    path: int
 
 
 def run(
@@ -112,7 +112,7 @@ def run(
         buffers=buffers,
         used_params=mode.used_params,
         needs=needs,
-        op_count=mode.op_count,
+        path=mode.path,
     )
 
 

@@ -158,7 +158,7 @@ def _verify(inspection: Inspection, runner: _ForwardAndBackward, result: Differe
     computed: Computed = "dense"
     if _are_factoring(probes):
         computed = "factored"
-    if not inspection.is_unverified(computed, runner.op_count):
+    if not inspection.is_unverified(computed, runner.path):
         return
 
     def rerun(other_loss: Loss) -> LossResult:
@@ -174,7 +174,7 @@ def _verify(inspection: Inspection, runner: _ForwardAndBackward, result: Differe
         )
         return _to_compare(other, probes)
 
-    inspection.verify(call, computed, runner.op_count, _to_compare(result, probes), rerun)
+    inspection.verify(call, computed, runner.path, _to_compare(result, probes), rerun)
 
 
 def _are_factoring(probes: Sequence[Probe]) -> bool:
@@ -221,7 +221,7 @@ class _ForwardAndBackward:
 
     Attributes:
         needs: What the loss needs. After `run`, that includes what the forward pass has met.
-        op_count: How many ops the loss has called.
+        path: After `run`, a hash of the ops that the loss has called.
     """
 
     def __init__(
@@ -238,7 +238,7 @@ class _ForwardAndBackward:
         self.first_order = first_order
         self.probes = probes
         self.needs = needs
-        self.op_count = 0
+        self.path = 0
         self._keeps_graph = torch.is_grad_enabled()
         self._create_graph = not first_order and (
             self._keeps_graph or functorch.forward_mode_active()
@@ -278,7 +278,7 @@ class _ForwardAndBackward:
             call_context.probes.reset(token)
 
         self.needs = outcome.needs
-        self.op_count = outcome.op_count
+        self.path = outcome.path
         aux = loss_io.apart_from_parameters(aux, self.call.model)
         return Differentiated(
             loss=value, grads=grads, buffers=outcome.buffers, aux=aux, probed=probed
@@ -454,14 +454,14 @@ def _evaluate_whole(
     outcome = _forward_only(call, inspection.needs)
     value, aux = loss_io.split_output(outcome.output, has_aux=has_aux, name=name)
     inspection.add_needs(outcome.needs)
-    if inspection.is_unverified("value", outcome.op_count):
+    if inspection.is_unverified("value", outcome.path):
 
         def rerun(other_loss: Loss) -> LossResult:
             output = _forward_only(call._replace(loss=other_loss), outcome.needs).output
             other_value, _ = loss_io.split_output(output, has_aux=has_aux, name=name)
             return LossResult(value=other_value)
 
-        inspection.verify(call, "value", outcome.op_count, LossResult(value=value), rerun)
+        inspection.verify(call, "value", outcome.path, LossResult(value=value), rerun)
     if not outcome.used_params:
         raise loss_io.unused_error(name)
     aux = loss_io.apart_from_parameters(aux, model)

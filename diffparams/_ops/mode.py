@@ -36,6 +36,7 @@ _PLAIN_FUNCTION_TYPES = frozenset(
     map(type, (torch.add, Tensor.add, vars(Tensor.__base__)["shape"].__get__, torch.norm))
 )
 """The types of the functions that are certainly not from `torch.ops`."""
+_INDEXING = frozenset({Tensor.__getitem__, Tensor.__setitem__})
 _RELAYING_MODULES = ("torch._tensor", "torch.overrides", "diffparams._ops")
 _NUMPY_KEYWORDS = {"axis": "dim", "keepdims": "keepdim", "x": "input"}
 """Keywords that torch's native functions also accept."""
@@ -96,7 +97,6 @@ class Rewrites(TorchFunctionMode):
     Attributes:
         wanted: `needs`, and whatever else the code has turned out to need. If it is more, the
             results are not valid, and the code must start again.
-        op_count: How many ops the code has called.
         used_params: Whether any op has been given a trainable parameter.
         traced: Whether the code runs on the stand-ins of a trace.
         first_node: The number of the first autograd node that the code makes.
@@ -116,12 +116,12 @@ class Rewrites(TorchFunctionMode):
         self.has_model = bool(self.protection.parameters)
         self.needs = needs
         self.wanted = needs
-        self.op_count = 0
         self.used_params = not self.protection.trainable_ids
         self.traced = call_context.is_tracing()
         self.first_node = engine.next_node_number()
         self.data_sources: dict[int, Tensor] = {}
         self.memo: dict[int, Any] = {}
+        self._steps: list[tuple[object, ...]] = []
         self._state_has_graph = any(tensor.requires_grad for tensor in state)
         self._started_with_grad = torch.is_grad_enabled()
         self._started_transformed = functorch.transforms_active()
@@ -130,6 +130,11 @@ class Rewrites(TorchFunctionMode):
         self._failed_write_was_shared = False
         while needs.second_order and not self.beyond_one_backward:
             self.passes += 1
+
+    @property
+    def path(self) -> int:
+        """A hash of the ops that the code has called. Another branch gives another one."""
+        return hash(tuple(self._steps))
 
     @property
     def orders(self) -> int:
@@ -204,7 +209,9 @@ class Rewrites(TorchFunctionMode):
         kwargs: Keywords | None = None,
     ) -> object:
         kwargs = kwargs or {}
-        self.op_count += 1
+        # The line stands for the op's Python arguments, whose values may follow the batch's size.
+        step = (func, sys._getframe(1).f_lineno)
+        self._steps.append((*step, *_index_form(args[1])) if func in _INDEXING else step)
         if not self.used_params:
             self.used_params = _has_any(args, kwargs, self.protection.trainable_ids)
 
@@ -306,6 +313,11 @@ class Rewrites(TorchFunctionMode):
             return
         if self._first_failure is None and _innermost.get() is self and not is_called_by_us():
             self._first_failure = error
+
+
+def _index_form(index: object) -> Iterator[type]:
+    """Return the types of an index's entries, which decide how torch indexes."""
+    return map(type, index if isinstance(index, tuple) else (index,))
 
 
 def _has_any(args: Arguments, kwargs: Keywords, ids: frozenset[int]) -> bool:

@@ -154,6 +154,43 @@ def test_a_wrong_rewrite_is_noticed_and_the_clients_loop(monkeypatch):
     assert_right(lambda net, x: torch.erf(net(x)).mean(), small, verbs=["grads"], **options)
 
 
+def by_op(h, way):
+    return (torch.tanh, torch.erf)[way - 1](h)
+
+
+def by_line(h, way):
+    if way == 1:
+        return h.cumsum(1)
+    return h.cumsum(0)
+
+
+def by_index(h, way):
+    return h[((0, slice(None)), (slice(None), 0))[way - 1]]
+
+
+@pytest.mark.parametrize(
+    ("branch", "op", "is_faulty"),
+    [
+        (by_op, torch.erf, lambda: True),
+        (by_line, torch.Tensor.cumsum, lambda dim: dim == 0),
+        (by_index, torch.Tensor.__getitem__, lambda index: index == (slice(None), 0)),
+    ],
+)
+def test_a_branch_of_as_many_ops_is_checked_anew(branch, op, is_faulty, monkeypatch):
+    def wrong(mode, h, *args):
+        return 2 * op(h, *args) if mode.batched and is_faulty(*args) else NotImplemented
+
+    def loss(net, x, way):
+        return branch(net(x), way).sin().sum()
+
+    monkeypatch.setitem(mode._RULES, op, wrong)
+    net, x = fresh(small), torch.stack(data())
+    dp.client_grads(loss, net, x, args=(1,), vmap=True)
+    with pytest.warns(UserWarning, match="not that of plain torch"):
+        found = dp.client_grads(loss, net, x, args=(2,))
+    assert_close(found.losses, torch.stack([loss(net, own, 2) for own in x]))
+
+
 class Held(nn.Linear):
     def __init__(self, hold, read):
         super().__init__(3, 2, dtype=torch.float64)

@@ -106,14 +106,14 @@ class Inspection:
         self.learn(call, run)
         self._has_just_run = True
 
-    def is_unverified(self, computed: Computed, op_count: int) -> bool:
+    def is_unverified(self, computed: Computed, path: int) -> bool:
         """Return whether the run that has just ended must be shown to `verify`.
 
         Args:
             computed: What the run has computed.
-            op_count: How many ops the loss called. A new count means that it took a new branch.
+            path: A hash of the ops that the loss called. A new one means that it took a new branch.
         """
-        key = _verdict_key(computed, op_count)
+        key = _verdict_key(computed, path)
         verdict = self._verdicts.get(key)
         if verdict is not None:
             if verdict.mismatch is not None:
@@ -125,10 +125,10 @@ class Inspection:
         return functorch.transforms_active() or len(self._verdicts) < _MOST_LOOPED_BRANCHES
 
     def verify(
-        self, call: LossCall, computed: Computed, op_count: int, result: LossResult, rerun: Rerun
+        self, call: LossCall, computed: Computed, path: int, result: LossResult, rerun: Rerun
     ) -> None:
         """Raise `Unsupported` unless the first two clients' `result` is that of plain torch."""
-        key = _verdict_key(computed, op_count)
+        key = _verdict_key(computed, path)
         levels = functorch.transforms()
         is_transformed = functorch.transforms_active()
         is_first_run = self._has_just_run
@@ -305,9 +305,9 @@ def _trains() -> bool:
     return context is not None and context.trains
 
 
-def _verdict_key(computed: Computed, op_count: int) -> Hashable:
+def _verdict_key(computed: Computed, path: int) -> Hashable:
     """Return all that decides which ops a run has called, and how they were rewritten."""
-    return (computed, op_count, functorch.innermost_level(), torch.is_grad_enabled())
+    return (computed, path, functorch.innermost_level(), torch.is_grad_enabled())
 
 
 def _try_plain(call: PlainCall, *, backward: bool) -> PlainRun | FallbackReason:
