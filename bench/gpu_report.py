@@ -21,7 +21,7 @@ from typing import Any, NamedTuple
 import torch
 
 ROOT = Path(__file__).parent.parent
-PAGE = ROOT / "docs" / "gpu.md"
+PAGE = ROOT / "docs" / "running.md"
 START, END = "<!-- make gpu-report writes from here -->", "<!-- to here -->"
 
 NEEDED = ("optree", "tqdm", "pytest", "hypothesis")
@@ -187,7 +187,7 @@ def _options(argv: Sequence[str] | None) -> argparse.Namespace:
     add = parser.add_argument
     add("--device", default="cuda", help="cuda, cuda:N, or cpu for a rehearsal (default: cuda)")
     add("--seconds", type=float, default=570, help="the time for everything (default: 570)")
-    add("--output", type=Path, help="the page to write the table into (default: docs/gpu.md)")
+    add("--output", type=Path, help="the page to write the table into (default: docs/running.md)")
     add("--logs", type=Path, default=ROOT / "build" / "gpu-report", help="the folder for logs")
     options = parser.parse_args(argv)
     if not (kind := re.fullmatch(r"cpu|cuda(?::(\d+))?", options.device)):

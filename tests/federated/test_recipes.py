@@ -22,7 +22,8 @@ CLIENTS, LR, STEPS = 20, 0.1, 3
 
 @pytest.fixture(scope="module")
 def page():
-    text, names = (Path(__file__).parents[2] / "docs/studies.md").read_text(), {}
+    text, names = (Path(__file__).parents[2] / "docs/federated.md").read_text(), {}
+    text = text.partition("\n## Recipes\n")[2]
     for code in re.findall(r"^```python\n(.*?)^```", text, re.MULTILINE | re.DOTALL):
         exec(code, names)
     return SimpleNamespace(**names)
