@@ -22,6 +22,7 @@ from diffparams._map.plan import Plan
 from diffparams._model.accumulate import accumulate
 from diffparams._model.batches.micro_batches import micro_batches
 from diffparams._model.batches.per_step import per_step
+from diffparams._model.batches.shared import shared
 from diffparams._model.batches.stacking import detach, ravel, stack, unstack
 from diffparams._model.batches.steps import steps
 from diffparams._model.gradient_verb import Gradient, gradient
@@ -75,6 +76,7 @@ __all__ = [
     "plot",
     "put",
     "ravel",
+    "shared",
     "smoothness",
     "stack",
     "step_grads",

@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from torch import Tensor
 
 from diffparams._map.clients import Clients, client_count
+from diffparams._map.shared_inputs import expand_shared
 from diffparams._model import trees
 from diffparams._model.batches import checks
 from diffparams._model.model import Model, did_you_mean, named_tensors, spec_and_tensors
@@ -20,8 +21,10 @@ def with_local(model: Model, local: Mapping[str, Tensor] | None, batches: PyTree
     Args:
         batches: The clients' data, which says how long the stacks must be.
     """
-    if local is None or not named_tensors(local, "local"):
+    if local is None or (isinstance(local, Mapping) and not local):
         return model
+    stacks, batches = expand_shared((local, batches))
+    local = named_tensors(stacks, "local")
     if model.batch_shape:
         raise ValueError(
             "model is a stack, so each client has all of its tensors already. Leave local out, or "

@@ -12,6 +12,7 @@ from diffparams._map.group_plan import Execution, GroupPlan, JobPlan
 from diffparams._map.job_checks import check_job, expect_count, expect_stacked
 from diffparams._map.mapping import Chunk, collect, map_clients
 from diffparams._map.planning import make_plan, queries_at_once
+from diffparams._map.shared_inputs import expand_shared
 from diffparams._model.vectorise import ClientInputs
 
 __all__ = [
@@ -30,6 +31,7 @@ __all__ = [
     "Purpose",
     "check_job",
     "collect",
+    "expand_shared",
     "expect_count",
     "expect_stacked",
     "keeps_graph",

@@ -7,6 +7,7 @@ import torch
 from diffparams._map import memory
 from diffparams._map.client_job import NO_CLIENTS, ClientCount, Job, Options, Purpose
 from diffparams._map.clients import Clients, client_count
+from diffparams._map.shared_inputs import expand_shared
 from diffparams._model import trees
 from diffparams._model.batches import checks
 from diffparams._model.batches.per_step import PerStep
@@ -38,7 +39,8 @@ def check_job(
     _check_function(job)
     _check_options(job.options)
 
-    batches = read_whole(job.batches)
+    inputs = (read_whole(job.batches), client_args, job.extras)
+    batches, client_args, extras = expand_shared(inputs, job.model)
     if job.purpose is Purpose.GRADIENT and isinstance(batches, PerStep):
         raise TypeError(
             "A gradient takes one batch per client: per_step() is for federated_round()."
@@ -48,7 +50,11 @@ def check_job(
     if count is not None:
         expected = ClientCount(count, source="the model" if job.model.batch_shape else name)
     job = job._replace(
-        objective=objective, batches=batches, client_args=client_args, expected=expected
+        objective=objective,
+        batches=batches,
+        client_args=client_args,
+        extras=extras,
+        expected=expected,
     )
     for index, tree in enumerate(client_args):
         job = expect_stacked(job, tree, f"client_args[{index}]", unit)

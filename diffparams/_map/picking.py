@@ -11,7 +11,7 @@ from torch import Tensor
 
 from diffparams._map.clients import Clients
 from diffparams._model import compare, trees
-from diffparams._model.batches import checks, rows
+from diffparams._model.batches import checks, rows, shared
 from diffparams._model.trees import TreeSpec
 from diffparams._utils.pytrees import PyTree
 
@@ -45,7 +45,7 @@ def put(tree: PyTree, ids: Iterable[int] | Tensor, part: PyTree) -> PyTree:
     Args:
         tree: Any pytree with the clients along axis 0.
         ids: The clients' numbers, from 0, each at most once.
-        part: A pytree like `take(tree, ids)`.
+        part: A pytree like `take(tree, ids)`, or `shared(...)` of one client's value.
 
     Returns:
         A pytree with the structure and shapes of `tree`.
@@ -62,6 +62,7 @@ def put(tree: PyTree, ids: Iterable[int] | Tensor, part: PyTree) -> PyTree:
                 f"ids has {position} more than once, and put() would lose all but one."
             )
 
+    part = shared.expanded(part, len(positions))
     new_tensors, part_spec = trees.split_like(part, tree_spec.spec, as_models=True)
     difference = compare.tree_spec_difference(tree_spec, part_spec, "part")
     if difference:

@@ -65,7 +65,7 @@ def vmap_call(
 ) -> Iterator[VmapCall]:
     """Prepare `vmapped` for a caller that runs it, and so keeps the user's tracebacks shorter."""
     tensors, input_spec = trees.split(inputs)
-    mapped = [index for index, is_mapped in enumerate(input_spec.mapped(tensors)) if is_mapped]
+    tensors, mapped = _select_mapped(tensors, input_spec)
     output_specs = []
 
     def run_one_client(*client_tensors: Tensor) -> list[Tensor]:
@@ -85,6 +85,27 @@ def vmap_call(
     except Exception as error:
         raise_interruption(error)
         raise Unsupported(error) from error
+
+
+def _select_mapped(tensors: list[Tensor], spec: trees.TreeSpec) -> tuple[list[Tensor], list[int]]:
+    """Return the tensors to give to the clients, and the indices of those that `vmap` is to map.
+
+    Data that `shared` has expanded is not mapped, so work on it alone is done once for all clients.
+    """
+    mapped = [index for index, is_mapped in enumerate(spec.mapped(tensors)) if is_mapped]
+    repeated = [index for index in mapped if _repeats_one_constant(tensors[index])]
+    if not repeated or len(repeated) == len(mapped) or not call_context.is_eager():
+        return tensors, mapped
+    in_models = spec.mapped(tensors, outside=False)
+    repeated = [index for index in repeated if not in_models[index]]
+    tensors = trees.put(tensors, repeated, [tensors[index][0] for index in repeated])
+    return tensors, [index for index in mapped if index not in repeated]
+
+
+def _repeats_one_constant(tensor: Tensor) -> bool:
+    if tensor.requires_grad or tensor.layout != torch.strided or tensor.is_nested:
+        return False
+    return tensor.stride()[:1] == (0,) and len(tensor) > 1
 
 
 def vmap_has_failed(key: Hashable) -> bool:

@@ -53,6 +53,26 @@ def flatten(tree: PyTree) -> tuple[list[PyTree], PyTreeSpec]:
     return flatten(tree)
 
 
+def nodes_of_type(tree: PyTree, cls: type[T]) -> list[T]:
+    """Return the instances of `cls` in `tree` that are not inside another one."""
+    parts, _ = _flatten_down_to(tree, cls)
+    return [part for part in parts if isinstance(part, cls)]
+
+
+def map_nodes(fn: Callable[[T], PyTree], tree: PyTree, cls: type[T]) -> PyTree:
+    """Return `tree` with `fn(node)` in place of its `nodes_of_type`, or itself if it has none."""
+    parts, spec = _flatten_down_to(tree, cls)
+    if not any(isinstance(part, cls) for part in parts):
+        return tree
+    return spec.unflatten([fn(part) if isinstance(part, cls) else part for part in parts])
+
+
+def _flatten_down_to(tree: PyTree, cls: type) -> tuple[list[PyTree], PyTreeSpec]:
+    # This registers any container that has not been met before.
+    flatten(tree)
+    return optree.tree_flatten(tree, lambda node: isinstance(node, cls), namespace=_PRIVATE)
+
+
 def leaf_paths(spec: PyTreeSpec) -> list[str]:
     """Return each leaf's position as Python code, such as `[0]['x']`."""
     return [accessor.codify("") for accessor in spec.accessors()]

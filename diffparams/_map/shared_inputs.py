@@ -1,0 +1,42 @@
+"""Give the `shared(...)` inputs of a verb the client axis that its other inputs have."""
+
+from __future__ import annotations
+
+from diffparams._map.client_job import NO_CLIENTS
+from diffparams._map.clients import Clients
+from diffparams._model import trees
+from diffparams._model.batches import shared
+from diffparams._utils import pytrees
+from diffparams._utils.pytrees import PyTree
+
+
+def expand_shared(inputs: tuple[PyTree, ...], *others: PyTree) -> tuple[PyTree, ...]:
+    """Return `inputs` with a client axis on each `shared(...)` in them, so that none is left.
+
+    Args:
+        inputs: Arguments of a verb that have the clients along axis 0, or are `clients(...)`.
+        others: Further such arguments and Models, which only help to count the clients. They are
+            asked first.
+    """
+    if not shared.holds_shared(inputs):
+        return inputs
+    count = 0
+    if not any(tree is NO_CLIENTS for tree in inputs):
+        count = _count_clients(shared.unshared_part((others, inputs)))
+    # An input with nothing to expand stays the same object, by which `NO_CLIENTS` is known.
+    return tuple(shared.expanded(tree, count) for tree in inputs)
+
+
+def _count_clients(tree: PyTree) -> int:
+    """Return the first length of a client axis in `tree`. The verb checks that all are equal."""
+    tensors, tree_spec = trees.split(tree, as_models=True)
+    for clients in pytrees.nodes_of_type(tree, Clients):
+        if clients.count is not None:
+            return int(clients.count)
+    for tensor, is_mapped in zip(tensors, tree_spec.mapped(tensors), strict=True):
+        if is_mapped and tensor.ndim > 0:
+            return len(tensor)
+    raise ValueError(
+        "shared() gives each client the same value, but nothing says how many clients there are. "
+        "Pass a stack of models, a tensor with a client axis, or clients() of a list."
+    )

@@ -1,0 +1,63 @@
+"""Mark a value that stands in for one with a client axis, and is the same for every client."""
+
+from __future__ import annotations
+
+from diffparams._model import trees
+from diffparams._model.batches.steps import read_whole
+from diffparams._utils import pytrees
+from diffparams._utils.pytrees import PyTree, record
+
+
+@record
+class Shared:
+    """The result of `shared`."""
+
+    value: PyTree
+
+
+def shared(tree: PyTree) -> Shared:
+    """Give every client, task or member the same value, where one with a client axis is expected.
+
+    Nothing is copied, and the clients' gradients by the value add up. Something else in the call
+    must say how many clients there are, such as a stack of models.
+
+    Args:
+        tree: What one client gets. It may be, or stand inside, `per_step` or `steps`.
+
+    Returns:
+        A wrapper to pass in place of a pytree with a client axis, or of any part of one.
+
+    Example:
+        >>> ensemble = dp.stack([nn.Linear(4, 3) for _ in range(5)])
+        >>> dp.evaluate(lambda net, x: net(x), ensemble, dp.shared(torch.randn(8, 4))).shape
+        torch.Size([5, 8, 3])
+    """
+    if isinstance(tree, Shared):
+        return tree
+    return Shared(tree)
+
+
+def holds_shared(tree: PyTree) -> bool:
+    """Return whether `tree`, or any part of it, is `shared(...)`."""
+    return bool(pytrees.nodes_of_type(tree, Shared))
+
+
+def unmarked(tree: PyTree) -> PyTree:
+    """Return `tree` as one client gets it, with the value of each `shared(...)` in its place."""
+    return pytrees.map_nodes(lambda node: unmarked(node.value), tree, Shared)
+
+
+def unshared_part(tree: PyTree) -> PyTree:
+    """Return `tree` with None in place of each `shared(...)`."""
+    return pytrees.map_nodes(lambda node: None, tree, Shared)
+
+
+def expanded(tree: PyTree, count: int) -> PyTree:
+    """Return `tree` with views that have an axis of `count` clients in place of `shared(...)`."""
+
+    def expand(node: Shared) -> PyTree:
+        value = read_whole(unmarked(node))
+        tensors, tree_spec = trees.split(value, as_models=True)
+        return tree_spec.fill([tensor.expand(count, *tensor.shape) for tensor in tensors])
+
+    return pytrees.map_nodes(expand, tree, Shared)
