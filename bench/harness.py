@@ -82,7 +82,7 @@ def measure(
             if row.error > limit:
                 row.status, row.note = "wrong", f"off by {row.error:.2g}; the limit is {limit:g}"
     right = [(row, runs[name]) for name, row in rows.items() if row.status == "ok"]
-    _time_in_turns(right, device, seconds)
+    time_in_turns(right, device, seconds)
     return list(rows.values())
 
 
@@ -117,7 +117,13 @@ def _check(
         row.error = max(row.error, second)
 
 
-def _time_in_turns(runs: list[tuple[Row, Run]], device: torch.device, seconds: float) -> None:
+def time_in_turns(
+    runs: list[tuple[Row, Run]],
+    device: torch.device,
+    seconds: float,
+    sample_seconds: float = _SAMPLE_SECONDS,
+) -> None:
+    """Add a sample to each row in each round, for about `seconds`."""
     # The collector stays on, as for a user, but need not walk what the other peers imported.
     gc.collect()
     gc.freeze()
@@ -126,16 +132,16 @@ def _time_in_turns(runs: list[tuple[Row, Run]], device: torch.device, seconds: f
         if turn and time.perf_counter() > deadline:
             break
         for row, run in runs if turn % 2 else reversed(runs):
-            row.samples.append(_sample(run, device))
+            row.samples.append(_sample(run, device, sample_seconds))
     gc.unfreeze()
 
 
-def _sample(run: Run, device: torch.device) -> float:
+def _sample(run: Run, device: torch.device, least_seconds: float) -> float:
     """Seconds per call. A short call is repeated, and the first, with cold caches, left out."""
     once = _mean_seconds(run, 1, device)
-    if once >= _SAMPLE_SECONDS:
+    if once >= least_seconds:
         return once
-    return _mean_seconds(run, math.ceil(_SAMPLE_SECONDS / max(once, 1e-5)), device)
+    return _mean_seconds(run, math.ceil(least_seconds / max(once, 1e-5)), device)
 
 
 def _mean_seconds(run: Run, calls: int, device: torch.device) -> float:

@@ -53,14 +53,18 @@ def table(name: str, found: dict[str, Any]) -> str:
         )
         if row["note"]:
             notes.append(f"- {row['name']}: {row['note']}")
-    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
-    lines.insert(1, ["-" * widths[0], *("-" * (width - 1) + ":" for width in widths[1:])])
-    body = [
-        "| " + " | ".join([first.ljust(widths[0]), *map(str.rjust, rest, widths[1:])]) + " |"
-        for first, *rest in lines
-    ]
     title = f"{name}: {found['description']} (rounds: {found['rounds']})"
-    return "\n".join([title, "", *body, *[""] * bool(notes), *notes])
+    return "\n".join([title, "", markdown(lines), *[""] * bool(notes), *notes])
+
+
+def markdown(lines: list[list[str]]) -> str:
+    """A table whose first line is its header, with all columns but the first set to the right."""
+    widths = [max(2, *map(len, column)) for column in zip(*lines, strict=True)]
+    rule = ["-" * widths[0], *("-" * (width - 1) + ":" for width in widths[1:])]
+    return "\n".join(
+        "| " + " | ".join([first.ljust(widths[0]), *map(str.rjust, rest, widths[1:])]) + " |"
+        for first, *rest in [lines[0], rule, *lines[1:]]
+    )
 
 
 def _figure(value: float | None, scale: float = 1.0, *, spec: str | None = None) -> str:

@@ -17,21 +17,23 @@ from bench.workload import Contender, Result, Run, Workload
 CLIP = 0.1
 
 
-def ours(net: nn.Module, batches: Batch, **options: object) -> Run:
+def ours(
+    net: nn.Module, batches: Batch, loss: peers.Loss = cross_entropy, **options: object
+) -> Run:
     def run() -> Result:
-        stats = dp.client_stats(cross_entropy, net, batches, clip=CLIP, **options)
+        stats = dp.client_stats(loss, net, batches, clip=CLIP, **options)
         return stats.sum | {"norms": stats.norms}
 
     return run
 
 
-def loop(net: nn.Module, batches: Batch) -> Run:
+def loop(net: nn.Module, batches: Batch, loss: peers.Loss = cross_entropy) -> Run:
     names, params = zip(*net.named_parameters(), strict=True)
 
     def run() -> Result:
         sums, norms = [torch.zeros_like(param) for param in params], []
         for batch in zip(*batches, strict=True):
-            grads = torch.autograd.grad(cross_entropy(net, batch), params)
+            grads = torch.autograd.grad(loss(net, batch), params)
             norms.append(nn.utils.get_total_norm(grads))
             factor = (CLIP / norms[-1]).clamp(max=1)
             for total, grad in zip(sums, grads, strict=True):
@@ -41,8 +43,8 @@ def loop(net: nn.Module, batches: Batch) -> Run:
     return run
 
 
-def raw_vmap(net: nn.Module, batches: Batch) -> Run:
-    each = torch.func.vmap(torch.func.grad(peers.stateless(cross_entropy, net)), in_dims=(None, 0))
+def raw_vmap(net: nn.Module, batches: Batch, loss: peers.Loss = cross_entropy) -> Run:
+    each = torch.func.vmap(torch.func.grad(peers.stateless(loss, net)), in_dims=(None, 0))
     params = peers.detached_params(net)
 
     def run() -> Result:

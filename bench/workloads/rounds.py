@@ -18,12 +18,14 @@ from bench.workload import Contender, Result, Run, Workload
 LR = 0.05
 
 
-def ours(net: nn.Module, batches: Batch, **options: object) -> Run:
-    job = (cross_entropy, net, dp.updaters.SGD(LR), dp.per_step(batches))
+def ours(
+    net: nn.Module, batches: Batch, loss: peers.Loss = cross_entropy, **options: object
+) -> Run:
+    job = (loss, net, dp.updaters.SGD(LR), dp.per_step(batches))
     return lambda: dp.federated_round(*job, **options).model.params
 
 
-def loop(net: nn.Module, batches: Batch) -> Run:
+def loop(net: nn.Module, batches: Batch, loss: peers.Loss = cross_entropy) -> Run:
     """One worker module and one optimiser, reset for each client."""
     worker = copy.deepcopy(net)
     optimizer = torch.optim.SGD(worker.parameters(), LR)
@@ -35,13 +37,27 @@ def loop(net: nn.Module, batches: Batch) -> Run:
             worker.load_state_dict(initial)
             for batch in zip(*client, strict=True):
                 optimizer.zero_grad()
-                cross_entropy(worker, batch).backward()
+                loss(worker, batch).backward()
                 optimizer.step()
             for name, tensor in worker.state_dict().items():
                 mean[name].add_(tensor, alpha=1 / len(batches[0]))
         return mean
 
     return run
+
+
+def raw_vmap(net: nn.Module, batches: Batch, loss: peers.Loss = cross_entropy) -> Run:
+    gradient = torch.func.grad(peers.stateless(loss, net))
+    initial = peers.detached_params(net)
+
+    def train(client: Batch) -> Result:
+        params = initial
+        for batch in zip(*client, strict=True):
+            grads = gradient(params, batch)
+            params = {name: param.add(grads[name], alpha=-LR) for name, param in params.items()}
+        return params
+
+    return lambda: {name: rows.mean(0) for name, rows in torch.func.vmap(train)(batches).items()}
 
 
 def pfl_round(
