@@ -32,6 +32,7 @@ from diffparams._model.batches import checks
 from diffparams._model.gradient import Loss, Objective
 from diffparams._model.gradient_terms import gradient_terms
 from diffparams._model.model import Model, functional, spec_of
+from diffparams._model.selection import Only, narrowed
 from diffparams._model.taps.names import check_names
 from diffparams._model.verb import verb
 from diffparams._torch import functorch
@@ -55,6 +56,7 @@ def client_grads(
     client_args: tuple[PyTree, ...] = (),
     vmap: bool | None = None,
     progress: bool = False,
+    only: Only = None,
 ) -> ClientGrads:
     """Return the gradient of `loss(net, batch, *args, *client_args)` for each client's batch.
 
@@ -78,6 +80,7 @@ def client_grads(
         client_args: Pytrees with the clients along axis 0. A client's part of each follows `args`.
         vmap: True vectorises or raises, and False loops. By default the quicker is chosen.
         progress: Show a progress bar over the clients.
+        only: As in `gradient`. The other parameters are left out of `grads`, and of their norms.
 
     Returns:
         A `ClientGrads`. Its `grads[name]` has the shape `[clients, *parameter.shape]`, and its
@@ -94,7 +97,7 @@ def client_grads(
         tensor([ 5., 10.])
     """
     with ranks.join(group, "client_grads()", model) as call:
-        model = functional(model)
+        model = narrowed(functional(model), only)
         keep_graph = keeps_graph(create_graph, model, batches, args, client_args)
         job = describe_job(
             loss,

@@ -17,14 +17,15 @@ from diffparams._clients.weighting import Weights
 from diffparams._compile.background import Compile
 from diffparams._map import Job, Options, Purpose, check_job, expect_count, keeps_graph, memory
 from diffparams._map.ranks import ProcessGroup, join, local_clients, over_ranks
+from diffparams._model import patterns
 from diffparams._model.batches import checks
 from diffparams._model.gradient import Loss, Objective
 from diffparams._model.model import Model, functional, spec_of
-from diffparams._model.taps.names import check_names as check_taps
+from diffparams._model.selection import Only, narrowed
+from diffparams._model.taps.names import check_names
 from diffparams._model.taps.probe import Records
 from diffparams._model.verb import verb
 from diffparams._utils.pytrees import PyTree, record
-from diffparams.updaters._base import check_names
 
 Clip = float | Tensor | Mapping[str, float | Tensor] | None
 
@@ -84,6 +85,7 @@ def client_stats(
     taps: Iterable[str] = (),
     vmap: bool | None = None,
     progress: bool = False,
+    only: Only = None,
 ) -> ClientStats:
     """Features of each client's gradient, and the sum of the gradients, in the memory of one chunk.
 
@@ -97,8 +99,8 @@ def client_stats(
             may be empty, as in a Poisson sample; the sum is then zero.
         args: Further inputs of the loss, which all clients share.
         weights: One factor per client, applied after clipping; by default ones.
-        clip: Scale each client's gradient down to at most this norm. With a bound for each
-            parameter's name, each parameter's gradient is scaled on its own.
+        clip: Scale each client's gradient down to at most this norm. With a mapping from
+            names or patterns to bounds, each parameter's gradient is scaled on its own.
         gram: Also take the inner products. That keeps each parameter's factors or gradients,
             whichever are smaller, for all clients.
         chunk_size: How many clients to run at a time. By default it suits shapes and device.
@@ -129,7 +131,7 @@ def client_stats(
         (tensor([ 5., 10.]), {'weight': tensor([[6., 8.]])})
     """
     with join(group, "client_stats()", model) as call:
-        model = functional(model)
+        model = narrowed(functional(model), only)
         inputs = (loss, args, client_args, weights, clip, dot)
         keep_graph = keeps_graph(create_graph, model, batches, *inputs)
         drops_graph = torch.is_grad_enabled() and not keep_graph
@@ -197,7 +199,7 @@ def make_job(
     """Check the arguments of `client_stats`."""
     job = Job(
         purpose=Purpose.GRADIENT,
-        objective=Objective(loss=loss, args=args, has_aux=has_aux, taps=check_taps(taps, "taps")),
+        objective=Objective(loss=loss, args=args, has_aux=has_aux, taps=check_names(taps, "taps")),
         model=functional(model),
         batches=batches,
         client_args=client_args,
@@ -238,10 +240,9 @@ def _check_clip(
 ) -> float | Tensor | dict[str, float | Tensor] | None:
     """Return `clip`, with the bounds of a mapping in the order of the parameters."""
     if isinstance(clip, Mapping):
-        check_names(clip, templates, "clip")
         for name, bound in clip.items():
             weighting.check_bound(bound, f"clip[{name!r}]")
-        return {name: clip[name] for name in templates}
+        return patterns.by_name(clip, templates, "clip")
     if clip is not None:
         weighting.check_bound(clip, "clip")
     return clip

@@ -46,6 +46,7 @@ from diffparams._model import trees
 from diffparams._model.batches import checks
 from diffparams._model.gradient import Loss, Objective
 from diffparams._model.model import Model, functional
+from diffparams._model.selection import Only, narrowed, widened
 from diffparams._model.taps.names import check_names
 from diffparams._model.taps.probe import Records
 from diffparams._model.verb import verb
@@ -115,6 +116,7 @@ def federated_round(
     transform: Transform | None = None,
     clip: float | Tensor | None = None,
     nonfinite: Literal["raise", "drop"] = "raise",
+    only: Only = None,
 ) -> Round:
     """`adapt` a model to each client's data, and average the results.
 
@@ -149,6 +151,7 @@ def federated_round(
         clip: Scale each update down to at most this norm. The changes of floating-point buffers
             then count as a part of the update, unless those are `local`.
         nonfinite: With "drop", a client whose result is NaN or infinite gets a weight of zero.
+        only: As in `adapt`. The other parameters are no part of the updates.
 
     Returns:
         A `Round`. Its `model` is the new global model, and its `losses` and `norms` have the shape
@@ -169,7 +172,8 @@ def federated_round(
         {'weight': tensor([[1.5000]])}
     """
     with join(group, "federated_round()", model) as call:
-        model = functional(model)
+        whole = functional(model)
+        model = narrowed(whole, only)
         keep_graph = keeps_graph(create_graph, model, batches, local, state)
         drops_graph = torch.is_grad_enabled() and not keep_graph
         if drops_graph:
@@ -213,7 +217,7 @@ def federated_round(
             if model.batch_shape:
                 request = request._replace(origins=choose_origins(call, job, request))
             result = over_ranks(call, run_round, RoundResult)(job, request)
-            return _to_round(result, model, request)
+            return _to_round(result, model, request, whole)
 
 
 class RoundJob(NamedTuple):
@@ -356,16 +360,18 @@ def _describe_steps(job: Job, inner_loop: InnerLoop) -> Job:
     return job._replace(steps=steps, factoring_obstacle=obstacle)
 
 
-def _to_round(result: RoundResult, model: Model, request: RoundRequest) -> Round:
+def _to_round(result: RoundResult, model: Model, request: RoundRequest, whole: Model) -> Round:
+    """Return the result of a round of `model`, which `only` has narrowed from `whole`."""
     _check_some_weight(result.sums.weight, result.dropped)
     initial = None
     if request.keep_clients:
         shared = {name: p for name, p in model.params.items() if name not in request.local}
         initial = {name: param.detach().clone() for name, param in shared.items()}
+    mean = average.mean_model(model, request.origins, result.sums, request.local)
     return Round(
-        model=average.mean_model(model, request.origins, result.sums, request.local),
+        model=widened(mean, whole),
         losses=result.losses,
-        clients=result.clients,
+        clients=None if result.clients is None else widened(result.clients, whole),
         state=result.state,
         aux=result.aux,
         local=result.local,

@@ -43,6 +43,7 @@ from diffparams._model.batches import checks
 from diffparams._model.batches.steps import read_whole
 from diffparams._model.gradient import Loss, Objective
 from diffparams._model.model import Model, functional
+from diffparams._model.selection import Only, narrowed, widened
 from diffparams._model.taps.names import check_names
 from diffparams._model.taps.probe import Records
 from diffparams._model.verb import verb
@@ -103,6 +104,7 @@ def maml(
     taps: Iterable[str] = (),
     vmap: bool | None = None,
     backward: bool = False,
+    only: Only = None,
 ) -> Tasks:
     """`adapt` a model to each task's support set, and evaluate it on the query set.
 
@@ -131,6 +133,7 @@ def maml(
         backward: Run `losses.mean().backward()` a chunk at a time, so that memory does not grow
             with the number of tasks. The results have no graph, and the adapted models are not
             kept. If the call raises, every `.grad` is as it was.
+        only: As in `adapt`. All tasks share the other parameters, which get the meta-gradient too.
 
     Returns:
         A `Tasks`. Its `losses` have the shape `[tasks]`, and its `adapted.losses` the shape
@@ -147,9 +150,10 @@ def maml(
         (torch.Size([25]), torch.Size([1, 1]))
     """
     with ranks.join(group, "maml()", model) as call, CallContext(trains=True):
+        whole = functional(model)
         job, settings = describe_job(
             loss,
-            model,
+            narrowed(whole, only),
             updater,
             ranks.local_clients(call, support),
             ranks.local_clients(call, query),
@@ -173,7 +177,7 @@ def maml(
         if native.is_candidate(job):
             rows = native.rerun(ClientFunction(adapt_and_score, args=(settings,)), job)
             if rows is not None:
-                return _as_tasks(_as_fields(rows, job.model))
+                return _as_tasks(_as_fields(rows, job.model), whole)
 
         chunked = None
         if backward:
@@ -183,7 +187,7 @@ def maml(
         result = ranks.over_ranks(call, run, _TaskFields)(job, settings)
         if chunked is not None:
             result = result._replace(losses=chunked.finish(result.losses))
-    return _as_tasks(result)
+    return _as_tasks(result, whole)
 
 
 def describe_job(
@@ -334,7 +338,8 @@ def _as_fields(rows: TaskResult, initial: Model) -> _TaskFields:
     return _TaskFields(losses=rows.losses, adapted=adapted, aux=rows.aux, taps=rows.taps)
 
 
-def _as_tasks(result: _TaskFields) -> Tasks:
-    return Tasks(
-        losses=result.losses, aux=result.aux, adapted=result.adapted, taps=result.taps or {}
-    )
+def _as_tasks(result: _TaskFields, whole: Model) -> Tasks:
+    adapted = result.adapted
+    if adapted is not None and adapted.model is not None:
+        adapted = dataclasses.replace(adapted, model=widened(adapted.model, whole))
+    return Tasks(losses=result.losses, aux=result.aux, adapted=adapted, taps=result.taps or {})

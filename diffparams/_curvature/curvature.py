@@ -21,7 +21,8 @@ from diffparams._map import Job, Options, Purpose, check_job
 from diffparams._map.clients import Clients, clients
 from diffparams._model.batches import checks
 from diffparams._model.gradient import Loss, Objective
-from diffparams._model.model import Model, functional, with_tensors
+from diffparams._model.model import Model, functional, spec_and_tensors
+from diffparams._model.selection import Only, narrowed
 from diffparams._model.verb import verb
 from diffparams._utils import call_context
 from diffparams._utils.pytrees import PyTree
@@ -44,6 +45,7 @@ def curvature(
     chunk_size: int | None = None,
     vmap: bool | None = None,
     progress: bool = False,
+    only: Only = None,
 ) -> Curvature:
     """A curvature matrix of the mean of the clients' losses, at the model's present weights.
 
@@ -89,7 +91,7 @@ def curvature(
     job = Job(
         purpose=Purpose.GRADIENT,
         objective=Objective(loss=loss, args=args, has_aux=has_aux),
-        model=_snapshot(model),
+        model=_snapshot(model, only),
         batches=batches,
         client_args=client_args,
         options=Options(vmap=vmap, chunk_size=chunk_size, progress=progress),
@@ -238,16 +240,16 @@ def _refuse_transforms(name: str) -> None:
         )
 
 
-def _snapshot(model: Model | nn.Module) -> Model:
+def _snapshot(model: Model | nn.Module, only: Only) -> Model:
     """Copy the parameters and buffers, since training in place must not move the matrix."""
-    model = functional(model)
+    model = narrowed(functional(model), only)
     if model.batch_shape:
         raise ValueError("curvature() takes one model, not a stack. Call it for each of unstack().")
     for name, param in model.params.items():
         if param.is_complex():
             raise TypeError(f"curvature() takes real parameters, but {name!r} is {param.dtype}.")
-    return with_tensors(
-        model,
-        params=[param.detach().clone() for param in model.params.values()],
-        buffers=[buffer.detach().clone() for buffer in model.buffers.values()],
-    )
+    spec, tensors = spec_and_tensors(model)
+    copies = list(tensors)
+    for group in (slice(spec.trainable_count), spec.buffers):
+        copies[group] = [tensor.detach().clone() for tensor in tensors[group]]
+    return Model(spec, copies)

@@ -14,6 +14,7 @@ from diffparams._model.batches import checks
 from diffparams._model.batches.steps import UnreadSteps, read
 from diffparams._model.gradient import Loss, Objective
 from diffparams._model.model import Model, check_single, functional
+from diffparams._model.selection import Only, narrowed, widened
 from diffparams._model.verb import verb
 from diffparams._utils.call_context import CallContext
 from diffparams._utils.pytrees import PyTree
@@ -36,6 +37,7 @@ def adapt(
     compile: Compile = False,
     progress: bool = False,
     has_aux: bool = False,
+    only: Only = None,
 ) -> Adapted:
     """Train a model for some steps, so that gradients flow back through the training.
 
@@ -61,6 +63,8 @@ def adapt(
             With "background", calls run uncompiled until the program is ready.
         progress: Show a progress bar for each sweep.
         has_aux: Whether the loss returns `(scalar, aux)`.
+        only: Train these parameters alone, named as in `gradient`. The updater sees no others.
+            Those stay as they are, and gradients still flow back to them.
 
     Returns:
         An `Adapted`, with the trained `model`, the updater's `state`, and `losses` of shape
@@ -76,7 +80,8 @@ def adapt(
         >>> adapted.losses.tolist(), net.weight.grad
         ([0.5, 0.125], tensor([[0.2500]]))
     """
-    model = functional(model)
+    whole = functional(model)
+    model = narrowed(whole, only)
     inner_loop = InnerLoop(
         objective=Objective(loss=loss, args=checks.check_args(args), has_aux=has_aux),
         updater=updater,
@@ -105,7 +110,7 @@ def adapt(
     if expand_zeros:
         # The state of a parameter that took no step is still the first one.
         state = trees.map_tensors(_writable, state)
-    trained = end.unshared(model).to_model(model)
+    trained = widened(end.unshared(model).to_model(model), whole)
     return Adapted(model=trained, state=state, losses=outputs.losses, aux=outputs.aux)
 
 

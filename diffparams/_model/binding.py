@@ -78,7 +78,7 @@ def run(
             return _on_a_grad_level(run_with, spec, tensors)
 
         private = _private_tensors(spec, tensors, per_client=needs.per_client_state)
-        protection = Protection(spec.names, private[: spec.frozen.stop], spec.params.stop)
+        protection = Protection(spec.names, private[: spec.frozen.stop], spec.trainable_count)
         mode = Rewrites(passes, protection, needs, state=private[spec.frozen.stop :])
         # A batch that is written to is copied under the rewrites, which may give it a client axis.
         call = None
@@ -143,10 +143,11 @@ def _on_a_grad_level(
     """Call `run_with(tensors)` with the trainable ones as the variables of `torch.func.vjp`."""
 
     def run_with_params(params: list[Tensor]) -> Outcome:
-        return run_with([*params, *tensors[spec.params.stop :]])
+        return run_with([*params, *tensors[len(params) :]])
 
+    trainable = tensors[: spec.trainable_count]
     with engine.without_checkpointing():
-        return functorch.through_vjp(run_with_params, tensors[spec.params], _map_outcome)
+        return functorch.through_vjp(run_with_params, trainable, _map_outcome)
 
 
 def _map_outcome(fn: Callable[[Tensor], Tensor], outcome: Outcome) -> Outcome:

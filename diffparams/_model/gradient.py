@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import functools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple, Protocol
@@ -16,7 +17,7 @@ from diffparams._model.batches.micro_batches import MicroBatches
 from diffparams._model.batches.per_step import PerStep
 from diffparams._model.batches.steps import Steps
 from diffparams._model.inspection import Computed, Inspection, LossCall, LossResult, inspect
-from diffparams._model.model import Model, params_of, spec_of, tensors_of
+from diffparams._model.model import Model, params_of, spec_and_tensors, spec_of, tensors_of
 from diffparams._ops import custom_functions, derivatives
 from diffparams._ops.backward import GradientPass
 from diffparams._ops.derivatives import Grads
@@ -125,13 +126,15 @@ def differentiate(
     if needs is None:
         inspection = inspect(call)
         needs = inspection.needs
+        if spec_of(model).left_out and inspection.reads_graph:
+            needs = dataclasses.replace(needs, inner_gradient=True)
 
     runner = _ForwardAndBackward(
         call, has_aux=has_aux, first_order=first_order, probes=probes, needs=needs
     )
     if not functorch.transforms_active():
         # Plain autograd takes whatever a training loop takes: hooks, checkpoints, any Function.
-        variables = _PlainVariables(params_of(model))
+        variables = _PlainVariables(runner.params)
         with torch.enable_grad(), uncached_autocast():
             result = runner.run(variables.tensors)
         result = variables.release(result)
@@ -139,11 +142,11 @@ def differentiate(
         # This is what `torch.func.vjp` does. Its pytrees and those of `torch.func.vmap` together
         # would make a small job a fifth slower.
         with engine.without_checkpointing(), functorch.grad_level() as level:
-            result = runner.run([level.variable(param) for param in params_of(model)])
+            result = runner.run([level.variable(param) for param in runner.params])
             result = _map_result(level.unwrap, result)
     else:
         with engine.without_checkpointing():
-            result = functorch.through_vjp(runner.run, params_of(model), _map_result)
+            result = functorch.through_vjp(runner.run, runner.params, _map_result)
 
     if inspection is not None:
         _verify(inspection, runner, result)
@@ -222,6 +225,7 @@ class _ForwardAndBackward:
     Attributes:
         needs: What the loss needs. After `run`, that includes what the forward pass has met.
         path: After `run`, a hash of the ops that the loss has called.
+        params: The parameters for which `run` needs variables.
     """
 
     def __init__(
@@ -243,6 +247,16 @@ class _ForwardAndBackward:
         self._create_graph = not first_order and (
             self._keeps_graph or functorch.forward_mode_active()
         )
+
+        spec, tensors = spec_and_tensors(call.model)
+        # A gradient that the loss itself takes may be by a parameter that `only` has left out.
+        count = spec.trainable_count if needs.inner_gradient else spec.params.stop
+        self.params = tensors[:count]
+        self._constants = list(tensors[count:])
+        if not (self._keeps_graph or functorch.forward_mode_active()):
+            # Autograd would otherwise save the activations of the layers that are left out.
+            for index in range(spec.trainable_count - count):
+                self._constants[index] = self._constants[index].detach()
 
         is_transformed = functorch.transforms_active()
         # A transform refuses a write to the batch, so under one the batch is copied only on demand.
@@ -266,11 +280,11 @@ class _ForwardAndBackward:
             ):
                 outcome = binding.run(
                     spec,
-                    [*params, *tensors_of(self.call.model)[spec.params.stop :]],
+                    [*params, *self._constants],
                     self._make_call,
                     passes=self._plain_passes,
                     needs=self.needs,
-                    around=functools.partial(_watched_by, self.probes, params),
+                    around=functools.partial(_watched_by, self.probes, params[spec.params]),
                 )
                 value, aux = loss_io.split_output(outcome.output, has_aux=self.has_aux, name="loss")
                 grads, probed = self._backward(gradient_pass, value)
@@ -281,7 +295,7 @@ class _ForwardAndBackward:
         self.path = outcome.path
         aux = loss_io.apart_from_parameters(aux, self.call.model)
         return Differentiated(
-            loss=value, grads=grads, buffers=outcome.buffers, aux=aux, probed=probed
+            loss=value, grads=grads[spec.params], buffers=outcome.buffers, aux=aux, probed=probed
         )
 
     def _new_pass(self, params: list[Tensor]) -> GradientPass:

@@ -10,6 +10,7 @@ from diffparams._model.accumulate import mark_unused
 from diffparams._model.batches import checks
 from diffparams._model.gradient import Loss, differentiate, unaliased
 from diffparams._model.model import Model, check_single, functional, spec_of, with_tensors
+from diffparams._model.selection import Only, narrowed
 from diffparams._model.taps import probe
 from diffparams._model.taps.names import check_names
 from diffparams._model.taps.probe import Records
@@ -46,6 +47,7 @@ def gradient(
     args: tuple[PyTree, ...] = (),
     has_aux: bool = False,
     taps: Iterable[str] = (),
+    only: Only = None,
 ) -> Gradient:
     """Differentiate `loss(net, batch, *args)` by the model's trainable parameters.
 
@@ -58,6 +60,8 @@ def gradient(
         args: Further inputs of the loss: constant for this gradient, differentiable from outside.
         has_aux: Whether the loss also returns a pytree to pass on.
         taps: Names, as for `Taps`, whose inputs, values and gradients to return too.
+        only: Differentiate by these parameters alone: a name, a glob pattern such as `"head.*"`, or
+            several. Patterns match trainable parameters, and an exact name may pick a frozen one.
 
     Returns:
         A `Gradient`, with the 0-d `loss`, and `grads` with the parameters' names and shapes.
@@ -68,7 +72,8 @@ def gradient(
         >>> dp.gradient(loss, nn.Linear(2, 1), torch.tensor([3.0, 4.0])).grads
         {'weight': tensor([[3., 4.]]), 'bias': tensor([1.])}
     """
-    model = functional(model)
+    whole = functional(model)
+    model = narrowed(whole, only)
     args = checks.check_args(args)
     checks.check_loss(loss, model)
     check_single(model, "gradient()")
@@ -83,7 +88,7 @@ def gradient(
     return Gradient(
         loss=result.loss,
         grads=dict(zip(spec_of(model).param_names, grads, strict=True)),
-        model=with_tensors(model, buffers=result.buffers),
+        model=with_tensors(whole, buffers=result.buffers),
         aux=result.aux,
         taps=probe.records(result),
     )

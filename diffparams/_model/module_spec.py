@@ -136,6 +136,8 @@ class ModuleSpec:
         affected: By id, the objects of which each copy needs a version of its own.
         params: Where the trainable parameters are among the tensors. So too `frozen`, `buffers`
             and `attributes`.
+        left_out: How many of the frozen parameters, from the first, are trainable in the module,
+            and have only been left out by a verb's `only`.
         kinds: The class and the attributes of each parameter.
         sources: The module's parameters and buffers, while they live.
         overlaps: The pairs of tensors that share memory, which their copies do not.
@@ -144,6 +146,7 @@ class ModuleSpec:
         has_history: Whether a buffer is part of a graph.
         idle_copies: The cached copy of the module, while no call is using it. It lives as long as
             this spec, so that it keeps nothing of the user's alive for longer than a Model does.
+        narrowings: The spec for each `only` that a verb was given with this one.
     """
 
     HOOKS: ClassVar = torch_modules.HOOKS
@@ -157,6 +160,7 @@ class ModuleSpec:
     frozen: slice
     buffers: slice
     attributes: slice
+    left_out: int = 0
     kinds: Sequence[ParameterKind] = ()
     sources: Sequence[weakref.ref[Tensor]] = ()
     overlaps: Sequence[tuple[int, int]] = ()
@@ -173,8 +177,11 @@ class ModuleSpec:
         self.classes = list(dict.fromkeys(part.cls for part in self.parts))
         self.param_names = self.names[self.params]
         self.idle_copies: list[ReusableCopy] = []
+        self.narrowings: dict[tuple[str, ...], ModuleSpec] = {}
+        self.trainable_count = self.params.stop + self.left_out
         self.layout = (
             self.params.stop,
+            self.left_out,
             *self.shapes[: self.buffers.stop],
             *self.names,
             *(part.layout() for part in self.parts),
@@ -194,7 +201,8 @@ class ModuleSpec:
         return self
 
     def __getstate__(self) -> dict[str, object]:
-        return vars(self) | {"sources": (), "pins": (), "layout": (), "idle_copies": []}
+        transient = ("sources", "pins", "layout", "idle_copies", "narrowings")
+        return vars(self) | dict.fromkeys(transient, ())
 
     def __setstate__(self, state: dict[str, object]) -> None:
         vars(self).update(state)

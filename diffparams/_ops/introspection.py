@@ -91,7 +91,8 @@ def _freeze_or_thaw(mode: Rewrites, parameter: Tensor, *, requires_grad: bool) -
     if requires_grad == (id(parameter) not in protection.frozen_by_code):
         return
 
-    if mode.orders:
+    # A parameter that `only` has left out may be a constant already.
+    if mode.orders and (backward.is_variable(parameter) or functorch.needs_grad(parameter)):
         # Autograd has the flag only on leaves, and the module's parameters must not change.
         if not (mode.ordinary and parameter.is_leaf and backward.is_variable(parameter)):
             raise RuntimeError(

@@ -36,6 +36,8 @@ from diffparams._model.batches import rows
 from diffparams._model.batches.micro_batches import has_pieces
 from diffparams._model.gradient_terms import GradientTerms, gradient_terms
 from diffparams._model.inspection import without_effects
+from diffparams._model.model import functional
+from diffparams._model.selection import narrowed
 from diffparams._model.verb import outside_inference_mode
 from diffparams._ops.terms import Dense
 from diffparams._tools import slow_paths
@@ -89,6 +91,8 @@ def explain(verb: Callable[..., object], /, *args: PyTree, **kwargs: PyTree) -> 
     if verb in (adapt, unroll):
         return _explain_one_loop(arguments)
 
+    if arguments.get("only") is not None:
+        arguments["model"] = narrowed(functional(arguments["model"]), arguments.pop("only"))
     background = arguments["compile"] == "background"
     if background:
         arguments["compile"] = True

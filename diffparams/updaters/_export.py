@@ -9,7 +9,7 @@ from typing import Any, cast
 import torch
 from torch import Tensor, nn
 
-from diffparams._model import trees
+from diffparams._model import patterns, trees
 from diffparams._model.model import functional
 from diffparams._utils import pytrees
 from diffparams._utils.pytrees import PyTree
@@ -145,7 +145,7 @@ def _plain_value(option: OptionValue, name: str) -> OptionValue:
     if isinstance(option, tuple):
         return tuple(_plain_value(entry, name) for entry in option)
     if isinstance(option, PerParameter):
-        option = option[name]
+        option = next(value for key, value in option.items() if patterns.matches(key, name))
     if isinstance(option, Tensor):
         return option.item()
     return option

@@ -14,13 +14,13 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from diffparams._model import binding
+from diffparams._model import binding, patterns
 from diffparams._ops.watch import Arguments, Keywords, TorchFunction
 from diffparams.updaters import _spent
 
 Scalar = float | Tensor
 Hyper = Scalar | Mapping[str, Any] | Callable[[Tensor], Any]
-"""A number or 0-d tensor; a mapping from parameter names; or a function of the step."""
+"""A number or 0-d tensor; a mapping from parameter names or patterns; or a function of the step."""
 Flag = bool | Mapping[str, bool]
 Options = SimpleNamespace
 """The value of each option of a rule, as an attribute, for one parameter at one step."""
@@ -136,7 +136,7 @@ def is_on(value: object) -> bool:
 
 
 class PerParameter(nn.Module):
-    """A read-only mapping from parameter names, dots and all, to the values of one option.
+    """A read-only mapping from parameter names or patterns to the values of one option.
 
     Its Parameters and modules are registered under those names, so that an updater's `state_dict`
     has keys such as `"lr.fc.weight"`.
@@ -205,6 +205,9 @@ def _register(owner: nn.Module, path: str, value: nn.Parameter | nn.Module) -> N
 
 def _path(name: str) -> str:
     """Return where a `PerParameter` registers the value for the parameter `name`."""
+    if patterns.is_pattern(name):
+        # "*" and "*.bias" may both be keys, and a Parameter can have no children.
+        return name.replace(".", "/")
     parts = []
     for part in name.split("."):
         if part in _TAKEN:

@@ -13,7 +13,7 @@ from typing import ClassVar
 import torch
 from torch import Tensor
 
-from diffparams._model import trees
+from diffparams._model import patterns, trees
 from diffparams._model.model import named_tensors
 from diffparams._torch import functorch
 from diffparams._utils import call_context
@@ -24,7 +24,6 @@ from diffparams.updaters._base import (
     Tensors,
     Updater,
     check_like_params,
-    check_names,
     check_slots,
     check_state,
     remark_if_coarse,
@@ -364,9 +363,12 @@ def _as_options(values: dict[str, OptionValue], param_dtype: torch.dtype) -> Opt
 def _options_from_mappings(values: dict[str, OptionValue], params: Tensors) -> dict[str, Options]:
     """Give each parameter its entry of the options that are dicts. A rate of None leaves it out."""
     mappings = {option: value for option, value in values.items() if type(value) is dict}
-    left_out = {name for name, lr in mappings.get("lr", {}).items() if lr is None}
+    left_out = set()
+    if "lr" in mappings:
+        rates = patterns.by_name(mappings["lr"], params, "lr")
+        left_out = {name for name, lr in rates.items() if lr is None}
     for option, mapping in mappings.items():
-        check_names(dict.fromkeys(left_out) | mapping, params, option)
+        mappings[option] = patterns.by_name(mapping, params, option, optional=left_out)
 
     by_parameter = {}
     for name, param in params.items():

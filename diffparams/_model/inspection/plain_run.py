@@ -182,7 +182,7 @@ def _variables(spec: ModuleSpec, values: list[Tensor]) -> list[Tensor]:
         leaf = parameter.detach()
         if is_small and type(leaf) is Tensor:
             leaf = leaf.clone()
-        tensors[index] = leaf.requires_grad_(index < spec.params.stop)
+        tensors[index] = leaf.requires_grad_(index < spec.trainable_count)
     binding.as_parameters(spec, tensors[: spec.frozen.stop])
 
     # A buffer that the module computed from its parameters keeps its graph, so that this shows.

@@ -13,6 +13,7 @@ from diffparams._model.batches import checks
 from diffparams._model.gradient import Loss, differentiate
 from diffparams._model.inspection import LossCall
 from diffparams._model.model import Model, check_single, functional, with_tensors
+from diffparams._model.selection import Only, narrowed
 from diffparams._model.vectorise import vmap_or_loop
 from diffparams._model.verb import verb
 from diffparams._tools import slow_paths
@@ -30,7 +31,12 @@ from diffparams._utils.pytrees import PyTree
 
 @verb
 def check(
-    loss: Loss, model: Model | nn.Module, batch: PyTree, *, args: tuple[PyTree, ...] = ()
+    loss: Loss,
+    model: Model | nn.Module,
+    batch: PyTree,
+    *,
+    args: tuple[PyTree, ...] = (),
+    only: Only = None,
 ) -> Report:
     """Compare the first and second derivatives of a loss with float64 finite differences.
 
@@ -45,6 +51,7 @@ def check(
         model: One Model or module, which is not changed.
         batch: One client's batch, with no client axis.
         args: Further inputs of the loss.
+        only: As in `gradient`.
 
     Returns:
         A `Report`. Its `ok` is the verdict, and its `problems` say what is wrong.
@@ -56,7 +63,7 @@ def check(
         (True, True, ('spare.weight',))
     """
     args = checks.check_args(args)
-    call = _checked_call(loss, functional(model), batch, args)
+    call = _checked_call(loss, narrowed(functional(model), only), batch, args)
     with same_random_numbers(call.model), torch.no_grad():
         grads = differentiate(call.loss, call.model, call.batch, call.args, has_aux=None).grads
         loops, slow_ops = _vmap_fallbacks(call)
@@ -67,7 +74,7 @@ def check(
     problems = [first_order.problem, second_order.problem]
     dropped_state: set[str] = set()
     if isinstance(model, nn.Module):
-        oracle = Oracle(loss, model, batch, args)
+        oracle = Oracle(loss, model, batch, args, names=call.model.params)
         with torch.no_grad():
             problems.append(disagreement(call, oracle))
         dropped_state = oracle.changed_attributes

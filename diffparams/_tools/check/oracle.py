@@ -6,7 +6,7 @@ It shares no code with the inspection, so that `check` still fails where that ha
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from typing import NamedTuple
 
 import torch
@@ -32,17 +32,25 @@ class Oracle:
     """Runs `loss(net, batch, *args)` and `backward()`, and can put the module back as it was.
 
     Attributes:
-        params: The module's trainable parameters.
+        params: The module's parameters with the given `names`, by which it differentiates.
         has_aux: Whether the loss has returned a pair.
         changed_attributes: Those that a pass has set, which are neither parameters nor buffers.
     """
 
-    def __init__(self, loss: Loss, net: nn.Module, batch: PyTree, args: tuple[PyTree, ...]) -> None:
+    def __init__(
+        self,
+        loss: Loss,
+        net: nn.Module,
+        batch: PyTree,
+        args: tuple[PyTree, ...],
+        *,
+        names: Collection[str],
+    ) -> None:
         self._loss = loss
         self._net = net
         self._batch = batch
         self._args = args
-        self.params = [param for param in net.parameters() if param.requires_grad]
+        self.params = [param for name, param in net.named_parameters() if name in names]
         self.has_aux = False
         self.changed_attributes: set[str] = set()
 
@@ -95,12 +103,17 @@ class Oracle:
         memories = [tensor.data for tensor in tensors]
         values = [tensor.detach().clone() for tensor in tensors]
         before = self._attribute_summaries()
+        frozen = [param for param in self.params if not param.requires_grad]
         try:
+            for param in frozen:
+                param.requires_grad = True
             yield
             for name, summary in self._attribute_summaries().items():
                 if name not in before or not _are_equal(before[name], summary):
                     self.changed_attributes.add(name)
         finally:
+            for param in frozen:
+                param.requires_grad = False
             for table, items in tables:
                 table.clear()
                 objects.fill(table, items)
