@@ -270,6 +270,7 @@ def test_a_client_that_is_not_finite_is_named(kind):
 @pytest.mark.cpu
 def test_the_manuals_hypergradient_is_the_slope_of_the_optimum():
     page, text = {}, (Path(__file__).parents[2] / "docs/curvature.md").read_text()
+    text = text.partition("\n## The K-FAC optimiser\n")[0]
     for code in re.findall(r"^```python\n(.*?)^```", text, re.MULTILINE | re.DOTALL):
         exec(code, page)
     net, training, validation = nn.Linear(10, 3).double(), batch(12), batch(8)
