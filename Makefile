@@ -12,7 +12,7 @@ CORE := tests/torch_api tests/accel tests/test_inductor.py tests/test_problems.p
 CORE_CHOICE := not slow or torch_api or test_inductor
 VERBS := tests/test_inductor.py tests/test_problems.py tests/clients tests/loops/test_step_grads.py
 
-.PHONY: demo test test-slow test-full test-plain test-torches lint bench gpu-report notebooks packages reference
+.PHONY: demo test test-slow test-full test-plain test-torches lint bench gpu-report notebooks docs packages reference
 
 demo: $(VENV)/.demo
 	$(BIN)/python -m diffparams $(ARGS)
@@ -60,6 +60,12 @@ gpu-report:
 
 notebooks: $(VENV)/.dev
 	$(BIN)/python -m tools.notebooks $(ARGS)
+
+docs: $(VENV)/.dev
+	rm -rf build/pages && mkdir -p build/pages
+	cp -R README.md CHANGELOG.md docs notebooks examples build/pages
+	NO_MKDOCS_2_WARNING=1 $(BIN)/mkdocs build
+	@echo "To read it, with search: $(PYTHON) -m http.server --bind 127.0.0.1 -d build/site"
 
 packages: $(VENV)/.dev
 	$(BIN)/python -m tools.packages $(ARGS)

@@ -35,7 +35,7 @@ from diffparams._tools.explain import explain
 from diffparams._tools.smoothness import smoothness
 from diffparams.updaters._base import Updater
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 __all__ = [
     "KFAC",
