@@ -21,6 +21,7 @@ from diffparams._model import patterns
 from diffparams._model.batches import checks
 from diffparams._model.gradient import Loss, Objective
 from diffparams._model.model import Model, functional, spec_of
+from diffparams._model.named_grads import Grad
 from diffparams._model.selection import Only, narrowed
 from diffparams._model.taps.names import check_names
 from diffparams._model.taps.probe import Records
@@ -76,7 +77,7 @@ def client_stats(
     compile: Compile = False,
     group: ProcessGroup | None = None,
     per_parameter: bool = False,
-    dot: Mapping[str, Tensor] | None = None,
+    dot: Mapping[str, Grad] | None = None,
     sketch: Sketch | None = None,
     squares: bool = False,
     create_graph: bool = False,
@@ -110,7 +111,8 @@ def client_stats(
             The whole result is global: it covers all clients, in the order of the ranks.
         per_parameter: Also take the norm of each parameter's gradient.
         dot: Also take the inner product with this dict, which is keyed like `model.params`. With
-            a leading axis on all of its tensors, it holds that many queries.
+            a leading axis on all of its tensors, it holds that many queries. It may hold a
+            `LowRank` for a matrix, as `client_grads(factored=True)` gives it.
         sketch: Also map each gradient by this `Sketch`.
         squares: Also add up the squared gradients, as for a diagonal Fisher matrix.
         create_graph: As in `client_grads`; so are the remaining options.
@@ -187,7 +189,7 @@ def make_job(
     chunk_size: int | None,
     compile: Compile,
     per_parameter: bool,
-    dot: Mapping[str, Tensor] | None,
+    dot: Mapping[str, Grad] | None,
     sketch: Sketch | None,
     squares: bool,
     client_args: tuple[PyTree, ...],
@@ -218,7 +220,7 @@ def make_job(
     directions = None
     has_query_axis = False
     if dot is not None:
-        directions, has_query_axis = queries.stacked(dot, templates, "dot")
+        directions, has_query_axis = queries.checked(dot, templates, "dot")
     if weights is not None:
         weights = weighting.check_weights(weights, job.client_count, job.templates)
         job = expect_count(job, len(weights), "weights")

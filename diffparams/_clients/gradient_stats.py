@@ -21,6 +21,7 @@ from diffparams._model.batches import rows
 from diffparams._model.batches.rows import Part
 from diffparams._model.gradient_terms import GradientTerms, gradient_terms
 from diffparams._model.model import spec_of
+from diffparams._model.named_grads import Grad, shape_of
 from diffparams._model.taps.probe import Records
 from diffparams._ops import terms
 from diffparams._ops.terms import Compact
@@ -37,7 +38,7 @@ class StatsRequest(NamedTuple):
     clip: float | Tensor | dict[str, float | Tensor] | None
     gram: bool
     per_parameter: bool
-    dot: list[Tensor] | None
+    dot: list[Grad] | None
     sketch: Sketch | None
     squares: bool
 
@@ -80,7 +81,7 @@ class _Settings(NamedTuple):
     has_zero_weights: bool
     keep_terms: bool
     per_parameter: bool
-    queries: list[Tensor] | None
+    queries: list[Grad] | None
     hashes: list[Hashes] | None
     squares: bool
 
@@ -254,7 +255,7 @@ def _take_features(
 
     dots = None
     if settings.queries is not None:
-        dots = norms.new_zeros(len(norms), len(settings.queries[0]))
+        dots = norms.new_zeros(len(norms), shape_of(settings.queries[0])[0])
         for index, term in used.items():
             dots = dots + terms.dots(term, settings.queries[index])
 

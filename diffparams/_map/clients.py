@@ -51,9 +51,13 @@ class Client(NamedTuple):
         key: list[object] = [self.tree_spec.spec]
         key += [(tensor.shape[first_axis:], tensor.dtype, tensor.device) for tensor in self.tensors]
         for leaf in self.tree_spec.leaves:
-            if isinstance(leaf, Constant):
-                identity = leaf.value if objects.is_atom(leaf.value) else id(leaf.value)
-                key.append((type(leaf.value), identity))
+            if not isinstance(leaf, Constant):
+                continue
+            if objects.is_atom(leaf.value):
+                # Equal values may still differ, as 1 and True do, or 0.0 and -0.0.
+                key.append((type(leaf.value), leaf.value, repr(leaf.value)))
+            else:
+                key.append(id(leaf.value))
         return tuple(key)
 
 

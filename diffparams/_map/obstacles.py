@@ -10,8 +10,10 @@ from diffparams._utils import call_context
 
 def obstacle_to_factoring(job: Job) -> str | None:
     """Return why the job needs whole gradients, or None if they may stay factored."""
-    if job.objective.taps or engine.any_autocast():
-        return "taps and autocast need the whole gradients"
+    if job.objective.taps:
+        return "taps need the whole gradients"
+    if job.trains and engine.any_autocast():
+        return "steps under autocast need the whole gradients"
     if job.purpose is Purpose.EVALUATE:
         return "evaluate takes no gradient"
     if job.purpose is Purpose.ADAPT_AND_SCORE:

@@ -294,3 +294,40 @@ def test_a_weight_without_entries_has_an_empty_gradient():
 
     net = weights(w=(4, 4), down=(4, 0), up=(0, 4))
     assert_exact(adapted, net, list(torch.randn(3, 2, 4).double()))
+
+
+def _written_cast(w, x):
+    return x.float() @ w.float().mul_(2)
+
+
+@pytest.mark.parametrize(
+    ("use", "expected"),
+    [
+        (lambda w, x: F.linear(x.float(), w.float()), "LowRank"),
+        (lambda w, x: x.float() @ w.T.to(torch.float32) @ w.type_as(x.float()).T, "LowRank"),
+        (lambda w, x: x.repeat(8, 1).float() @ w.float(), "Dense"),
+        (lambda w, x: x.float() @ w.bfloat16().float(), "Dense"),
+        (_written_cast, "Dense"),
+    ],
+)
+def test_a_weight_that_is_cast_before_its_use_stays_factored(use, expected):
+    net, data = weights(w=(16, 16)), list(torch.randn(3, 2, 16).double())
+
+    def loss(net, x):
+        return use(net["w"], x).sin().sum()
+
+    assert kinds(loss, net, data) == [[expected]]
+    found = dp.client_grads(loss, net, dp.stack(data))
+    assert_close(found.grads, plain_client_grads(loss, net, data)[1], rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.cpu
+def test_autocast_keeps_thin_gradients_factored():
+    net, data = mlp(width=32).float(), [(x.float(), y) for x, y in batches(2, 2, 2)]
+    with torch.autocast("cpu", torch.bfloat16):
+        assert kinds(loss, net, data) == [["LowRank"], ["Dense"]] * 2
+        assert dp.explain(dp.client_stats, loss, net, dp.stack(data)).factored
+        stats = dp.client_stats(loss, net, dp.stack(data))
+        matrix = as_matrix(plain_client_grads(loss, net, data)[1])
+    assert_close(stats.norms, matrix.norm(dim=1), rtol=0.02, atol=0)
+    assert_close(flat(stats.sum), matrix.sum(0), rtol=0.05, atol=0.01)

@@ -253,3 +253,14 @@ def test_a_chunks_activations_are_freed_without_the_garbage_collector():
         assert [ref() is None for ref in hidden] == [True, True]
     finally:
         gc.enable()
+
+
+@pytest.mark.parametrize("values", [(0.0, -0.0), (complex(1, 0.0), complex(1, -0.0))])
+def test_python_values_that_are_equal_but_not_the_same_stay_apart(values):
+    def signed(net, batch):
+        x, value = batch
+        return net(x).sum() * (-1 if "-" in str(value) else 1)
+
+    data = [(torch.ones(1, 2), value) for value in values]
+    found = dp.client_grads(signed, nn.Linear(2, 1), dp.clients(data))
+    assert found.grads["bias"].tolist() == [[1.0], [-1.0]]

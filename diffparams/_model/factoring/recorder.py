@@ -20,6 +20,7 @@ from torch.overrides import TorchFunctionMode
 from diffparams._model.factoring import entropy, layouts
 from diffparams._model.use_log import UseLog
 from diffparams._ops import in_recorded_block, terms
+from diffparams._ops.autocast import lowered
 from diffparams._ops.terms import Dense, LowRank, Patches, Rows, Term, Tied
 from diffparams._ops.uses import (
     GRAPH_ACCESS,
@@ -121,7 +122,7 @@ class FactorRecorder(TorchFunctionMode):
             # The loss could catch an exception that was raised here.
             self._graph_was_read = True
             self.may_have_interfered = True
-        elif func is F.cross_entropy and self._is_only_derivative and self._is_at_top_level():
+        elif func is F.cross_entropy and self._is_only_derivative and self._is_plain_call():
             loss = entropy.mean_cross_entropy(*args, **kwargs)
             if loss is not None:
                 return loss
@@ -135,6 +136,7 @@ class FactorRecorder(TorchFunctionMode):
             return use.result(self._record(use))
         result = func(*args, **kwargs)
         self._finder.follow(func, args, kwargs, result)
+        self._finder.follow_cast(func, args, result)
         return result
 
     def _run_in_usual_layout(
@@ -158,13 +160,15 @@ class FactorRecorder(TorchFunctionMode):
         self._versions.append((tensor, engine.version(tensor)))
 
     def _is_at_top_level(self) -> bool:
-        """Return whether the loss has entered no transform, autocast or `no_grad` of its own."""
+        """Return whether the loss has entered no transform or `no_grad` of its own."""
         return (
             functorch.innermost_level() == self._level
             and functorch.forward_mode_active() == self._in_forward_mode
             and torch.is_grad_enabled()
-            and not engine.any_autocast()
         )
+
+    def _is_plain_call(self) -> bool:
+        return self._is_at_top_level() and not engine.any_autocast()
 
     def _can_factor(self, use: Use) -> bool:
         if not (use.weight.requires_grad and use.weight.is_floating_point()):
@@ -174,6 +178,8 @@ class FactorRecorder(TorchFunctionMode):
         if not self._is_at_top_level():
             return False
         if isinstance(use.op, Lookup) and use.op.padding_idx is not None:
+            return False
+        if (use.cast_to is not None or engine.any_autocast()) and not _pays_despite_a_cast(use):
             return False
         # Factors would keep a checkpointed block's activations, which outweigh a small gradient.
         is_small = use.weight.numel() <= _CHECKPOINTED_WEIGHT_RATIO * use.input.numel()
@@ -196,11 +202,14 @@ class FactorRecorder(TorchFunctionMode):
             output = self._log_output(use, ids, _look_up(weight, ids))
             return output.view(*use.input.shape, output.shape[1])
 
-        if use.input.ndim == 2:
-            return self._log_output(use, use.input, _linear(use.op, use.input, weight, use.bias))
-        rows = use.input.reshape(-1, use.input.shape[-1])
+        if use.cast_to is not None:
+            weight = weight.to(use.cast_to)
+        input = lowered(use.input)
+        if input.ndim == 2:
+            return self._log_output(use, input, _linear(use.op, input, weight, use.bias))
+        rows = input.reshape(-1, input.shape[-1])
         output = self._log_output(use, rows, _linear(use.op, rows, weight, use.bias))
-        return output.view(*use.input.shape[:-1], output.shape[1])
+        return output.view(*input.shape[:-1], output.shape[1])
 
     def _log_output(self, use: Use, input: Tensor, output: Tensor) -> Tensor:
         self._log.add(Use(op=use.op, slot=use.slot, input=input, weight=use.weight), output)
@@ -214,7 +223,20 @@ class FactorRecorder(TorchFunctionMode):
         return self._proxy_weights[use.slot]
 
 
+def _pays_despite_a_cast(use: Use) -> bool:
+    """Return whether factors beat a gradient that is formed in the lower precision of the op.
+
+    They are multiplied in the weight's own precision, which is slower on an accelerator.
+    """
+    if not isinstance(use.op, Linear):
+        return isinstance(use.op, Lookup)
+    rows = use.input.shape[:-1].numel()
+    return rows * sum(use.weight.shape) < use.weight.numel()
+
+
 def _linear(op: Linear, rows: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    weight = lowered(weight)
+    bias = lowered(bias)
     if bias is not None and bias.dtype != weight.dtype:
         # torch refuses this in its own words, where an addition would promote.
         return op(rows, weight, bias)
@@ -238,9 +260,13 @@ def _term_of(use: Use, grad: Tensor) -> Term:
         return Patches(input=use.input, grad=grad, op=use.op, shape=tuple(use.weight.shape))
     if isinstance(use.op, Lookup):
         return Rows(ids=use.input.long(), rows=grad, height=len(use.weight))
+    input = use.input
+    if input.dtype != use.weight.dtype:
+        input = input.to(use.weight.dtype)
+        grad = grad.to(use.weight.dtype)
     if use.op.transposed:
-        return LowRank(left=use.input.t(), right=grad)
-    return LowRank(left=grad.t(), right=use.input)
+        return LowRank(left=input.t(), right=grad)
+    return LowRank(left=grad.t(), right=input)
 
 
 def _join_terms(addends: list[Term]) -> list[Term]:

@@ -20,8 +20,10 @@ _QUERY_BLOCK_ENTRIES = 4 * structure.BLOCK_ENTRIES
 """Queries are taken so many at a time that their product with a factor has about this size."""
 
 
-def dots(term: Compact, queries: Tensor) -> Tensor:
+def dots(term: Compact, queries: Tensor | LowRank) -> Tensor:
     """Return the inner products with `queries`, `[queries, *shape]`, as `[clients, queries]`."""
+    if isinstance(queries, LowRank):
+        return _dots_with_factors(term, queries)
     match term:
         case Dense():
             return _as_vectors(term.grad) @ _as_vectors(queries).T
@@ -32,6 +34,35 @@ def dots(term: Compact, queries: Tensor) -> Tensor:
             return torch.cat([(block[:, term.ids] * term.rows).sum((2, 3)) for block in blocks]).T
         case Tied():
             return dots(term.linear, queries) + dots(term.lookup, queries)
+
+
+def _dots_with_factors(term: Compact, queries: LowRank) -> Tensor:
+    if isinstance(term, Dense):
+        return _low_rank_dots(queries, term.grad).T
+    if isinstance(term, LowRank) and _pairs_of_rows_pay(term, queries):
+        rows_per_client = term.right.shape[1] * queries.right.shape[:2].numel()
+        blocks = structure.in_blocks(term, max(1, rows_per_client))
+        return torch.cat([_dots_of_factors(block, queries) for _, block in blocks])
+    return torch.cat([dots(term, block.grad) for _, block in _dense_blocks(queries)], dim=1)
+
+
+def _pairs_of_rows_pay(term: LowRank, queries: LowRank) -> bool:
+    """Return whether multiplying the factors of both sides beats forming the queries."""
+    count, height, rank = term.left.shape
+    query_count, query_rank, width = queries.right.shape
+    by_factors = count * rank * query_rank * (height + width)
+    # Each is the number of multiplications for one query.
+    forming = query_rank + _MULTIPLICATIONS_PER_ENTRY
+    by_entries = (count * min(rank, 1 + rank / query_count) + forming) * height * width
+    return by_factors <= by_entries
+
+
+def _dots_of_factors(term: LowRank, queries: LowRank) -> Tensor:
+    # <L R, M S> is the sum of the entries of (L'M) * (R S').
+    lefts = term.left.mT.flatten(0, 1) @ queries.left.mT.flatten(0, 1).T
+    rights = term.right.flatten(0, 1) @ queries.right.flatten(0, 1).T
+    shape = (*term.right.shape[:2], *queries.right.shape[:2])
+    return (lefts * rights).view(shape).sum((1, 3))
 
 
 def _low_rank_dots(term: LowRank, queries: Tensor) -> Tensor:
@@ -117,7 +148,7 @@ def _transpose(term: LowRank) -> LowRank:
 
 
 def _queries_per_block(factor: Tensor) -> int:
-    return max(1, _QUERY_BLOCK_ENTRIES // factor.numel())
+    return max(1, _QUERY_BLOCK_ENTRIES // max(1, factor.numel()))
 
 
 def _as_vectors(tensor: Tensor) -> Tensor:

@@ -23,6 +23,9 @@ _TRANSPOSES = frozenset(
         *(getattr(Tensor, name).__get__ for name in ("T", "mT")),
     }
 )
+_CASTS = frozenset(
+    getattr(Tensor, name) for name in ("to", "type_as", "double", "float", "half", "bfloat16")
+)
 _UNUSUAL_KEYWORDS = frozenset({"out", "axis", "x", "a", "x1", "x2"})
 """`out`, and NumPy's names for arguments, which torch's native functions also accept."""
 
@@ -39,18 +42,33 @@ GRAPH_ACCESS = frozenset(
 
 
 class _Matrix(NamedTuple):
-    """A watched matrix, as an operand that is either the matrix itself or its transpose."""
+    """A watched matrix, as an operand that may be its transpose and may have another dtype."""
 
     slot: int
     weight: Tensor
     is_transpose: bool
+    dtype: torch.dtype
+
+    def use(
+        self, input: Tensor, *, transposed: bool, bias: Tensor | None = None, flipped: bool = False
+    ) -> Use:
+        """Return the linear map of `input` by the operand, which is `[in, out]` if `transposed`."""
+        return Use(
+            op=Linear(transposed=transposed != self.is_transpose),
+            slot=self.slot,
+            input=input,
+            weight=self.weight,
+            bias=bias,
+            cast_to=None if self.dtype == self.weight.dtype else self.dtype,
+            flipped=flipped,
+        )
 
 
-class _Transpose(NamedTuple):
-    """The transpose of a watched matrix. It is held, so that its id passes to no other tensor."""
+class _Derived(NamedTuple):
+    """A transpose or a cast of a watched matrix. It is held, so that its id stays its own."""
 
     tensor: Tensor
-    slot: int
+    matrix: _Matrix
     version: int
 
 
@@ -67,7 +85,7 @@ class UseFinder:
     def __init__(self, weights: Sequence[Tensor]) -> None:
         self.weights = list(weights)
         self._slots = {id(weight): slot for slot, weight in enumerate(weights)}
-        self._transposes: dict[int, _Transpose] = {}
+        self._derived: dict[int, _Derived] = {}
 
     def slot_of(self, value: object) -> int | None:
         """Return the position of `value` among the weights, or None if it is none of them."""
@@ -96,29 +114,44 @@ class UseFinder:
         """Remember the `result` of a call if it is a weight's transpose, for its later uses."""
         if func not in _TRANSPOSES or not args or not torch.is_grad_enabled():
             return
-        slot = self.slot_of(args[0])
-        if slot is None or not _is_matrix(result):
+        matrix = self.matrix(args[0])
+        if matrix is None or not _is_matrix(result) or result is args[0]:
             return
         options = (*args[1:], *kwargs.values())
         axes = {axis % 2 for axis in options if isinstance(axis, int)}
         # `transpose(0, 0)` changes nothing.
         if len(axes) != 1:
-            version = engine.version(result)
-            self._transposes[id(result)] = _Transpose(tensor=result, slot=slot, version=version)
+            self._remember(result, matrix._replace(is_transpose=not matrix.is_transpose))
+
+    def follow_cast(self, func: object, args: Sequence[object], result: object) -> None:
+        """Remember the `result` of a call if it is a weight in another dtype, as for autocast."""
+        if func not in _CASTS or not args or not torch.is_grad_enabled():
+            return
+        matrix = self.matrix(args[0])
+        if matrix is None or not _is_matrix(result) or result is args[0]:
+            return
+        # Two casts in a row may round more coarsely than the last one alone.
+        is_first_cast = matrix.dtype == matrix.weight.dtype
+        if is_first_cast and result.is_floating_point() and result.device == matrix.weight.device:
+            self._remember(result, matrix._replace(dtype=result.dtype))
+
+    def _remember(self, tensor: Tensor, matrix: _Matrix) -> None:
+        version = engine.version(tensor)
+        self._derived[id(tensor)] = _Derived(tensor=tensor, matrix=matrix, version=version)
 
     def matrix(self, value: object) -> _Matrix | None:
-        """Return the watched matrix that `value` is or transposes, if there is one."""
+        """Return the watched matrix that `value` is or is derived from, if there is one."""
         slot = self.slot_of(value)
         if slot is not None:
             weight = self.weights[slot]
             if weight.ndim != 2:
                 return None
-            return _Matrix(slot=slot, weight=weight, is_transpose=False)
+            return _Matrix(slot=slot, weight=weight, is_transpose=False, dtype=weight.dtype)
 
-        known = self._transposes.get(id(value))
+        known = self._derived.get(id(value))
         if known is None or engine.version(known.tensor) != known.version:
             return None
-        return _Matrix(slot=known.slot, weight=self.weights[known.slot], is_transpose=True)
+        return known.matrix
 
 
 def _is_strided(value: object) -> TypeGuard[Tensor]:
@@ -147,8 +180,7 @@ def _parse_linear(
         return None
     if bias is not None and not _is_vector(bias, weight.shape[0]):
         return None
-    op = Linear(transposed=matrix.is_transpose)
-    return Use(op=op, slot=matrix.slot, input=input, weight=matrix.weight, bias=bias)
+    return matrix.use(input, transposed=False, bias=bias)
 
 
 def _parse_matmul(finder: UseFinder, input: object = None, other: object = None) -> Use | None:
@@ -157,8 +189,7 @@ def _parse_matmul(finder: UseFinder, input: object = None, other: object = None)
 
     matrix = finder.matrix(other)
     if matrix is not None and input.shape[-1] == other.shape[0]:
-        op = Linear(transposed=not matrix.is_transpose)
-        return Use(op=op, slot=matrix.slot, input=input, weight=matrix.weight)
+        return matrix.use(input, transposed=True)
 
     matrix = finder.matrix(input)
     if matrix is None:
@@ -168,8 +199,7 @@ def _parse_matmul(finder: UseFinder, input: object = None, other: object = None)
     rows = other.mT if flipped else other
     if rows.shape[-1] != input.shape[1]:
         return None
-    op = Linear(transposed=matrix.is_transpose)
-    return Use(op=op, slot=matrix.slot, input=rows, weight=matrix.weight, flipped=flipped)
+    return matrix.use(rows, transposed=False, flipped=flipped)
 
 
 def _parse_mm(
@@ -245,7 +275,7 @@ def _parse_lookup(
     finder: UseFinder, table: object, ids: object, padding_idx: int | None = None
 ) -> Use | None:
     matrix = finder.matrix(table)
-    if matrix is None or matrix.is_transpose:
+    if matrix is None or matrix.is_transpose or matrix.dtype != matrix.weight.dtype:
         return None
     if not _is_strided(ids) or ids.dtype not in (torch.int32, torch.int64):
         return None

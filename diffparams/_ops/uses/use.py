@@ -94,6 +94,7 @@ class Use(NamedTuple):
     Attributes:
         slot: The weight's position among those that are watched.
         bias: A vector that the same call adds. It may be watched too.
+        cast_to: The dtype of the weight in the call, if it was cast on the way there.
         flipped: Whether the weight was the left operand, so that the result is `output.mT`.
         unbatched: Whether a convolution got one image, so that the result is `output[0]`.
         addend: What `addmm` adds to the output, if that is no bias.
@@ -104,6 +105,7 @@ class Use(NamedTuple):
     input: Tensor
     weight: Tensor
     bias: Tensor | None = None
+    cast_to: torch.dtype | None = None
     flipped: bool = False
     unbatched: bool = False
     addend: Tensor | None = None
