@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from types import MappingProxyType
 from typing import NamedTuple
 
 import torch
@@ -14,6 +15,13 @@ from diffparams._model import module_copy
 from diffparams._model.module_copy import ReusableCopy, UserCall
 from diffparams._model.module_spec import ModuleSpec, ParameterKind
 from diffparams._ops import Rewrites
+from diffparams._ops.factored import (
+    Change,
+    FactoredWeight,
+    FactoredWeights,
+    UseListener,
+    with_formed,
+)
 from diffparams._ops.needs import NO_NEEDS, Needs
 from diffparams._ops.protection import Protection
 from diffparams._torch import engine, faking, functorch
@@ -27,6 +35,7 @@ _SMALL_BUFFER = 2**14
 ones are mostly constant masks and tables."""
 
 Context = contextlib.AbstractContextManager[object]
+NO_CHANGES: Mapping[int, Change] = MappingProxyType({})
 
 
 class Outcome(NamedTuple):
@@ -55,6 +64,8 @@ def run(
     passes: int,
     needs: Needs = NO_NEEDS,
     around: Callable[[], Context] = contextlib.nullcontext,
+    changes: Mapping[int, Change] = NO_CHANGES,
+    listener: UseListener | None = None,
 ) -> Outcome:
     """Run a function of the user's on the cached copy of a module, through `functional_call`.
 
@@ -68,6 +79,8 @@ def run(
         passes: How many backward passes of plain autograd may follow, one through another.
         needs: What the code is known to need.
         around: Returns a context for each start, which sees the ops that the rewrites call.
+        changes: By their slots, what is added to some parameters. Those stay factored if they can.
+        listener: Is told of everything that reads those parameters.
     """
     random_state = _random_state_for_restarts(tensors)
     while True:
@@ -75,11 +88,17 @@ def run(
             run_with = functools.partial(
                 run, spec, make_call=make_call, passes=passes, needs=needs, around=around
             )
-            return _on_a_grad_level(run_with, spec, tensors)
+            formed = FactoredWeights().place(tensors, changes, formed=True)
+            return _on_a_grad_level(run_with, spec, formed)
 
-        private = _private_tensors(spec, tensors, per_client=needs.per_client_state)
+        context = around()
+        weights = FactoredWeights(listener)
+        is_factored = bool(changes) and not needs.formed_weights
+        private = weights.place(tensors, changes, formed=not is_factored)
+        private = _private_tensors(spec, private, per_client=needs.per_client_state)
         protection = Protection(spec.names, private[: spec.frozen.stop], spec.trainable_count)
-        mode = Rewrites(passes, protection, needs, state=private[spec.frozen.stop :])
+        state = private[spec.frozen.stop :]
+        mode = Rewrites(passes, protection, needs, state, has_factored_weights=is_factored)
         # A batch that is written to is copied under the rewrites, which may give it a client axis.
         call = None
         if not needs.copied_batch:
@@ -87,14 +106,16 @@ def run(
         copy = ReusableCopy.take(spec)
         named = copy.name_tensors(private)
         try:
-            with around(), separate_parametrization_cache(), mode.applied():
+            with context, separate_parametrization_cache(), mode.applied():
                 arguments = (spec, private, call or make_call(needs))
                 output = torch.func.functional_call(copy, named, arguments, tie_weights=False)
+            if is_factored:
+                output = with_formed(output)
         except Exception:
-            if mode.wanted == needs:
+            if _is_final(mode, weights):
                 raise
         else:
-            if mode.wanted == needs:
+            if _is_final(mode, weights):
                 break
         finally:
             copy.release(spec)
@@ -103,6 +124,8 @@ def run(
             random_state.restore()
 
     buffers = copy.read_buffers(spec, private, named)
+    if is_factored:
+        buffers = with_formed(buffers)
     if copy.may_be_read_later:
         # A checkpointed block will update the copy's buffers a second time when it is recomputed.
         buffers = [buffer.clone() for buffer in buffers]
@@ -114,6 +137,13 @@ def run(
         needs=needs,
         path=mode.path,
     )
+
+
+def _is_final(mode: Rewrites, weights: FactoredWeights) -> bool:
+    """Return whether the run that has just ended had all that it needed."""
+    if mode.has_factored_weights and not weights.is_valid():
+        mode.want(formed_weights=True)
+    return mode.wanted == mode.needs
 
 
 def passes_of_caller() -> int:
@@ -217,6 +247,8 @@ def _can_change_class(tensor: Tensor, kind: ParameterKind) -> bool:
 def _pose_as(tensor: Tensor, kind: ParameterKind) -> None:
     if _can_change_class(tensor, kind):
         tensor.__class__ = kind.cls
+    elif type(tensor) is FactoredWeight:
+        tensor.pose_as_parameter()
     elif not (faking.is_fake(tensor) and faking.pose_as(tensor, kind.cls)):
         return
     if kind.attributes:

@@ -30,6 +30,13 @@ def lowered(value: Argument) -> Argument:
     return value
 
 
+def lowered_dtype(tensor: Tensor) -> torch.dtype:
+    """Return the dtype of `lowered(tensor)`."""
+    if _is_cast(tensor):
+        return torch.get_autocast_dtype(tensor.device.type)
+    return tensor.dtype
+
+
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """Return `F.linear` under autocast, for use inside other rules, where the mode is off."""
     return F.linear(lowered(x), lowered(weight), lowered(bias))

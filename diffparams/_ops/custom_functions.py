@@ -79,7 +79,13 @@ def _notes(node: Any) -> dict[str, Any]:
 def _on_apply(function: type[Function], node: Node) -> Callable[..., None] | None:
     """See a Function start in plain autograd. Return a probe for its arguments, if one is due."""
     mode = innermost()
-    if mode is None or _is_trusted(function) or not torch.is_grad_enabled():
+    if mode is None or _is_trusted(function):
+        return None
+    if mode.has_factored_weights and not functorch.transforms_active():
+        # Autograd knows nothing of a weight's factors, and would give them no gradient from here.
+        mode.want(formed_weights=True)
+        return None
+    if not torch.is_grad_enabled():
         return None
     backward.expect_functions()
     if not mode.beyond_one_backward or functorch.transforms_active():

@@ -17,10 +17,12 @@ from torch.overrides import TorchFunctionMode
 from diffparams._ops import protection
 from diffparams._ops.needs import NO_NEEDS, Needs
 from diffparams._ops.protection import Protection
+from diffparams._ops.uses import GRAPH_ACCESS
 from diffparams._ops.watch import Arguments, Keywords, TorchFunction
 from diffparams._torch import engine, functorch, internals
 from diffparams._torch.overrides import overriding
 from diffparams._utils import call_context, objects
+from diffparams._utils.fallbacks import Unsupported
 
 Rewrite = Callable[..., Any]
 """`rule(mode, *args, **kwargs)` returns the op's result, or `NotImplemented` to let the op run."""
@@ -93,6 +95,7 @@ class Rewrites(TorchFunctionMode):
         protection: The guard of the model's parameters, if the code is a loss or a Model's call.
         needs: What has been prepared for the code.
         state: The model's buffers and tensor attributes.
+        has_factored_weights: Whether some of the model's parameters are kept as factors.
 
     Attributes:
         wanted: `needs`, and whatever else the code has turned out to need. If it is more, the
@@ -110,8 +113,11 @@ class Rewrites(TorchFunctionMode):
         protection: Protection | None = None,
         needs: Needs = NO_NEEDS,
         state: Sequence[Tensor] = (),
+        *,
+        has_factored_weights: bool = False,
     ) -> None:
         self.passes = passes
+        self.has_factored_weights = has_factored_weights
         self.protection = protection or Protection()
         self.has_model = bool(self.protection.parameters)
         self.needs = needs
@@ -214,6 +220,10 @@ class Rewrites(TorchFunctionMode):
         self._steps.append((*step, *_index_form(args[1])) if func in _INDEXING else step)
         if not self.used_params:
             self.used_params = _has_any(args, kwargs, self.protection.trainable_ids)
+        if self.has_factored_weights and func in GRAPH_ACCESS:
+            # A backward pass applies the weights too, and nobody is told of those uses.
+            self.want(formed_weights=True)
+            raise Unsupported("a hook or a gradient inside the code needs formed weights.")
 
         targets: Sequence[Tensor] = ()
         if kwargs or protection.written_arguments(func):

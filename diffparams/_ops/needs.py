@@ -20,6 +20,8 @@ class Needs:
             `vmap` each client needs a copy of those.
         per_client_new: It writes one client's values to a tensor that it creates, such as the
             result of `torch.zeros`, so under `vmap` each client needs a copy of those too.
+        formed_weights: It needs a weight itself, or reads the graph, so that no weight can be kept
+            as factors.
     """
 
     inner_gradient: bool = False
@@ -27,6 +29,7 @@ class Needs:
     copied_batch: bool = False
     per_client_state: bool = False
     per_client_new: bool = False
+    formed_weights: bool = False
 
     def union(self, other: Needs) -> Needs:
         """Return the needs that either record has."""

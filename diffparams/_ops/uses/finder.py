@@ -11,6 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from diffparams._ops.uses import einsum
 from diffparams._ops.uses.use import Convolution, Linear, Lookup, Use, convolution_arguments
 from diffparams._torch import engine
 
@@ -235,6 +236,29 @@ def _parse_addmm(
     return use._replace(addend=input)
 
 
+def _parse_einsum(finder: UseFinder, equation: object = None, *operands: object) -> Use | None:
+    if len(operands) == 1 and isinstance(operands[0], list | tuple):
+        operands = tuple(operands[0])
+    if not isinstance(equation, str) or len(operands) != 2 or equation.count(",") != 1:
+        return None
+    letters, output = einsum.subscripts(equation)
+    position = 0 if finder.matrix(operands[1]) is None else 1
+    weight = operands[position]
+    input = operands[1 - position]
+    matrix = finder.matrix(weight)
+    if matrix is None or not (_is_strided(input) and _is_matrix(weight)):
+        return None
+
+    axis_map = einsum.as_axis_map(letters[1 - position], letters[position], output, input.ndim)
+    if axis_map is None:
+        return None
+    # `einsum` would broadcast an axis of length one.
+    if input.shape[axis_map.order[-1]] != weight.shape[0 if axis_map.transposed else 1]:
+        return None
+    use = matrix.use(input.permute(axis_map.order), transposed=axis_map.transposed)
+    return use._replace(place=axis_map.place)
+
+
 def _parse_convolution(
     rank: int, finder: UseFinder, *args: object, transposed: bool, **kwargs: object
 ) -> Use | None:
@@ -323,6 +347,7 @@ _PARSERS: dict[object, Callable[..., Use | None]] = {
     Tensor.mm: _parse_mm,
     torch.addmm: _parse_addmm,
     Tensor.addmm: _parse_addmm,
+    torch.einsum: _parse_einsum,
     F.conv1d: functools.partial(_parse_convolution, 1, transposed=False),
     F.conv2d: functools.partial(_parse_convolution, 2, transposed=False),
     F.conv3d: functools.partial(_parse_convolution, 3, transposed=False),

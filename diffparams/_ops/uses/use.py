@@ -88,7 +88,7 @@ Op: TypeAlias = Linear | Convolution | Lookup
 class Use(NamedTuple):
     """One call of a torch function that applies a weight.
 
-    The use's *output* is `op(input, weight, bias)`. The last three fields say how the call's
+    The use's *output* is `op(input, weight, bias)`. The last four fields say how the call's
     *result* differs from that.
 
     Attributes:
@@ -96,6 +96,7 @@ class Use(NamedTuple):
         bias: A vector that the same call adds. It may be watched too.
         cast_to: The dtype of the weight in the call, if it was cast on the way there.
         flipped: Whether the weight was the left operand, so that the result is `output.mT`.
+        place: The axis of the result that is the output's last one, as `einsum` may move it.
         unbatched: Whether a convolution got one image, so that the result is `output[0]`.
         addend: What `addmm` adds to the output, if that is no bias.
     """
@@ -107,6 +108,7 @@ class Use(NamedTuple):
     bias: Tensor | None = None
     cast_to: torch.dtype | None = None
     flipped: bool = False
+    place: int = -1
     unbatched: bool = False
     addend: Tensor | None = None
 
@@ -114,6 +116,8 @@ class Use(NamedTuple):
         """Return what the call gives, from the output of the standard form."""
         if self.flipped:
             output = output.mT.contiguous()
+        if self.place != -1:
+            output = output.movedim(-1, self.place).contiguous()
         if self.unbatched:
             output = output[0]
         if self.addend is not None:
@@ -124,6 +128,8 @@ class Use(NamedTuple):
         """Return the gradient of the standard form's output, from that of the call's result."""
         if self.flipped:
             return result_grad.mT
+        if self.place != -1:
+            return result_grad.movedim(self.place, -1)
         if self.unbatched:
             return result_grad[None]
         return result_grad
