@@ -188,8 +188,8 @@ def _to_compare(result: Differentiated, probes: Sequence[Any]) -> LossResult:
     """Return the part of `result` that the inspection compares with plain torch."""
     if _are_factoring(probes):
         grads = probes[-1].first_client_grads(result.probed[-1], result.grads)
-        return LossResult(value=result.loss, grads=grads, has_first_grads_only=True)
-    return LossResult(value=result.loss, grads=result.grads)
+        return LossResult(outputs=[result.loss], grads=grads, has_first_grads_only=True)
+    return LossResult(outputs=[result.loss], grads=result.grads)
 
 
 def _differentiate_pieces(
@@ -299,9 +299,9 @@ class _ForwardAndBackward:
         )
 
     def _new_pass(self, params: list[Tensor]) -> GradientPass:
-        return GradientPass(
-            params, functools.partial(trees.tensors_in, (self.call.batch, self.call.args))
-        )
+        inputs = functools.partial(trees.tensors_in, (self.call.batch, self.call.args))
+        originals = spec_of(self.call.model).sources[: len(params)]
+        return GradientPass(params, inputs, originals=originals)
 
     def _backward(
         self, gradient_pass: GradientPass, value: Tensor
@@ -464,38 +464,43 @@ def _evaluate_whole(
     loss: Loss, model: Model, batch: PyTree, args: tuple[PyTree, ...], *, has_aux: bool, name: str
 ) -> pieces.PieceResult:
     call = LossCall(loss=loss, model=model, batch=batch, args=args)
-    inspection = inspect(call)
-    outcome = _forward_only(call, inspection.needs)
+    # The loss may take a gradient of its own.
+    with CallContext(differentiable=True):
+        outcome = checked_forward(call)
     value, aux = loss_io.split_output(outcome.output, has_aux=has_aux, name=name)
-    inspection.add_needs(outcome.needs)
-    if inspection.is_unverified("value", outcome.path):
-
-        def rerun(other_loss: Loss) -> LossResult:
-            output = _forward_only(call._replace(loss=other_loss), outcome.needs).output
-            other_value, _ = loss_io.split_output(output, has_aux=has_aux, name=name)
-            return LossResult(value=other_value)
-
-        inspection.verify(call, "value", outcome.path, LossResult(value=value), rerun)
     if not outcome.used_params:
         raise loss_io.unused_error(name)
     aux = loss_io.apart_from_parameters(aux, model)
     return pieces.PieceResult(loss=value, grads=[], buffers=outcome.buffers, aux=aux)
 
 
-def _forward_only(call: LossCall, needs: Needs) -> binding.Outcome:
-    make_call = loss_io.call_maker(call.loss, call.batch, call.args, always_copy_batch=True)
-    passes = binding.passes_of_caller()
-    spec = spec_of(call.model)
-    # The loss may take a gradient of its own.
-    with _on_this_thread(), CallContext(differentiable=True):
-        return binding.run(spec, tensors_of(call.model), make_call, passes=passes, needs=needs)
-
-
 def evaluate_metric(fn: Loss, model: Model, batch: PyTree, args: tuple[PyTree, ...]) -> PyTree:
     """Return whatever `fn(net, batch, *args)` returns."""
     if isinstance(batch, MicroBatches | PerStep | Steps):
         raise TypeError(f"evaluate() takes no steps or pieces. {checks.ONE_BATCH}")
-    make_call = loss_io.call_maker(fn, batch, args, always_copy_batch=True)
-    passes = binding.passes_of_caller()
     with CallContext():
-        return binding.run(spec_of(model), tensors_of(model), make_call, passes=passes).output
+        return checked_forward(LossCall(loss=fn, model=model, batch=batch, args=args)).output
+
+
+def checked_forward(call: LossCall) -> binding.Outcome:
+    """Run a function that may return any pytree, and on first use compare it with plain torch."""
+    inspection = inspect(call)
+    outcome = _forward_only(call, inspection.needs)
+    inspection.add_needs(outcome.needs)
+    if inspection.is_unverified("value", outcome.path):
+
+        def rerun(other_loss: Loss) -> LossResult:
+            other = _forward_only(call._replace(loss=other_loss), outcome.needs)
+            return LossResult(outputs=trees.tensors_in(other.output))
+
+        result = LossResult(outputs=trees.tensors_in(outcome.output))
+        inspection.verify(call, "value", outcome.path, result, rerun)
+    return outcome
+
+
+def _forward_only(call: LossCall, needs: Needs) -> binding.Outcome:
+    make_call = loss_io.call_maker(call.loss, call.batch, call.args, always_copy_batch=True)
+    passes = binding.passes_of_caller()
+    spec = spec_of(call.model)
+    with _on_this_thread():
+        return binding.run(spec, tensors_of(call.model), make_call, passes=passes, needs=needs)

@@ -34,6 +34,7 @@ def adjust(spec: ModuleSpec, copies: Sequence[nn.Module]) -> None:
     layers.adjust_layers(copies)
     if not spec.is_plain:
         layers.watch_backward_hooks(copies)
+        layers.apply_parameter_hooks(copies)
 
 
 class ReusableCopy(nn.Module):

@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import operator
 import weakref
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import torch
@@ -12,6 +13,8 @@ from torch import Tensor, nn
 
 from diffparams._model import sharing
 from diffparams._model.module_spec import TRAINABLE_NAMES, ModuleSpec, ParameterKind, Part
+from diffparams._ops.backward import ParameterHooks
+from diffparams._ops.layers import PARAMETER_HOOKS
 from diffparams._torch import functorch, graphs, internals
 from diffparams._torch import modules as torch_modules
 from diffparams._utils import call_context, objects, reachability
@@ -77,6 +80,7 @@ class _CachedSpec:
             self._snapshot.is_current()
             and [type(root), *map(type, self._descendants)] == self._classes
             and list(map(_flag_and_shape, self.tensors)) == self._flags_and_shapes
+            and not any(map(internals.has_hooks, self.tensors[self.spec.params]))
         )
 
 
@@ -236,7 +240,27 @@ def _objects_to_relink(
     for container in containers.values():
         roots.extend(objects.items_of(container))
     reaching = reachability.reaching(roots, originals.keys() | containers.keys())
+    held = _containers_held_by(reaching.values(), known={*originals, *containers})
+    if held:
+        containers |= held
+        reaching = reachability.reaching(roots, originals.keys() | containers.keys()) | reaching
     return originals, containers | reaching
+
+
+def _containers_held_by(helpers: Iterable[object], known: set[int]) -> dict[int, object]:
+    """Return, by id, the lists, dicts and the like in the attributes of objects that get copied.
+
+    A copy that shared them would leave its own methods and tensors in the user's object.
+    """
+    containers: dict[int, object] = {}
+    for helper in helpers:
+        if not objects.is_plain_instance(helper):
+            continue
+        for value in objects.attributes_of(helper).values():
+            for item in objects.nested(value, known):
+                if isinstance(item, objects.CONTAINERS):
+                    containers[id(item)] = item
+    return containers
 
 
 def _attributes(module: nn.Module) -> dict[str, Any]:
@@ -252,10 +276,27 @@ def _attributes(module: nn.Module) -> dict[str, Any]:
     for name in torch_modules.HOOKS:
         if state[name]:
             attributes[name] = state[name]
+    parameter_hooks = _parameter_hooks(module)
+    if parameter_hooks:
+        attributes[PARAMETER_HOOKS] = parameter_hooks
     for name in getattr(type(module), "_numbers_as_tensors", ()):
         if type(attributes.get(name)) in (int, float):
             attributes[name] = _Number(attributes[name])
     return attributes
+
+
+def _parameter_hooks(module: nn.Module) -> dict[str, ParameterHooks]:
+    """Return the hooks on the module's own trainable parameters. A copy has them noted already."""
+    if TRAINABLE_NAMES in vars(module):
+        return {}
+    hooks = {}
+    for name, parameter in vars(module)[torch_modules.PARAMETERS].items():
+        if parameter is not None and parameter.requires_grad and internals.has_hooks(parameter):
+            hooks[name] = ParameterHooks(
+                on_gradient=internals.gradient_hooks(parameter),
+                after_accumulation=internals.post_accumulate_hooks(parameter),
+            )
+    return hooks
 
 
 def _trainable_names(module: nn.Module) -> frozenset[str]:

@@ -7,17 +7,20 @@ miss what that gives the weights, and it could run on into the `.grad` of the us
 from __future__ import annotations
 
 import contextvars
+import weakref
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch.autograd.graph import GradientEdge, Node, get_gradient_edge
 from torch.overrides import TorchFunctionMode
+from torch.utils.hooks import RemovableHandle
 
-from diffparams._ops.mode import Rewrites, rewrites
-from diffparams._ops.protection import SET_GRAD
-from diffparams._ops.watch import Arguments, Keywords, TorchFunction
+from diffparams._ops import protection
+from diffparams._ops.mode import Rewrites, caller, innermost, is_called_by_us, rewrites
+from diffparams._ops.protection import SET_GRAD, Protection
+from diffparams._ops.watch import Arguments, Keywords, TorchFunction, Watch
 from diffparams._torch import engine, functorch, graphs
 from diffparams._utils import call_context
 from diffparams._utils.numerics import added
@@ -28,6 +31,7 @@ Tensors = Tensor | Sequence[Tensor]
 _running: contextvars.ContextVar[GradientPass | None] = contextvars.ContextVar(
     "diffparams.pass", default=None
 )
+_GET_GRAD = vars(Tensor.__base__)["grad"].__get__
 _BACKWARD_CALLS = (Tensor.backward, torch.autograd.backward)
 _GRAPH_CUTS = {
     Tensor.detach,
@@ -43,12 +47,47 @@ _GRAPH_CUTS = {
 """The calls by which a value can leave autograd's graph."""
 
 
+class ParameterHooks(NamedTuple):
+    """The hooks that the user has registered on one parameter of a module.
+
+    Attributes:
+        on_gradient: Those from `register_hook`, which get the gradient and may replace it.
+        after_accumulation: Those from `register_post_accumulate_grad_hook`, which get the
+            parameter and may change its `.grad`.
+    """
+
+    on_gradient: Sequence[Hook]
+    after_accumulation: Sequence[Hook]
+
+
+class _AdoptedHooks(NamedTuple):
+    """What one pass has made of a parameter's hooks."""
+
+    handles: list[RemovableHandle]
+    after_accumulation: Sequence[Hook]
+    protection: Protection
+
+    def run_after_accumulation(self, param: Tensor) -> bool:
+        """Run those hooks on `param`, and return whether they have written to any tensor."""
+        written: list[Tensor] = []
+
+        def note_writes(func: TorchFunction, args: Arguments, kwargs: Keywords) -> None:
+            written.extend(protection.targets(func, args, kwargs))
+
+        guard = Rewrites(passes=0, protection=self.protection)
+        with torch.no_grad(), guard.applied(), Watch(before=note_writes):
+            for hook in self.after_accumulation:
+                hook(param)
+        return bool(written)
+
+
 class GradientPass:
     """Encloses one forward and one backward pass.
 
     Args:
         params: The variables that stand for the trainable parameters.
         inputs: Returns the caller's tensors, whose `.grad` must stay as it is.
+        originals: The parameters of the user's module, for which `params` stand.
 
     Attributes:
         first_node: The number of its first autograd node.
@@ -57,13 +96,20 @@ class GradientPass:
         filled: The ids of the tensors whose `.grad` the user's code has filled.
     """
 
-    def __init__(self, params: Sequence[Tensor], inputs: Callable[[], Sequence[Tensor]]) -> None:
+    def __init__(
+        self,
+        params: Sequence[Tensor],
+        inputs: Callable[[], Sequence[Tensor]],
+        originals: Sequence[weakref.ref[Tensor]],
+    ) -> None:
         self.params = params
+        self._originals = originals
         self._inputs = inputs
         self.first_node = engine.next_node_number()
         self.fault: str | None = None
         self.has_functions = False
         self.filled: set[int] = set()
+        self._hooks: dict[int, _AdoptedHooks] = {}
 
     def __enter__(self) -> GradientPass:
         self._token = _running.set(self)
@@ -71,6 +117,29 @@ class GradientPass:
 
     def __exit__(self, *_: object) -> None:
         _running.reset(self._token)
+        # An outer derivative also passes through the variables, and meets the hooks at the leaves.
+        for key in list(self._hooks):
+            self._drop_hooks(key)
+
+    def adopt_hooks(self, variable: Tensor, hooks: ParameterHooks, protection: Protection) -> None:
+        """Have the hooks of a parameter act on the variable that stands for it, in this pass."""
+        # A tied parameter comes once for each of its names, and a loss may start again.
+        self._drop_hooks(id(variable))
+        self._hooks[id(variable)] = _AdoptedHooks(
+            handles=[variable.register_hook(hook) for hook in hooks.on_gradient],
+            after_accumulation=hooks.after_accumulation,
+            protection=protection,
+        )
+
+    def _drop_hooks(self, key: int) -> None:
+        if key in self._hooks:
+            for handle in self._hooks.pop(key).handles:
+                handle.remove()
+
+    @property
+    def has_hooks(self) -> bool:
+        """Whether a hook must be given the whole gradient of some parameter."""
+        return bool(self._hooks)
 
     def gradients(
         self,
@@ -105,7 +174,23 @@ class GradientPass:
         grads: list[Tensor | None] = list(every_grad[: len(targets)])
         if self.filled:
             self._add_filled(grads)
+        if self._hooks:
+            self._run_hooks_after_accumulation(grads)
         return grads
+
+    def _run_hooks_after_accumulation(self, grads: list[Tensor | None]) -> None:
+        """Lend each such hook its parameter's gradient as `.grad`, and take what it writes."""
+        for index, param in enumerate(self.params):
+            adopted = self._hooks.get(id(param))
+            grad = grads[index]
+            if adopted is None or not adopted.after_accumulation or grad is None:
+                continue
+            param.grad = grad.detach().clone()
+            self.filled.add(id(param))
+            if adopted.run_after_accumulation(param):
+                grads[index] = param.grad
+                self.fault = "A hook from register_post_accumulate_grad_hook changes .grad"
+            param.grad = None
 
     def _function_nodes(self, value: Tensor) -> list[Node]:
         if not self.has_functions:
@@ -149,6 +234,15 @@ class GradientPass:
             variable.grad = added(earlier, grad.clone())
             self.filled.add(id(variable))
 
+    def filled_variable_for(self, tensor: Tensor) -> Tensor | None:
+        """Return the variable for an original parameter, if the loss has filled its `.grad`."""
+        if not self.filled:
+            return None
+        for param, original in zip(self.params, self._originals, strict=False):
+            if original() is tensor and tensor is not param and id(param) in self.filled:
+                return param
+        return None
+
     def _local_leaves(self, roots: Sequence[Tensor]) -> list[Tensor]:
         """Return the leaves behind `roots` that the user's code has made during this pass."""
         input_ids = set(map(id, self._inputs()))
@@ -165,6 +259,14 @@ def is_variable(tensor: Tensor) -> bool:
     """Return whether the running pass differentiates by `tensor`."""
     running = _running.get()
     return running is not None and any(tensor is param for param in running.params)
+
+
+def adopt_hooks(parameter: Tensor, hooks: ParameterHooks) -> None:
+    """Give `hooks` to the running pass, if it differentiates by this parameter of a copy."""
+    running = _running.get()
+    mode = innermost()
+    if running is not None and mode is not None and is_variable(parameter):
+        running.adopt_hooks(parameter, hooks, mode.protection)
 
 
 def expect_functions() -> None:
@@ -199,6 +301,31 @@ def _backward_in_the_loss(mode: Rewrites, *args: Any, **kwargs: Any) -> object:
     if not mode.has_model:
         return NotImplemented
     return _redirected(*args, **kwargs)
+
+
+def _holder_of_grad(tensor: Tensor) -> Tensor:
+    """Return the tensor whose `.grad` the code means. An optimiser knows only the originals."""
+    running = _running.get()
+    variable = None if running is None else running.filled_variable_for(tensor)
+    if variable is None:
+        return tensor
+    if caller() != ("torch", "zero_grad"):
+        raise RuntimeError(
+            "After a backward pass, the loss or a hook uses .grad of your own module, as an "
+            "optimiser's step() does. But the call runs on a copy of the module. Read .grad from "
+            "the loss's or the hook's argument, and take the steps outside the call."
+        )
+    return variable
+
+
+@rewrites(_GET_GRAD)
+def _get_grad(mode: Rewrites, tensor: Tensor) -> Tensor | None:
+    return _holder_of_grad(tensor).grad
+
+
+@rewrites(SET_GRAD)
+def _set_grad(mode: Rewrites, tensor: Tensor, grad: Tensor | None) -> None:
+    _holder_of_grad(tensor).grad = grad
 
 
 class _RedirectBackward(TorchFunctionMode):
@@ -255,7 +382,7 @@ def watched(hook: Hook) -> Hook:
 def _register_hook(mode: Rewrites, tensor: Tensor, hook: Hook) -> object:
     if not mode.has_model:
         return NotImplemented
-    if mode.batched and mode.passes:
+    if mode.batched and mode.passes and not is_called_by_us():
         # It would act on the inner gradient, and be missed by the outer one.
         raise RuntimeError("a tensor hook under a second derivative needs plain autograd.")
     return tensor.register_hook(watched(hook))

@@ -15,6 +15,7 @@ from diffparams._utils.fallbacks import Unsupported
 
 _GET_DATA = vars(Tensor.__base__)["data"].__get__
 _GET_REQUIRES_GRAD = vars(Tensor.__base__)["requires_grad"].__get__
+_GET_IS_LEAF = vars(Tensor.__base__)["is_leaf"].__get__
 
 _MASK_SHORTCUTS = {
     ("torch", "_detect_is_causal_mask"),
@@ -64,6 +65,14 @@ def _get_requires_grad(mode: Rewrites, tensor: Tensor) -> object:
     if not mode.has_model:
         return NotImplemented
     return functorch.unbatched(tensor).requires_grad
+
+
+@rewrites(_GET_IS_LEAF)
+def _get_is_leaf(mode: Rewrites, tensor: Tensor) -> object:
+    """Say what a module's own parameter would, which the constructor of an optimiser asks."""
+    if id(tensor) in mode.protection.trainable_ids and not is_called_by_us():
+        return True
+    return NotImplemented
 
 
 @rewrites(Tensor.requires_grad_, SET_REQUIRES_GRAD)

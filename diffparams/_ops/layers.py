@@ -8,11 +8,14 @@ from collections.abc import Callable, Iterable
 import torch
 from torch import Tensor, nn
 
-from diffparams._ops.backward import watched
+from diffparams._ops.backward import adopt_hooks, watched
 from diffparams._ops.norms import CumulativeMomentum
 from diffparams._torch import functorch, internals
-from diffparams._torch.modules import has_legacy_backward_hooks
+from diffparams._torch.modules import PARAMETERS, has_legacy_backward_hooks
 from diffparams._utils import call_context
+
+PARAMETER_HOOKS = "_diffparams_parameter_hooks"
+"""The attribute of a copy that holds the `ParameterHooks` of its parameters, by name."""
 
 
 def adjust_layers(copies: Iterable[nn.Module]) -> None:
@@ -34,6 +37,14 @@ def watch_backward_hooks(copies: Iterable[nn.Module]) -> None:
                 if has_legacy_backward_hooks(module):
                     # The graph holds the hook, which must keep the copy alive until it runs.
                     vars(hooks[key])["module"] = module
+
+
+def apply_parameter_hooks(copies: Iterable[nn.Module]) -> None:
+    """Have the hooks on the module's parameters act on the gradient that is being taken."""
+    for module in copies:
+        state = vars(module)
+        for name, hooks in state.get(PARAMETER_HOOKS, {}).items():
+            adopt_hooks(state[PARAMETERS][name], hooks)
 
 
 def _leave_the_weights() -> None:

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from diffparams._ops.mode import Rewrites, rewrites
 from diffparams._ops.watch import TorchFunction
-from diffparams._torch import functorch
+from diffparams._torch import faking, functorch
 
 
 def _register_factory(factory: TorchFunction) -> None:
@@ -61,3 +61,17 @@ def _select_scatter(mode: Rewrites, input: Tensor, src: Tensor, dim: int, index:
         return NotImplemented
     start = index % input.shape[dim]
     return input.slice_scatter(src.unsqueeze(dim), dim, start, start + 1)
+
+
+@rewrites(Tensor.__deepcopy__)
+def _deep_copy(mode: Rewrites, tensor: Tensor, memo: dict[int, object]) -> object:
+    """Clone a plain constant, since torch's copy reads memory that a transform's tensor lacks."""
+    if not (mode.traced or functorch.transforms_active()):
+        return NotImplemented
+    is_plain = faking.is_fake(tensor) or (type(tensor) is Tensor and not vars(tensor))
+    if is_plain and not functorch.needs_grad(tensor):
+        return tensor.clone()
+    if mode.traced:
+        # Torch's copy of a storage in a trace corrupts memory.
+        raise RuntimeError("it deep-copies a tensor that is no plain constant.")
+    return NotImplemented

@@ -76,6 +76,16 @@ def has_hooks(leaf: Tensor) -> bool:
     return bool(leaf._backward_hooks or leaf._post_accumulate_grad_hooks)
 
 
+def gradient_hooks(leaf: Tensor) -> list[Callable[..., Any]]:
+    """Return the hooks from the tensor's `register_hook`, in the order in which they run."""
+    return list((leaf._backward_hooks or {}).values())
+
+
+def post_accumulate_hooks(leaf: Tensor) -> list[Callable[..., Any]]:
+    """Return the hooks from the tensor's `register_post_accumulate_grad_hook`, likewise."""
+    return list((leaf._post_accumulate_grad_hooks or {}).values())
+
+
 def written_out(tensor: Tensor) -> Tensor:
     """Return the tensor with its values in memory.
 

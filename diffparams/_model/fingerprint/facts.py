@@ -16,7 +16,7 @@ import mmap
 import threading
 import types
 import weakref
-from collections.abc import Collection, Container, Hashable, Iterator, Mapping
+from collections.abc import Collection, Container, Hashable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -75,6 +75,7 @@ class Fingerprint:
         self._names = names
         self._only_collects = only_collects
         self._depth = 0
+        self._is_in_module = False
         self._labels: dict[int, int | str] = {}
 
     def add(self, value: Any) -> None:
@@ -118,15 +119,24 @@ class Fingerprint:
 
     def add_attributes(self, spec: ModuleSpec, *tables: dict[str, object]) -> None:
         """Add attributes of a module, in which its tensors and submodules count by their place."""
+        if self._is_in_module:
+            # An inner module may lead back to the outer one, as a metric does through its trainer.
+            self._add_tables(tables)
+            return
         outer_labels = self._labels
         self._labels = {key: f"place {place}" for key, (place, _) in spec.originals.items()}
+        self._is_in_module = True
+        self._add_tables(tables)
+        self._is_in_module = False
+        self._labels = outer_labels
+
+    def _add_tables(self, tables: Sequence[dict[str, object]]) -> None:
         for table in tables:
             for name, value in table.items():
-                if name in spec.HOOKS:
+                if name in ModuleSpec.HOOKS:
                     self._add_hooks(name, value)
                 else:
                     self.add(value)
-        self._labels = outer_labels
 
     def _add_hooks(self, name: str, hooks: Any) -> None:
         if "state_dict" not in name:

@@ -20,13 +20,14 @@ class LossResult(NamedTuple):
     """What a run of the loss gave, under whatever transforms are active.
 
     Attributes:
+        outputs: The tensors that it returned, or just the first of them, which is the loss.
         grads: The gradient by each trainable parameter, None if it is unused. It is itself None
             if no gradient was taken.
         has_first_grads_only: Whether `grads` are the first client's, as a factored pass gives
             them. They are then read just once, and may be formed one at a time.
     """
 
-    value: Tensor
+    outputs: Sequence[Tensor]
     grads: Iterable[Tensor | None] | None = None
     has_first_grads_only: bool = False
 
@@ -41,14 +42,25 @@ def agrees(result: LossResult, client: int, plain: PlainRun) -> bool | None:
     The caller has stepped `functorch.aside`.
     """
     with torch.no_grad(), engine.without_autocast():
-        expected_value = _entries(plain.value, 0)
-        pairs = [(_entries(result.value, client), expected_value)]
-        if result.grads is not None and result.has_grads_of(client):
-            pairs.append(_gradient_entries(result.grads, client, plain.grads))
-        if not all(expected.isfinite().all() for _, expected in pairs):
+        pairs = []
+        for output, plain_output in zip(result.outputs, plain.outputs, strict=False):
+            if output.shape != plain_output.shape:
+                return False
+            expected = _entries(plain_output, 0)
+            # Masked logits, say, are infinite in part.
+            is_finite = expected.isfinite()
+            if is_finite.any():
+                pairs.append((_entries(output, client)[is_finite], expected[is_finite]))
+        if not pairs:
             return None
 
-        scale = max(1.0, float(expected_value.abs()))
+        scale = max(1.0, float(pairs[0][1].abs().max()))
+        if result.grads is not None and result.has_grads_of(client):
+            actual, expected = _gradient_entries(result.grads, client, plain.grads)
+            if not expected.isfinite().all():
+                return None
+            pairs.append((actual, expected))
+
         for actual, expected in pairs:
             eps = plain.seen.epsilon
             if not numerics.close(actual, expected, same_kernels=False, scale=scale, eps=eps):

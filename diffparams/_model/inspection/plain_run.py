@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import types
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -23,7 +23,7 @@ from diffparams._ops.needs import Needs
 from diffparams._ops.uses import GRAPH_ACCESS
 from diffparams._ops.watch import Arguments, Keywords, TorchFunction, Watch
 from diffparams._torch import engine, functorch, internals, mode_stack, samples
-from diffparams._utils import call_context, numerics, objects, recording
+from diffparams._utils import call_context, numerics, objects, reachability, recording
 from diffparams._utils.call_context import CallContext
 from diffparams._utils.fallbacks import FallbackReason
 from diffparams._utils.pytrees import PyTree
@@ -111,6 +111,7 @@ class PlainRun(NamedTuple):
 
     Attributes:
         value: What the loss returned, without any `aux`. It has its graph.
+        outputs: All the tensors that it returned.
         grads: The gradient by each trainable parameter, if the run had a backward pass.
         parameters: The tensors that stood for the parameters.
         first_node: The number of its first autograd node.
@@ -119,6 +120,7 @@ class PlainRun(NamedTuple):
     """
 
     value: Any
+    outputs: list[Tensor]
     grads: list[Tensor | None]
     parameters: list[Tensor]
     buffers: list[Tensor]
@@ -153,13 +155,19 @@ def run_watched(call: PlainCall, effects: SideEffects, *, backward: bool = False
         return trees.tensors_in((call.batch, call.args))
 
     grads: list[Tensor | None] = []
-    with _plain_autograd(), effects.watching(), GradientPass(params, inputs) as gradient_pass:
+    gradient_pass = GradientPass(params, inputs, originals=spec.sources[spec.params])
+    with _plain_autograd(), effects.watching(), gradient_pass:
         outcome = binding.run(spec, tensors, lambda needs: UserCall(forward), passes=1)
+        forward.seen.reads_graph |= gradient_pass.has_hooks
+        value = outcome.output
+        if isinstance(value, tuple):
+            value = value[0]
         if backward:
             with engine.without_autocast():
-                grads = gradient_pass.gradients(outcome.output, params, retain_graph=True)
+                grads = gradient_pass.gradients(value, params, retain_graph=True)
     return PlainRun(
-        value=outcome.output,
+        value=value,
+        outputs=trees.tensors_in(outcome.output),
         grads=grads,
         parameters=tensors[: spec.frozen.stop],
         buffers=outcome.buffers,
@@ -239,8 +247,6 @@ class _WatchedForward:
         for name, state in _attribute_states(net).items():
             if state != attributes.get(name):
                 self.seen.changed_attributes.append(name)
-        if isinstance(output, tuple):
-            return output[0]
         return output
 
     def _before_op(self, func: TorchFunction, args: Arguments, kwargs: Keywords) -> None:
@@ -298,10 +304,13 @@ def _attribute_states(net: nn.Module) -> dict[str, list[object]]:
 
 def _state_of(value: object) -> list[object]:
     state: list[object] = []
-    for part in objects.nested([value], set()):
+    for part in reachability.reachable([[value]]):
+        items: Iterable[object] = ()
         if isinstance(part, objects.CONTAINERS):
             items = objects.items_of(part)
-            state += [repr(item) if objects.is_atom(item) else id(item) for item in items]
         elif isinstance(part, Tensor) and not part.is_inference():
             state.append(engine.version(part))
+        elif objects.is_plain_instance(part) and not isinstance(part, nn.Module):
+            items = objects.attributes_of(part).values()
+        state += [repr(item) if objects.is_atom(item) else id(item) for item in items]
     return state

@@ -205,7 +205,7 @@ def _check_attributes(call: PlainCall, run: PlainRun) -> None:
     if not run.seen.changed_attributes or run.advances_an_iterator:
         return
     later = _as_a_later_step(call)
-    if later is not None and not has_same_value(later, run):
+    if later is not None and not _has_same_value(later, run):
         names = ", ".join(map(repr, sorted(run.seen.changed_attributes)))
         raise ValueError(
             f"The forward pass sets {names} on the model, and the next one then gives another "
@@ -220,11 +220,11 @@ def _check_other_modules(call: PlainCall, run: PlainRun) -> None:
     if not tree_spec.has_modules or run.advances_an_iterator:
         return
     later = _as_a_later_step(call, reuse_modules=True)
-    if later is None or has_same_value(later, run):
+    if later is None or _has_same_value(later, run):
         return
     # A loss that differs from one run to the next proves nothing.
     control = _as_a_later_step(call)
-    if control is not None and has_same_value(control, run):
+    if control is not None and _has_same_value(control, run):
         raise ValueError(
             "The loss, or a module in args, keeps state from one pass to the next, and then gives "
             "another loss. Each step runs on a fresh copy of it, and would lose that state. Make "
@@ -232,10 +232,25 @@ def _check_other_modules(call: PlainCall, run: PlainRun) -> None:
         )
 
 
-def has_same_value(run: PlainRun, other: PlainRun) -> bool:
+def _has_same_value(run: PlainRun, other: PlainRun) -> bool:
     """Return whether two runs gave the same loss. One that is no tensor is refused elsewhere."""
     if not (isinstance(run.value, Tensor) and isinstance(other.value, Tensor)):
         return True
-    if run.value.shape != other.value.shape:
+    return _is_repeated(run.value, other.value)
+
+
+def has_same_outputs(run: PlainRun, other: PlainRun) -> bool:
+    """Return whether two runs have returned the same tensors, those in an `aux` included."""
+    if len(run.outputs) != len(other.outputs):
         return False
-    return bool(numerics.close(run.value.detach(), other.value.detach(), same_kernels=True))
+    return all(map(_is_repeated, run.outputs, other.outputs))
+
+
+def _is_repeated(a: Tensor, b: Tensor) -> bool:
+    if a.shape != b.shape:
+        return False
+    if _equal(a, b):
+        return True
+    return numerics.is_differentiable(a) and bool(
+        numerics.close(a.detach(), b.detach(), same_kernels=True)
+    )

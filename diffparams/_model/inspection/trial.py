@@ -362,7 +362,7 @@ def _second_run_differs(call: PlainCall, first: PlainRun) -> bool:
     try:
         run_watched(call, effects)
         effects.undo_draws()
-        return not refusals.has_same_value(run_watched(call, effects), first)
+        return not refusals.has_same_outputs(run_watched(call, effects), first)
     except Exception:
         return True
     finally:
