@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import torch
 from torch import Tensor, nn
@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from diffparams._map.clients import Client, Clients
 from diffparams._model import trees
 from diffparams._model.batches import checks
-from diffparams._model.model import Model, functional, tensors_of
+from diffparams._model.model import Model, functional
 from diffparams._torch import functorch, graphs
 from diffparams._utils import call_context
 from diffparams._utils.pytrees import PyTree
@@ -38,7 +38,7 @@ def keeps_graph(
         return False
     if create_graph or call_context.keeps_graphs() or functorch.transforms_active():
         return True
-    if _has_made_weights(tensors_of(functional(model))):
+    if _needs_graph(*trees.split(functional(model))):
         return True
     if isinstance(batches, Clients):
         if any(_needs_graph(client.tensors, client.tree_spec) for client in batches.listed or ()):
@@ -59,23 +59,36 @@ def refuse_data_grad(client: Client) -> None:
 
 
 def _needs_graph(tensors: Sequence[Tensor], tree_spec: trees.TreeSpec) -> bool:
-    """Return whether a batch has a tensor that requires grad and is no module's parameter."""
+    """Return whether a tree has a tensor that requires grad and is no module's parameter."""
     if not any(tensor.requires_grad for tensor in tensors):
         return False
-    in_models = tree_spec.in_group("params", outside=False)
-    for tensor, is_in_model in zip(tensors, in_models, strict=True):
-        if tensor.requires_grad and not is_in_model:
+    for tensor, shape in zip(tensors, _parameter_shapes(tree_spec), strict=True):
+        if tensor.requires_grad and (shape is None or _is_made(tensor, shape)):
             return True
-    return _has_made_weights(tensors)
+    return False
 
 
-def _has_made_weights(tensors: Sequence[Tensor]) -> bool:
-    """Return whether any tensor is more than a rearrangement of `nn.Parameter`s or a constant."""
-    candidates = [t for t in tensors if t.requires_grad and not isinstance(t, nn.Parameter)]
-    if not candidates:
-        return False
-    for node in graphs.nodes(candidates):
-        op_name, _, _ = node.name().partition("Backward")
-        if node.next_functions and op_name not in _REARRANGING_OPS:
-            return True
-    return not all(isinstance(leaf, nn.Parameter) for leaf in graphs.leaves(candidates))
+def _parameter_shapes(tree_spec: trees.TreeSpec) -> Iterator[torch.Size | None]:
+    """Yield for each tensor its shape in one model, or None if it is no model's parameter."""
+    for leaf in tree_spec.leaves:
+        if leaf is None:
+            yield None
+        elif isinstance(leaf, trees.Opened):
+            parameter_count = leaf.module_spec.frozen.stop
+            yield from leaf.module_spec.shapes[:parameter_count]
+            yield from [None] * (leaf.size - parameter_count)
+
+
+def _is_made(weight: Tensor, shape: torch.Size) -> bool:
+    """Return whether `weight` is more than a rearrangement of `nn.Parameter`s that have `shape`.
+
+    A parameter of another shape, such as a table with a row for each client, is not the module's.
+    """
+    sources = [weight]
+    if weight.grad_fn is not None:
+        for node in graphs.nodes([weight]):
+            op_name, _, _ = node.name().partition("Backward")
+            if node.next_functions and op_name not in _REARRANGING_OPS:
+                return True
+        sources = list(graphs.leaves([weight]))
+    return not all(isinstance(leaf, nn.Parameter) and leaf.shape == shape for leaf in sources)

@@ -9,9 +9,10 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor
 
+from diffparams._map import shared_inputs
 from diffparams._map.clients import Clients
 from diffparams._model import compare, trees
-from diffparams._model.batches import checks, rows, shared
+from diffparams._model.batches import checks, rows
 from diffparams._model.trees import TreeSpec
 from diffparams._utils.pytrees import PyTree
 
@@ -62,7 +63,7 @@ def put(tree: PyTree, ids: Iterable[int] | Tensor, part: PyTree) -> PyTree:
                 f"ids has {position} more than once, and put() would lose all but one."
             )
 
-    part = shared.expanded(part, len(positions))
+    part = shared_inputs.expanded(part, len(positions))
     new_tensors, part_spec = trees.split_like(part, tree_spec.spec, as_models=True)
     difference = compare.tree_spec_difference(tree_spec, part_spec, "part")
     if difference:

@@ -6,6 +6,8 @@ from diffparams._map.client_job import NO_CLIENTS
 from diffparams._map.clients import Clients
 from diffparams._model import trees
 from diffparams._model.batches import shared
+from diffparams._model.batches.shared import Shared
+from diffparams._model.batches.steps import read_whole
 from diffparams._utils import pytrees
 from diffparams._utils.pytrees import PyTree
 
@@ -24,7 +26,18 @@ def expand_shared(inputs: tuple[PyTree, ...], *others: PyTree) -> tuple[PyTree, 
     if not any(tree is NO_CLIENTS for tree in inputs):
         count = _count_clients(shared.unshared_part((others, inputs)))
     # An input with nothing to expand stays the same object, by which `NO_CLIENTS` is known.
-    return tuple(shared.expanded(tree, count) for tree in inputs)
+    return tuple(expanded(tree, count) for tree in inputs)
+
+
+def expanded(tree: PyTree, count: int) -> PyTree:
+    """Return `tree` with views that have an axis of `count` clients in place of `shared(...)`."""
+
+    def expand(node: Shared) -> PyTree:
+        value = read_whole(shared.unmarked(node))
+        tensors, tree_spec = trees.split(value, as_models=True)
+        return tree_spec.fill([tensor.expand(count, *tensor.shape) for tensor in tensors])
+
+    return pytrees.map_nodes(expand, tree, Shared)
 
 
 def _count_clients(tree: PyTree) -> int:

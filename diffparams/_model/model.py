@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from diffparams._model import binding, sharing
+from diffparams._model.batches import shared
 from diffparams._model.module_copy import UserCall
 from diffparams._model.module_spec import ModuleSpec, Pin
 from diffparams._model.take_apart import take_apart
@@ -41,6 +42,9 @@ class Model:
     Make one with `functional`. It is a pytree for `torch.func` and, in the namespace
     `"diffparams"`, for optree; its leaves are `params`, `frozen` and `buffers`.
 
+    A *stack* is a Model of which some tensors have an axis 0 of members; all members share the
+    others. It has a `len`, `models[i]` is one member, and `models[ids]` is a smaller stack.
+
     Example:
         >>> model = dp.functional(nn.Linear(2, 1))
         >>> model = model.replace(params={"weight": torch.ones(1, 2), "bias": torch.zeros(1)})
@@ -60,7 +64,20 @@ class Model:
 
     @property
     def params(self) -> dict[str, Tensor]:
-        """The trainable parameters, in `named_parameters()` order; tied ones appear once."""
+        """The trainable parameters, in `named_parameters()` order; tied ones appear once.
+
+        In a stack each has the member axis, as an expanded view if the members share it. Later
+        calls use these very tensors, so a result can be differentiated by them.
+        """
+        spec = self._module_spec
+        members = self.batch_shape
+        if members and not all(stacked_flags(spec, self._tensors[spec.params])):
+            with torch.enable_grad():
+                expanded = with_tensors(self, params=_params_of_members(self))
+            if not call_context.is_eager():
+                # What a transform or a trace has made must not outlive it.
+                return expanded._named(spec.params)
+            self._tensors = expanded._tensors
         return self._named(self._module_spec.params)
 
     @property
@@ -83,17 +100,48 @@ class Model:
                 return tuple(_client_axes(tensor, shape))
         return ()
 
+    def __bool__(self) -> bool:
+        return True
+
+    def __len__(self) -> int:
+        batch_shape = self.batch_shape
+        if not batch_shape:
+            raise TypeError("This is one Model and not a stack, so it has no members.")
+        return batch_shape[0]
+
+    def __getitem__(self, ids: int | slice | Sequence[int] | Tensor) -> Model:
+        # That module builds on this one, so it cannot be imported at the top.
+        from diffparams._model import members
+
+        return members.pick(self, ids)
+
+    def __iter__(self) -> Iterator[Model]:
+        from diffparams._model import members
+
+        return members.each(self)
+
     @opaque
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        """Return the module's output on these tensors, and drop its buffer updates."""
-        output, _ = self.run(lambda net: net(*args, **kwargs))
+        """Return the module's output on these tensors, and drop its buffer updates.
+
+        In a stack, member `i` gets entry `i` of every tensor among the arguments that is not inside
+        `shared`, and the outputs are stacked. The members run together where that gives what a loop
+        over them would, and each draws its own random numbers.
+
+        Example:
+            >>> models = dp.stack([nn.Linear(4, 3) for _ in range(5)])
+            >>> models(torch.randn(5, 8, 4)).shape, models(dp.shared(torch.randn(8, 4))).shape
+            (torch.Size([5, 8, 3]), torch.Size([5, 8, 3]))
+        """
+        output, _ = self._run(_call_module, args, kwargs, keep_buffers=False)
         return output
 
     @opaque
     def run(self, fn: Callable[..., T], /, *args: Any, **kwargs: Any) -> tuple[T, Model]:
         """Return `fn(net, *args, **kwargs)`, and a Model with the buffers that it left behind.
 
-        `net` is a private instance of the module's class that holds this Model's tensors.
+        `net` is a private instance of the module's class that holds this Model's tensors. A stack
+        runs `fn` for each member, and treats the arguments and the outputs as its call does.
 
         Example:
             >>> model = dp.functional(nn.BatchNorm1d(1))
@@ -101,8 +149,22 @@ class Model:
             >>> model.buffers["running_mean"], after.buffers["running_mean"]
             (tensor([0.]), tensor([0.2000]))
         """
-        check_single(self, "A call")
+        return self._run(fn, args, kwargs, keep_buffers=True)
+
+    def _run(
+        self,
+        fn: Callable[..., T],
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        *,
+        keep_buffers: bool,
+    ) -> tuple[T, Model]:
         check_pins(self)
+        if self.batch_shape:
+            from diffparams._model import members
+
+            return members.run_each(self, fn, args, kwargs, keep_buffers=keep_buffers)
+        args, kwargs = shared.unmarked((args, kwargs))
         call = UserCall(functools.partial(fn, **kwargs), args)
         passes = binding.passes_of_caller()
         outcome = binding.run(self._module_spec, self._tensors, lambda _: call, passes=passes)
@@ -117,16 +179,22 @@ class Model:
     ) -> Model:
         """Return a Model with some tensors, or the train/eval mode, replaced.
 
-        Names, shapes and devices are checked. To add or remove a client axis, replace all of
-        `params` or all of `buffers` at once. `params` may also name frozen parameters.
+        Names, shapes and devices are checked. `params` may also name frozen parameters. A tensor
+        with a further axis 0 makes the result a stack, whose members share the tensors without one.
+
+        Example:
+            >>> models = dp.functional(nn.Linear(4, 3)).replace(params={"bias": torch.randn(5, 3)})
+            >>> len(models), models[0].params["weight"].shape
+            (5, torch.Size([3, 4]))
         """
         spec = self._module_spec
         tensors = list(self._tensors)
-        for name, tensor in named_tensors(params or {}, "replace()'s parameters").items():
-            tensors[_index_of(spec, name, slice(0, spec.frozen.stop), "parameter")] = tensor
-        for name, tensor in named_tensors(buffers or {}, "replace()'s buffers").items():
-            tensors[_index_of(spec, name, spec.buffers, "buffer")] = tensor
-        _check_replacement(spec, self._tensors, tensors)
+        params, buffers = shared.unmarked((params or {}, buffers or {}))
+        for name, tensor in named_tensors(params, "replace()'s parameters").items():
+            tensors[_index_of(spec, name, "parameter", "replace()")] = tensor
+        for name, tensor in named_tensors(buffers, "replace()'s buffers").items():
+            tensors[_index_of(spec, name, "buffer", "replace()")] = tensor
+        _check_replacement(spec, self._tensors, tensors, "replace()")
         if training is not None:
             spec = spec.with_training(training)
         return Model(spec, tensors)
@@ -153,15 +221,42 @@ class Model:
 
         It is a copy that keeps the graph, in the order of `ravel` and of `ClientGrads.flat`.
         """
+        members = self.batch_shape
+        pairs = zip(_params_of_members(self), _param_sizes(self._module_spec), strict=True)
+        return torch.cat([param.reshape(*members, size) for param, size in pairs], dim=-1)
+
+    def unflatten(self, vectors: Tensor) -> Model:
+        """Return the Model whose trainable weights are `vectors`: the inverse of `flat`.
+
+        Args:
+            vectors: Shape `[parameters]` for one model, or `[members, parameters]` for a stack. The
+                new parameters are views of it, and keep its graph.
+
+        Example:
+            >>> hypernet, net = nn.Linear(2, 15), nn.Linear(4, 3)
+            >>> models = dp.functional(net).unflatten(hypernet(torch.randn(5, 2)))
+            >>> models.params["weight"].shape
+            torch.Size([5, 3, 4])
+        """
         spec = self._module_spec
-        if not spec.param_names:
-            raise ValueError(f"This {spec.class_name} has no trainable parameter.")
-        clients = self.batch_shape
-        vectors = []
-        for param, shape in zip(self.params.values(), spec.shapes, strict=False):
-            stacked = param.expand((*clients, *shape))
-            vectors.append(stacked.reshape(*clients, shape.numel()))
-        return torch.cat(vectors, dim=-1)
+        sizes = _param_sizes(spec)
+        _check_vectors(vectors, sum(sizes))
+        members = vectors.shape[:-1]
+        pieces = zip(vectors.split(sizes, dim=-1), spec.shapes, strict=False)
+        params = [piece.reshape(members + shape) for piece, shape in pieces]
+        dtypes = [param.dtype for param in params_of(self)]
+        if len(set(dtypes)) > 1:
+            # `flat` has promoted them to one dtype.
+            params = [param.to(dtype) for param, dtype in zip(params, dtypes, strict=True)]
+
+        model = with_tensors(self, params=params)
+        _check_replacement(spec, self._tensors, model._tensors, "unflatten()")
+        if model.batch_shape != members:
+            raise ValueError(
+                "unflatten() got one vector, but each member of this stack has its own buffers or "
+                "frozen parameters. Choose whose to keep, as in models[0].unflatten(vector)."
+            )
+        return model
 
     def to(self, *args: Any, **kwargs: Any) -> Model:
         """Return a Model that is moved or cast as by `nn.Module.to`, and keeps the graph."""
@@ -207,6 +302,38 @@ class Model:
             tables.Section("frozen", entries[spec.frozen]),
             tables.Section("buffers", entries[spec.buffers]),
         ]
+
+
+def _call_module(net: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+    return net(*args, **kwargs)
+
+
+def _params_of_members(model: Model) -> list[Tensor]:
+    """Return the trainable parameters, of which a stack's shared ones are expanded."""
+    members = model.batch_shape
+    params = []
+    for param, shape in zip(params_of(model), model._module_spec.shapes, strict=False):
+        if param.ndim < len(members) + len(shape):
+            param = param.expand(*members, *shape)
+        params.append(param)
+    return params
+
+
+def _param_sizes(spec: ModuleSpec) -> list[int]:
+    """Return how many entries each trainable parameter has, and refuse a model without any."""
+    if not spec.param_names:
+        raise ValueError(f"This {spec.class_name} has no trainable parameter.")
+    return [shape.numel() for shape in spec.shapes[spec.params]]
+
+
+def _check_vectors(vectors: object, size: int) -> None:
+    if not isinstance(vectors, Tensor):
+        raise TypeError(f"unflatten() takes a tensor, not a {type(vectors).__name__}.")
+    if vectors.ndim not in (1, 2) or vectors.shape[-1] != size:
+        raise ValueError(
+            f"unflatten() takes a tensor of shape ({size},) or (members, {size}), not "
+            f"{tuple(vectors.shape)}."
+        )
 
 
 def _hint_to_run(expression: str) -> str:
@@ -316,7 +443,7 @@ def check_single(model: Model, verb: str) -> None:
     if model.batch_shape:
         raise ValueError(
             f"{verb} takes one model, but got a stack of {model.batch_shape[0]}. "
-            "Use client_grads() or torch.func.vmap on it, or unstack() it."
+            "Use client_grads() on it, or pick one member with [i]."
         )
 
 
@@ -344,8 +471,9 @@ def did_you_mean(name: object, known: Sequence[str]) -> str:
     return f"It has {', '.join(shown) or 'none'}."
 
 
-def _index_of(spec: ModuleSpec, name: str, group: slice, kind: str) -> int:
-    """Return the index of the tensor `name`, which must be a `kind` and so in `group`."""
+def _index_of(spec: ModuleSpec, name: str, kind: str, method: str) -> int:
+    """Return the index of the "parameter" or "buffer" `name`, which `method` was given."""
+    group = spec.buffers if kind == "buffer" else slice(0, spec.frozen.stop)
     index = spec.slots.get(name)
     if index is not None and group.start <= index < group.stop:
         return index
@@ -353,52 +481,45 @@ def _index_of(spec: ModuleSpec, name: str, group: slice, kind: str) -> int:
         hint = f"It is tied to {spec.aliases[name]!r}: use that name."
     else:
         hint = did_you_mean(name, spec.names[group])
-    raise ValueError(f"replace() got {name!r}, which is not a {kind} of {spec.class_name}. {hint}")
+    raise ValueError(f"{method} got {name!r}, which is not a {kind} of {spec.class_name}. {hint}")
 
 
-def _check_replacement(spec: ModuleSpec, old: Sequence[Tensor], new: Sequence[Tensor]) -> None:
-    """Raise unless the tensors `new` fit the model that has the tensors `old`."""
+def _check_replacement(
+    spec: ModuleSpec, old: Sequence[Tensor], new: Sequence[Tensor], method: str
+) -> None:
+    """Raise unless the tensors `new`, from `method`, fit the model that has the tensors `old`."""
     changed = [index for index in range(len(old)) if new[index] is not old[index]]
     for index in changed:
         shape = new[index].shape
         if spec.shapes[index] not in (shape, shape[1:]) and shape != old[index].shape:
             raise ValueError(
-                f"replace() got {spec.names[index]!r} with shape {tuple(shape)}, "
+                f"{method} got {spec.names[index]!r} with shape {tuple(shape)}, "
                 f"but it has shape {tuple(old[index].shape)}."
             )
-    _check_client_axes(spec, new, changed)
+    _check_one_length(spec, new, method)
 
-    devices = {tensor.device for tensor in new[: spec.buffers.stop]}
     for index in changed:
-        if len(devices) > 1 and new[index].device != old[index].device:
+        if new[index].device == old[index].device:
+            continue
+        if len({tensor.device for tensor in new[: spec.buffers.stop]}) > 1:
             raise ValueError(
-                f"replace() got {spec.names[index]!r} on device {new[index].device}, but the "
+                f"{method} got {spec.names[index]!r} on device {new[index].device}, but the "
                 f"model is on {old[index].device}. Move the whole model with to()."
             )
 
 
-def _check_client_axes(spec: ModuleSpec, tensors: Sequence[Tensor], changed: list[int]) -> None:
-    """Raise unless a client axis has one length, and is on all parameters or on all buffers."""
-    axes = list(map(_client_axes, tensors, spec.shapes))
-    clients = next((tensor_axes for tensor_axes in axes if tensor_axes), None)
-    if clients is None:
-        return
-
-    indices = range(len(tensors))
-    misfits = {index for index in indices if axes[index] not in ((), clients)}
-    if len(set(axes[spec.params])) > 1:
-        misfits.update(indices[spec.params])
-    if not all(axes[spec.params]) and len(set(axes[spec.buffers])) > 1:
-        misfits.update(indices[spec.buffers])
-
-    # Blame a tensor that the user has just given, if there is one.
-    for index in [*changed, *indices]:
-        if index in misfits:
-            raise ValueError(
-                f"replace() leaves {spec.names[index]!r} with shape {tuple(tensors[index].shape)}, "
-                f"where one model's is {tuple(spec.shapes[index])}. A client axis must be on all "
-                "of the params, or all of the buffers, with one length."
-            )
+def _check_one_length(spec: ModuleSpec, tensors: Sequence[Tensor], method: str) -> None:
+    """Raise unless all tensors that have a client axis have as many clients."""
+    names_by_axes: dict[torch.Size, str] = {}
+    for name, tensor, shape in zip(spec.names, tensors, spec.shapes, strict=False):
+        if tensor.ndim > len(shape):
+            names_by_axes.setdefault(_client_axes(tensor, shape), name)
+    if len(names_by_axes) > 1:
+        (axes, name), (other_axes, other_name), *_ = names_by_axes.items()
+        raise ValueError(
+            f"{method} leaves {name!r} with {axes.numel()} members and {other_name!r} with "
+            f"{other_axes.numel()}. The client axis must have one length."
+        )
 
 
 @dataclasses.dataclass(frozen=True)

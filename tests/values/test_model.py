@@ -256,12 +256,16 @@ def test_an_attribute_derived_from_the_parameters_is_refused_when_read():
     [
         ({"params": {"0.wieght": torch.ones(2, 3)}}, ValueError, "Did you mean '0.weight'"),
         ({"params": {"0.bias": torch.ones(1)}}, ValueError, r"'0.bias' with shape \(1,\)"),
-        ({"params": {"0.bias": torch.ones(1, 2)}}, ValueError, "'0.bias' with shape"),
+        ({"params": {"0.bias": torch.ones(1, 1, 2)}}, ValueError, "'0.bias' with shape"),
         ({"params": {"0.bias": 1.0}}, TypeError, "'0.bias' is a float"),
         ({"params": [torch.ones(2)]}, TypeError, "map names to tensors"),
         ({"params": {"0.bias": torch.ones(2, device="meta")}}, ValueError, "on device meta"),
         ({"buffers": {"0.bias": torch.ones(2)}}, ValueError, "not a buffer"),
-        ({"buffers": {"1.running_var": torch.ones(4, 2)}}, ValueError, "all of the buffers"),
+        (
+            {"params": {"0.bias": torch.ones(3, 2), "1.bias": torch.ones(4, 2)}},
+            ValueError,
+            "'0.bias' with 3 members and '1.bias' with 4",
+        ),
     ],
 )
 def test_replace_names_what_is_wrong(given, error, message):
@@ -279,8 +283,7 @@ def test_replacing_all_params_can_add_a_client_axis():
     model = dp.functional(nn.Linear(3, 2))
     stacked = model.replace(params={n: p.expand(4, *p.shape) for n, p in model.params.items()})
     assert (model.batch_shape, stacked.batch_shape) == ((), (4,))
-    with pytest.raises(ValueError, match="a stack of 4"):
-        stacked(torch.ones(3))
+    assert_close(stacked(torch.ones(4, 3)), model(torch.ones(4, 3)))
 
 
 def test_to_casts_floating_tensors_alone_and_keeps_the_graph():

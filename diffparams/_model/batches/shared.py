@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from diffparams._model import trees
-from diffparams._model.batches.steps import read_whole
 from diffparams._utils import pytrees
 from diffparams._utils.pytrees import PyTree, record
 
@@ -50,14 +48,3 @@ def unmarked(tree: PyTree) -> PyTree:
 def unshared_part(tree: PyTree) -> PyTree:
     """Return `tree` with None in place of each `shared(...)`."""
     return pytrees.map_nodes(lambda node: None, tree, Shared)
-
-
-def expanded(tree: PyTree, count: int) -> PyTree:
-    """Return `tree` with views that have an axis of `count` clients in place of `shared(...)`."""
-
-    def expand(node: Shared) -> PyTree:
-        value = read_whole(unmarked(node))
-        tensors, tree_spec = trees.split(value, as_models=True)
-        return tree_spec.fill([tensor.expand(count, *tensor.shape) for tensor in tensors])
-
-    return pytrees.map_nodes(expand, tree, Shared)

@@ -1,0 +1,39 @@
+"""What may stand in the brackets of `models[ids]`."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+
+def check_index(ids: Any, count: int) -> int | slice | Tensor:
+    """Return what picks `ids` along axis 0 of a tensor with `count` clients, and no other axis."""
+    if isinstance(ids, slice):
+        numbers = range(count)[ids]
+        return ids if numbers.step > 0 else torch.tensor(numbers, dtype=torch.int64, device="cpu")
+    try:
+        if isinstance(ids, bool | str | tuple):
+            raise TypeError
+        if not isinstance(ids, Sequence) and getattr(ids, "ndim", 0) == 0:
+            number = operator.index(ids)
+            if not -count <= number < count:
+                raise IndexError(
+                    f"There are {count} members or clients, so none has the index {number}."
+                )
+            return number
+        index = ids if isinstance(ids, Tensor) else torch.tensor(ids, device="cpu")
+        if index.numel() == 0:
+            index = index.long()
+        if index.ndim != 1 or index.dtype not in (torch.bool, torch.int32, torch.int64):
+            raise TypeError
+    except (TypeError, ValueError):
+        hint = " Parameters are in a dict, such as .params." if isinstance(ids, str) else ""
+        raise TypeError(
+            "An index must be a number, a slice, a list or vector of numbers, or a mask, "
+            f"not {ids!r:.60}.{hint}"
+        ) from None
+    return index
