@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -38,7 +39,7 @@ class CheckedStep:
         self._step = step
         self._resizable = resizable
         self._structure = tree_spec.without_python_values()
-        self._forms = _forms(tensors)
+        self._forms = compare.forms(tensors)
 
     def __call__(self, carry: PyTree, x: PyTree, *args: PyTree) -> tuple[PyTree, PyTree]:
         result = self._step(carry, x, *args)
@@ -49,7 +50,7 @@ class CheckedStep:
         carry, y = result
         tensors, tree_spec = trees.split_like(carry, self._structure.spec, as_models=True)
         structure = tree_spec.without_python_values()
-        forms = _forms(tensors)
+        forms = compare.forms(tensors)
         difference = compare.tree_spec_difference(self._structure, structure, "carry")
         if difference is None and forms != self._forms:
             difference = self._form_difference(forms, tree_spec)
@@ -62,18 +63,15 @@ class CheckedStep:
         self._forms = forms
         return tree_spec.fill(tensors), y
 
-    def _form_difference(self, forms: list[Form], tree_spec: TreeSpec) -> str | None:
-        for index, (old, new) in enumerate(zip(self._forms, forms, strict=True)):
+    def _form_difference(self, forms: list[tuple[Any, ...]], tree_spec: TreeSpec) -> str | None:
+        for index, (old_fields, new_fields) in enumerate(zip(self._forms, forms, strict=True)):
+            old, new = Form(*old_fields), Form(*new_fields)
             if index in self._resizable:
                 old = old._replace(shape=new.shape)
             change = new.difference_from(old)
             if change is not None:
                 return f"{tree_spec.paths('carry')[index]} has {change}"
         return None
-
-
-def _forms(tensors: Sequence[Tensor]) -> list[Form]:
-    return [Form.of(tensor) for tensor in tensors]
 
 
 def checked_step(

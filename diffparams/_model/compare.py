@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -21,11 +22,6 @@ class Form(NamedTuple):
     dtype: torch.dtype
     device: torch.device
 
-    @staticmethod
-    def of(tensor: Tensor) -> Form:
-        """Return the form of `tensor`."""
-        return Form(tensor.shape, tensor.dtype, tensor.device)
-
     def difference_from(self, old: Form) -> str | None:
         """Describe the first difference, or return None if there is none."""
         if self.shape != old.shape:
@@ -37,10 +33,20 @@ class Form(NamedTuple):
         return None
 
 
+_fields_of_form = operator.attrgetter(*Form._fields)
+
+
+def forms(tensors: Sequence[Tensor]) -> list[tuple[Any, ...]]:
+    """Return the fields of each tensor's `Form` as a plain tuple, which is quicker to make."""
+    return list(map(_fields_of_form, tensors))
+
+
 def tree_spec_difference(old: TreeSpec, new: TreeSpec, root: str) -> str | None:
     """Describe how the tree called `root` has changed, or return None if it has not."""
     if old.spec != new.spec:
         return f"{root} has the structure {_structure(new)} instead of {_structure(old)}"
+    if not any(old.leaves) and not any(new.leaves):
+        return None
     for index, (old_leaf, new_leaf) in enumerate(zip(old.leaves, new.leaves, strict=True)):
         if old_leaf is new_leaf:
             continue
@@ -55,8 +61,11 @@ def tensor_difference(
     old: Sequence[Tensor], new: Sequence[Tensor], tree_spec: TreeSpec, root: str
 ) -> str | None:
     """Describe the first change of shape, dtype or device among the tensors of the tree `root`."""
-    for index, (before, after) in enumerate(zip(old, new, strict=True)):
-        difference = Form.of(after).difference_from(Form.of(before))
+    old_forms, new_forms = forms(old), forms(new)
+    if old_forms == new_forms:
+        return None
+    for index, (before, after) in enumerate(zip(old_forms, new_forms, strict=True)):
+        difference = Form(*after).difference_from(Form(*before))
         if difference is not None:
             return f"{tree_spec.paths(root)[index]} has {difference}"
     return None

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, Literal, NamedTuple
 
@@ -112,6 +113,8 @@ class TreeSpec(NamedTuple):
 
         A model's tensors show that by their shapes. For any other tensor the answer is `outside`.
         """
+        if not any(self.leaves):
+            return [outside] * len(self.leaves)
         flags: list[bool] = []
         for leaf in self.leaves:
             if leaf is None:
@@ -158,6 +161,7 @@ class TreeSpec(NamedTuple):
 
 
 # The commonest trees, on which a scalar step would otherwise spend its time.
+_TENSOR_CLASSES = frozenset({Tensor, nn.Parameter})
 _ONE_TENSOR = TreeSpec(spec=pytrees.flatten(0)[1], leaves=(None,))
 _NOTHING = TreeSpec(spec=pytrees.flatten(None)[1], leaves=())
 
@@ -186,8 +190,10 @@ def split_like(
 
 
 def _split_leaves(
-    values: Sequence[object], spec: pytrees.PyTreeSpec, *, as_models: bool
+    values: list[Any], spec: pytrees.PyTreeSpec, *, as_models: bool
 ) -> tuple[list[Tensor], TreeSpec]:
+    if _TENSOR_CLASSES.issuperset(map(type, values)):
+        return values, TreeSpec(spec, (None,) * len(values))
     tensors: list[Tensor] = []
     leaves: list[Leaf] = []
     for value in values:
@@ -222,7 +228,7 @@ def map_tensors(fn: Callable[[Tensor], Tensor], tree: PyTree) -> PyTree:
 def isolated(tree: PyTree) -> PyTree:
     """Return `tree` with private copies in place of its modules."""
     values, spec = pytrees.flatten(tree)
-    if not any(isinstance(value, nn.Module) for value in values):
+    if not any(map(isinstance, values, itertools.repeat(nn.Module))):
         return tree
     tensors, tree_spec = _split_leaves(values, spec, as_models=False)
     return tree_spec.fill(tensors)

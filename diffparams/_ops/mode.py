@@ -19,7 +19,7 @@ from diffparams._ops.needs import NO_NEEDS, Needs
 from diffparams._ops.protection import Protection
 from diffparams._ops.uses import GRAPH_ACCESS
 from diffparams._ops.watch import Arguments, Keywords, TorchFunction
-from diffparams._torch import engine, functorch, internals
+from diffparams._torch import calls, engine, functorch, internals
 from diffparams._torch.overrides import overriding
 from diffparams._utils import call_context, objects
 from diffparams._utils.fallbacks import Unsupported
@@ -181,6 +181,8 @@ class Rewrites(TorchFunctionMode):
         token = _innermost.set(self)
         try:
             with self._through_compiled(), self, engine.allowing_checkpoints(), overriding:
+                if self._must_see_functions():
+                    overriding.add(calls.FUNCTION_WATCH)
                 yield
             if self._first_failure is not None:
                 # The code went on past it, down a branch that a loop might not have taken.
@@ -195,6 +197,16 @@ class Rewrites(TorchFunctionMode):
             self._failed_write = None
             _innermost.reset(token)
         self.protection.check_at_end()
+
+    def _must_see_functions(self) -> bool:
+        """Return whether it matters if the code applies an `autograd.Function` in plain autograd.
+
+        A transform shows each one to the mode. One that is missed has no second derivative.
+        """
+        if self._started_transformed:
+            return False
+        is_in_a_gradient = call_context.probes.get() is not None
+        return is_in_a_gradient or self.traced or self.beyond_one_backward
 
     def _through_compiled(self) -> contextlib.AbstractContextManager[object]:
         if self.traced:
@@ -234,7 +246,9 @@ class Rewrites(TorchFunctionMode):
         try:
             if engine.has_saved_tensor_hooks():
                 return self._call_under_hooks(func, args, kwargs, targets)
-            return self._call(func, args, kwargs, targets)
+            if kwargs or targets or _may_be_rewritten(func):
+                return self._call(func, args, kwargs, targets)
+            return func(*args)
         except Exception as error:
             self._note_failure(error, targets)
             raise
@@ -330,10 +344,18 @@ def _index_form(index: object) -> Iterator[type]:
     return map(type, index if isinstance(index, tuple) else (index,))
 
 
+def _may_be_rewritten(func: TorchFunction) -> bool:
+    if func in _RULES or type(func) not in _PLAIN_FUNCTION_TYPES:
+        return True
+    return functorch.forward_mode_active() or (func in CASTS and engine.any_autocast())
+
+
 def _has_any(args: Arguments, kwargs: Keywords, ids: frozenset[int]) -> bool:
     """Return whether an op's arguments, or the containers among them, hold one of these objects."""
     if not ids.isdisjoint(map(id, args)):
         return True
+    if not kwargs and not any(isinstance(value, objects.CONTAINERS) for value in args):
+        return False
     return not ids.isdisjoint(map(id, objects.nested([args, kwargs], set())))
 
 

@@ -18,22 +18,32 @@ ScriptHandler = Callable[[object, Callable[..., object], tuple[Any, ...], dict[s
 """`handler(scripted function, torch's own way to run it, args, kwargs) -> result`."""
 
 
+_function_watchers: list[Callable[[type[Function], Node], Callable[..., None] | None]] = []
+
+
 def watch_functions(started: Callable[[type[Function], Node], Callable[..., None] | None]) -> None:
-    """Call `started(function, node)` for each `apply` inside a call that reaches plain autograd.
+    """Have `FUNCTION_WATCH` call `started(function, node)` when `apply` reaches plain autograd.
 
     If that returns a function, it gets the arguments just before `forward` does. From torch 2.14
     on `apply` is native, and an alias of it cannot be replaced. Every release makes the node first.
     """
+    _function_watchers.append(started)
 
-    def init(node: Node) -> None:
-        function = engine.custom_function_of(node)
-        if overriding.depth == 0 or not issubclass(function, Function):
-            return
+
+def _init_node(node: Node) -> None:
+    function = engine.custom_function_of(node)
+    if overriding.depth == 0 or not issubclass(function, Function):
+        return
+    for started in _function_watchers:
         on_arguments = started(function, node)
         if on_arguments is not None:
             _before_forward(function, node, on_arguments)
 
-    overrides.replace_during_calls(BackwardCFunction, "__init__", init)
+
+FUNCTION_WATCH = overrides.Patch(
+    lambda patch: patch.replace(BackwardCFunction, "__init__", _init_node)
+)
+"""It is apart from the usual patch, because Python visits every Function to install it."""
 
 
 def _before_forward(

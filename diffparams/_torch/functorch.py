@@ -36,12 +36,16 @@ class Transforms(NamedTuple):
 
 def transforms() -> Transforms:
     """Count the active transforms; dual tensors count as one `jvp`."""
-    kinds = [level.key() for level in _functorch.get_interpreter_stack() or ()]
+    # torch's enums are slow to compare, and their numbers are not.
+    kinds = tuple([level.key().value for level in _functorch.get_interpreter_stack() or ()])
+    return _count_transforms(kinds, forward_mode_active())
+
+
+@functools.cache
+def _count_transforms(kinds: tuple[int, ...], has_dual_tensors: bool) -> Transforms:
     kind = _functorch.TransformType
-    jvp = kinds.count(kind.Jvp)
-    if jvp == 0 and forward_mode_active():
-        jvp = 1
-    return Transforms(kinds.count(kind.Vmap), kinds.count(kind.Grad), jvp)
+    jvp = max(kinds.count(kind.Jvp.value), int(has_dual_tensors))
+    return Transforms(kinds.count(kind.Vmap.value), kinds.count(kind.Grad.value), jvp)
 
 
 def innermost_level() -> int:
@@ -69,14 +73,15 @@ def batched_scalar(device: torch.device) -> Tensor:
     level: Any
     for level in torch._functorch.pyfunctorch.retrieve_all_functorch_interpreters():
         if level.key() == _functorch.TransformType.Vmap:
-            with _outside_transforms():
+            with outside_transforms():
                 zeros = torch.zeros(level.batch_size(), device=device)
                 mapped = _functorch._add_batch_dim(zeros, 0, level.level())
             zero = zero + mapped
     return zero
 
 
-def _outside_transforms() -> contextlib.AbstractContextManager[Any]:
+def outside_transforms() -> contextlib.AbstractContextManager[Any]:
+    """Return a context whose ops the transforms do not see. They may get plain tensors only."""
     return torch._C._DisableFuncTorch()
 
 
@@ -106,7 +111,7 @@ def needs_grad(tensor: Tensor) -> bool:
 
 def on_plain(fn: Callable[..., Any], *tensors: Tensor) -> Any:
     """Return `fn` of the `unwrapped` tensors, out of sight of the transforms and of autograd."""
-    with _outside_transforms(), torch.no_grad():
+    with outside_transforms(), torch.no_grad():
         return fn(*map(unwrapped, tensors))
 
 
@@ -162,7 +167,7 @@ def unbatched(tensor: Tensor) -> Tensor:
 def assert_all(condition: Tensor, message: str) -> None:
     """Raise unless `condition` holds everywhere, for every client; in a trace, when it is run."""
     plain = unwrapped(condition)
-    with _outside_transforms():
+    with outside_transforms():
         torch._assert_async(plain.all(), message)
 
 

@@ -8,13 +8,13 @@ from typing import Any
 from torch import Tensor
 from torch.autograd.graph import Node
 
-from diffparams._torch import engine
-
 
 def nodes(tensors: Iterable[Tensor], *, since: int = 0) -> Iterator[Any]:
     """Return the autograd nodes behind `tensors`, down to those numbered `since`."""
     start = [tensor.grad_fn for tensor in tensors if tensor.grad_fn is not None]
-    return behind(start, stop_at=lambda node: engine.node_number(node) < since)
+    if since == 0:
+        return behind(start)
+    return behind(start, stop_at=lambda node: node._sequence_nr() < since)
 
 
 def behind(

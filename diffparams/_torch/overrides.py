@@ -17,6 +17,46 @@ from torch.utils.checkpoint import CheckpointFunction, checkpoint
 from diffparams._torch import private
 
 
+class Patch:
+    """Some replacements, which are installed while any thread needs them.
+
+    Args:
+        install: Makes the replacements, by the methods of the patch that it is given.
+    """
+
+    def __init__(self, install: Callable[[Patch], None]) -> None:
+        self.lock = threading.Lock()
+        self.threads: set[int] = set()
+        self.undo: list[Callable[[], object]] = []
+        self._install = install
+
+    def acquire(self) -> None:
+        """Have the replacements installed until this thread calls `release`."""
+        if threading.get_ident() in self.threads:
+            return
+        with self.lock:
+            if not self.threads:
+                self._install(self)
+            self.threads.add(threading.get_ident())
+
+    def release(self) -> None:
+        """Put torch's own members back, unless another thread needs the replacements."""
+        if threading.get_ident() not in self.threads:
+            return
+        with self.lock:
+            self.threads.discard(threading.get_ident())
+            while self.undo and not self.threads:
+                self.undo.pop()()
+
+    def replace(self, owner: object, name: str, value: object) -> None:
+        """Have the member `name` of `owner` be `value`."""
+        if name in vars(owner):
+            self.undo.append(functools.partial(setattr, owner, name, vars(owner)[name]))
+        else:
+            self.undo.append(functools.partial(delattr, owner, name))
+        setattr(owner, name, value)
+
+
 class _Overriding(threading.local):
     """A context in which the replacements act for this thread. It may be nested.
 
@@ -29,12 +69,11 @@ class _Overriding(threading.local):
     depth = 0
     lingers = False
 
+    def __init__(self) -> None:
+        self._patches: list[Patch] = []
+
     def __enter__(self) -> None:
-        if not self.depth:
-            with _lock:
-                if not _threads:
-                    _install()
-                _threads.add(threading.get_ident())
+        self.add(_usual_patch)
         self.depth += 1
 
     def __exit__(self, *_: object) -> None:
@@ -42,19 +81,20 @@ class _Overriding(threading.local):
         if not self.lingers:
             self.release()
 
+    def add(self, patch: Patch) -> None:
+        """Install a further patch, which goes when the usual one does."""
+        if patch not in self._patches:
+            self._patches.append(patch)
+        patch.acquire()
+
     def release(self) -> None:
         self.lingers = False
-        if self.depth == 0 and threading.get_ident() in _threads:
-            with _lock:
-                _threads.discard(threading.get_ident())
-                while _undo and not _threads:
-                    _undo.pop()()
+        while self.depth == 0 and self._patches:
+            self._patches[-1].release()
+            self._patches.pop()
 
 
 overriding = _Overriding()
-_lock = threading.Lock()
-_threads: set[int] = set()
-_undo: list[Callable[[], object]] = []
 _replacements: list[tuple[type, str, object]] = []
 
 
@@ -103,44 +143,39 @@ _APPLY = classmethod(_checkpoint)
 _STANCE = property(_stance, lambda self, value: vars(self).update(stance=value))
 
 
-def _install() -> None:
-    _replace(CheckpointFunction, "apply", _APPLY)
+def _install(patch: Patch) -> None:
+    patch.replace(CheckpointFunction, "apply", _APPLY)
     # `checkpoint` runs what it finds under this name on the function that it wraps. Without that,
     # torch's own runs, which gives the same values or raises.
     plain = private.find("utils.checkpoint.checkpoint.__wrapped__")
     if plain is not None:
-        _replace(plain, "__dynamo_disable", functools.partial(_any_checkpoint, plain))
+        patch.replace(plain, "__dynamo_disable", functools.partial(_any_checkpoint, plain))
     for cls, name, value in _replacements:
-        _replace(cls, name, value)
+        patch.replace(cls, name, value)
     if "torch._dynamo" in sys.modules:
-        _turn_compiler_off()
+        _turn_compiler_off(patch)
     else:
         # Importing it takes a second, so that is left to code that compiles, as `torch.cond` does.
-        _replace(torch, "compile", functools.partial(_first_compile, torch.compile))
+        patch.replace(torch, "compile", functools.partial(_first_compile, torch.compile))
+
+
+_usual_patch = Patch(_install)
 
 
 def _first_compile(torch_compile: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     """Stand in for `torch.compile` in a call that began before the compiler was imported."""
     compiled = torch_compile(*args, **kwargs)
-    with _lock:
-        if _threads and "torch._dynamo" in sys.modules:
-            _turn_compiler_off()
+    with _usual_patch.lock:
+        if _usual_patch.threads and "torch._dynamo" in sys.modules:
+            _turn_compiler_off(_usual_patch)
     return compiled
 
 
-def _turn_compiler_off() -> None:
+def _turn_compiler_off(patch: Patch) -> None:
     stance = private.find("_dynamo.eval_frame.DynamoStance")
     if stance is not None and "stance" in vars(stance):
-        _replace(stance, "stance", _STANCE)
+        patch.replace(stance, "stance", _STANCE)
     else:
         # The public switch, which other threads feel too.
         switch = torch.compiler.set_stance("force_eager")
-        _undo.append(functools.partial(switch.__exit__, None, None, None))
-
-
-def _replace(owner: object, name: str, value: object) -> None:
-    if name in vars(owner):
-        _undo.append(functools.partial(setattr, owner, name, vars(owner)[name]))
-    else:
-        _undo.append(functools.partial(delattr, owner, name))
-    setattr(owner, name, value)
+        patch.undo.append(functools.partial(switch.__exit__, None, None, None))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import functools
 import pickle
 import random
 from collections.abc import Iterable, Iterator
@@ -42,17 +43,13 @@ class RandomState:
         cls, devices: Iterable[torch.device] = (), others: Iterable[Generator] = ()
     ) -> RandomState:
         """Take a snapshot of torch's generators for the CPU and for `devices`, and of `others`."""
-        distinct = dict.fromkeys(devices)
-        accelerators = tuple(device for device in distinct if device.type not in ("cpu", "meta"))
-
-        def read_states() -> tuple[Tensor, ...]:
+        accelerators = tuple(device for device in dict.fromkeys(devices) if _has_generator(device))
+        # A transform would wrap the states, and they could then not outlive it.
+        with functorch.outside_transforms():
             states = [torch.get_rng_state()]
             for device in accelerators:
                 states.append(torch.get_device_module(device).get_rng_state(device))
-            return tuple(states)
-
-        # A transform would wrap the states, and they could then not outlive it.
-        snapshot = cls(accelerators=accelerators, states=functorch.on_plain(read_states))
+        snapshot = cls(accelerators, tuple(states))
         for generator in others:
             snapshot.include(generator)
         return snapshot
@@ -94,6 +91,12 @@ class RandomState:
     def moved_others(self) -> list[Generator]:
         """Return those of `others` that have been drawn from or seeded since."""
         return [other for other, state in self.others.items() if not _stands_at(other, state)]
+
+
+@functools.cache
+def _has_generator(device: torch.device) -> bool:
+    """Return whether the device has a default generator other than the CPU's."""
+    return device.type not in ("cpu", "meta")
 
 
 def _state_of(generator: Generator) -> Any:

@@ -13,7 +13,7 @@ pytestmark = pytest.mark.cpu
 def test_function_nodes_and_scripted_calls_are_replaced_only_inside_a_call():
     owners = torch.autograd.function.BackwardCFunction, torch.jit.ScriptFunction
     before = [dict(vars(owner)) for owner in owners]
-    with Rewrites(1).applied():
+    with Rewrites(2).applied():
         assert all(vars(owner) != old for owner, old in zip(owners, before, strict=True))
     assert [dict(vars(owner)) for owner in owners] == before
 

@@ -5,14 +5,16 @@ The call gets a table of addresses with a row for each step: what it reads, then
 
 from __future__ import annotations
 
-from collections.abc import Collection, Sequence
+import itertools
+import operator
+from collections.abc import Collection, Iterable, Sequence
 from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from diffparams._compile.native.cpu_loop.driver import ALIGNMENT
+from diffparams._compile.native.cpu_loop.driver import ALIGNMENT, aligned
 from diffparams._compile.native.cpu_loop.kernels import Kernels, empty
 from diffparams._compile.native.cpu_loop.wrapper import Extent
 from diffparams._compile.sweep import LoopInputs
@@ -81,18 +83,18 @@ class StepBlock:
         self._residuals = _RingBuffers(residual_extents, [residual_slots] * len(residual_extents))
         self._last_carry = empty(carry_extents)
 
-        carries = self._carries.addresses(count + 1)
-        carries[0] = _addresses(inputs.carry)
-        carries[-1] = _addresses(self._last_carry)
-        shared = np.tile(_addresses(inputs.shared), (count, 1))
-        reads = _side_by_side([carries[:-1], _row_addresses(inputs.xs, steps), shared])
-        residuals = self._residuals.addresses(count)
-        kernels.repeat(_side_by_side([reads, carries[1:], _row_addresses(ys, steps), residuals]))
+        reads = self._carries.columns() + _rows_of(inputs.xs, steps) + _whole(inputs.shared)
+        writes = self._carries.columns(first=1) + _rows_of(ys, steps)
+        table = _table(reads + writes + self._residuals.columns(), count)
+        table[0, : self._carry_count] = _addresses(inputs.carry)
+        table[-1, len(reads) : len(reads) + self._carry_count] = _addresses(self._last_carry)
+        kernels.repeat(table)
 
         # An alias keeps the memory, even if its owner's `.data` is replaced.
         flat_inputs = inputs.flat()
         self._saved_inputs = {index: flat_inputs[index].detach() for index in saved_indices}
-        self._saved_addresses = _side_by_side([reads[:, list(self._saved_inputs)], residuals])
+        self._table = table
+        self._saved_columns = [*self._saved_inputs, *range(len(reads + writes), table.shape[1])]
 
     def take_last_carry(self) -> list[Tensor]:
         """Hand over the carry after the steps. Holding it would tie autograd's graph in a cycle."""
@@ -133,25 +135,57 @@ class StepBlock:
         ]
 
         between_steps = _RingBuffers(carry_extents, [2] * len(carry_extents))
-        carries = between_steps.addresses(count + 1)
-        read_columns = [carry_indices.index(index) for index in inputs.carry_cotangents]
-        carries[0, read_columns] = _addresses(list(inputs.carry_cotangents.values()))
-        carries[-1] = _addresses(carry_grads)
-        reads = [
-            self._saved_addresses[np.array(steps) - self.steps.start],
-            carries[:-1, read_columns],
-            _row_addresses(inputs.y_cotangents, steps),
-        ]
-        writes = [
-            carries[1:],
-            _row_addresses(list(inputs.x_grads.values()), steps),
-            _row_addresses(shared_grads, range(count)),
-        ]
-        kernels.repeat(_side_by_side(reads + writes))
+        carries = dict(zip(carry_indices, between_steps.columns(), strict=True))
+        reads = [carries[index] for index in inputs.carry_cotangents]
+        reads += _rows_of(inputs.y_cotangents, steps)
+        writes = between_steps.columns(first=1)
+        writes += _rows_of(inputs.x_grads.values(), steps)
+        writes += _rows_of(shared_grads, range(count))
+        table = _table(reads + writes, count)
+        table[0, : len(inputs.carry_cotangents)] = _addresses(inputs.carry_cotangents.values())
+        table[-1, len(reads) : len(reads) + len(carry_grads)] = _addresses(carry_grads)
+        saved = self._table[np.ix_(np.array(steps) - self.steps.start, self._saved_columns)]
+        kernels.repeat(np.concatenate([saved, table], axis=1))
 
         grads = dict(zip(carry_indices, carry_grads, strict=True))
         grads.update(zip(inputs.indices[shared_start:], shared_grads, strict=True))
         return grads
+
+
+class _Column(NamedTuple):
+    """The addresses of one tensor: step `t` has `start + (first + t) % period * stride`.
+
+    No block is long enough to reach the default `period`.
+    """
+
+    start: int
+    stride: int = 0
+    period: int = _MOST_STEPS
+    first: int = 0
+
+
+def _table(columns: Sequence[_Column], count: int) -> np.ndarray:
+    """Return a row of addresses for each of `count` steps."""
+    fields = np.fromiter(itertools.chain.from_iterable(columns), np.int64)
+    start, stride, period, first = fields.reshape(len(columns), len(_Column._fields)).T
+    return start + (first + np.arange(count)[:, None]) % period * stride
+
+
+def _whole(tensors: Iterable[Tensor]) -> list[_Column]:
+    return [_Column(tensor.data_ptr()) for tensor in tensors]
+
+
+def _rows_of(tensors: Iterable[Tensor], steps: range) -> list[_Column]:
+    """Return the columns of these steps' entries in contiguous tensors with a time axis."""
+    columns = []
+    for tensor in tensors:
+        row_bytes = tensor.nbytes // tensor.shape[0]
+        columns.append(_Column(tensor.data_ptr() + steps.start * row_bytes, steps.step * row_bytes))
+    return columns
+
+
+def _addresses(tensors: Iterable[Tensor]) -> list[int]:
+    return [tensor.data_ptr() for tensor in tensors]
 
 
 class _RingBuffers:
@@ -159,44 +193,29 @@ class _RingBuffers:
 
     def __init__(self, extents: Sequence[Extent], slots: Sequence[int]) -> None:
         self._extents = extents
-        self._slots = np.array(slots, np.int64)
-        self._slot_bytes = np.array([extent.nbytes for extent in extents], np.int64)
-        self._slot_bytes += -self._slot_bytes % ALIGNMENT
-        buffer_bytes = self._slot_bytes * self._slots
+        self._slots = slots
+        self._slot_bytes = [aligned(extent.nbytes) for extent in extents]
+        buffer_bytes = map(operator.mul, self._slot_bytes, slots)
+        *self._offsets, total_bytes = itertools.accumulate(buffer_bytes, initial=0)
         # NumPy asks for huge pages; in torch's memory, page faults would outlast the steps.
-        self._memory = np.empty(buffer_bytes.sum() + 2 * ALIGNMENT, np.uint8)
-        self._base = self._memory.ctypes.data
-        padding = -self._base % ALIGNMENT
-        self._offsets = buffer_bytes.cumsum() - buffer_bytes + padding
+        memory = np.empty(total_bytes + 2 * ALIGNMENT, np.uint8)
+        address = memory.ctypes.data
+        self._base = aligned(address)
+        self._memory = memory[self._base - address :]
 
     def __len__(self) -> int:
         return len(self._extents)
 
-    def addresses(self, count: int) -> np.ndarray:
-        """Return a row of addresses for each of `count` steps."""
-        slots = np.arange(count)[:, None] % self._slots
-        return self._base + self._offsets + slots * self._slot_bytes
+    def columns(self, first: int = 0) -> list[_Column]:
+        """Return a column for each tensor, whose first step has the slot `first`."""
+        buffers = zip(self._offsets, self._slot_bytes, self._slots, strict=True)
+        return [_Column(self._base + offset, size, slots, first) for offset, size, slots in buffers]
 
     def tensor(self, index: int, row: int) -> Tensor:
-        """Return the memory at `addresses(...)[row, index]` as a tensor."""
+        """Return the memory that step `row` has in `columns()[index]`, as a tensor."""
         extent = self._extents[index]
-        slot_bytes = int(self._slot_bytes[index])
-        offset = int(self._offsets[index] + row % self._slots[index] * slot_bytes)
+        slot_bytes = self._slot_bytes[index]
+        offset = self._offsets[index] + row % self._slots[index] * slot_bytes
         size = max(1, slot_bytes // extent.dtype.itemsize)
         flat = torch.frombuffer(self._memory, dtype=extent.dtype, count=size, offset=offset)
         return flat.as_strided(extent.shape, extent.strides)
-
-
-def _addresses(tensors: Sequence[Tensor]) -> np.ndarray:
-    return np.array([tensor.data_ptr() for tensor in tensors], np.int64)
-
-
-def _row_addresses(tensors: Sequence[Tensor], steps: range) -> np.ndarray:
-    """Return the addresses of these steps' entries in contiguous tensors with a time axis."""
-    row_bytes = np.array([tensor.nbytes // tensor.shape[0] for tensor in tensors], np.int64)
-    times = np.arange(steps.start, steps.stop, steps.step)
-    return _addresses(tensors) + times[:, None] * row_bytes
-
-
-def _side_by_side(tables: Sequence[np.ndarray]) -> np.ndarray:
-    return np.ascontiguousarray(np.concatenate(tables, axis=1))
