@@ -9,12 +9,14 @@ from __future__ import annotations
 
 import copy
 import dataclasses
+import importlib
 import threading
 from collections.abc import Callable, MutableMapping, Sequence
 from types import MappingProxyType, SimpleNamespace
 from typing import Any, TypeAlias, TypeVar, dataclass_transform
 
 import optree
+from torch import Tensor
 from torch.nn import Module
 
 from diffparams._torch import internals
@@ -135,6 +137,8 @@ def _register_if_container(cls: type) -> None:
         return
     if hasattr(cls, "stores") and hasattr(cls, "__copy__"):
         _register_graph(cls)
+    elif issubclass(cls, MutableMapping) and hasattr(cls, "batch_dims"):
+        _register_tensor_dict(cls)
     elif issubclass(cls, MutableMapping | MappingProxyType):
         _register_mapping(cls)
     elif issubclass(cls, list | tuple) and cls.__module__ != "torch":
@@ -230,6 +234,39 @@ def _register_graph(cls: type) -> None:
         return graph
 
     _register_private(cls, flatten, unflatten)
+
+
+def _register_tensor_dict(cls: type) -> None:
+    """Register a `TensorDict`, whose `batch_size` must follow when its tensors lose or gain axes.
+
+    Its structure holds, for each entry that is batched, how many axes follow the batch's.
+    """
+    tensor_dict = importlib.import_module("tensordict").TensorDict
+
+    def flatten(table: Any) -> tuple[Any, ...]:
+        keys = tuple(table.keys())
+        values = [table[key] for key in keys]
+        feature_dims = []
+        for value in values:
+            is_batched = isinstance(value, Tensor | tensor_dict)
+            feature_dims.append(value.ndim - table.batch_dims if is_batched else None)
+        return values, (keys, tuple(feature_dims)), keys
+
+    def unflatten(meta: tuple[tuple[str, ...], tuple[int | None, ...]], values: Any) -> Any:
+        keys, feature_dims = meta
+        items = dict(zip(keys, values, strict=True))
+        batch_sizes = set()
+        for value, dims in zip(values, feature_dims, strict=True):
+            if dims is None:
+                continue
+            if not isinstance(value, Tensor | tensor_dict):
+                # Other values have been put in the tensors' places.
+                return items
+            batch_sizes.add(value.shape[: max(value.ndim - dims, 0)])
+        batch_size = batch_sizes.pop() if len(batch_sizes) == 1 else ()
+        return tensor_dict(items, batch_size=batch_size)
+
+    _register_private(cls, flatten, unflatten, path_entry_type=optree.MappingEntry)
 
 
 def _register_attributes(cls: type) -> None:
