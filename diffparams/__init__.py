@@ -1,6 +1,7 @@
 """Per-client gradients and differentiable updates for unchanged PyTorch models."""
 
 from diffparams import methods, plot, updaters
+from diffparams._clients.adapt import adapt
 from diffparams._clients.client_grads import client_grads
 from diffparams._clients.client_stats import ClientStats, client_stats
 from diffparams._clients.evaluate import evaluate
@@ -11,7 +12,6 @@ from diffparams._clients.sketch import Sketch
 from diffparams._compile.function import compile
 from diffparams._curvature.curvature import Curvature, curvature
 from diffparams._curvature.kfac import KFAC
-from diffparams._loops.adapt import adapt
 from diffparams._loops.pes import PES
 from diffparams._loops.step_grads import iter_step_grads, step_grads
 from diffparams._loops.training import Adapted

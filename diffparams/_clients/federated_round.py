@@ -4,38 +4,31 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Iterable, Mapping
-from typing import Literal, NamedTuple
+from typing import Literal, NamedTuple, cast
 
 import torch
 from torch import Tensor, nn
 
-from diffparams._clients import average, finiteness, local_tensors, rounds, weighting
-from diffparams._clients.local_training import ClientUpdater
+from diffparams._clients import average, finiteness, local_tensors, weighting
+from diffparams._clients.client_updaters import expect_updaters, sort_updaters
+from diffparams._clients.local_training import describe_steps
 from diffparams._clients.origins import choose_origins
 from diffparams._clients.rounds import RoundRequest, RoundResult, run_round
 from diffparams._clients.transforms import Transform
 from diffparams._clients.weighting import Weights
 from diffparams._compile.background import Compile
-from diffparams._loops.method import DEFAULT_METHOD, Method, Reverse
+from diffparams._loops.method import DEFAULT_METHOD, Method
 from diffparams._loops.training import (
     InnerLoop,
-    TrainInputs,
-    can_use_factors,
-    count_inner_steps,
-    initial_state,
 )
 from diffparams._map import (
-    NO_CLIENTS,
-    InnerSteps,
     Job,
     Options,
     Purpose,
     check_job,
     expect_count,
-    expect_stacked,
     keeps_graph,
 )
-from diffparams._map.clients import Clients
 from diffparams._map.ranks import (
     ProcessGroup,
     join,
@@ -254,10 +247,22 @@ def make_job(
     nonfinite: str,
 ) -> RoundJob:
     """Check the arguments of `federated_round`."""
+    objective = Objective(loss=loss, args=args, has_aux=has_aux, taps=check_names(taps, "taps"))
+    model = local_tensors.with_local(functional(model), local, batches)
+    checks.check_loss(loss, model)
+    inner_loop = InnerLoop(
+        objective=objective,
+        updater=cast(Updater, updater),
+        steps=steps,
+        first_order=first_order,
+        proximal=proximal,
+        method=method,
+    )
+    inner_loop, shared_state, extras = sort_updaters(inner_loop, model, state)
     job = Job(
         purpose=Purpose.TRAIN,
-        objective=Objective(loss=loss, args=args, has_aux=has_aux, taps=check_names(taps, "taps")),
-        model=local_tensors.with_local(functional(model), local, batches),
+        objective=objective,
+        model=model,
         batches=batches,
         client_args=client_args,
         options=Options(
@@ -266,6 +271,7 @@ def make_job(
             compile=checks.check_compile(compile),
             progress=progress,
         ),
+        extras=extras,
     )
     job = check_job(job)
     _check_server_options(transform, clip, nonfinite)
@@ -273,19 +279,11 @@ def make_job(
     if weights is not None:
         weights = _check_shares(weights, job)
         job = expect_count(job, len(weights), "weights")
-    updaters = None
-    if isinstance(updater, Model) and updater.batch_shape:
-        updater = updater.to(job.device)
-        updaters = updater
-        job = expect_stacked(job, updaters, "updater")
+    job = expect_updaters(job, inner_loop, shared_state)
 
     request = RoundRequest(
-        updater=updater,
-        steps=steps,
-        first_order=first_order,
-        proximal=proximal,
-        method=method,
-        state=state,
+        inner_loop=inner_loop._replace(objective=job.objective),
+        state=shared_state,
         keep_clients=keep_clients,
         local=tuple(local or ()),
         transform=transform,
@@ -294,16 +292,8 @@ def make_job(
         weights=weights,
         origins={},
     )
-    inner_loop = rounds.make_inner_loop(job, request)
-    inner_loop.check()
-    checks.check_devices(model=job.model, updater=inner_loop.updater, state=state)
-    client_states = None
-    if _has_client_axis(state, inner_loop, job.model):
-        client_states = state
-        job = expect_stacked(job, client_states, "state")
-        request = request._replace(state=None)
-    job = job._replace(extras=ClientUpdater(updater=updaters, state=client_states))
-    return RoundJob(job=_describe_steps(job, inner_loop), request=request)
+    job = describe_steps(job, inner_loop, "batches", in_stages=True)
+    return RoundJob(job=job, request=request)
 
 
 def _refuse_lost_gradients(**inputs: PyTree) -> None:
@@ -330,34 +320,6 @@ def _check_shares(weights: Weights, job: Job) -> Tensor:
     shares = weighting.check_weights(weights, job.client_count, job.templates)
     weighting.check_not_negative(shares)
     return shares
-
-
-def _has_client_axis(state: PyTree, inner_loop: InnerLoop, model: Model) -> bool:
-    """Return whether the updater's `state` is a stack, by comparing it with a fresh one."""
-    given, _ = trees.split(state)
-    if not given:
-        return False
-    one_client = TrainInputs(model=rounds.first_member(model), batch=None)
-    fresh, _ = trees.split(initial_state(inner_loop, one_client).updater_state)
-    if len(fresh) != len(given):
-        return bool(model.batch_shape)
-    return sum(tensor.ndim for tensor in given) > sum(tensor.ndim for tensor in fresh)
-
-
-def _describe_steps(job: Job, inner_loop: InnerLoop) -> Job:
-    """Return the job with what the planner must know of the local steps."""
-    length = inner_loop.steps
-    if job.batches is not NO_CLIENTS and not isinstance(job.batches, Clients):
-        length = count_inner_steps(job.batches, inner_loop.steps, "batches", axis=1)
-    # Other methods count the steps from the end, so a loop cannot be cut into stages for them.
-    in_stages = (
-        type(inner_loop.method) is Reverse and inner_loop.steps is None and not job.objective.taps
-    )
-    obstacle = None
-    if not can_use_factors(inner_loop):
-        obstacle = "only plain SGD with no graph can do without the gradients"
-    steps = InnerSteps(length=length, vmap_inside=True, in_stages=in_stages)
-    return job._replace(steps=steps, factoring_obstacle=obstacle)
 
 
 def _to_round(result: RoundResult, model: Model, request: RoundRequest, whole: Model) -> Round:

@@ -1,4 +1,4 @@
-"""The clients' local training in a round: of one client, or of a stack of them under `vmap`."""
+"""The training of a round's clients or a stack's members: one by one, or together under `vmap`."""
 
 from __future__ import annotations
 
@@ -7,24 +7,27 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from diffparams._clients.client_updaters import train_inputs, with_stand_in
 from diffparams._clients.weighted_sum import as_column
+from diffparams._loops.method import Reverse
 from diffparams._loops.training import (
     InnerLoop,
     StepOutputs,
     TrainInputs,
     TrainState,
+    can_use_factors,
     count_inner_steps,
     initial_state,
     initial_states,
     last_step,
     train,
 )
-from diffparams._map import ClientInputs
+from diffparams._map import NO_CLIENTS, ClientInputs, InnerSteps, Job
+from diffparams._map.clients import Clients
 from diffparams._map.stages import Stages
 from diffparams._model import compare, sharing, trees
 from diffparams._model.batches import rows
 from diffparams._model.gradient import Objective, evaluate
-from diffparams._model.model import Model
 from diffparams._model.vectorise import vmapped
 from diffparams._utils import call_context
 from diffparams._utils.fallbacks import Unsupported
@@ -32,22 +35,73 @@ from diffparams._utils.numerics import is_differentiable
 from diffparams._utils.pytrees import PyTree
 
 
-class ClientUpdater(NamedTuple):
-    """A client's updater and its state. Each is None unless the user has passed a stack of them."""
-
-    updater: Model | None
-    state: PyTree
-
-
 class Trained(NamedTuple):
-    """A client after its steps.
-
-    Attributes:
-        outputs: The mean of its losses and of its `aux` over the steps, and its last step's taps.
-    """
+    """A client after its steps, and what the loss gave in them."""
 
     state: TrainState
     outputs: StepOutputs
+
+
+def describe_steps(job: Job, inner_loop: InnerLoop, name: str, *, in_stages: bool) -> Job:
+    """Return the job with what the planner must know of the clients' steps.
+
+    Args:
+        name: What messages call the batches.
+        in_stages: Whether the verb can take clients with unequal steps together.
+    """
+    length = inner_loop.steps
+    if job.batches is not NO_CLIENTS and not isinstance(job.batches, Clients):
+        length = count_inner_steps(job.batches, inner_loop.steps, name, axis=1)
+    # Other methods count the steps from the end, so a loop cannot be cut into stages for them.
+    can_be_cut = (
+        type(inner_loop.method) is Reverse and inner_loop.steps is None and not job.objective.taps
+    )
+    obstacle = None
+    if not can_use_factors(with_stand_in(inner_loop)):
+        obstacle = "only plain SGD with no graph can do without the gradients"
+    steps = InnerSteps(length=length, vmap_inside=True, in_stages=in_stages and can_be_cut)
+    return job._replace(steps=steps, factoring_obstacle=obstacle)
+
+
+def run_client(
+    client: ClientInputs,
+    inner_loop: InnerLoop,
+    shared_state: PyTree,
+    *,
+    compile_steps: bool = False,
+) -> Trained:
+    """Train one client, whose `extras` are a `ClientUpdater`. The outputs have a time axis."""
+    inputs = train_inputs(client, client.batch)
+    updater_state = client.extras.state
+    if updater_state is None:
+        updater_state = shared_state
+    state = initial_state(inner_loop, inputs, updater_state)
+    state, outputs = train(inner_loop._replace(compile=compile_steps), inputs, state)
+    return Trained(state=state, outputs=outputs)
+
+
+def run_stack(
+    clients: ClientInputs,
+    inner_loop: InnerLoop,
+    shared_state: PyTree,
+    *,
+    count: int,
+    factored: bool = False,
+    compile_steps: bool = False,
+) -> Trained:
+    """Do as `run_client` does for `count` stacked clients, with `vmap` inside each step.
+
+    Of clients that train in `Stages`, the outputs are already the means over their steps.
+    """
+    inner_loop = inner_loop._replace(compile=compile_steps)
+    inputs = train_inputs(clients, clients.batch)
+    state = initial_states(
+        inner_loop, inputs, count, shared_state=shared_state, client_states=clients.extras.state
+    )
+    if isinstance(inputs.batch, Stages):
+        return _train_in_stages(inner_loop, inputs, state, factored=factored)
+    state, outputs = train(inner_loop, inputs, state, vectorised=True, factored=factored)
+    return Trained(state=state, outputs=outputs)
 
 
 def train_client(
@@ -57,15 +111,10 @@ def train_client(
     *,
     compile_steps: bool = False,
 ) -> Trained:
-    """Train one client, whose `extras` are a `ClientUpdater`."""
-    inputs = _to_train_inputs(client)
-    updater_state = client.extras.state
-    if updater_state is None:
-        updater_state = shared_state
-    state = initial_state(inner_loop, inputs, updater_state)
-    state, outputs = train(inner_loop._replace(compile=compile_steps), inputs, state)
+    """Train a round's client. Its outputs are means over the steps, and its last step's taps."""
+    state, outputs = run_client(client, inner_loop, shared_state, compile_steps=compile_steps)
     if len(outputs.losses) == 0:
-        outputs = _evaluate_untrained(inputs, inner_loop.objective)
+        outputs = _evaluate_untrained(client, inner_loop.objective)
     return Trained(state=state, outputs=_mean_over_steps(outputs, axis=0))
 
 
@@ -78,38 +127,30 @@ def train_stack(
     factored: bool = False,
     compile_steps: bool = False,
 ) -> Trained:
-    """Train `count` stacked clients together, with `vmap` inside each step."""
-    inner_loop = inner_loop._replace(compile=compile_steps)
-    inputs = _to_train_inputs(clients)
-    state = initial_states(
-        inner_loop, inputs, count, shared_state=shared_state, client_states=clients.extras.state
+    """Do as `train_client` does for `count` stacked clients."""
+    trained = run_stack(
+        clients,
+        inner_loop,
+        shared_state,
+        count=count,
+        factored=factored,
+        compile_steps=compile_steps,
     )
-    if isinstance(inputs.batch, Stages):
-        return _train_in_stages(inner_loop, inputs, state, factored=factored)
-
-    if count_inner_steps(inputs.batch, inner_loop.steps, "batches", axis=1) == 0:
-        outputs = vmapped(_evaluate_untrained, inputs, inner_loop.objective)
-    else:
-        state, outputs = train(inner_loop, inputs, state, vectorised=True, factored=factored)
-    return Trained(state=state, outputs=_mean_over_steps(outputs, axis=1))
+    if isinstance(clients.batch, Stages):
+        return trained
+    outputs = trained.outputs
+    if outputs.losses.shape[1] == 0:
+        outputs = vmapped(_evaluate_untrained, clients, inner_loop.objective)
+    return trained._replace(outputs=_mean_over_steps(outputs, axis=1))
 
 
-def _to_train_inputs(client: ClientInputs) -> TrainInputs:
-    return TrainInputs(
-        model=client.model,
-        batch=client.batch,
-        client_args=client.client_args,
-        updater=client.extras.updater,
-    )
-
-
-def _evaluate_untrained(inputs: TrainInputs, objective: Objective) -> StepOutputs:
+def _evaluate_untrained(client: ClientInputs, objective: Objective) -> StepOutputs:
     """Report what the loss gives as the outputs of one step, for a client that takes none."""
     loss, aux = evaluate(
         objective.loss,
-        inputs.model,
-        inputs.batch,
-        objective.args + inputs.client_args,
+        client.model,
+        client.batch,
+        objective.args + client.client_args,
         has_aux=bool(objective.has_aux),
         name="loss",
     )

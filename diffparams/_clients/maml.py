@@ -5,12 +5,13 @@ from __future__ import annotations
 import dataclasses
 import functools
 from collections.abc import Iterable
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import torch
 from torch import Tensor, nn
 
 from diffparams._clients.backward import ChunkedBackward
+from diffparams._clients.client_updaters import dealt_out, expect_updaters, sort_updaters
 from diffparams._clients.tasks import (
     TaskResult,
     TaskSettings,
@@ -30,7 +31,7 @@ from diffparams._map import (
     Purpose,
     check_job,
     collect,
-    expect_stacked,
+    expand_shared,
     make_plan,
     map_clients,
     native,
@@ -84,7 +85,7 @@ class _TaskFields(NamedTuple):
 def maml(
     loss: Loss,
     model: Model | nn.Module,
-    updater: Updater,
+    updater: Updater | Model,
     support: PyTree,
     query: PyTree,
     *,
@@ -114,7 +115,7 @@ def maml(
     Args:
         loss: `loss(net, batch, *args)`, on one task's batch.
         model: The initial weights that all tasks share, or a `stack` with one model per task.
-        updater: Makes new parameters from gradients.
+        updater: Makes new parameters from gradients. A `stack` of them gives each task its own.
         support: A pytree with the tasks along axis 0; in `per_step`, with time along axis 1.
             Or `steps` or `micro_batches` of such pytrees. For tasks of unequal sizes,
             `clients(...)`, whose items may be any batch that `adapt` takes.
@@ -124,7 +125,7 @@ def maml(
         query_loss: The loss on the query set; by default `loss`.
         has_aux: Whether the query loss returns `(scalar, aux)`. An `aux` of `loss` is dropped.
         chunk_size: How many tasks to run at a time. Without `backward`, every graph is kept.
-        state: The updater's initial state. It has a task axis if the model has.
+        state: The updater's initial state: one for all tasks, or a stack.
         progress: Show a progress bar over the tasks, and if all run together, one for each sweep.
         group: A `torch.distributed` process group, each rank of which passes its own tasks.
             `losses` then covers all ranks' tasks, and its backward pass gives every rank the whole
@@ -193,7 +194,7 @@ def maml(
 def describe_job(
     loss: Loss,
     model: Model | nn.Module,
-    updater: Updater,
+    updater: Updater | Model,
     support: PyTree,
     query: PyTree,
     *,
@@ -222,11 +223,17 @@ def describe_job(
     # None accepts a loss of either kind.
     support_has_aux = None if has_aux else False
     objective = Objective(loss, args=args, has_aux=support_has_aux, taps=check_names(taps, "taps"))
-    shared_state = state
-    task_states = None
-    if model.batch_shape:
-        shared_state = None
-        task_states = state
+    checks.check_loss(loss, model)
+    inner_loop = InnerLoop(
+        objective=objective,
+        updater=cast(Updater, updater),
+        steps=steps,
+        first_order=first_order,
+        proximal=proximal,
+        method=method,
+    )
+    inner_loop, shared_state, extras = sort_updaters(inner_loop, model, state)
+    is_plain = type(method) is Reverse and not backward and group is None
 
     job = Job(
         purpose=Purpose.ADAPT_AND_SCORE,
@@ -240,16 +247,8 @@ def describe_job(
             compile=checks.check_compile(compile),
             progress=progress,
         ),
-        extras=task_states,
-        allows_native=type(method) is Reverse and not backward and group is None,
-    )
-    inner_loop = InnerLoop(
-        objective=objective,
-        updater=updater,
-        steps=steps,
-        first_order=first_order,
-        proximal=proximal,
-        method=method,
+        extras=extras,
+        allows_native=is_plain and extras.updater is None,
     )
     settings = TaskSettings(
         inner_loop=inner_loop,
@@ -264,7 +263,9 @@ def describe_job(
 def check_tasks(job: Job, settings: TaskSettings) -> tuple[Job, TaskSettings]:
     """Check what `describe_job` has returned, and add what the planner must know of the steps."""
     support, query = job.batches
-    support = read_whole(support)
+    support, query = expand_shared(
+        (read_whole(support), query), job.model, job.extras, job.client_args
+    )
     has_unequal_tasks = isinstance(support, Clients) or isinstance(query, Clients)
     batches = support
     if has_unequal_tasks and support is not NO_CLIENTS:
@@ -272,7 +273,6 @@ def check_tasks(job: Job, settings: TaskSettings) -> tuple[Job, TaskSettings]:
     job = check_job(job._replace(batches=batches), name="support", unit="tasks")
 
     inner_loop = settings.inner_loop._replace(objective=job.objective)
-    inner_loop.check()
     if settings.query_loss is not None:
         checks.check_callable(settings.query_loss, "query_loss", "(net, batch) -> scalar")
     length = inner_loop.steps
@@ -281,10 +281,8 @@ def check_tasks(job: Job, settings: TaskSettings) -> tuple[Job, TaskSettings]:
         check_scored_once(query)
         checks.axis_length(*trees.split(query), "query", "tasks", expected=job.expected)
         job = job._replace(batches=(support, query))
-    if trees.tensors_in(job.extras) and support is not NO_CLIENTS:
-        job = expect_stacked(job, job.extras, "state", "tasks")
-    states = job.extras if job.model.batch_shape else settings.state
-    checks.check_devices(model=job.model, updater=inner_loop.updater, query=query, state=states)
+    job = expect_updaters(job, inner_loop, settings.state, "tasks")
+    checks.check_devices(model=job.model, query=query)
 
     job = job._replace(
         steps=InnerSteps(length, vmap_inside=_vmaps_each_step(job, settings, length))
@@ -308,6 +306,8 @@ def _vmaps_each_step(job: Job, settings: TaskSettings, length: int | None) -> bo
 
 
 def _run(job: Job, settings: TaskSettings, *, chunked: ChunkedBackward | None) -> _TaskFields:
+    job, inner_loop = dealt_out(job, settings.inner_loop)
+    settings = settings._replace(inner_loop=inner_loop)
     if job.options.progress:
         settings = settings._replace(show_sweeps_from=job.client_count)
     prologue = None

@@ -9,7 +9,7 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from diffparams._clients import rounds
+from diffparams._clients.client_updaters import first_member, stacked_tensors
 from diffparams._clients.rounds import RoundRequest
 from diffparams._clients.weighted_sum import as_column
 from diffparams._map import Job
@@ -23,9 +23,9 @@ def choose_origins(call: JointCall | None, job: Job, request: RoundRequest) -> d
 
     It comes from clients that have a weight, on the first rank that has any.
     """
-    stacks = rounds.stacked_tensors(job.model)
-    _, first_member = spec_and_tensors(rounds.first_member(job.model))
-    origins = {slot: first_member[slot] for slot in stacks}
+    stacks = stacked_tensors(job.model)
+    _, first_tensors = spec_and_tensors(first_member(job.model))
+    origins = {slot: first_tensors[slot] for slot in stacks}
     is_candidate = job.client_count != 0
 
     has_weight = None

@@ -4,45 +4,39 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Mapping
-from typing import NamedTuple, cast
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from diffparams._clients import average, weighting
 from diffparams._clients.average import Average, Server, Sums
+from diffparams._clients.client_updaters import dealt_out
 from diffparams._clients.local_training import Trained, train_client, train_stack
 from diffparams._clients.nonfinite_policy import Reduced, reduce_finite
 from diffparams._clients.transforms import Transform
 from diffparams._clients.weighted_sum import as_column
-from diffparams._loops.method import Method
 from diffparams._loops.training import InnerLoop, StepOutputs, TrainState
 from diffparams._map import Job, make_plan, map_clients, memory
 from diffparams._map.ranks import Gathered, Local, Summed
 from diffparams._model.batches import rows
 from diffparams._model.batches.rows import Part
-from diffparams._model.model import Model, spec_and_tensors, stacked_flags
+from diffparams._model.model import Model, spec_and_tensors
 from diffparams._model.taps.probe import Records
 from diffparams._utils.call_context import CallContext
 from diffparams._utils.pytrees import PyTree
-from diffparams.updaters._base import Updater
 
 
 class RoundRequest(NamedTuple):
     """The checked options of `federated_round`.
 
     Attributes:
-        updater: One updater for all clients, or a stack of them.
         state: The updater's initial state, if there is one for all clients.
         local: The names of the tensors that stay with the clients.
         origins: As in `Server`.
     """
 
-    updater: Updater | Model
-    steps: int | None
-    first_order: bool
-    proximal: float | Tensor
-    method: Method
+    inner_loop: InnerLoop
     state: PyTree
     keep_clients: bool
     local: tuple[str, ...]
@@ -83,9 +77,8 @@ def run_round(job: Job, request: RoundRequest) -> RoundResult:
     """Train the clients of `job`, and add up their changes a chunk at a time."""
     if request.keep_clients and job.client_count is not None:
         memory.check_fits(job.client_count, job.templates, "models", "Leave keep_clients out.")
-    if job.extras.updater is not None:
-        # The request has the stack in the form whose gradients are summed over the ranks.
-        job = job._replace(extras=job.extras._replace(updater=request.updater))
+    job, inner_loop = dealt_out(job, request.inner_loop)
+    request = request._replace(inner_loop=inner_loop)
     server = _make_server(job, request)
     with CallContext(trains=True):
         reduced = reduce_finite(
@@ -124,40 +117,6 @@ def run_round(job: Job, request: RoundRequest) -> RoundResult:
     )
 
 
-def make_inner_loop(job: Job, request: RoundRequest) -> InnerLoop:
-    """Return the settings of the local steps. Of a stack of updaters, one member stands for all."""
-    inner_loop = InnerLoop(
-        objective=job.objective,
-        updater=cast(Updater, request.updater),
-        steps=request.steps,
-        first_order=request.first_order,
-        proximal=request.proximal,
-        method=request.method,
-    )
-    if isinstance(request.updater, Model) and request.updater.batch_shape:
-        return inner_loop.with_updater(first_member(request.updater))
-    return inner_loop
-
-
-def first_member(stack: Model) -> Model:
-    """Return the first model of `stack`, or one with its shapes if it is empty."""
-    module_spec, tensors = spec_and_tensors(stack)
-    members = list(tensors)
-    for slot, tensor in stacked_tensors(stack).items():
-        if len(tensor) > 0:
-            members[slot] = tensor[0]
-        else:
-            members[slot] = tensor.new_ones(tensor.shape[1:])
-    return Model(module_spec, members)
-
-
-def stacked_tensors(model: Model) -> dict[int, Tensor]:
-    """Return the tensors of `model` that have a client axis, by their slots."""
-    module_spec, tensors = spec_and_tensors(model)
-    flags = stacked_flags(module_spec, tensors)
-    return {slot: tensors[slot] for slot, is_stacked in enumerate(flags) if is_stacked}
-
-
 def _make_server(job: Job, request: RoundRequest) -> Server:
     clip = None
     if request.clip is not None:
@@ -175,7 +134,7 @@ def _make_server(job: Job, request: RoundRequest) -> Server:
 
 def _train_and_add(job: Job, request: RoundRequest, server: Server) -> Reduced[average.TotalKey]:
     running = Average(job, server)
-    args = (make_inner_loop(job, request), request.state)
+    args = (request.inner_loop, request.state)
     plan = make_plan(job)
 
     chunk_rows: list[Part] = []

@@ -8,6 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from diffparams._clients.client_updaters import train_inputs
 from diffparams._compile.function import compiled
 from diffparams._loops import training
 from diffparams._loops.training import InnerLoop, TrainInputs, TrainState
@@ -77,11 +78,11 @@ def adapt_and_score(
     """Train on one task's support set, and score the result on its query set."""
     support, query = task.batch
     inner_loop = settings.inner_loop_for(1, compile_steps=compile_steps)
-    inputs = TrainInputs(model=task.model, batch=support, client_args=task.client_args)
+    inputs = train_inputs(task, support)
     check_scored_once(query)
     _check_start_gets_gradient(inner_loop, inputs, time_axis=0)
 
-    updater_state = settings.state if task.extras is None else task.extras
+    updater_state = settings.state if task.extras.state is None else task.extras.state
     state = training.initial_state(inner_loop, inputs, updater_state)
     state, outputs = training.train(inner_loop, inputs, state)
 
@@ -110,12 +111,12 @@ def adapt_and_score_stack(
     """Do as `adapt_and_score` does for `count` stacked tasks, with `vmap` inside each step."""
     support, query = tasks.batch
     inner_loop = settings.inner_loop_for(count, compile_steps=compile_steps)
-    inputs = TrainInputs(model=tasks.model, batch=support, client_args=tasks.client_args)
+    inputs = train_inputs(tasks, support)
     check_scored_once(query)
     _check_start_gets_gradient(inner_loop, inputs, time_axis=1)
 
     state = training.initial_states(
-        inner_loop, inputs, count, shared_state=settings.state, client_states=tasks.extras
+        inner_loop, inputs, count, shared_state=settings.state, client_states=tasks.extras.state
     )
     state, outputs = training.train(inner_loop, inputs, state, vectorised=True, factored=factored)
 

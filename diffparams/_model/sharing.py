@@ -49,6 +49,13 @@ def compact(tensor: Tensor) -> Tensor:
     return tensor
 
 
+def writable(tensor: Tensor) -> Tensor:
+    """Return `tensor`, or a copy of it if it is expanded, and so cannot be written to."""
+    if tensor.layout == torch.strided and 0 in tensor.stride():
+        return tensor.contiguous()
+    return tensor
+
+
 def _has_plain_memory(tensor: Tensor) -> bool:
     is_plain = type(tensor) in (Tensor, nn.Parameter)
     return is_plain and tensor.layout == torch.strided and not tensor.is_meta

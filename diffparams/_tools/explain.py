@@ -11,9 +11,10 @@ from typing import TypeVar
 import torch
 from torch import Tensor
 
-from diffparams._clients import client_grads, client_stats, evaluate, federated_round, maml
+from diffparams._clients import client_grads, client_stats, evaluate, federated_round, maml, members
+from diffparams._clients.adapt import adapt, make_inner_loop
+from diffparams._clients.client_updaters import is_stack
 from diffparams._compile import cache
-from diffparams._loops.adapt import adapt
 from diffparams._loops.unroll import unroll
 from diffparams._map import (
     ClientFunction,
@@ -88,7 +89,8 @@ def explain(verb: Callable[..., object], /, *args: PyTree, **kwargs: PyTree) -> 
     call = inspect.signature(verb).bind(*args, **kwargs)
     call.apply_defaults()
     arguments = call.arguments
-    if verb in (adapt, unroll):
+    has_members = is_stack(arguments.get("model")) or is_stack(arguments.get("updater"))
+    if verb is unroll or (verb is adapt and not has_members):
         return _explain_one_loop(arguments)
 
     if arguments.get("only") is not None:
@@ -123,7 +125,7 @@ def _explain_one_loop(arguments: Arguments) -> Plan:
 
 def _keeps_graph(verb: Callable[..., object], arguments: Arguments) -> bool:
     """Return whether the verb plans and runs with grad mode on."""
-    if verb is maml.maml:
+    if verb in (maml.maml, adapt):
         return torch.is_grad_enabled()
     others = dict(arguments)
     create_graph = others.pop("create_graph", False)
@@ -139,6 +141,18 @@ def _make_job(verb: Callable[..., object], arguments: Arguments) -> Job:
         return check_job(_call_with(client_grads.describe_job, with_mode))
     if verb is maml.maml:
         job, _ = maml.check_tasks(*_call_with(maml.describe_job, arguments))
+        return job
+    if verb is adapt:
+        job, _ = members.make_job(
+            None,
+            _call_with(make_inner_loop, arguments),
+            functional(arguments["model"]),
+            arguments["batch"],
+            arguments["state"],
+            client_args=arguments["client_args"],
+            chunk_size=arguments["chunk_size"],
+            vmap=arguments["vmap"],
+        )
         return job
     if verb is client_stats.client_stats:
         return _call_with(client_stats.make_job, arguments).job

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import numbers
 from typing import NamedTuple, cast
 
@@ -13,7 +14,7 @@ from diffparams._map import memory
 from diffparams._model import binding, sharing
 from diffparams._model.batches import checks
 from diffparams._model.gradient import Objective
-from diffparams._model.model import Model, spec_and_tensors, tensors_of, with_tensors
+from diffparams._model.model import Model, spec_and_tensors, spec_of, tensors_of, with_tensors
 from diffparams._model.taps.probe import Records
 from diffparams._utils.pytrees import PyTree, record
 from diffparams.updaters._base import Updater
@@ -23,19 +24,21 @@ _STEPS_THAT_SURELY_FIT = 10**6
 
 @record
 class Adapted:
-    """A model after its inner steps. From `maml`, every field has the tasks along axis 0.
+    """A model after its inner steps. Of tasks or of a stack, every field has those along axis 0.
 
     Attributes:
         model: The Model with the new parameters and buffers.
         state: The updater's state, to continue from.
         losses: Shape `[steps]`: each step's loss before its update, with any proximal term.
         aux: From `adapt` with `has_aux=True`, the loss's second outputs, stacked over the steps.
+        taps: From `adapt`, for each name in `taps`, the records of the last step.
     """
 
     model: Model
     state: PyTree
     losses: Tensor
     aux: PyTree = None
+    taps: Records = dataclasses.field(default_factory=dict)
 
 
 class InnerLoop(NamedTuple):
@@ -135,10 +138,13 @@ def _check_proximal(proximal: object) -> None:
 
 
 def _check_updater(updater: object) -> None:
-    if isinstance(updater, Updater):
+    cls = spec_of(updater).parts[0].cls if isinstance(updater, Model) else type(updater)
+    if issubclass(cls, Updater):
         return
-    name = type(updater).__name__
-    if isinstance(updater, torch.optim.Optimizer):
+    name = cls.__name__
+    if isinstance(updater, list):
+        mistake = "a list. To give each client or member its own, pass stack(updaters)."
+    elif isinstance(updater, torch.optim.Optimizer):
         mistake = (
             f"a torch.optim optimiser ({name}). "
             "Convert it: updater, state = updaters.from_torch(optimizer, module)."

@@ -5,8 +5,8 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
+from diffparams._clients.adapt import adapt
 from diffparams._clients.client_grads import client_grads
-from diffparams._loops.adapt import adapt
 from diffparams._model import trees
 from diffparams._model.inspection import LossCall
 from diffparams._tools.check.oracle import Oracle
