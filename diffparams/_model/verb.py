@@ -11,6 +11,7 @@ from typing import ParamSpec, TypeVar
 import torch
 
 from diffparams._model import trees
+from diffparams._torch import engine
 from diffparams._torch.dynamo import opaque
 from diffparams._utils import call_context
 from diffparams._utils.pytrees import PyTree
@@ -26,17 +27,19 @@ def verb(function: Callable[Params, Result]) -> Callable[Params, Result]:
     - The call runs in a `CallContext`, which warns of each fallback once, at the end.
     - `compile="background"` is noted in that context, and the function receives `compile=True`.
     - Under `torch.inference_mode()`, the function runs as it does under `torch.no_grad()`.
+    - An enclosing `torch.utils.checkpoint` does not discard what the call saves. Each inner
+      gradient would otherwise run that whole block again, in the middle of the call.
     """
-    return _decorate(function, leave_inference_mode=True)
+    return _decorate(function, takes_gradients=True)
 
 
 def forward_verb(function: Callable[Params, Result]) -> Callable[Params, Result]:
-    """Decorate a public function as `verb` does, but let it run in inference mode."""
-    return _decorate(function, leave_inference_mode=False)
+    """Decorate a public function as `verb` does, but leave inference mode and checkpoints on."""
+    return _decorate(function, takes_gradients=False)
 
 
 def _decorate(
-    function: Callable[Params, Result], *, leave_inference_mode: bool
+    function: Callable[Params, Result], *, takes_gradients: bool
 ) -> Callable[Params, Result]:
     signature = inspect.signature(function)
 
@@ -46,8 +49,9 @@ def _decorate(
         background = kwargs.get("compile") == "background"
         if background:
             kwargs["compile"] = True
-        with call_context.CallContext(background=background):
-            if leave_inference_mode and torch.is_inference_mode_enabled():
+        saving = engine.without_checkpointing() if takes_gradients else contextlib.nullcontext()
+        with call_context.CallContext(background=background), saving:
+            if takes_gradients and torch.is_inference_mode_enabled():
                 call = signature.bind(*args, **kwargs)
                 with outside_inference_mode(call):
                     return function(*call.args, **call.kwargs)

@@ -54,6 +54,35 @@ def test_a_checkpoint_around_verbs_keeps_the_second_order():
 
 
 @pytest.mark.parametrize("vmap", [True, False])
+@pytest.mark.parametrize("verb", ["maml", "round"])
+def test_a_checkpoint_does_not_run_again_in_the_middle_of_a_verb(verb, vmap):
+    net = fresh(small)
+    batches = data()
+    tasks = dp.stack(batches)
+    sgd = dp.updaters.SGD(LR)
+    runs = []
+
+    def episode():
+        runs.append(verb)
+        if verb == "maml":
+            return dp.maml(squares, net, sgd, tasks, tasks, steps=2, vmap=vmap).losses.sum().exp()
+        return dp.federated_round(squares, net, sgd, tasks, steps=2, vmap=vmap).model.flat()
+
+    actual = checkpoint(episode, use_reentrant=False)
+    assert len(runs) == 1
+    expected = plain(verb, squares, small, batches)
+    if verb == "maml":
+        actual = oracles.flat(torch.autograd.grad(actual.log(), list(net.parameters())))
+    assert_close(actual, expected, rtol=1e-6, atol=1e-7)
+
+
+def test_forward_names_the_saved_tensor_hooks_that_it_refuses():
+    sgd = dp.updaters.SGD(LR)
+    with copying(), pytest.raises(RuntimeError, match="save_on_cpu.*outside their block"):
+        dp.adapt(squares, fresh(small), sgd, data()[0], method=dp.methods.Forward())
+
+
+@pytest.mark.parametrize("vmap", [True, False])
 def test_cached_parametrizations_are_not_shared_among_calls(vmap):
     net = parametrizations.weight_norm(nn.Linear(3, 2)).double()
     batches = data()
@@ -91,6 +120,17 @@ def test_a_checkpointed_block_updates_its_buffers_once():
     expected = copy.deepcopy(net)
     expected(x)
     assert_close(actual, dict(expected.named_buffers()))
+
+
+def test_a_checkpointed_block_stays_vectorised_under_the_users_own_transform():
+    net = fresh(small)
+    batches = dp.stack(data())
+
+    def total(loss, batches):
+        return dp.client_grads(loss, net, batches, vmap=True).flat().square().sum()
+
+    slope = torch.func.grad(total, argnums=1)
+    assert_close(slope(checkpointed, batches), slope(squares, batches))
 
 
 def test_a_checkpointed_block_takes_buffers_that_have_a_graph():

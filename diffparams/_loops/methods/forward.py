@@ -19,7 +19,7 @@ from diffparams._model.batches import checks
 from diffparams._model.trees import TreeSpec
 from diffparams._ops.derivatives import Grads, detached
 from diffparams._ops.recompute import BackwardPass
-from diffparams._torch import functorch
+from diffparams._torch import engine, functorch
 from diffparams._utils.pytrees import PyTree
 from diffparams._utils.replay_context import ReplayContext
 
@@ -49,6 +49,7 @@ class Forward(Method):
         if not torch.is_grad_enabled() or functorch.forward_mode_active():
             return Reverse()._run(loop)
         refuse_tracing(self)
+        _refuse_saved_tensor_hooks()
         inputs, tree_spec = loop.split()
         wanted = [index for index, tensor in enumerate(inputs) if functorch.needs_grad(tensor)]
         if all(inputs[index].numel() == 0 for index in wanted):
@@ -76,6 +77,15 @@ class Forward(Method):
             context=ReplayContext(inputs),
         )
         return result_spec.fill(outputs)
+
+
+def _refuse_saved_tensor_hooks() -> None:
+    with engine.without_checkpointing():
+        if engine.has_saved_tensor_hooks():
+            raise RuntimeError(
+                "Saved-tensor hooks, such as save_on_cpu(), would cut the tangents of Forward. It "
+                "keeps no graph for them to move, so call it outside their block."
+            )
 
 
 def _rollout(loop: Loop, inputs: list[Tensor], tree_spec: TreeSpec, wanted: list[int]) -> Rollout:

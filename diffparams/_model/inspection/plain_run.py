@@ -208,8 +208,9 @@ def _plain_autograd() -> Iterator[None]:
     """Turn autograd on, out of sight of an enclosing checkpoint and of any `Taps`."""
     with contextlib.ExitStack() as stack:
         stack.callback(call_context.probes.reset, call_context.probes.set(()))
-        if engine.checkpointing():
-            stack.enter_context(engine.without_checkpointing())
+        stack.enter_context(engine.without_checkpointing())
+        # A checkpointed block of the model needs hooks, which the user's `torch.func.grad` bans.
+        stack.enter_context(engine.allowing_checkpoints())
         stack.enter_context(torch.autograd.set_multithreading_enabled(mode=False))
         stack.enter_context(torch.enable_grad())
         stack.enter_context(CallContext(differentiable=True))
