@@ -15,10 +15,10 @@ from diffparams._clients.weighting import Weights
 from diffparams._map import memory
 from diffparams._map.ranks import JointCall, ProcessGroup, Summed
 from diffparams._model.taps.probe import Records
-from diffparams._ops.terms import Dense
+from diffparams._ops.terms import Dense, squared_norms
 from diffparams._torch import engine
 from diffparams._utils import pytrees, tables
-from diffparams._utils.numerics import widen
+from diffparams._utils.numerics import safe_sqrt, widen
 from diffparams._utils.pytrees import PyTree, record
 
 
@@ -71,8 +71,8 @@ class ClientGrads:
 
     def norms(self) -> Tensor:
         """Return each client's Euclidean norm over all parameters, as `[clients]`."""
-        norms = [torch.linalg.vector_norm(rows, dim=1) for rows in self._wide_rows()]
-        return torch.linalg.vector_norm(torch.stack(norms), dim=0)
+        squares = [squared_norms(Dense(rows)) for rows in self._wide_rows()]
+        return safe_sqrt(torch.stack(squares).sum(0))
 
     def gram(self) -> Tensor:
         """Return the inner products between the clients' gradients, as `[clients, clients]`."""

@@ -24,6 +24,7 @@ from diffparams._utils import call_context
 from diffparams._utils.fallbacks import FallbackReason
 from diffparams._utils.numerics import added, is_differentiable, is_readable
 from diffparams._utils.pytrees import PyTree
+from diffparams._utils.random_state import RandomState
 from diffparams._utils.replay_context import ReplayContext
 
 
@@ -117,7 +118,7 @@ def summed(
         piece_model = with_tensors(model, buffers=buffers)
         piece = _Piece(loss=loss, model=piece_model, batch=piece_batch, share=share, args=args)
         if guard is None:
-            result = _run(run_whole, piece)
+            result = _run_with_its_graph(run_whole, piece)
         else:
             result = _run_recomputed(run_whole, piece, guard)
         result = _without_weightless_nan(result, share)
@@ -137,18 +138,45 @@ def summed(
     )
 
 
-def _without_weightless_nan(result: PieceResult, share: float | Tensor) -> PieceResult:
-    """Leave out a piece of weight zero whose loss is NaN, as a mean over no tokens is."""
+def _left_out(loss: Tensor, share: float | Tensor) -> Tensor | None:
+    """Return whether a piece has the weight zero and a NaN loss, as a mean over no tokens is.
+
+    None says that it certainly has not, for any client.
+    """
     if not isinstance(share, Tensor) and share != 0:
-        return result
-    is_left_out = ~result.loss.isfinite() & (share == 0)
-    can_branch = is_left_out.is_cpu and is_readable(is_left_out)
-    if can_branch and not is_left_out:
+        return None
+    is_left_out = ~loss.isfinite() & (share == 0)
+    flags = functorch.unwrapped(is_left_out)
+    if flags.is_cpu and is_readable(flags) and not flags.any():
+        return None
+    return is_left_out
+
+
+def _cut_off(piece: _Piece, is_left_out: Tensor | None) -> _Piece:
+    """Keep the gradients by a piece's inputs at zero if it is left out.
+
+    A later backward pass sends it zeros, but multiplies them by the NaNs in its graph.
+    """
+    if is_left_out is None:
+        return piece
+
+    def cut_off(tensor: Tensor) -> Tensor:
+        if not functorch.needs_grad(tensor):
+            return tensor
+        return torch.where(is_left_out.to(tensor.device), tensor.detach(), tensor)
+
+    return trees.map_tensors(cut_off, piece)
+
+
+def _without_weightless_nan(result: PieceResult, share: float | Tensor) -> PieceResult:
+    """Give a piece that is left out a loss and gradients of zero."""
+    is_left_out = _left_out(result.loss, share)
+    if is_left_out is None:
         return result
 
     def zeroed(tensor: Tensor) -> Tensor:
-        if can_branch:
-            # With no graph, a later backward pass cannot multiply the NaN by a zero cotangent.
+        if is_left_out.is_cpu and is_readable(is_left_out):
+            # With no graph at all, a tensor that the loss has closed over is spared too.
             return torch.zeros_like(tensor)
         return tensor.masked_fill(is_left_out, 0)
 
@@ -171,6 +199,21 @@ def _run(run_whole: RunWhole, piece: _Piece) -> PieceResult:
     args = (piece.loss, piece.share, *piece.args)
     result = run_whole(_weighted_loss, piece.model, piece.batch, args)
     return PieceResult(loss=result.loss, grads=result.grads, buffers=result.buffers, aux=result.aux)
+
+
+def _run_with_its_graph(run_whole: RunWhole, piece: _Piece) -> PieceResult:
+    """Return `_run` of a piece, with a graph that leads no NaN out of one that is left out."""
+    has_weight = not isinstance(piece.share, Tensor) and piece.share != 0
+    if has_weight or not torch.is_grad_enabled():
+        return _run(run_whole, piece)
+    random_state = RandomState.capture(tensor.device for tensor in trees.tensors_in(piece))
+    result = _run(run_whole, piece)
+    is_left_out = _left_out(result.loss, piece.share)
+    if is_left_out is None or not functorch.needs_grad(result.loss):
+        return result
+    del result
+    random_state.restore()
+    return _run(run_whole, _cut_off(piece, is_left_out))
 
 
 def _weighted_loss(
@@ -206,16 +249,22 @@ def _run_recomputed(run_whole: RunWhole, piece: _Piece, guard: _LossGuard) -> Pi
         call_context.report(
             FallbackReason(_CAPTURED), "with the graphs of all micro-batches at once"
         )
-        return _run(run_whole, piece)
-    replay = functools.partial(_replay, run_whole, piece_spec, guard)
+        return _run_with_its_graph(run_whole, piece)
+    is_left_out = _left_out(outputs[0], piece.share)
+    replay = functools.partial(_replay, run_whole, piece_spec, guard, is_left_out)
     attached = recompute(replay, inputs, outputs=outputs, context=context, check=_SAME_LOSS)
     return result_spec.fill(attached)
 
 
 def _replay(
-    run_whole: RunWhole, piece_spec: trees.TreeSpec, guard: _LossGuard, *inputs: Tensor
+    run_whole: RunWhole,
+    piece_spec: trees.TreeSpec,
+    guard: _LossGuard,
+    is_left_out: Tensor | None,
+    *inputs: Tensor,
 ) -> Sequence[Tensor]:
     guard.check()
     with call_context.CallContext(differentiable=True):
-        outputs, _ = trees.split(_run(run_whole, piece_spec.fill(inputs)))
+        piece = _cut_off(piece_spec.fill(inputs), is_left_out)
+        outputs, _ = trees.split(_run(run_whole, piece))
     return outputs

@@ -95,3 +95,23 @@ def test_a_generator_s_data_that_requires_grad_is_refused_without_a_graph(verb):
     updater = [dp.updaters.SGD(0.1)] if verb is dp.federated_round else []
     with pytest.raises(RuntimeError, match="create_graph"):
         verb(loss, nn.Linear(3, 2), *updater, batches)
+
+
+@pytest.mark.parametrize("verb", ["client_grads", "client_stats"])
+def test_a_gradient_of_zero_leaves_the_norms_a_second_derivative(verb):
+    def one_is_idle(net, x):
+        return loss(net[0], x) + 0 * net[0](x).sum() * net[1].bias.sum()
+
+    def second_derivative(norms):
+        (slope,) = torch.autograd.grad(norms.sum(), net[0].bias, create_graph=True)
+        return torch.autograd.grad(slope.square().sum(), net[0].bias)
+
+    net = nn.Sequential(nn.Linear(3, 2), nn.Linear(1, 1)).double()
+    batches = torch.randn(2, 4, 3, dtype=torch.float64)
+    result = getattr(dp, verb)(one_is_idle, net, batches, create_graph=True)
+    expected = []
+    for x in batches:
+        grads = torch.autograd.grad(loss(net[0], x), list(net[0].parameters()), create_graph=True)
+        expected.append(flat(grads).norm())
+    norms = result.norms() if verb == "client_grads" else result.norms
+    assert_close(second_derivative(norms), second_derivative(torch.stack(expected)))

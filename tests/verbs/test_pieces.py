@@ -141,7 +141,6 @@ def masked_mean(net, batch):
     return (net(x)[:, 0].square() * mask).sum() / mask.sum()
 
 
-@pytest.mark.cpu
 @pytest.mark.parametrize("count", [torch.sum, lambda mask: mask.sum().item()])
 def test_a_piece_with_nothing_to_count_changes_no_derivative(count):
     net, (x, _) = network(), examples(6)
@@ -166,10 +165,15 @@ def test_vectorised_clients_may_each_have_another_empty_piece():
     for rows, mask in zip(x, masks, strict=True):
         pieces = zip(rows.split(2), mask.split(2), strict=True)
         clients.append(dp.micro_batches(pieces, weights=mask.view(2, 2).sum(1)))
-    grads = dp.client_grads(masked_mean, net, dp.clients(clients), vmap=True).flat()
-    for row, batch in zip(grads, zip(x, masks, strict=True), strict=True):
-        expected = torch.autograd.grad(masked_mean(net, batch), list(net.parameters()))
-        assert_close(row, flat(expected), **CLOSE)
+    params = list(net.parameters())
+    found = dp.client_grads(masked_mean, net, dp.clients(clients), vmap=True, create_graph=True)
+    expected = []
+    for batch in zip(x, masks, strict=True):
+        grads = torch.autograd.grad(masked_mean(net, batch), params, create_graph=True)
+        expected.append(flat(grads))
+    rows = [found.flat(), torch.stack(expected)]
+    assert_close(*rows, **CLOSE)
+    assert_close(*(torch.autograd.grad(own.square().sum(), params) for own in rows), **CLOSE)
 
 
 @pytest.mark.cpu

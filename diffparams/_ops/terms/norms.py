@@ -8,6 +8,7 @@ from torch import Tensor
 from diffparams._ops.low_rank import LowRank
 from diffparams._ops.terms import structure
 from diffparams._ops.terms.kinds import Dense, Patches, Rows, Term, Tied
+from diffparams._torch import functorch
 from diffparams._utils import call_context
 from diffparams._utils.numerics import without_repeats
 
@@ -33,6 +34,9 @@ def squared_norms(term: Term) -> Tensor:
 
 def _of_tensor(tensor: Tensor) -> Tensor:
     vectors = tensor.reshape(tensor.shape[0], tensor.shape[1:].numel())
+    if torch.is_grad_enabled() and functorch.needs_grad(vectors):
+        # The second derivative of a norm is NaN at zero, though that of its square is not.
+        return (vectors * vectors.conj()).real.sum(1)
     return torch.linalg.vector_norm(vectors, dim=1).square()
 
 
