@@ -184,17 +184,21 @@ class Average:
     def _check_clip_is_differentiable(
         self, ends: dict[int, Tensor], starts: dict[int, Tensor]
     ) -> None:
-        """Refuse a buffer that counts in the norm, and that has moved without a graph."""
+        """Refuse a buffer that counts in the norm, and that has moved.
+
+        A graph on it proves nothing, since a method such as `Checkpoint` gives one to every result.
+        """
         for slot in self._buffers:
             end = ends.get(slot)
-            if end is None or not is_differentiable(end) or functorch.needs_grad(end):
+            if end is None or not is_differentiable(end):
                 continue
             has_moved = (end != self._start(slot, end, starts)).any()
             if not is_readable(has_moved) or has_moved:
                 raise RuntimeError(
                     f"With clip, the buffer {self._spec.names[slot]!r} counts in the norm of each "
-                    "update. It has no graph, so the gradient through the clip would be wrong. "
-                    "Keep the buffer in local=, or put its layer in eval mode."
+                    "update. Autograd does not follow running statistics, so the gradient through "
+                    "the clip would be wrong. Keep the buffer in local=, or put its layer in eval "
+                    "mode."
                 )
 
     def _updates(

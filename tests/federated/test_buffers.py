@@ -61,10 +61,11 @@ def test_clip_bounds_a_client_s_parameters_and_buffers_together(vmap, stacked):
     assert torch.equal(done.model.buffers["mask"], net.mask)
 
 
-def test_a_gradient_through_a_clip_of_running_statistics_is_refused():
+@pytest.mark.parametrize("method", [dp.methods.Reverse(), dp.methods.Checkpoint()], ids=str)
+def test_a_gradient_through_a_clip_of_running_statistics_is_refused(method):
     net, x = nn.Sequential(nn.Linear(2, 3), nn.BatchNorm1d(3)), torch.randn(4, 5, 2)
     with pytest.raises(RuntimeError, match="'1.running_mean' counts in the norm.*local="):
-        dp.federated_round(mean_output, net, SGD, x, clip=0.1, create_graph=True)
+        dp.federated_round(mean_output, net, SGD, x, clip=0.1, create_graph=True, method=method)
     done = dp.federated_round(mean_output, net.eval(), SGD, x, clip=0.1, create_graph=True)
     assert done.model.flat().requires_grad
 
