@@ -61,6 +61,16 @@ def _householder_product(
     return product
 
 
+@rewrites(linalg.pinv)
+def _pinv(
+    mode: Rewrites, input: Tensor | None = None, *args: object, **kwargs: object
+) -> Tensor | NotImplementedType:
+    """Serve an empty matrix, which loses an axis if each client has a tolerance of its own."""
+    if not mode.batched or input is None or input.numel() > 0 or input.ndim < 2 or "out" in kwargs:
+        return NotImplemented
+    return input.mT.clone()
+
+
 def _register_refusal(op: TorchFunction, *, instead: str) -> None:
     @rewrites(op)
     def rule(mode: Rewrites, *args: object, **kwargs: object) -> NotImplementedType:

@@ -1,5 +1,6 @@
 """Indexed writes and ops on scalars give each vectorised client what a loop gives it."""
 
+import itertools
 import subprocess
 import sys
 
@@ -13,6 +14,7 @@ from tests import oracles
 
 ALL = slice(None)
 FIXED = [2, 0, 1]
+MASK = torch.ones(3, dtype=torch.bool)
 INDICES = {
     "after a slice": lambda ids: (ALL, ids),
     "after an ellipsis": lambda ids: (..., ids),
@@ -21,7 +23,15 @@ INDICES = {
     "two together": lambda ids: (ALL, ids[:, None], ids),
     "two apart": lambda ids: (ids, ALL, FIXED),
     "two apart, shared": lambda ids: (FIXED, ALL, FIXED),
-    "with a mask": lambda ids: (slice(1, None), ids, torch.ones(3, dtype=torch.bool)),
+    "with a mask": lambda ids: (slice(1, None), ids, MASK),
+    "first": lambda ids: (ids,),
+    "two first": lambda ids: (ids, FIXED),
+    "a matrix": lambda ids: (ALL, ids.expand(1, 3)),
+    "after a mask": lambda ids: (MASK, ALL, ids),
+    "after True": lambda ids: (True, ALL, ids),
+    "between slices": lambda ids: (slice(None, None, 2), ids, slice(1)),
+    "a scalar first": lambda ids: (ids[0],),
+    "two scalars": lambda ids: (ids[0], ALL, ids[1]),
     "a scalar": lambda ids: (ALL, ids[0]),
     "a scalar between two": lambda ids: (ALL, ids, ids[0], None),
 }
@@ -53,6 +63,42 @@ def test_an_indexed_write_lands_where_it_does_in_a_loop(form, value):
         hidden = net(x) * 2
         hidden[index] = {"whole": source, "broadcast": source[0], "number": 0.5}[value]
         return weighted(hidden)
+
+    assert_as_in_a_loop(loss)
+
+
+@pytest.mark.parametrize("use", ["read", "write", "add"])
+@pytest.mark.parametrize("form", INDICES)
+def test_indexing_is_right_whichever_of_its_tensors_the_clients_share(form, use):
+    def loss(net, batch):
+        x, ids = batch
+        if "scalar" in form and use != "write":
+            # torch reads a scalar index in Python, so that clients with their own ones loop.
+            ids = torch.tensor(FIXED)
+        own, shared = net(x), net(torch.arange(27.0, dtype=x.dtype).view(3, 3, 3).sin())
+        shape = torch.empty(3, 3, 3)[INDICES[form](torch.arange(3))].shape
+        total = 0
+        choices = itertools.product([own, shared], [ids, torch.tensor([2, 1, 0])], [own, shared])
+        for target, some_ids, source in choices:
+            index = INDICES[form](some_ids)
+            value = source.flatten()[: shape.numel()].reshape(shape).cos()
+            hidden = target.clone()
+            if use == "read":
+                hidden = hidden[index]
+            elif use == "write":
+                hidden[index] = value
+            else:
+                hidden[index] += value
+            total = total + weighted(hidden)
+        return total
+
+    assert_as_in_a_loop(loss)
+
+
+def test_an_empty_matrix_keeps_its_axes_in_pinv_with_each_clients_tolerance():
+    def loss(net, batch):
+        inverse = torch.linalg.pinv(net.weight[:0], rtol=batch[0].abs().min())
+        return inverse.ndim * weighted(net(batch[0]))
 
     assert_as_in_a_loop(loss)
 
