@@ -2,6 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 TORCH ?= torch==2.13.0
 OTHER_TORCHES ?= 2.11.0 2.12.1 2.14.1
+DRAWS ?= 5000
 BIN := $(VENV)/bin
 # What leans most on torch's private parts. It needs no extra of pyproject.toml.
 CORE := tests/torch_api tests/accel tests/test_inductor.py tests/test_problems.py \
@@ -12,7 +13,7 @@ CORE := tests/torch_api tests/accel tests/test_inductor.py tests/test_problems.p
 CORE_CHOICE := not slow or torch_api or test_inductor
 VERBS := tests/test_inductor.py tests/test_problems.py tests/clients tests/loops/test_step_grads.py
 
-.PHONY: demo test test-slow test-full test-plain test-torches lint bench gpu-report notebooks docs packages reference
+.PHONY: demo test test-slow test-draws test-full test-plain test-torches lint bench gpu-report notebooks docs packages reference
 
 demo: $(VENV)/.demo
 	$(BIN)/python -m diffparams $(ARGS)
@@ -22,6 +23,9 @@ test: $(VENV)/.dev
 
 test-slow: $(VENV)/.dev
 	$(BIN)/python -m pytest -q -n 2 --dist worksteal -m slow $(ARGS)
+
+test-draws: $(VENV)/.dev
+	DRAWS=$(DRAWS) $(BIN)/python -m pytest -q tests/draws $(ARGS)
 
 test-full: $(VENV)/.dev
 	DIFFPARAMS_BACKEND=inductor $(BIN)/python -m pytest -q -n 2 $(ARGS)

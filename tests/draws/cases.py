@@ -1,0 +1,345 @@
+"""Draw one call: a verb, its options, a model, a form of data, and torch's settings around it."""
+
+import copy
+import dataclasses
+import random
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch.utils._pytree import keystr, tree_flatten_with_path, tree_leaves
+
+from tests.draws import surroundings
+from tests.draws.models import Drawn, draw_model
+
+VERB_ODDS = {
+    "gradient": 1,
+    "client_grads": 2,
+    "client_stats": 3,
+    "evaluate": 1,
+    "curvature": 1,
+    "adapt": 2,
+    "maml": 4,
+    "federated_round": 4,
+}
+TRAINING_VERBS = ("adapt", "maml", "federated_round")
+STATISTICS = ("gram", "per_parameter", "squares", "dot", "sketch")
+MIXES_EXAMPLES = ("batch norm", "checkpointed batch norm", "instance norm", "running mean")
+FUSED_NORMS = (*MIXES_EXAMPLES[:3], "layer norm", "group norm", "transformer")
+"""Parts whose third derivative torch gets wrong, so that the plain loop has none."""
+
+
+class Pieces(NamedTuple):
+    """The micro-batches of one step."""
+
+    batches: list
+
+
+@dataclasses.dataclass
+class Case:
+    """All that was drawn. A field that has its default is left out of the `repr`.
+
+    Attributes:
+        form: How the clients' data is passed.
+        time: How a client's batches for its steps are passed.
+        derivative: How the results are differentiated, if they are.
+        made_weights: Whether the verb gets computed weights, and so must keep a graph unasked.
+        tensors: Every tensor that the call is made of. `data[i][t]` is client `i`'s step `t`.
+        moving: The paths of the `tensors` that the results are differentiated by.
+    """
+
+    seed: int
+    verb: str
+    model: Drawn = None
+    training: bool = True
+    dropout: float = 0.0
+    frozen: tuple[str, ...] = ()
+    count: int = 1
+    stacked_model: bool = False
+    made_weights: bool = False
+
+    loss: Callable[..., Any] = None
+    has_aux: bool = False
+    penalty: bool = False
+
+    form: str = "single"
+    time: str = "same"
+    steps: int = 1
+    separable: bool = False
+    strided: bool = False
+    piece_weights: tuple[float, ...] = ()
+
+    rule: str = ""
+    max_norm: float = 0.0
+    schedule: bool = False
+    first_order: bool = False
+    proximal: float = 0.0
+    method: str = "Reverse"
+    stacked_state: bool = False
+    stacked_updater: bool = False
+
+    statistics: tuple[str, ...] = ()
+    clip_each: bool = False
+    kind: str = ""
+    backward: bool = False
+    keep_clients: bool = False
+    transform: bool = False
+    sick_client: int | None = None
+    options: dict[str, Any] = dataclasses.field(default_factory=dict)
+
+    derivative: str = ""
+    grad_mode: str = "enable_grad"
+    setting: str = "nothing"
+    accelerators: bool = True
+    small_limits: bool = False
+
+    tensors: dict[str, Any] = dataclasses.field(default_factory=dict)
+    moving: tuple[str, ...] = ()
+    nets: list[torch.nn.Module] = dataclasses.field(default_factory=list)
+
+    @property
+    def trainable(self):
+        return [name for name, p in self.model.net.named_parameters() if p.requires_grad]
+
+    def __repr__(self):
+        shown = {"model": self.model.parts}
+        for field in dataclasses.fields(self):
+            value = getattr(self, field.name)
+            if field.name not in ("model", "loss", "tensors", "nets") and value != field.default:
+                shown[field.name] = value
+        shown["given"] = [name for name, tree in self.tensors.items() if tree_leaves(tree)]
+        shown["moving"] = sorted({path.split("'")[1] for path in self.moving})
+        return f"Case({', '.join(f'{name}={value!r}' for name, value in shown.items())})"
+
+
+class Dice(random.Random):
+    def odds(self, probability):
+        return self.random() < probability
+
+
+def draw_case(seed):
+    dice = Dice(seed)
+    torch.manual_seed(seed)
+    (verb,) = dice.choices(list(VERB_ODDS), VERB_ODDS.values())
+    case = Case(seed=seed, verb=verb)
+    _draw_models(case, dice)
+    _draw_surroundings(case, dice)
+    _draw_loss(case, dice)
+    _draw_data(case, dice)
+    _draw_options(case, dice)
+    if verb in TRAINING_VERBS:
+        _draw_training(case, dice)
+    if verb in ("federated_round", "evaluate"):
+        _draw_local_tensors(case, dice)
+    if verb == "federated_round":
+        _draw_server(case, dice)
+    if case.derivative:
+        _draw_moving_tensors(case, dice)
+    return case
+
+
+def _normal(*shape):
+    return torch.randn(shape, dtype=torch.float64)
+
+
+def _uniform(*shape):
+    return torch.rand(shape, dtype=torch.float64)
+
+
+def _draw_models(case, dice):
+    case.dropout = 0.3 if dice.odds(0.15) else 0.0
+    case.model = draw_model(dice, case.dropout)
+    case.training = case.dropout > 0 or dice.odds(0.8)
+    net = case.model.net.train(case.training)
+    if dice.odds(0.25):
+        case.frozen = tuple(name for name in case.trainable[:-1] if dice.odds(0.3))
+    for name in case.frozen:
+        net.get_parameter(name).requires_grad_(False)
+
+    if case.verb not in ("gradient", "adapt"):
+        case.form = dice.choice(["stacked", "stacked", "list", "ragged", "ragged", "generator"])
+        case.count = 34 if dice.odds(0.01) else dice.choice([1, 2, 2, 3, 3, 5])
+        case.stacked_model = case.verb != "curvature" and dice.odds(0.2)
+    case.nets = [copy.deepcopy(net) for _ in range(case.count if case.stacked_model else 1)]
+    for member in case.nets:
+        for param in member.parameters():
+            param.detach().add_(torch.randn_like(param) / 30)
+    case.tensors["params"] = [dict(member.named_parameters()) for member in case.nets]
+    case.tensors["buffers"] = [dict(member.named_buffers()) for member in case.nets]
+
+
+def _draw_surroundings(case, dice):
+    if dice.odds(0.15):
+        case.grad_mode = dice.choice(["no_grad", "inference_mode"])
+    elif case.verb != "curvature" and dice.odds(0.85 if case.verb in ("adapt", "maml") else 0.55):
+        case.derivative = dice.choice(["backward"] * 6 + ["twice", "func.grad", "func.jvp"])
+        if case.derivative == "twice" and (case.dropout or case.model.has(*FUSED_NORMS)):
+            case.derivative = "backward"
+        is_transform = case.derivative.startswith("func.")
+        case.made_weights = is_transform or case.verb == "evaluate" or dice.odds(0.2)
+    if dice.odds(0.5):
+        case.setting = dice.choice(list(surroundings.SETTINGS))
+    if case.derivative.startswith("func.") and case.setting in surroundings.NOT_UNDER_TRANSFORMS:
+        case.setting = "nothing"
+    case.accelerators = dice.odds(0.9)
+    case.small_limits = dice.odds(0.3) and not any("96" in part for part in case.model.parts)
+
+
+def _draw_loss(case, dice):
+    has_aux = case.has_aux = dice.odds(0.3)
+    penalty = case.penalty = dice.odds(0.15)
+
+    def loss(net, batch, *factors):
+        x, y = batch.values() if isinstance(batch, dict) else batch
+        logits = net(x)
+        value = F.cross_entropy(logits, y)
+        for factor in factors:
+            value = value * factor.square().mean()
+        if penalty:
+            value = value + sum(param.square().sum() for param in net.parameters()) / 100
+        if has_aux:
+            return value, {"logits": logits.mean(0)}
+        return value
+
+    case.loss = loss
+    case.tensors["args"] = (1 + _normal(2) / 5,) if dice.odds(0.3) else ()
+    case.tensors["client_args"] = ()
+    if case.form != "single" and dice.odds(0.3):
+        case.tensors["client_args"] = (1 + _normal(case.count, 2) / 5,)
+
+
+def _draw_data(case, dice):
+    mixes_examples = case.training and case.model.has(*MIXES_EXAMPLES, "spectral norm")
+    is_ragged = case.form in ("ragged", "generator")
+    case.separable = case.form not in ("single", "stacked") and dice.odds(0.4)
+    case.separable &= not mixes_examples
+    case.strided = case.form == "stacked" and dice.odds(0.3)
+    if case.verb in TRAINING_VERBS:
+        case.time = dice.choice(["same", "per_step", "steps"])
+        case.steps = dice.choice([1, 2, 2, 3])
+    if case.verb != "evaluate" and case.time != "per_step" and not case.separable:
+        case.piece_weights = dice.choice([(1.0, 2.0), (3.0, 0.0)]) if dice.odds(0.15) else ()
+
+    is_dict = dice.odds(0.2)
+    # The statistics of two examples magnify rounding.
+    fewest = 3 if case.model.has(*MIXES_EXAMPLES) else 1
+    common_size = dice.randint(fewest, 3)
+
+    def whole_batch(size):
+        x, y = case.model.inputs(size), torch.randint(3, (size,))
+        return {"x": x, "y": y} if is_dict else (x, y)
+
+    def batch(size):
+        if case.piece_weights:
+            return Pieces([whole_batch(size), whole_batch(size + 1)])
+        return whole_batch(size)
+
+    def size():
+        return dice.randint(fewest, 4) if is_ragged else common_size
+
+    def batches_of_a_client():
+        own_size = size()
+        if case.time == "same":
+            return [batch(own_size)]
+        steps = dice.randint(1, 3) if is_ragged and case.verb != "maml" else case.steps
+        last_size = own_size + 1 if case.time == "steps" else own_size
+        return [*(batch(own_size) for _ in range(steps - 1)), batch(last_size)]
+
+    case.tensors["data"] = [batches_of_a_client() for _ in range(case.count)]
+    if case.verb == "maml":
+        case.tensors["query"] = [whole_batch(size()) for _ in range(case.count)]
+
+
+def _draw_options(case, dice):
+    if case.form != "single":
+        case.options["vmap"] = dice.choice([None, None, True, False])
+        case.options["chunk_size"] = dice.choice([None, None, None, 1, 2, 50])
+    if case.verb not in ("gradient", "curvature") and dice.odds(0.05):
+        case.options["compile"] = True
+    takes_create_graph = case.verb in ("client_grads", "client_stats", "federated_round")
+    if takes_create_graph and case.derivative and not case.made_weights:
+        case.options["create_graph"] = True
+
+    if takes_create_graph and dice.odds(0.5):
+        case.tensors["weights"] = _uniform(case.count) + 0.1
+        if case.count > 1 and dice.odds(0.4):
+            case.tensors["weights"][dice.randrange(case.count)] = 0
+    if takes_create_graph and dice.odds(0.4):
+        case.tensors["clip"] = torch.tensor(dice.choice([0.05, 0.7]), dtype=torch.float64)
+        case.clip_each = case.verb == "client_stats" and dice.odds(0.3)
+
+    if case.verb == "client_stats":
+        case.statistics = tuple(name for name in STATISTICS if dice.odds(0.35))
+    if case.verb == "curvature":
+        case.kind = dice.choice(["hessian", "fisher"])
+    if case.verb == "curvature" or "dot" in case.statistics:
+        rows = dice.choice([(), (9,) if case.verb == "client_stats" else (2,)])
+        params = case.tensors["params"][0]
+        case.tensors["vectors"] = {k: _normal(*rows, *params[k].shape) for k in case.trainable}
+
+
+def _draw_training(case, dice):
+    case.rule = dice.choice(["sgd", "sgd", "momentum", "nesterov", "adamw"])
+    case.max_norm = 0.5 if dice.odds(0.15) else 0.0
+    case.first_order = dice.odds(0.2)
+    case.proximal = 0.3 if dice.odds(0.2) else 0.0
+    if dice.odds(0.4):
+        case.method = dice.choice(["Checkpoint", "one slot", "stored on the CPU", "Truncate"])
+
+    if case.verb == "federated_round" and dice.odds(0.15):
+        case.stacked_updater = True
+        case.tensors["lr"] = 0.05 + _uniform(case.count) / 10
+    elif dice.odds(0.4):
+        case.tensors["lr"] = torch.tensor(0.1, dtype=torch.float64)
+    else:
+        case.schedule = dice.odds(0.3)
+
+    if case.rule != "sgd" and not case.max_norm and dice.odds(0.4):
+        case.stacked_state = case.stacked_model
+        case.stacked_state |= case.verb == "federated_round" and dice.odds(0.5)
+        rows = (case.count,) if case.stacked_state else ()
+        params = case.tensors["params"][0]
+        case.tensors["state"] = {k: _uniform(*rows, *params[k].shape) for k in case.trainable}
+    if case.verb == "maml" and case.derivative == "backward":
+        case.backward = dice.odds(0.3)
+
+
+def _draw_local_tensors(case, dice):
+    if case.stacked_model or not dice.odds(0.3):
+        return
+    case.tensors["local"] = {}
+    for name, tensor in (case.tensors["params"][0] | case.tensors["buffers"][0]).items():
+        if tensor.is_floating_point() and dice.odds(0.3):
+            case.tensors["local"][name] = tensor.detach() + _uniform(case.count, *tensor.shape) / 30
+
+
+def _draw_server(case, dice):
+    case.keep_clients = dice.odds(0.4)
+    case.transform = dice.odds(0.25)
+    if not dice.odds(0.25):
+        return
+    case.options["nonfinite"] = "drop"
+    client = dice.randrange(case.count)
+    x = tree_leaves(case.tensors["data"][client][-1])[0]
+    if case.count > 2 and x.is_floating_point():
+        case.sick_client = client
+        x.fill_(torch.nan)
+
+
+def _draw_moving_tensors(case, dice):
+    odds = {"params": 1.0, "data": 0.2, "query": 0.2, "buffers": 0.0, "vectors": 0.3}
+    sources = {name for name in case.tensors if dice.odds(odds.get(name, 0.7))}
+
+    moving = []
+    for path, tensor in tree_flatten_with_path(case.tensors)[0]:
+        source = path[0].key
+        is_constant = source in ("params", "local") and path[-1].key not in case.trainable
+        if source in sources and tensor.is_floating_point() and not is_constant:
+            moving.append((keystr(path), tensor.requires_grad_()))
+    case.moving = tuple(path for path, _ in moving)
+
+    is_small = sum(tensor.numel() for _, tensor in moving) < 300
+    can_go_forward = is_small and not sources & {"data", "query"}
+    if case.rule and can_go_forward and case.derivative == "backward" and dice.odds(0.2):
+        case.method = "Forward"
