@@ -6,7 +6,7 @@ import dataclasses
 import difflib
 import functools
 import weakref
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any, NoReturn, TypeVar
 
 import torch
@@ -17,7 +17,9 @@ from diffparams._model.batches import shared
 from diffparams._model.module_copy import UserCall
 from diffparams._model.module_spec import ModuleSpec, Pin
 from diffparams._model.take_apart import take_apart
-from diffparams._torch import engine
+from diffparams._ops.factored import Change
+from diffparams._ops.low_rank import LowRank
+from diffparams._torch import engine, functorch
 from diffparams._torch.dynamo import opaque
 from diffparams._utils import call_context, pytrees, tables
 from diffparams._utils.numerics import is_differentiable
@@ -52,33 +54,62 @@ class Model:
         tensor([7.])
     """
 
-    __slots__ = ("_module_spec", "_tensors")
+    # `edits` and `members` build on this class, so its methods import them when they are called.
 
-    def __init__(self, module_spec: ModuleSpec, tensors: Sequence[Tensor]) -> None:
+    __slots__ = ("_birthplace", "_module_spec", "_weights")
+
+    def __init__(
+        self,
+        module_spec: ModuleSpec,
+        tensors: Sequence[Tensor],
+        changes: Mapping[int, Change] | None = None,
+    ) -> None:
         self._module_spec = module_spec
-        self._tensors = tensors
+        self._weights = (tensors, changes or {})
+        self._birthplace = _place() if changes else None
+
+    @property
+    def _tensors(self) -> Sequence[Tensor]:
+        """All tensors in the order of the spec's names, with any changes added to their bases."""
+        bases, changes = self._weights
+        if not changes:
+            return bases
+        check_pins(self)
+        tensors = list(bases)
+        # They may be kept, and a later call may need their graph.
+        with torch.inference_mode(False), torch.enable_grad(), engine.without_checkpointing():
+            for slot, change in changes.items():
+                tensors[slot] = change.dense(bases[slot], self._module_spec.shapes[slot])
+        if _place() == self._birthplace:
+            self._weights = (tensors, {})
+        return tensors
 
     def _named(self, group: slice) -> dict[str, Tensor]:
         """Return a group of tensors for the user. Our own code reads them by `tensors_of`."""
-        return dict(zip(self._module_spec.names[group], self._tensors[group], strict=True))
+        spec = self._module_spec
+        tensors, changes = self._weights
+        if any(group.start <= slot < group.stop for slot in changes):
+            tensors = self._tensors
+        return dict(zip(spec.names[group], tensors[group], strict=True))
 
     @property
     def params(self) -> dict[str, Tensor]:
         """The trainable parameters, in `named_parameters()` order; tied ones appear once.
 
-        In a stack each has the member axis, as an expanded view if the members share it. Later
-        calls use these very tensors, so a result can be differentiated by them.
+        In a stack each has the member axis, as an expanded view if the members share it. Reading
+        them forms the weights that `add` has kept as factors. Later calls use these very tensors,
+        so a result can be differentiated by them.
         """
         spec = self._module_spec
-        members = self.batch_shape
-        if members and not all(stacked_flags(spec, self._tensors[spec.params])):
-            with torch.enable_grad():
-                expanded = with_tensors(self, params=_params_of_members(self))
-            if not call_context.is_eager():
-                # What a transform or a trace has made must not outlive it.
-                return expanded._named(spec.params)
-            self._tensors = expanded._tensors
-        return self._named(self._module_spec.params)
+        params = self._named(spec.params)
+        if self.batch_shape and not all(stacked_flags(spec, list(params.values()))):
+            with torch.inference_mode(False), torch.enable_grad():
+                expanded = _expanded(list(params.values()), spec, self.batch_shape)
+            # What a transform or a trace has made must not outlive it.
+            if call_context.is_eager():
+                self._weights = with_tensors(self, params=expanded)._weights
+            return dict(zip(params, expanded, strict=True))
+        return params
 
     @property
     def frozen(self) -> dict[str, Tensor]:
@@ -95,9 +126,13 @@ class Model:
     def batch_shape(self) -> tuple[int, ...]:
         """`()` for one model, `(clients,)` for a stack of them."""
         # A stack may share any of its tensors among its members, so each has to be asked.
-        for tensor, shape in zip(self._tensors, self._module_spec.shapes, strict=False):
+        tensors, changes = self._weights
+        for tensor, shape in zip(tensors, self._module_spec.shapes, strict=False):
             if tensor.ndim > len(shape):
-                return tuple(_client_axes(tensor, shape))
+                return tuple(client_axes(tensor, shape))
+        for change in changes.values():
+            if change.batch_shape:
+                return change.batch_shape
         return ()
 
     def __bool__(self) -> bool:
@@ -110,7 +145,6 @@ class Model:
         return batch_shape[0]
 
     def __getitem__(self, ids: int | slice | Sequence[int] | Tensor) -> Model:
-        # That module builds on this one, so it cannot be imported at the top.
         from diffparams._model import members
 
         return members.pick(self, ids)
@@ -167,7 +201,10 @@ class Model:
         args, kwargs = shared.unmarked((args, kwargs))
         call = UserCall(functools.partial(fn, **kwargs), args)
         passes = binding.passes_of_caller()
-        outcome = binding.run(self._module_spec, self._tensors, lambda _: call, passes=passes)
+        bases, changes = self._weights
+        outcome = binding.run(
+            self._module_spec, bases, lambda _: call, passes=passes, changes=changes
+        )
         return outcome.output, with_tensors(self, buffers=outcome.buffers)
 
     def replace(
@@ -187,17 +224,33 @@ class Model:
             >>> len(models), models[0].params["weight"].shape
             (5, torch.Size([3, 4]))
         """
-        spec = self._module_spec
-        tensors = list(self._tensors)
-        params, buffers = shared.unmarked((params or {}, buffers or {}))
-        for name, tensor in named_tensors(params, "replace()'s parameters").items():
-            tensors[_index_of(spec, name, "parameter", "replace()")] = tensor
-        for name, tensor in named_tensors(buffers, "replace()'s buffers").items():
-            tensors[_index_of(spec, name, "buffer", "replace()")] = tensor
-        _check_replacement(spec, self._tensors, tensors, "replace()")
-        if training is not None:
-            spec = spec.with_training(training)
-        return Model(spec, tensors)
+        from diffparams._model import edits
+
+        return edits.replaced(self, params or {}, buffers or {}, training)
+
+    def add(self, changes: Mapping[str, Tensor | LowRank]) -> Model:
+        """Return a Model with `changes` added to the parameters of those names, keeping the graph.
+
+        A change with a further axis 0 makes the result a stack, whose members share the other
+        parameters. A `LowRank` stays apart from its weight: linear maps, convolutions and lookups
+        multiply by the weight and by the factors, and any other op gets the sum.
+
+        Args:
+            changes: For trainable or frozen parameters, a tensor of the same shape or a `LowRank`.
+                A weight with more than two axes counts as a matrix with a row for each entry of its
+                first. The result shares a weight that gets a `LowRank`, and raises if it is used
+                after that weight has been changed in place.
+
+        Example:
+            >>> model = dp.functional(nn.Linear(4, 3))
+            >>> noise = dp.LowRank(torch.randn(100, 3, 1), torch.randn(100, 1, 4))
+            >>> population = model.add({"weight": noise})
+            >>> population(dp.shared(torch.randn(8, 4))).shape
+            torch.Size([100, 8, 3])
+        """
+        from diffparams._model import edits
+
+        return edits.added(self, changes)
 
     def __getattr__(self, name: str) -> NoReturn:
         """Say what to write instead. Only the attributes that a Model lacks come here."""
@@ -222,7 +275,8 @@ class Model:
         It is a copy that keeps the graph, in the order of `ravel` and of `ClientGrads.flat`.
         """
         members = self.batch_shape
-        pairs = zip(_params_of_members(self), _param_sizes(self._module_spec), strict=True)
+        params = _expanded(params_of(self), self._module_spec, members)
+        pairs = zip(params, param_sizes(self._module_spec), strict=True)
         return torch.cat([param.reshape(*members, size) for param, size in pairs], dim=-1)
 
     def unflatten(self, vectors: Tensor) -> Model:
@@ -238,25 +292,9 @@ class Model:
             >>> models.params["weight"].shape
             torch.Size([5, 3, 4])
         """
-        spec = self._module_spec
-        sizes = _param_sizes(spec)
-        _check_vectors(vectors, sum(sizes))
-        members = vectors.shape[:-1]
-        pieces = zip(vectors.split(sizes, dim=-1), spec.shapes, strict=False)
-        params = [piece.reshape(members + shape) for piece, shape in pieces]
-        dtypes = [param.dtype for param in params_of(self)]
-        if len(set(dtypes)) > 1:
-            # `flat` has promoted them to one dtype.
-            params = [param.to(dtype) for param, dtype in zip(params, dtypes, strict=True)]
+        from diffparams._model import edits
 
-        model = with_tensors(self, params=params)
-        _check_replacement(spec, self._tensors, model._tensors, "unflatten()")
-        if model.batch_shape != members:
-            raise ValueError(
-                "unflatten() got one vector, but each member of this stack has its own buffers or "
-                "frozen parameters. Choose whose to keep, as in models[0].unflatten(vector)."
-            )
-        return model
+        return edits.unflattened(self, vectors)
 
     def to(self, *args: Any, **kwargs: Any) -> Model:
         """Return a Model that is moved or cast as by `nn.Module.to`, and keeps the graph."""
@@ -269,7 +307,9 @@ class Model:
             return tensor.to(moved.device)
 
         check_pins(self)
-        return Model(self._module_spec, [convert(tensor) for tensor in self._tensors])
+        bases, changes = self._weights
+        converted = pytrees.map_nodes(convert, dict(changes), Tensor)
+        return Model(self._module_spec, [convert(tensor) for tensor in bases], converted)
 
     def state_dict(self) -> dict[str, Any]:
         """Return detached tensors under exactly the module's keys, for its `load_state_dict`."""
@@ -280,12 +320,13 @@ class Model:
 
     def __repr__(self) -> str:
         spec = self._module_spec
+        tensors = bases_of(self)
         counts = ", ".join(
-            f"{len(self._tensors[getattr(spec, group)])} {group}"
+            f"{len(tensors[getattr(spec, group)])} {group}"
             for group in ("params", "frozen", "buffers")
         )
         # `tree_map` may have put anything in the tensors' places.
-        if all(isinstance(tensor, Tensor) for tensor in self._tensors):
+        if all(isinstance(tensor, Tensor) for tensor in tensors):
             counts += f", batch_shape={self.batch_shape}"
         return f"Model({self._module_spec.class_name}, {counts})"
 
@@ -308,32 +349,26 @@ def _call_module(net: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
     return net(*args, **kwargs)
 
 
-def _params_of_members(model: Model) -> list[Tensor]:
-    """Return the trainable parameters, of which a stack's shared ones are expanded."""
-    members = model.batch_shape
-    params = []
-    for param, shape in zip(params_of(model), model._module_spec.shapes, strict=False):
+def _place() -> tuple[int, bool]:
+    """Return the innermost transform and whether a trace is on. Their tensors end with them."""
+    return functorch.innermost_level(), call_context.is_tracing()
+
+
+def _expanded(params: Sequence[Tensor], spec: ModuleSpec, members: tuple[int, ...]) -> list[Tensor]:
+    """Return the trainable parameters, each with the axes `members`."""
+    expanded = []
+    for param, shape in zip(params, spec.shapes, strict=False):
         if param.ndim < len(members) + len(shape):
             param = param.expand(*members, *shape)
-        params.append(param)
-    return params
+        expanded.append(param)
+    return expanded
 
 
-def _param_sizes(spec: ModuleSpec) -> list[int]:
+def param_sizes(spec: ModuleSpec) -> list[int]:
     """Return how many entries each trainable parameter has, and refuse a model without any."""
     if not spec.param_names:
         raise ValueError(f"This {spec.class_name} has no trainable parameter.")
     return [shape.numel() for shape in spec.shapes[spec.params]]
-
-
-def _check_vectors(vectors: object, size: int) -> None:
-    if not isinstance(vectors, Tensor):
-        raise TypeError(f"unflatten() takes a tensor, not a {type(vectors).__name__}.")
-    if vectors.ndim not in (1, 2) or vectors.shape[-1] != size:
-        raise ValueError(
-            f"unflatten() takes a tensor of shape ({size},) or (members, {size}), not "
-            f"{tuple(vectors.shape)}."
-        )
 
 
 def _hint_to_run(expression: str) -> str:
@@ -366,7 +401,7 @@ def functional(module: nn.Module | Model) -> Model:
 
 
 def spec_and_tensors(model: Model) -> tuple[ModuleSpec, Sequence[Tensor]]:
-    """Return the model's spec and its tensors."""
+    """Return the model's spec and `tensors_of` it."""
     return model._module_spec, model._tensors
 
 
@@ -376,25 +411,44 @@ def spec_of(model: Model) -> ModuleSpec:
 
 
 def tensors_of(model: Model) -> Sequence[Tensor]:
-    """Return the model's tensors as it stores them, in the order of its spec's names."""
+    """Return the model's tensors in the order of its spec's names, and form any factored ones."""
     return model._tensors
 
 
 def params_of(model: Model) -> Sequence[Tensor]:
-    """Return the trainable parameters as the model stores them, without their names."""
+    """Return the trainable parameters among `tensors_of` the model, without their names."""
     return model._tensors[model._module_spec.params]
+
+
+def unformed(model: Model) -> tuple[Sequence[Tensor], Mapping[int, Change]]:
+    """Return the model's tensors, and by their slots the changes that are yet to be added."""
+    return model._weights
+
+
+def bases_of(model: Model) -> Sequence[Tensor]:
+    """Return the model's tensors without its changes, for a look at their dtypes or devices."""
+    return model._weights[0]
+
+
+def with_changes(model: Model, changes: Mapping[int, Change]) -> Model:
+    """Return the model with other changes to the same bases, without checks."""
+    return Model(model._module_spec, model._weights[0], changes)
 
 
 def with_tensors(
     model: Model, *, params: Sequence[Tensor] | None = None, buffers: Sequence[Tensor] | None = None
 ) -> Model:
     """Return the model with all its trainable parameters or buffers replaced, without checks."""
-    tensors = list(model._tensors)
+    spec = model._module_spec
+    bases, changes = model._weights
+    tensors = list(bases)
     if params is not None:
-        tensors[model._module_spec.params] = params
+        tensors[spec.params] = params
+        if changes:
+            changes = {slot: change for slot, change in changes.items() if slot >= spec.params.stop}
     if buffers is not None:
-        tensors[model._module_spec.buffers] = buffers
-    return Model(model._module_spec, tensors)
+        tensors[spec.buffers] = buffers
+    return Model(spec, tensors, changes)
 
 
 def pin_frozen(model: Model) -> Model:
@@ -402,30 +456,45 @@ def pin_frozen(model: Model) -> Model:
 
     Frozen weights may be large, so a snapshot shares them with the module and does not copy them.
     """
-    spec, tensors = spec_and_tensors(model)
-    if spec.frozen.start == spec.frozen.stop or not call_context.is_eager():
+    spec = model._module_spec
+    return pinned(model, range(spec.frozen.start, spec.frozen.stop))
+
+
+def pinned(model: Model, slots: Collection[int]) -> Model:
+    """Return a Model that raises if it is used after a write to one of the tensors at `slots`."""
+    if not slots or not call_context.is_eager():
         return model
-    pins = [
-        Pin(position=position, tensor=weakref.ref(tensor), version=engine.version(tensor))
-        for position, tensor in enumerate(tensors[spec.frozen], start=spec.frozen.start)
-        if not tensor.is_inference()
-    ]
-    return Model(spec.with_pins(pins), tensors)
+    spec = model._module_spec
+    tensors, changes = model._weights
+    pins = [pin for pin in spec.pins if pin.position not in slots]
+    for slot in slots:
+        tensor = tensors[slot]
+        if not tensor.is_inference():
+            version = engine.version(tensor)
+            pins.append(Pin(position=slot, tensor=weakref.ref(tensor), version=version))
+    return Model(spec.with_pins(pins), tensors, changes)
 
 
 def check_pins(model: Model) -> None:
-    """Raise if the model is a snapshot, and a frozen weight that it shares has changed."""
-    spec, tensors = spec_and_tensors(model)
+    """Raise if the model is `pinned`, and a weight that it shares has changed."""
+    spec = model._module_spec
+    tensors, changes = model._weights
     for pin in spec.pins:
         tensor = pin.tensor()
-        if tensor is None or tensor is not tensors[pin.position]:
+        if tensor is not tensors[pin.position] or engine.version(tensor) == pin.version:
             continue
-        if engine.version(tensor) != pin.version:
+        name = spec.names[pin.position]
+        if pin.position in changes:
             raise RuntimeError(
-                f"This Model shares the frozen parameter {spec.names[pin.position]!r} with its "
-                "module, which has changed it since. To keep a frozen weight that will change, "
-                "take the snapshot of copy.deepcopy(module)."
+                f"This Model adds a LowRank to the parameter {name!r}, which it shares and which "
+                "has changed since. Call add() again for the new weight; to keep the old one, add "
+                "to detach(model), or to a copy.deepcopy of the module if the weight is frozen."
             )
+        raise RuntimeError(
+            f"This Model shares the frozen parameter {name!r} with its module, which has changed "
+            "it since. To keep a frozen weight that will change, take the snapshot of "
+            "copy.deepcopy(module)."
+        )
 
 
 def stacked_flags(spec: ModuleSpec, tensors: Sequence[Tensor]) -> list[bool]:
@@ -433,7 +502,7 @@ def stacked_flags(spec: ModuleSpec, tensors: Sequence[Tensor]) -> list[bool]:
     return [tensor.ndim > len(shape) for tensor, shape in zip(tensors, spec.shapes, strict=False)]
 
 
-def _client_axes(tensor: Tensor, shape: torch.Size) -> torch.Size:
+def client_axes(tensor: Tensor, shape: torch.Size) -> torch.Size:
     """Return the sizes of the axes that `tensor` has before those of one model's `shape`."""
     return tensor.shape[: tensor.ndim - len(shape)]
 
@@ -469,57 +538,6 @@ def did_you_mean(name: object, known: Sequence[str]) -> str:
     if len(known) > _MOST_NAMES_SHOWN:
         shown.append("...")
     return f"It has {', '.join(shown) or 'none'}."
-
-
-def _index_of(spec: ModuleSpec, name: str, kind: str, method: str) -> int:
-    """Return the index of the "parameter" or "buffer" `name`, which `method` was given."""
-    group = spec.buffers if kind == "buffer" else slice(0, spec.frozen.stop)
-    index = spec.slots.get(name)
-    if index is not None and group.start <= index < group.stop:
-        return index
-    if name in spec.aliases:
-        hint = f"It is tied to {spec.aliases[name]!r}: use that name."
-    else:
-        hint = did_you_mean(name, spec.names[group])
-    raise ValueError(f"{method} got {name!r}, which is not a {kind} of {spec.class_name}. {hint}")
-
-
-def _check_replacement(
-    spec: ModuleSpec, old: Sequence[Tensor], new: Sequence[Tensor], method: str
-) -> None:
-    """Raise unless the tensors `new`, from `method`, fit the model that has the tensors `old`."""
-    changed = [index for index in range(len(old)) if new[index] is not old[index]]
-    for index in changed:
-        shape = new[index].shape
-        if spec.shapes[index] not in (shape, shape[1:]) and shape != old[index].shape:
-            raise ValueError(
-                f"{method} got {spec.names[index]!r} with shape {tuple(shape)}, "
-                f"but it has shape {tuple(old[index].shape)}."
-            )
-    _check_one_length(spec, new, method)
-
-    for index in changed:
-        if new[index].device == old[index].device:
-            continue
-        if len({tensor.device for tensor in new[: spec.buffers.stop]}) > 1:
-            raise ValueError(
-                f"{method} got {spec.names[index]!r} on device {new[index].device}, but the "
-                f"model is on {old[index].device}. Move the whole model with to()."
-            )
-
-
-def _check_one_length(spec: ModuleSpec, tensors: Sequence[Tensor], method: str) -> None:
-    """Raise unless all tensors that have a client axis have as many clients."""
-    names_by_axes: dict[torch.Size, str] = {}
-    for name, tensor, shape in zip(spec.names, tensors, spec.shapes, strict=False):
-        if tensor.ndim > len(shape):
-            names_by_axes.setdefault(_client_axes(tensor, shape), name)
-    if len(names_by_axes) > 1:
-        (axes, name), (other_axes, other_name), *_ = names_by_axes.items()
-        raise ValueError(
-            f"{method} leaves {name!r} with {axes.numel()} members and {other_name!r} with "
-            f"{other_axes.numel()}. The client axis must have one length."
-        )
 
 
 @dataclasses.dataclass(frozen=True)

@@ -1,0 +1,182 @@
+"""`Model.add` gives what a module with the summed weights gives, and keeps a `LowRank` thin."""
+
+import pickle
+
+import pytest
+import torch
+import torch.nn.functional as F
+from hypothesis import given
+from hypothesis import strategies as st
+from torch import nn
+from torch.func import functional_call
+from torch.testing import assert_close
+
+import diffparams as dp
+from tests.oracles import flat
+
+
+def mlp():
+    return nn.Sequential(nn.Linear(3, 4), nn.Tanh(), nn.Linear(4, 2)).double()
+
+
+def randn(*shape):
+    return torch.randn(shape, dtype=torch.float64, requires_grad=True)
+
+
+def low_rank(weight, *members, rank=2):
+    left = randn(*members, len(weight), rank)
+    return dp.LowRank(left, randn(*members, rank, weight[0].numel()))
+
+
+def loss(net, batch):
+    x, y = batch
+    return F.mse_loss(net(x), y)
+
+
+def summed(net, all_changes, member):
+    """One member's weights, by plain arithmetic."""
+    weights = dict(net.named_parameters())
+    for changes in all_changes:
+        for name, change in changes.items():
+            own_axes = weights[name].ndim
+            if isinstance(change, dp.LowRank):
+                change, own_axes = change.left @ change.right, 2
+            if change.ndim > own_axes:
+                change = change[member]
+            weights[name] = weights[name] + change.view_as(weights[name])
+    return weights
+
+
+def derivatives(output, inputs):
+    inputs = [tensor for tensor in inputs if tensor.requires_grad]
+    grads = torch.autograd.grad(output.sin().sum(), inputs, create_graph=True)
+    return output, grads, torch.autograd.grad(flat(grads).square().sum(), inputs)
+
+
+KINDS = {
+    "tensor": lambda weight: randn(*weight.shape),
+    "tensors": lambda weight: randn(3, *weight.shape),
+    "factors": low_rank,
+    "stacked factors": lambda weight: low_rank(weight, 3, rank=1),
+    "one stacked factor": lambda weight: dp.LowRank(
+        low_rank(weight, 3).left, low_rank(weight).right
+    ),
+}
+edits = st.dictionaries(st.sampled_from(["0.weight", "2.weight"]), st.sampled_from(list(KINDS)))
+
+
+@given(st.lists(edits, min_size=1, max_size=3), st.booleans())
+def test_any_series_of_changes_adds_up_to_second_order(series, freeze):
+    net, x = mlp(), randn(3, 5, 3)
+    net[0].weight.requires_grad_(not freeze)
+    all_changes = [
+        {name: KINDS[kind](net.get_parameter(name)) for name, kind in edit.items()}
+        for edit in series
+    ]
+    model = dp.functional(net)
+    for changes in all_changes:
+        model = model.add(changes)
+
+    inputs = [x, *net.parameters()]
+    for change in (change for changes in all_changes for change in changes.values()):
+        inputs += vars(change).values() if isinstance(change, dp.LowRank) else [change]
+    rows = [functional_call(net, summed(net, all_changes, i), x[i]) for i in range(3)]
+    assert_close(derivatives(model(x), inputs), derivatives(torch.stack(rows), inputs))
+
+
+@pytest.mark.parametrize("members", [(), (3,)])
+def test_params_are_formed_when_read_and_then_kept(members):
+    net, x = mlp(), randn(*members, 5, 3)
+    change = low_rank(net[0].weight, *members)
+    model = dp.functional(net).add({"0.weight": change})
+    with torch.no_grad():
+        params = model.params
+    assert_close(params["0.weight"], net[0].weight + change.dense())
+    assert all(model.params[name] is param for name, param in params.items())
+
+    dense = dp.functional(net).replace(params=params)
+    actual = torch.autograd.grad(model(x).square().sum(), [*params.values(), change.left])
+    assert_close(actual, derivatives_by(dense, x, params, change))
+
+
+def derivatives_by(dense, x, params, change):
+    grads = torch.autograd.grad(dense(x).square().sum(), list(params.values()))
+    return *grads, grads[0] @ change.right.mT
+
+
+def test_a_read_inside_a_transform_leaves_nothing_behind():
+    net, x = mlp(), randn(5, 3)
+    model = dp.functional(net).add({"0.weight": low_rank(net[0].weight)})
+    expected = model(x)
+    torch.func.grad(lambda scale: scale * model.params["0.weight"].sum())(torch.tensor(1.0))
+    assert_close(model(x), expected)
+    assert_close(torch.func.vmap(model)(x), expected)
+
+
+def test_every_view_of_a_stack_has_the_summed_weights():
+    net = mlp()
+    change = low_rank(net[0].weight, 3)
+    expected = net[0].weight + change.dense()
+
+    def models():
+        return dp.functional(net).add({"0.weight": change})
+
+    views = {
+        "index": lambda: dp.stack([models()[i] for i in range(3)]),
+        "ids": lambda: models()[[2, 0, 1]][[1, 2, 0]],
+        "unstack": lambda: dp.stack(dp.unstack(models())),
+        "take and put": lambda: dp.put(models(), [1], dp.take(models(), [1])),
+        "detach": lambda: dp.detach(models()),
+        "to": lambda: models().to(torch.complex128).to(torch.complex128),
+        "flat": lambda: dp.functional(net).unflatten(models().flat()),
+        "ravel": lambda: dp.functional(net).unflatten(dp.ravel(models())[0]),
+        "pytree": lambda: torch.func.vmap(lambda model: model)(models()),
+        "replace": lambda: models().replace(params={"2.bias": randn(2)}, training=False),
+        "pickle": lambda: pickle.loads(pickle.dumps(dp.detach(models()))),
+    }
+    for name, view in views.items():
+        assert_close(view().params["0.weight"], expected, check_dtype=False, msg=name)
+    assert_close(models()[1].state_dict()["0.weight"], expected[1])
+    assert models().replace(params={"0.weight": net[0].weight}).batch_shape == ()
+
+
+def test_a_result_never_follows_a_write_to_the_weight_or_the_factors():
+    net, x = mlp(), randn(5, 3)
+    change = low_rank(net[0].weight)
+    model = dp.functional(net).add({"0.weight": change})
+    snapshot, before = dp.detach(dp.functional(net).add({"0.weight": change})), model(x)
+    with torch.no_grad():
+        change.left.zero_()
+        assert_close(model(x), before)
+        net[0].weight.zero_()
+    for use in (lambda: model(x), lambda: model.params, lambda: dp.gradient(loss, model, x)):
+        with pytest.raises(RuntimeError, match="adds a LowRank to the parameter '0.weight'"):
+            use()
+    assert_close(snapshot(x), before)
+
+
+def test_a_change_takes_the_parameters_dtype():
+    net = nn.Linear(3, 2).bfloat16()
+    changes = {"weight": low_rank(net.weight), "bias": randn(2)}
+    assert dp.functional(net).add(changes)(torch.ones(3).bfloat16()).dtype == torch.bfloat16
+
+
+@pytest.mark.parametrize(
+    ("changes", "error", "message"),
+    [
+        ({"0.wieght": torch.ones(4, 3)}, ValueError, "Did you mean '0.weight'"),
+        ({"0.weight": torch.ones(3)}, ValueError, r"needs \(4, 3\) or \(members, 4, 3\)"),
+        ({"0.weight": 1.0}, TypeError, "tensors and LowRanks"),
+        ([torch.ones(4, 3)], TypeError, "map names"),
+        ({"0.bias": dp.LowRank(torch.ones(4, 1), torch.ones(1, 1))}, ValueError, "no matrix"),
+        ({"0.weight": dp.LowRank(torch.ones(4, 2), torch.ones(3, 2))}, ValueError, "right factor"),
+        ({"0.weight": dp.LowRank(torch.ones(4), torch.ones(3))}, ValueError, "left factor"),
+        ({"0.weight": dp.LowRank(1, 2)}, TypeError, "must be tensors"),
+        ({"0.bias": torch.ones(5, 4), "2.bias": torch.ones(6, 2)}, ValueError, r"or \(5, 2\)"),
+        ({"0.bias": torch.ones(4, device="meta")}, ValueError, "on meta"),
+        ({"0.bias": torch.ones(4, dtype=torch.complex64)}, ValueError, "complex64"),
+    ],
+)
+def test_add_names_what_is_wrong(changes, error, message):
+    with pytest.raises(error, match=message):
+        dp.functional(mlp()).add(changes)
