@@ -7,14 +7,17 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor, nn
 
-from diffparams._clients import gradient_rows
+from diffparams._clients import gradient_rows, nonfinite_policy
+from diffparams._clients.factor_rows import FactorCollector
 from diffparams._clients.gradient_rows import GradientRows, RowCollector
 from diffparams._clients.results import ClientGrads, with_group
 from diffparams._compile.background import Compile
 from diffparams._map import (
     NO_CLIENTS,
+    Chunk,
     ClientFunction,
     Job,
+    JobPlan,
     Options,
     Purpose,
     check_job,
@@ -29,13 +32,17 @@ from diffparams._map.clients import held_tensors
 from diffparams._map.ranks import ProcessGroup
 from diffparams._model import trees
 from diffparams._model.batches import checks
+from diffparams._model.batches.rows import Positions
 from diffparams._model.gradient import Loss, Objective
 from diffparams._model.gradient_terms import gradient_terms
 from diffparams._model.model import Model, functional, spec_of
+from diffparams._model.named_grads import mark_unused
 from diffparams._model.selection import Only, narrowed
 from diffparams._model.taps.names import check_names
 from diffparams._model.verb import verb
+from diffparams._ops.low_rank import LowRank
 from diffparams._torch import functorch
+from diffparams._utils import call_context
 from diffparams._utils.pytrees import PyTree
 
 
@@ -57,6 +64,7 @@ def client_grads(
     vmap: bool | None = None,
     progress: bool = False,
     only: Only = None,
+    factored: bool = False,
 ) -> ClientGrads:
     """Return the gradient of `loss(net, batch, *args, *client_args)` for each client's batch.
 
@@ -81,6 +89,8 @@ def client_grads(
         vmap: True vectorises or raises, and False loops. By default the quicker is chosen.
         progress: Show a progress bar over the clients.
         only: As in `gradient`. The other parameters are left out of `grads`, and of their norms.
+        factored: As in `gradient`; both factors have the client axis. A client with fewer rows than
+            another is filled up with zeros.
 
     Returns:
         A `ClientGrads`. Its `grads[name]` has the shape `[clients, *parameter.shape]`, and its
@@ -113,6 +123,7 @@ def client_grads(
             progress=progress,
             out=out,
             group=group,
+            factored=factored,
             keep_graph=keep_graph,
         )
         with torch.set_grad_enabled(keep_graph):
@@ -123,11 +134,7 @@ def client_grads(
             job = _check_room(check_job(job), out)
             job, _ = ranks.share_inputs(call, job, None)
             if job.batches is not NO_CLIENTS:
-                plan = make_plan(job)
-                collector = RowCollector(job, plan, _tensors_of(out))
-                chunks = map_clients(
-                    gradient_terms, plan, job, args=(job.objective,), epilogue=collector.epilogue
-                )
+                collector, chunks = _start(job, out)
                 for chunk in chunks:
                     collector.add(chunk)
                     # The next chunk needs its memory.
@@ -152,12 +159,17 @@ def describe_job(
     progress: bool,
     out: ClientGrads | None,
     group: ProcessGroup | None,
+    factored: bool,
     keep_graph: bool,
 ) -> Job:
     """Return the job of `client_grads` with these arguments, which are not yet checked."""
+    checks.check_flags(factored=factored)
+    if factored and out is not None:
+        raise ValueError("out cannot hold factors, whose sizes the run decides. Leave it out.")
+    taps = check_names(taps, "taps")
     return Job(
         purpose=Purpose.GRADIENT,
-        objective=Objective(loss, args=args, has_aux=has_aux, taps=check_names(taps, "taps")),
+        objective=Objective(loss, args=args, has_aux=has_aux, taps=taps, factored=factored),
         model=functional(model),
         batches=batches,
         client_args=client_args,
@@ -167,9 +179,36 @@ def describe_job(
             compile=checks.check_compile(compile),
             progress=progress,
         ),
-        allows_native=not keep_graph and out is None and group is None,
+        allows_native=not (keep_graph or factored) and out is None and group is None,
         refuses_data_grad=torch.is_grad_enabled() and not keep_graph,
     )
+
+
+def _start(
+    job: Job, out: ClientGrads | None
+) -> tuple[RowCollector | FactorCollector, Iterable[Chunk]]:
+    """Return the collector for the job's chunks, and the chunks, which run as they are read."""
+    isolates_failures = torch.is_grad_enabled() and call_context.is_eager()
+    if isolates_failures:
+        job = nonfinite_policy.repeatable(job)
+    plan = make_plan(job)
+    collector: RowCollector | FactorCollector
+    if job.objective.factored:
+        collector = FactorCollector(job)
+    else:
+        collector = RowCollector(job, plan, _tensors_of(out))
+
+    def run(job: Job, plan: JobPlan) -> Iterable[Chunk]:
+        epilogue = collector.epilogue
+        return map_clients(gradient_terms, plan, job, args=(job.objective,), epilogue=epilogue)
+
+    def run_again(subset: Positions) -> Iterable[Chunk]:
+        others = job._replace(subset=subset)
+        return run(others, make_plan(others))
+
+    if isolates_failures:
+        return collector, nonfinite_policy.with_failures_isolated(run(job, plan), run_again)
+    return collector, run(job, plan)
 
 
 def _rerun_native_loop(job: Job) -> GradientRows | None:
@@ -194,6 +233,8 @@ def _tensors_of(out: ClientGrads | None) -> list[Tensor] | None:
 
 def _name_rows(rows: GradientRows, model: Model) -> ClientGrads:
     spec = spec_of(model)
+    for index in rows.unused:
+        mark_unused(rows.grads[index])
     return ClientGrads(
         grads=dict(zip(spec.param_names, rows.grads, strict=True)),
         losses=rows.losses,
@@ -205,12 +246,17 @@ def _name_rows(rows: GradientRows, model: Model) -> ClientGrads:
 
 def _check_room(job: Job, out: ClientGrads | None) -> Job:
     """Check that the result has a place, and return a job that expects as many clients as `out`."""
+    if job.objective.factored:
+        # Only the run shows which gradients are formed.
+        return job
     if out is None or job.batches is NO_CLIENTS:
         gradient_rows.check_fits(job.client_count or 0, job.templates)
         return job
 
     if not isinstance(out, ClientGrads):
         raise TypeError(f"out must be a result of client_grads(), not a {type(out).__name__}.")
+    if any(isinstance(grad, LowRank) for grad in out.grads.values()):
+        raise ValueError("out holds factors, and so cannot take formed gradients. Leave it out.")
     has_graph = any(grad.requires_grad for grad in out.grads.values())
     if has_graph or not gradient_rows.can_write_in_place():
         raise ValueError(

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Iterable, Mapping
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from diffparams._clients import queries, weighting
+from diffparams._clients import finiteness, queries, weighting
 from diffparams._clients.gradient_stats import Stats, StatsRequest, compute_stats
 from diffparams._clients.gram import gram_matrix
 from diffparams._clients.sketch import Sketch
@@ -21,7 +21,7 @@ from diffparams._model import patterns
 from diffparams._model.batches import checks
 from diffparams._model.gradient import Loss, Objective
 from diffparams._model.model import Model, functional, spec_of
-from diffparams._model.named_grads import Grad
+from diffparams._model.named_grads import Grad, mark_unused, unused_by_all
 from diffparams._model.selection import Only, narrowed
 from diffparams._model.taps.names import check_names
 from diffparams._model.taps.probe import Records
@@ -47,6 +47,7 @@ class ClientStats:
         dots: The inner products with `dot`: `[clients]`, or `[clients, queries]`.
         sketch: Shape `[clients, size]`.
         squares: The weighted sum of the squared gradients, entry by entry, keyed like `sum`.
+        dropped: Shape `[clients]`, boolean: whom `nonfinite="drop"` has left out of the sums.
         aux, taps: As in `ClientGrads`. With `group=`, they cover this rank's clients alone.
     """
 
@@ -60,7 +61,8 @@ class ClientStats:
     squares: dict[str, Tensor] | None = None
     aux: PyTree = None
     taps: Records = dataclasses.field(default_factory=dict)
-    _stacked = ("losses", "norms", "parameter_norms", "dots", "sketch", "aux", "taps")
+    dropped: Tensor | None = None
+    _stacked = ("losses", "norms", "parameter_norms", "dots", "sketch", "aux", "taps", "dropped")
 
 
 @verb
@@ -87,6 +89,7 @@ def client_stats(
     vmap: bool | None = None,
     progress: bool = False,
     only: Only = None,
+    nonfinite: Literal["raise", "drop"] = "raise",
 ) -> ClientStats:
     """Features of each client's gradient, and the sum of the gradients, in the memory of one chunk.
 
@@ -115,6 +118,7 @@ def client_stats(
             `LowRank` for a matrix, as `client_grads(factored=True)` gives it.
         sketch: Also map each gradient by this `Sketch`.
         squares: Also add up the squared gradients, as for a diagonal Fisher matrix.
+        nonfinite: With "drop", a client whose gradient is NaN or infinite gets a weight of zero.
         create_graph: As in `client_grads`; so are the remaining options.
 
     Returns:
@@ -122,7 +126,8 @@ def client_stats(
         `sum` has its parameter's shape.
 
     Raises:
-        ValueError: The gradient of a client whose weight is not zero is not finite.
+        ValueError: The gradient of a client whose weight is not zero is not finite; or with
+            `nonfinite="drop"`, that of every such client.
 
     Example:
         >>> def loss(net, x):
@@ -157,6 +162,7 @@ def client_stats(
                 taps=taps,
                 vmap=vmap,
                 progress=progress,
+                nonfinite=nonfinite,
             )
             job = checked.job._replace(refuses_data_grad=drops_graph)
             stats = over_ranks(call, compute_stats, Stats)(job, checked.request)
@@ -197,6 +203,7 @@ def make_job(
     taps: Iterable[str],
     vmap: bool | None,
     progress: bool,
+    nonfinite: str,
 ) -> StatsJob:
     """Check the arguments of `client_stats`."""
     job = Job(
@@ -215,6 +222,7 @@ def make_job(
     job = check_job(job, may_be_empty=True)
     checks.check_flags(gram=gram, per_parameter=per_parameter, squares=squares)
     _check_sketch(sketch, job)
+    finiteness.check_policy(nonfinite)
 
     templates = dict(zip(spec_of(job.model).param_names, job.templates, strict=True))
     directions = None
@@ -233,6 +241,7 @@ def make_job(
         dot=directions,
         sketch=sketch,
         squares=squares,
+        nonfinite=nonfinite,
     )
     return StatsJob(job=job, request=request, templates=templates, has_query_axis=has_query_axis)
 
@@ -268,9 +277,14 @@ def _to_result(stats: Stats, checked: StatsJob) -> ClientStats:
     def by_name(tensors: Iterable[Tensor]) -> dict[str, Tensor]:
         return dict(zip(templates, tensors, strict=True))
 
+    if stats.kept_weight is not None:
+        finiteness.check_some_kept(stats.kept_weight, stats.dropped, "gradient")
     sums = by_name(stats.sums)
     if checked.request.clip is None:
         sums = {name: total.to(templates[name].dtype) for name, total in sums.items()}
+    totals = list(sums.values())
+    for index in unused_by_all(stats.unused):
+        mark_unused(totals[index])
     gram = None
     if checked.request.gram:
         gram = gram_matrix(stats.gram_terms, list(templates.values()), features.norms)
@@ -295,4 +309,5 @@ def _to_result(stats: Stats, checked: StatsJob) -> ClientStats:
         squares=squares,
         aux=stats.aux,
         taps=stats.taps or {},
+        dropped=stats.dropped,
     )

@@ -312,8 +312,7 @@ def _check_server_options(transform: object, clip: object, nonfinite: object) ->
         checks.check_callable(transform, "transform", "(update, *client_args) -> (update, kept)")
     if clip is not None:
         weighting.check_bound(clip, "clip")
-    if nonfinite not in ("raise", "drop"):
-        raise ValueError(f'nonfinite must be "raise" or "drop", not {nonfinite!r}.')
+    finiteness.check_policy(nonfinite)
 
 
 def _check_shares(weights: Weights, job: Job) -> Tensor:
@@ -349,9 +348,5 @@ def _check_some_weight(total: Tensor, dropped: Tensor) -> None:
     """Refuse a mean over clients whose weights have a `total` of zero."""
     if not is_readable(total) or total != 0:
         return
-    if dropped.any():
-        raise ValueError(
-            "Every client with a weight was dropped: the trained model is NaN or infinite for "
-            f"{finiteness.name_clients(dropped)}. Check their data, or lower the learning rate."
-        )
+    finiteness.check_some_kept(total, dropped, "trained model")
     weighting.check_total(total, magnitude=total, count=len(dropped))

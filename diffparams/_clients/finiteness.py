@@ -40,6 +40,21 @@ def check_finite(finite: Tensor, weights: Tensor | None, what: str) -> None:
         )
 
 
+def check_policy(nonfinite: object) -> None:
+    """Refuse an unknown value of the option `nonfinite`."""
+    if nonfinite not in ("raise", "drop"):
+        raise ValueError(f'nonfinite must be "raise" or "drop", not {nonfinite!r}.')
+
+
+def check_some_kept(kept_weight: Tensor, dropped: Tensor, what: str) -> None:
+    """Raise if clients were `dropped`, and the others have no weight. `what` names their result."""
+    if is_readable(kept_weight) and kept_weight == 0 and dropped.any():
+        raise ValueError(
+            f"Every client with a weight was dropped: the {what} is NaN or infinite for "
+            f"{name_clients(dropped)}. Check their data, or lower the learning rate."
+        )
+
+
 def name_clients(chosen: Tensor) -> str:
     """List the first few clients for which the boolean vector `chosen` is true, for an error."""
     positions = [position for position, flag in enumerate(chosen.tolist()) if flag]

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -23,13 +23,18 @@ from diffparams._utils.pytrees import PyTree
 
 
 class GradientRows(NamedTuple):
-    """The fields of a `ClientGrads`, without the names of the parameters and buffers."""
+    """The fields of a `ClientGrads`, without the names of the parameters and buffers.
 
-    grads: Local[Sequence[Tensor]]
+    Attributes:
+        unused: The indices of the parameters that none of the clients has used.
+    """
+
+    grads: Local[Sequence[Any]]
     losses: Local[Tensor]
     buffers: Local[Sequence[Tensor]]
     aux: PyTree = None
     taps: Records | None = None
+    unused: tuple[int, ...] = ()
 
 
 def can_write_in_place() -> bool:
@@ -62,6 +67,7 @@ class RowCollector:
         self._chunks: list[Chunk] = []
         self._unwritten: list[tuple[Positions, Sequence[Terms]]] = []
         self._seen = 0
+        self._unused = set(range(len(self._templates)))
 
         self.epilogue = None
         if plan.is_native:
@@ -73,7 +79,7 @@ class RowCollector:
         """Write the chunk's gradients to their rows, or keep them until that is possible."""
         self._seen += len(chunk.positions)
         if not self._in_place:
-            self._chunks.append(chunk)
+            self._keep_rest(chunk.positions, chunk.rows)
             return
 
         results = chunk.rows
@@ -90,12 +96,16 @@ class RowCollector:
                 self._keep(chunk.positions, results.terms)
             else:
                 self._write(chunk.positions, results.terms)
-            rest = _with_grads(results, ())
-        self._chunks.append(Chunk(chunk.positions, rest))
+            rest = with_grads(results, ())
+        self._keep_rest(chunk.positions, rest)
+
+    def _keep_rest(self, positions: Positions, rest: GradientRows) -> None:
+        self._unused.intersection_update(rest.unused)
+        self._chunks.append(Chunk(positions, rest._replace(unused=())))
 
     def result(self) -> GradientRows:
         """Return the rows of all clients, in the user's order."""
-        rows: GradientRows = collect(self._chunks)
+        rows: GradientRows = collect(self._chunks)._replace(unused=tuple(self._unused))
         if not self._in_place:
             return rows._replace(grads=unaliased(list(rows.grads)))
         self._count = self._seen
@@ -141,7 +151,7 @@ def _form_gradients(
     count = len(results.loss)
     pairs = zip(results.terms, templates, strict=True)
     grads = [terms.dense(addends, template, count) for addends, template in pairs]
-    return _with_grads(results, grads), None
+    return with_grads(results, grads), None
 
 
 def _form_matrix(
@@ -152,11 +162,13 @@ def _form_matrix(
     return rows._replace(grads=[torch.cat(columns, dim=1)]), None
 
 
-def _with_grads(results: GradientTerms, grads: Sequence[Tensor]) -> GradientRows:
+def with_grads(results: GradientTerms, grads: Sequence[Tensor]) -> GradientRows:
+    """Return the rows of some clients, with `grads` in place of their terms."""
     return GradientRows(
         grads=grads,
         losses=results.loss,
         buffers=results.buffers,
         aux=results.aux,
         taps=results.taps,
+        unused=tuple(index for index, addends in enumerate(results.terms) if not addends),
     )

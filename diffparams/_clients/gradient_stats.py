@@ -41,6 +41,7 @@ class StatsRequest(NamedTuple):
     dot: list[Grad] | None
     sketch: Sketch | None
     squares: bool
+    nonfinite: str
 
 
 class Features(NamedTuple):
@@ -62,10 +63,15 @@ class Stats(NamedTuple):
     """The clients' features, and for each parameter their sums in at least single precision.
 
     Attributes:
+        kept_weight: With `nonfinite="drop"`, the sum of the other clients' absolute weights.
+        unused: For each process with clients, the indices of the parameters that none has used.
         gram_terms: If the Gram matrix was asked for, the chunks of each process.
     """
 
     features: Gathered[Features]
+    dropped: Gathered[Tensor]
+    kept_weight: Summed[Tensor | None]
+    unused: Chained[list[list[int]]]
     sums: Summed[list[Tensor]]
     squares: Summed[list[Tensor] | None]
     gram_terms: Chained[list[list[ChunkTerms]]]
@@ -79,6 +85,7 @@ class _Settings(NamedTuple):
     templates: list[Tensor]
     clip: Tensor | dict[int, Tensor] | None
     has_zero_weights: bool
+    drop_nonfinite: bool
     keep_terms: bool
     per_parameter: bool
     queries: list[Grad] | None
@@ -105,7 +112,7 @@ def compute_stats(job: Job, request: StatsRequest) -> Stats:
         job,
         request.weights,
         has_zero_weights=settings.has_zero_weights,
-        drop_nonfinite=False,
+        drop_nonfinite=settings.drop_nonfinite,
         what="gradient",
     )
     parts = reduced.parts
@@ -128,8 +135,22 @@ def compute_stats(job: Job, request: StatsRequest) -> Stats:
     if request.squares:
         real_templates = [template.real for template in templates]
         squares = _fill_in(reduced.totals, real_templates, first_key=len(templates))
+    unused = []
+    if reduced.parts:
+        unused.append([index for index in range(len(templates)) if index not in reduced.totals])
+    dropped = torch.zeros_like(result.finite)
+    kept_weight = None
+    if settings.drop_nonfinite:
+        dropped = ~result.finite
+        weights = request.weights
+        if weights is None:
+            weights = weighting.ones(len(dropped), templates)
+        kept_weight = weights.detach().abs().masked_fill(dropped, 0).sum()
     return Stats(
         features=result.features,
+        dropped=dropped,
+        kept_weight=kept_weight,
+        unused=unused,
         sums=_fill_in(reduced.totals, templates, first_key=0),
         squares=squares,
         gram_terms=gram_terms,
@@ -157,6 +178,7 @@ def _make_settings(job: Job, request: StatsRequest) -> _Settings:
         templates=templates,
         clip=clip,
         has_zero_weights=weighting.may_be_zero(request.weights),
+        drop_nonfinite=request.nonfinite == "drop",
         keep_terms=request.gram,
         per_parameter=request.per_parameter,
         queries=request.dot,
@@ -213,7 +235,10 @@ def _reduce_chunk(
     compact = _compact_terms(gradients, settings.templates)
     used = {index: terms.widen(term) for index, term in enumerate(compact) if term is not None}
     weighted_sum = WeightedSum(
-        clip=settings.clip, has_zero_weights=settings.has_zero_weights, totals=totals
+        clip=settings.clip,
+        has_zero_weights=settings.has_zero_weights,
+        drop_nonfinite=settings.drop_nonfinite,
+        totals=totals,
     )
     addends = [Addend(index, term) for index, term in used.items()]
     measures, scales = weighted_sum.add_clients(addends, weights)

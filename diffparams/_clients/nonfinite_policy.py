@@ -7,19 +7,24 @@ So the other clients run again, without it.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable
+import functools
+import itertools
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from typing import Generic, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
 
 from diffparams._clients import finiteness
-from diffparams._map import Job
+from diffparams._clients.gradient_rows import GradientRows
+from diffparams._map import Chunk, Job
 from diffparams._map.clients import Clients
 from diffparams._model import trees
 from diffparams._model.batches import rows
-from diffparams._model.batches.rows import Part
-from diffparams._utils.numerics import is_readable
+from diffparams._model.batches.rows import Part, Positions
+from diffparams._model.gradient_terms import GradientTerms
+from diffparams._torch.engine import FunctionContext
+from diffparams._utils.numerics import is_differentiable, is_readable
 
 Key = TypeVar("Key", bound=Hashable)
 
@@ -58,8 +63,8 @@ def reduce_finite(
         what: What errors call a client's result.
     """
     may_repeat = torch.is_grad_enabled() and (has_zero_weights or drop_nonfinite)
-    if may_repeat and isinstance(job.batches, Clients):
-        job = job._replace(batches=job.batches.held())
+    if may_repeat:
+        job = repeatable(job)
 
     reduced = reduce(job)
     left_out: set[int] = set()
@@ -90,6 +95,76 @@ def reduce_finite(
             reduced = Reduced(parts=again.parts + reduced.parts, totals=again.totals)
             del again
     return reduced
+
+
+def repeatable(job: Job) -> Job:
+    """Return the job in a form of which a subset can run again."""
+    if isinstance(job.batches, Clients) and job.batches.listed is None:
+        return job._replace(batches=job.batches.held())
+    return job
+
+
+def with_failures_isolated(
+    chunks: Iterable[Chunk], run_again: Callable[[Positions], Iterable[Chunk]]
+) -> Iterator[Chunk]:
+    """Yield rows of gradients whose graph gives NaN only if a client that has one is used.
+
+    It is for a result that is summed later, so that it is not yet known who will be left out.
+
+    Args:
+        chunks: The rows of all clients, as `GradientRows` or `GradientTerms`.
+        run_again: Returns such chunks for the clients at some positions.
+    """
+    parts: list[Part] = [(chunk.positions, chunk.rows) for chunk in chunks]
+    failed_parts: list[Part] = []
+    # With random layers, another client may fail in the next run.
+    while True:
+        finite = torch.cat([_has_finite_gradients(part) for _, part in parts])
+        if not is_readable(finite):
+            break
+        positions = [position for at, _ in parts for position in at]
+        others = sorted(itertools.compress(positions, finite.tolist()))
+        if len(others) in (0, len(positions)):
+            break
+        failed_parts += _detach_rows(parts, set(positions).difference(others))
+        # This frees the spoiled graph before the next one is made.
+        parts.clear()
+        parts = [(chunk.positions, chunk.rows) for chunk in run_again(others)]
+
+    yield from itertools.starmap(Chunk, parts)
+    if failed_parts:
+        anchor = torch.stack([_losses(part).sum() for _, part in parts]).sum()
+        link = functools.partial(_link_to, anchor)
+        for at, part in failed_parts:
+            yield Chunk(at, trees.map_tensors(link, part))
+
+
+def _losses(part: GradientRows | GradientTerms) -> Tensor:
+    return part.loss if isinstance(part, GradientTerms) else part.losses
+
+
+def _has_finite_gradients(part: GradientRows | GradientTerms) -> Tensor:
+    gradients = part.terms if isinstance(part, GradientTerms) else part.grads
+    return finiteness.finite_rows(trees.tensors_in(gradients))
+
+
+def _link_to(anchor: Tensor, tensor: Tensor) -> Tensor:
+    if not is_differentiable(tensor):
+        return tensor
+    return _SpoilsIfUsed.apply(anchor, tensor)
+
+
+class _SpoilsIfUsed(torch.autograd.Function):
+    """Stands for a failed client's graph: sends NaN to `anchor` unless its own gradient is zero."""
+
+    @staticmethod
+    def forward(ctx: FunctionContext, anchor: Tensor, tensor: Tensor) -> Tensor:
+        ctx.dtype = anchor.dtype
+        return tensor.clone()
+
+    @staticmethod
+    def backward(ctx: FunctionContext, grad: Tensor) -> tuple[Tensor, None]:
+        return torch.where((grad != 0).any(), torch.nan, 0).to(ctx.dtype), None
 
 
 def _detach_rows(parts: list[Part], chosen: set[int]) -> list[Part]:

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Iterable, Iterator
-from typing import NamedTuple
+import functools
+from collections.abc import Iterable
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -13,12 +14,15 @@ from diffparams._clients import finiteness, weighting
 from diffparams._clients.weighted_sum import Addend, Scales, WeightedSum
 from diffparams._clients.weighting import Weights
 from diffparams._map import memory
-from diffparams._map.ranks import JointCall, ProcessGroup, Summed
+from diffparams._map.ranks import Chained, JointCall, ProcessGroup, Summed
+from diffparams._model import named_grads
+from diffparams._model.named_grads import Grad
 from diffparams._model.taps.probe import Records
-from diffparams._ops.terms import Dense, squared_norms
+from diffparams._ops import terms
+from diffparams._ops.terms import Compact, Dense, LowRank
 from diffparams._torch import engine
 from diffparams._utils import pytrees, tables
-from diffparams._utils.numerics import safe_sqrt, widen
+from diffparams._utils.numerics import safe_sqrt
 from diffparams._utils.pytrees import PyTree, record
 
 
@@ -29,12 +33,14 @@ class _GradSums(NamedTuple):
         weight: The sum of the weights.
         magnitude: The sum of their absolute values.
         clients: Their number.
+        unused: For each process with clients, the parameters that none of them has used.
     """
 
     grads: Summed[dict[str, Tensor]]
     weight: Summed[Tensor]
     magnitude: Summed[Tensor]
     clients: Summed[Tensor]
+    unused: Chained[list[list[str]]]
 
 
 @record
@@ -46,13 +52,14 @@ class ClientGrads:
 
     Attributes:
         grads: A dict keyed like `model.params`, with zeros where a loss ignores a parameter.
+            With `factored=True`, some values are a `LowRank`.
         losses: Shape `[clients]`.
         buffers: The buffers that each client's forward pass left behind.
         aux: The loss's second output with `has_aux=True`, else None.
         taps: For each name in `taps`, the records of its calls.
     """
 
-    grads: dict[str, Tensor]
+    grads: dict[str, Any]
     losses: Tensor
     buffers: dict[str, Tensor]
     aux: PyTree
@@ -62,23 +69,25 @@ class ClientGrads:
     def flat(self) -> Tensor:
         """Return the gradients as `[clients, parameters]`, in the order of `ravel(model)`.
 
-        It shares the memory of `grads`, unless they have a graph or differ in dtype.
+        It shares the memory of `grads`, unless they have a graph, differ in dtype or are factors.
         """
-        shared = memory.joined(list(self.grads.values()))
+        grads = [named_grads.formed(grad) for grad in self.grads.values()]
+        shared = memory.joined(grads)
         if shared is not None:
             return shared
-        return torch.cat([_as_rows(grad) for grad in self.grads.values()], dim=1)
+        return torch.cat([_as_rows(grad) for grad in grads], dim=1)
 
     def norms(self) -> Tensor:
         """Return each client's Euclidean norm over all parameters, as `[clients]`."""
-        squares = [squared_norms(Dense(rows)) for rows in self._wide_rows()]
+        with engine.without_autocast():
+            squares = [terms.squared_norms(_wide_term(grad)) for grad in self.grads.values()]
         return safe_sqrt(torch.stack(squares).sum(0))
 
     def gram(self) -> Tensor:
         """Return the inner products between the clients' gradients, as `[clients, clients]`."""
         with engine.without_autocast():
-            first, *others = [(rows @ rows.mH).real for rows in self._wide_rows()]
-        return sum(others, first)
+            grams = (terms.gram([_wide_term(g)], _template(g)) for g in self.grads.values())
+            return functools.reduce(torch.add, grams)
 
     def cosine(self) -> Tensor:
         """Return the cosines as `[clients, clients]`. A gradient of zero has cosines of zero."""
@@ -99,7 +108,7 @@ class ClientGrads:
             ValueError: The gradient of a client whose weight is not zero is not finite.
         """
         sums = self._add_up("sum", weights, clip)
-        return self._in_result_dtype(sums.grads, clip)
+        return self._as_result(sums.grads, sums.unused, clip)
 
     def mean(
         self, *, weights: Weights = None, clip: float | Tensor | None = None
@@ -108,16 +117,11 @@ class ClientGrads:
         sums = self._add_up("mean", weights, clip)
         weighting.check_total(sums.weight, sums.magnitude, sums.clients)
         means = {name: total / sums.weight for name, total in sums.grads.items()}
-        return self._in_result_dtype(means, clip)
-
-    def _wide_rows(self) -> Iterator[Tensor]:
-        """Yield each gradient as a matrix. Half precision is too short for squares."""
-        for grad in self.grads.values():
-            yield widen(_as_rows(grad))
+        return self._as_result(means, sums.unused, clip)
 
     def _add_up(self, method: str, weights: Weights, clip: float | Tensor | None) -> _GradSums:
         """Add up the gradients for the `method` of this name."""
-        templates = list(self.grads.values())
+        templates = [named_grads.first_tensor(grad) for grad in self.grads.values()]
         count = len(self.losses)
         if weights is None:
             vector = weighting.ones(count, templates)
@@ -130,18 +134,43 @@ class ClientGrads:
 
         with engine.without_autocast():
             totals = _weighted_totals(self.grads, vector, bound)
+        unused = [name for name, grad in self.grads.items() if named_grads.is_unused(grad)]
         return _GradSums(
             grads=totals,
             weight=vector.sum(),
             magnitude=vector.detach().abs().sum(),
             clients=vector.new_full((), count),
+            unused=[unused] if count else [],
         )
 
-    def _in_result_dtype(self, totals: dict[str, Tensor], clip: object) -> dict[str, Tensor]:
+    def _as_result(
+        self, totals: dict[str, Tensor], unused: list[list[str]], clip: object
+    ) -> dict[str, Tensor]:
         """Return `totals` in the gradients' dtypes, unless they were clipped."""
-        if clip is not None:
-            return totals
-        return {name: total.to(self.grads[name].dtype) for name, total in totals.items()}
+        if clip is None:
+            dtypes = {name: named_grads.first_tensor(g).dtype for name, g in self.grads.items()}
+            totals = {name: total.to(dtypes[name]) for name, total in totals.items()}
+        for name in named_grads.unused_by_all(unused):
+            named_grads.mark_unused(totals[name])
+        return totals
+
+
+def _template(grad: Grad) -> Tensor:
+    """Return a tensor with one client's shape and dtype, which has no memory."""
+    return named_grads.first_tensor(grad).new_empty(()).expand(named_grads.shape_of(grad)[1:])
+
+
+def _as_term(grad: Grad) -> Compact:
+    """Return the clients' gradients as a term, which is formed if its factors are no smaller."""
+    if not isinstance(grad, LowRank):
+        return Dense(grad)
+    (term,) = terms.compact([grad], _template(grad), len(grad.left))
+    return term
+
+
+def _wide_term(grad: Grad) -> Compact:
+    """Half precision is too short for squares."""
+    return terms.widen(_as_term(grad))
 
 
 def _as_rows(stack: Tensor) -> Tensor:
@@ -149,9 +178,9 @@ def _as_rows(stack: Tensor) -> Tensor:
 
 
 def _weighted_totals(
-    grads: dict[str, Tensor], weights: Tensor, clip: Tensor | None
+    grads: dict[str, Grad], weights: Tensor, clip: Tensor | None
 ) -> dict[str, Tensor]:
-    addends = [Addend(name, Dense(grad)) for name, grad in grads.items()]
+    addends = [Addend(name, _as_term(grad)) for name, grad in grads.items()]
     if clip is None:
         # Measuring costs as much as adding, and is needed only if the totals are not finite.
         unchecked: WeightedSum[str] = WeightedSum()
@@ -160,9 +189,16 @@ def _weighted_totals(
         if finiteness.all_finite(unchecked.totals.values()):
             return unchecked.totals
 
-    checked: WeightedSum[str] = WeightedSum(
-        clip=clip, has_zero_weights=weighting.may_be_zero(weights)
-    )
+    has_zero_weights = weighting.may_be_zero(weights)
+    has_graph = any(named_grads.first_tensor(grad).requires_grad for grad in grads.values())
+    if has_zero_weights and has_graph:
+        # The backward pass of a norm would turn the zero that such a client gets into NaN.
+        tensors = [tensor for addend in addends for tensor in terms.tensors(addend.term)]
+        left_out = (weights == 0) & ~finiteness.finite_rows(tensors)
+        scales: Scales[str] = Scales(weights, left_out=left_out)
+        addends = [addend._replace(term=scales.mask(addend.term)) for addend in addends]
+
+    checked: WeightedSum[str] = WeightedSum(clip=clip, has_zero_weights=has_zero_weights)
     measures, _ = checked.add_clients(addends, weights)
     finiteness.check_finite(measures.finite, weights, "gradient")
     return checked.totals

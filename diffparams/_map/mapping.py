@@ -20,7 +20,7 @@ from diffparams._map.client_function import (
     run_epilogue,
     run_vectorised,
 )
-from diffparams._map.client_job import Job
+from diffparams._map.client_job import Job, Purpose
 from diffparams._map.failures import explaining_failures
 from diffparams._map.group_plan import Execution, GroupPlan, JobPlan
 from diffparams._map.grouping import ClientGroup
@@ -82,7 +82,7 @@ def map_clients(
     for chunk_plan, inputs in _cut_into_chunks(plan, job):
         group = chunk_plan.group
         if chunk_plan.execution is Execution.LOOP:
-            yield runner.loop(group, inputs, compile=chunk_plan.compiled)
+            yield from runner.loop(group, inputs, compile=chunk_plan.compiled)
             continue
         try:
             with explaining_failures(job, group, group.positions):
@@ -243,7 +243,9 @@ class _Runner(NamedTuple):
                 is_real = torch.arange(size, device=self.job.device) < count
         return _FilledChunk(plan.group.positions, clients, size=size, is_real=is_real)
 
-    def loop(self, group: ClientGroup, inputs: ClientInputs, *, compile: bool = False) -> Chunk:
+    def loop(
+        self, group: ClientGroup, inputs: ClientInputs, *, compile: bool = False
+    ) -> list[Chunk]:
         """Run a chunk's clients one after another, and stack their results."""
         fn = self.function.fn
         if compile and self.job.steps.vmap_inside:
@@ -259,10 +261,21 @@ class _Runner(NamedTuple):
         for position, batch, client in clients:
             with explaining_failures(self.job, group, [position]):
                 singles.append(([position], fn(client._replace(batch=batch), *self.function.args)))
-        results = rows.stacked(singles, "result")
+        try:
+            results = rows.stacked(singles, "result")
+        except ValueError:
+            if self.job.purpose is not Purpose.GRADIENT:
+                raise
+            # The clients have used other parameters, or other numbers of rows. If their `aux`
+            # differs, joining the chunks raises the error again.
+            extras = rows.split(inputs.extras, 1)
+            return [
+                self.finish(single[0], rows.stacked([single], "result"), own_extras)
+                for single, own_extras in zip(singles, extras, strict=False)
+            ]
         # The epilogue needs their memory.
         singles.clear()
-        return self.finish(group.positions, results, inputs.extras)
+        return [self.finish(group.positions, results, inputs.extras)]
 
     def loop_instead(self, group: ClientGroup, reason: FallbackReason) -> Iterator[Chunk]:
         """Loop over a chunk on which `vmap` has failed, and then report the reason."""
@@ -272,5 +285,5 @@ class _Runner(NamedTuple):
             self.loop(first_client, inputs)
             vectorise.report_fallback(reason, required=True)
         for part, inputs in _cut(self.job, group, chunk_sizes.loop_chunk_size(self.job)):
-            yield self.loop(part, inputs)
+            yield from self.loop(part, inputs)
         vectorise.report_fallback(reason)

@@ -10,6 +10,8 @@ from diffparams._utils import call_context
 
 def obstacle_to_factoring(job: Job) -> str | None:
     """Return why the job needs whole gradients, or None if they may stay factored."""
+    if job.objective.factored:
+        return None
     if job.objective.taps:
         return "taps need the whole gradients"
     if job.trains and engine.any_autocast():
@@ -29,6 +31,8 @@ def obstacle_to_packing(job: Job) -> str | None:
         return "it is for client_grads and client_stats"
     if job.objective.has_aux or job.client_args or job.model.batch_shape:
         return "it needs shared weights, and no aux or client_args"
+    if job.objective.factored:
+        return "factored=True keeps the rows in the order in which the loss makes them"
     if job.options.vmap is False or not call_context.is_eager():
         return "it needs vmap, and values on which to check the promise"
     return obstacle_to_factoring(job)

@@ -32,12 +32,17 @@ Loss = Callable[..., Any]
 
 
 class Objective(NamedTuple):
-    """A loss, and what a verb was told about it. With `has_aux=None`, an `aux` is dropped."""
+    """A loss, and what a verb was told about it. With `has_aux=None`, an `aux` is dropped.
+
+    Attributes:
+        factored: Whether the user has asked for gradients as factors, which no plan then changes.
+    """
 
     loss: Loss
     args: tuple[PyTree, ...] = ()
     has_aux: bool | None = False
     taps: tuple[str, ...] = ()
+    factored: bool = False
 
 
 class Probe(Protocol):
@@ -57,7 +62,7 @@ class Probe(Protocol):
         """Whether a gradient by one of `targets` shows that a parameter was used.
 
         Such a probe takes the place of some of the parameters' gradients, as `FactorRecorder`
-        does. It comes last, and also has that class's method `first_client_grads`.
+        does. It comes last, and also has that class's `proxy_weights` and `grads_of_client`.
         """
 
 
@@ -187,9 +192,9 @@ def _are_factoring(probes: Sequence[Probe]) -> bool:
 def _to_compare(result: Differentiated, probes: Sequence[Any]) -> LossResult:
     """Return the part of `result` that the inspection compares with plain torch."""
     if _are_factoring(probes):
-        grads = probes[-1].first_client_grads(result.probed[-1], result.grads)
-        return LossResult(outputs=[result.loss], grads=grads, has_first_grads_only=True)
-    return LossResult(outputs=[result.loss], grads=result.grads)
+        grads = functools.partial(probes[-1].grads_of_client, result.probed[-1], result.grads)
+        return LossResult(outputs=[result.loss], grads=grads)
+    return LossResult(outputs=[result.loss], grads=lambda _client: result.grads)
 
 
 def _differentiate_pieces(
@@ -225,7 +230,7 @@ class _ForwardAndBackward:
     Attributes:
         needs: What the loss needs. After `run`, that includes what the forward pass has met.
         path: After `run`, a hash of the ops that the loss has called.
-        params: The parameters for which `run` needs variables.
+        params: The parameters for which `run` needs variables; for a factored pass, twice over.
     """
 
     def __init__(
@@ -251,7 +256,10 @@ class _ForwardAndBackward:
         spec, tensors = spec_and_tensors(call.model)
         # A gradient that the loss itself takes may be by a parameter that `only` has left out.
         count = spec.trainable_count if needs.inner_gradient else spec.params.stop
-        self.params = tensors[:count]
+        self.params = list(tensors[:count])
+        self._param_count = count
+        if _are_factoring(probes):
+            self.params += tensors[spec.params]
         self._constants = list(tensors[count:])
         if not (self._keeps_graph or functorch.forward_mode_active()):
             # Autograd would otherwise save the activations of the layers that are left out.
@@ -267,8 +275,12 @@ class _ForwardAndBackward:
         if not is_transformed:
             self._plain_passes += 1
 
-    def run(self, params: list[Tensor]) -> Differentiated:
-        """Run both passes on `params`, the fresh variables that stand for the parameters."""
+    def run(self, variables: list[Tensor]) -> Differentiated:
+        """Run both passes on the fresh `variables` that stand for `params`."""
+        params = variables[: self._param_count]
+        if _are_factoring(self.probes):
+            recorder: Any = self.probes[-1]
+            recorder.proxy_weights = variables[self._param_count :]
         spec = spec_of(self.call.model)
         binding.as_parameters(spec, params)
         token = call_context.probes.set(self.probes)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Hashable, Sequence
 from typing import NamedTuple
 
@@ -9,14 +10,15 @@ import torch
 from torch import Tensor
 
 from diffparams._model import trees
+from diffparams._model.batches.micro_batches import MicroBatches
 from diffparams._model.factoring import FactorRecorder
-from diffparams._model.gradient import Objective, differentiate
+from diffparams._model.gradient import Objective, Probe, differentiate
 from diffparams._model.inspection import LossCall, inspect
 from diffparams._model.taps import probe as taps
 from diffparams._model.vectorise import ClientInputs
 from diffparams._ops import terms
 from diffparams._ops.terms import Dense, Terms
-from diffparams._torch import functorch, internals
+from diffparams._torch import engine, functorch, internals
 from diffparams._utils import accelerators, call_context
 from diffparams._utils.pytrees import PyTree
 
@@ -37,28 +39,29 @@ class GradientTerms(NamedTuple):
 
 
 def gradient_terms(
-    client: ClientInputs, objective: Objective, *, factored: bool = False, fill_unused: bool = True
+    client: ClientInputs, objective: Objective, *, factored: bool = False
 ) -> GradientTerms:
-    """Differentiate the loss of one client.
+    """Differentiate the loss of one client. A parameter that it does not use has no term.
+
+    If `objective.factored`, each other parameter has one term, which is a `LowRank` or `Dense`.
 
     Args:
         factored: Leave the gradients of linear maps, convolutions and lookups as factors, unless
             those would not be exact. This needs `vmap`, no taps, and no `factoring_obstacle()`.
-        fill_unused: Give an unused parameter a dense gradient of zeros, so that the results of a
-            loop over clients can be stacked. Otherwise it has no term.
     """
     args = objective.args + client.client_args
     call = LossCall(loss=objective.loss, model=client.model, batch=client.batch, args=args)
-    if factored and not inspect(call).reads_graph:
-        recorder = FactorRecorder()
+    loss, tap_probes = taps.tapped(objective.loss, objective.taps)
+    if objective.factored:
+        _check_can_factor(client.batch)
+
+    addends: Sequence[Terms] | None = None
+    if (factored or objective.factored) and not inspect(call).reads_graph:
+        recorder = FactorRecorder(for_user=objective.factored)
+        probes: list[Probe] = [*tap_probes, recorder]
         try:
             result = differentiate(
-                objective.loss,
-                client.model,
-                client.batch,
-                args,
-                has_aux=objective.has_aux,
-                probes=[recorder],
+                loss, client.model, client.batch, args, has_aux=objective.has_aux, probes=probes
             )
         except RuntimeError as error:
             # This is the recorder's `Unsupported`, for what only a run shows, or an error that it
@@ -66,28 +69,41 @@ def gradient_terms(
             if isinstance(error, torch.OutOfMemoryError) or not recorder.may_have_interfered:
                 raise
         else:
-            return GradientTerms(
-                terms=recorder.with_dense_parts(result.probed[0], result.grads),
-                buffers=result.buffers,
-                loss=result.loss,
-                aux=result.aux,
-                taps={},
-            )
+            addends = recorder.with_dense_parts(result.probed[-1], result.grads)
 
-    loss, probes = taps.tapped(objective.loss, objective.taps)
-    result = differentiate(
-        loss, client.model, client.batch, args, has_aux=objective.has_aux, probes=probes
-    )
-    grads: Sequence[Tensor | None] = result.grads
-    if fill_unused:
-        grads = result.dense(client.model)
+    if addends is None:
+        result = differentiate(
+            loss, client.model, client.batch, args, has_aux=objective.has_aux, probes=tap_probes
+        )
+        addends = [[] if grad is None else [Dense(grad)] for grad in result.grads]
+    elif objective.factored:
+        addends = [_as_one_term(param_terms) for param_terms in addends]
     return GradientTerms(
-        terms=[[] if grad is None else [Dense(grad)] for grad in grads],
+        terms=addends,
         buffers=result.buffers,
         loss=result.loss,
         aux=result.aux,
-        taps=taps.records(result),
+        taps=taps.records(result) if tap_probes else {},
     )
+
+
+def _check_can_factor(batch: PyTree) -> None:
+    if isinstance(batch, MicroBatches):
+        raise ValueError(
+            "factored=True keeps the inputs of every layer, which micro_batches() is meant to "
+            "free. Pass a whole batch."
+        )
+    foreign_mode = _foreign_mode()
+    if foreign_mode is not None:
+        raise RuntimeError(f"factored=True cannot run here, as {foreign_mode}. Call it outside.")
+
+
+def _as_one_term(addends: Terms) -> Terms:
+    """Form the gradient of a weight that both linear maps and other ops have read."""
+    if len(addends) < 2:
+        return addends
+    with engine.without_autocast():
+        return [Dense(functools.reduce(torch.add, (term.dense() for term in addends)))]
 
 
 def factoring_obstacle() -> str | None:
@@ -97,6 +113,10 @@ def factoring_obstacle() -> str | None:
         return f"the accelerator for it is off, as {switch}"
     if not functorch.has_grad_levels():
         return "the accelerator for it is off, as it is not available here"
+    return _foreign_mode()
+
+
+def _foreign_mode() -> str | None:
     for mode in internals.function_modes():
         # A factored pass calls other functions than the loss did, such as `mm` for `linear`.
         package = type(mode).__module__.partition(".")[0]

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from typing import TypeAlias
+from collections.abc import Iterable, Mapping, Sequence
+from typing import TypeAlias, TypeVar
 
 import torch
 from torch import Tensor
@@ -15,14 +15,15 @@ from diffparams._torch import engine
 from diffparams._utils import call_context
 
 Grad: TypeAlias = Tensor | LowRank
+Key = TypeVar("Key")
 
 _unused = WeakIdKeyDictionary()
 """The zeros that stand for the gradients of unused parameters, each with its count of writes."""
 
 
-def mark_unused(zeros: Grad) -> None:
+def mark_unused(grad: Grad) -> None:
     """Have `accumulate` skip these zeros, which stand for a gradient that autograd left None."""
-    tensor = first_tensor(zeros)
+    tensor = first_tensor(grad)
     if call_context.is_eager() and not tensor.is_inference():
         _unused[tensor] = engine.version(tensor)
 
@@ -31,6 +32,22 @@ def is_unused(grad: Grad) -> bool:
     """Return whether `grad` was marked as unused, and has not been written to since."""
     tensor = first_tensor(grad)
     return tensor in _unused and _unused[tensor] == engine.version(tensor)
+
+
+def unused_by_all(unused: Sequence[Iterable[Key]]) -> set[Key]:
+    """Return the parameters that each of some processes lists. With no process, there are none."""
+    if not unused:
+        return set()
+    return set(unused[0]).intersection(*unused[1:])
+
+
+def zeros(template: Tensor, *client_axis: int, factored: bool) -> Grad:
+    """Return a zero gradient for a parameter like `template`. As factors, it has the rank 0."""
+    if not (factored and template.ndim == 2 and template.is_floating_point()):
+        return template.new_zeros((*client_axis, *template.shape))
+    height, width = template.shape
+    left = template.new_zeros(*client_axis, height, 0)
+    return LowRank(left=left, right=template.new_zeros(*client_axis, 0, width))
 
 
 def first_tensor(grad: Grad) -> Tensor:

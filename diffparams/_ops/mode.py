@@ -128,6 +128,8 @@ class Rewrites(TorchFunctionMode):
         self.data_sources: dict[int, Tensor] = {}
         self.memo: dict[int, Any] = {}
         self._steps: list[tuple[object, ...]] = []
+        # A fused kernel would hide its linear maps from a pass that takes their factors.
+        self._shows_uses = any(probe.covers_params for probe in call_context.probes.get() or ())
         self._state_has_graph = any(tensor.requires_grad for tensor in state)
         self._started_with_grad = torch.is_grad_enabled()
         self._started_transformed = functorch.transforms_active()
@@ -161,7 +163,9 @@ class Rewrites(TorchFunctionMode):
     @property
     def ordinary(self) -> bool:
         """Whether this is what a training loop does, so that any fused kernel is safe."""
-        return not (self.traced or functorch.transforms_active() or self.beyond_one_backward)
+        if self.traced or self._shows_uses:
+            return False
+        return not (functorch.transforms_active() or self.beyond_one_backward)
 
     @property
     def allows_plain_checkpoints(self) -> bool:

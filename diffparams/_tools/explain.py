@@ -178,7 +178,10 @@ def _explain_job(job: Job) -> Plan:
         if not call_context.is_eager():
             return plan
         with torch.no_grad(), without_effects(job.user_objects, [job.device]):
-            return _with_fallbacks(job, largest, plan)
+            plan = _with_fallbacks(job, largest, plan)
+    if job.objective.factored and not plan.vectorised:
+        return dataclasses.replace(plan, factored=True)
+    return plan
 
 
 def _describe(plan: GroupPlan, *, group_count: int) -> Plan:

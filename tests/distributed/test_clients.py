@@ -219,3 +219,42 @@ def test_separable_clients_are_packed_on_each_rank(group):
     mine = dp.clients(iter(items[share(group, "first idle")]), separable=True)
     found = dp.client_stats(loss, net, mine, gram=True, group=group)
     same(found, dp.client_stats(loss, net, dp.clients(items), gram=True))
+
+
+@pytest.mark.parametrize("split", SPLITS)
+def test_factors_are_local_and_their_sum_is_differentiable(group, split):
+    net, batches, own = Net(), data(), share(group, split)
+    results = []
+    for options, clients in (
+        ({"group": group, "factored": True}, cut(batches, own)),
+        ({}, batches),
+    ):
+        found = dp.client_grads(loss, net, clients, create_graph=True, **options)
+        total = found.sum(clip=1.5)
+        oracles.flat(total).square().sum().backward()
+        results.append((total, taken_grads(net.first.weight, net.last.weight), found.flat()))
+        assert isinstance(found.grads["last.weight"], dp.LowRank) == bool(options)
+    same(results[0][:2], results[1][:2])
+    same(results[0][2], results[1][2][own])
+
+
+@pytest.mark.parametrize("split", SPLITS)
+def test_a_sum_skips_only_what_no_rank_has_used(group, split):
+    def by_client(net, batch):
+        index, x = batch
+        return net[int(index == 0)](x).sum()
+
+    batches = cut((torch.arange(CLIENTS), torch.randn(CLIENTS, 1, 2)), share(group, split))
+    for verb in (dp.client_grads, dp.client_stats):
+        net = nn.ModuleList(nn.Linear(2, 2) for _ in range(3))
+        total = verb(by_client, net, batches, group=group, vmap=False).sum
+        dp.accumulate(net, total() if verb is dp.client_grads else total)
+        assert [layer.weight.grad is not None for layer in net] == [True, True, False]
+
+
+def test_a_dropped_client_is_known_on_every_rank(group):
+    net, (x, y) = Net(), data()
+    x[-1] = torch.nan
+    stats = dp.client_stats(loss, net, cut((x, y), share(group)), group=group, nonfinite="drop")
+    assert stats.dropped.tolist() == [False] * 4 + [True]
+    same(stats.sum, dp.client_stats(loss, net, (x[:-1], y[:-1])).sum)

@@ -73,7 +73,7 @@ class InPlaceStep:
         self._lr = cast(float, sgd.lr)
         self._momentum = cast(float, sgd.momentum)
         self._client_gradient = functools.partial(
-            gradient_terms, objective=inner_loop.objective, factored=factored, fill_unused=False
+            gradient_terms, objective=inner_loop.objective, factored=factored
         )
         self._inputs = inputs
         self._vectorised = vectorised

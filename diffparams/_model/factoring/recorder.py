@@ -41,21 +41,28 @@ _CHECKPOINTED_WEIGHT_RATIO = 4
 
 
 class FactorRecorder(TorchFunctionMode):
-    """The `Probe` that turns the uses of the parameters into terms. It runs under `vmap`.
+    """The `Probe` that turns the uses of the parameters into terms.
 
     It raises `Unsupported` before the backward pass if the terms would not be exact.
 
+    Args:
+        for_user: Record every linear map and nothing else, whatever that costs, as `factored=True`
+            promises. Otherwise the uses are chosen for speed under `vmap`.
+
     Attributes:
         may_have_interfered: Whether an error of the loss may be the recorder's doing.
+        proxy_weights: A second variable for each parameter, which `differentiate` sets.
     """
 
     covers_params = True
 
-    def __init__(self) -> None:
+    def __init__(self, *, for_user: bool = False) -> None:
+        self._for_user = for_user
         only_vmap = functorch.transforms() == functorch.Transforms(vmap=1, grad=0, jvp=0)
         is_outermost = only_vmap and not call_context.is_tracing()
         self._is_only_derivative = is_outermost and not torch.is_grad_enabled()
         self.may_have_interfered = False
+        self.proxy_weights: Sequence[Tensor] = ()
 
     def watch(self, params: list[Tensor]) -> Self:
         """Start afresh on these variables, and return the mode for the forward pass."""
@@ -63,7 +70,6 @@ class FactorRecorder(TorchFunctionMode):
         self._log = UseLog()
         self._level = functorch.innermost_level()
         self._in_forward_mode = functorch.forward_mode_active()
-        self._proxy_weights: dict[int, Tensor] = {}
         self._versions: list[tuple[Tensor, int]] = []
         self._has_channels_last = False
         self._graph_was_read = False
@@ -86,16 +92,17 @@ class FactorRecorder(TorchFunctionMode):
                 addends[use.slot].append(_term_of(use, grad))
         return [_join_terms(param_terms) for param_terms in addends]
 
-    def first_client_grads(
-        self, factored: list[list[Term]], grads: Sequence[Tensor | None]
+    def grads_of_client(
+        self, factored: list[list[Term]], grads: Sequence[Tensor | None], client: int
     ) -> Iterator[Tensor | None]:
-        """Form the first client's gradients, one at a time, to compare them with plain torch."""
+        """Form one client's gradients, one at a time, to compare them with plain torch."""
+
+        def of_client(tensor: Tensor) -> Tensor:
+            return samples.sample_at(tensor, client)[None]
+
         for addends in self.with_dense_parts(factored, grads):
-            of_first_client = [terms.map_tensors(_first_client, term) for term in addends]
-            if of_first_client:
-                yield torch.stack([term.dense()[0] for term in of_first_client]).sum(0)
-            else:
-                yield None
+            formed = [terms.map_tensors(of_client, term).dense()[0] for term in addends]
+            yield torch.stack(formed).sum(0) if formed else None
 
     @staticmethod
     def with_dense_parts(
@@ -173,9 +180,11 @@ class FactorRecorder(TorchFunctionMode):
     def _can_factor(self, use: Use) -> bool:
         if not (use.weight.requires_grad and use.weight.is_floating_point()):
             return False
-        if use.input.numel() == 0 or use.weight.numel() == 0:
+        if use.weight.numel() == 0 or not self._is_at_top_level():
             return False
-        if not self._is_at_top_level():
+        if self._for_user:
+            return isinstance(use.op, Linear)
+        if use.input.numel() == 0:
             return False
         if isinstance(use.op, Lookup) and use.op.padding_idx is not None:
             return False
@@ -187,7 +196,7 @@ class FactorRecorder(TorchFunctionMode):
 
     def _record(self, use: Use) -> Tensor:
         """Compute the use's output with a proxy weight, and log its input as rows."""
-        weight = self._proxy_weight(use)
+        weight = self.proxy_weights[use.slot]
         if isinstance(use.op, Convolution):
             images = use.input
             if images.is_cpu and images.ndim == 4:
@@ -216,12 +225,6 @@ class FactorRecorder(TorchFunctionMode):
         self._expect_unchanged(input)
         return output
 
-    def _proxy_weight(self, use: Use) -> Tensor:
-        if use.slot not in self._proxy_weights:
-            level = functorch.GradLevel(self._level)
-            self._proxy_weights[use.slot] = level.variable(level.unwrap(use.weight))
-        return self._proxy_weights[use.slot]
-
 
 def _pays_despite_a_cast(use: Use) -> bool:
     """Return whether factors beat a gradient that is formed in the lower precision of the op.
@@ -237,8 +240,8 @@ def _pays_despite_a_cast(use: Use) -> bool:
 def _linear(op: Linear, rows: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     weight = lowered(weight)
     bias = lowered(bias)
-    if bias is not None and bias.dtype != weight.dtype:
-        # torch refuses this in its own words, where an addition would promote.
+    # torch refuses a bias of another dtype in its own words, where an addition would promote.
+    if not functorch.transforms_active() or (bias is not None and bias.dtype != weight.dtype):
         return op(rows, weight, bias)
     output = torch.mm(rows, weight if op.transposed else weight.t())
     if bias is None:
@@ -299,10 +302,6 @@ def _join_lookups(lookups: list[Rows]) -> Rows:
     ids = torch.cat([term.ids for term in lookups])
     rows = torch.cat([term.rows for term in lookups])
     return Rows(ids=ids, rows=rows, height=lookups[0].height)
-
-
-def _first_client(tensor: Tensor) -> Tensor:
-    return samples.sample_at(tensor, 0)[None]
 
 
 def _shares_memory(first: Tensor, second: Tensor) -> bool:

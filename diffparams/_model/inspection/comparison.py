@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
 import torch
@@ -21,19 +21,12 @@ class LossResult(NamedTuple):
 
     Attributes:
         outputs: The tensors that it returned, or just the first of them, which is the loss.
-        grads: The gradient by each trainable parameter, None if it is unused. It is itself None
-            if no gradient was taken.
-        has_first_grads_only: Whether `grads` are the first client's, as a factored pass gives
-            them. They are then read just once, and may be formed one at a time.
+        grads: Returns the gradient by each trainable parameter, None if it is unused, for the
+            client that it is given or for all. It is itself None if no gradient was taken.
     """
 
     outputs: Sequence[Tensor]
-    grads: Iterable[Tensor | None] | None = None
-    has_first_grads_only: bool = False
-
-    def has_grads_of(self, client: int) -> bool:
-        """Return whether there is a gradient to compare for `client`."""
-        return self.grads is not None and (client == 0 or not self.has_first_grads_only)
+    grads: Callable[[int], Iterable[Tensor | None]] | None = None
 
 
 def agrees(result: LossResult, client: int, plain: PlainRun) -> bool | None:
@@ -55,8 +48,8 @@ def agrees(result: LossResult, client: int, plain: PlainRun) -> bool | None:
             return None
 
         scale = max(1.0, float(pairs[0][1].abs().max()))
-        if result.grads is not None and result.has_grads_of(client):
-            actual, expected = _gradient_entries(result.grads, client, plain.grads)
+        if result.grads is not None:
+            actual, expected = _gradient_entries(result.grads(client), client, plain.grads)
             if not expected.isfinite().all():
                 return None
             pairs.append((actual, expected))

@@ -161,7 +161,7 @@ class Inspection:
 
         with functorch.aside():
             first_call = PlainCall.for_client(call, 0)
-            first = _try_plain(first_call, backward=compares and result.has_grads_of(0))
+            first = _try_plain(first_call, backward=compares and result.grads is not None)
             if isinstance(first, FallbackReason):
                 return _verdict_without_a_run(first_call, first, clients)
             self.learn(first_call, first)
@@ -329,7 +329,7 @@ def _verdict_without_a_run(call: PlainCall, failure: FallbackReason, clients: in
 
 def _answer(call: LossCall, result: LossResult, *, client: int) -> bool | None:
     """Return whether one client agrees with plain torch, or None if that cannot tell."""
-    run = _try_plain(PlainCall.for_client(call, client), backward=result.has_grads_of(client))
+    run = _try_plain(PlainCall.for_client(call, client), backward=result.grads is not None)
     if isinstance(run, FallbackReason):
         return False
     return comparison.agrees(result, client, run)

@@ -16,7 +16,7 @@ from diffparams._model.taps.names import Names
 from diffparams._model.taps.records import Call, copy_leaves, copy_tree, grad_tree
 from diffparams._model.taps.sites import Site
 from diffparams._model.taps.watcher import CallArguments, Watcher
-from diffparams._torch import engine, functorch
+from diffparams._torch import engine, functorch, mode_stack
 from diffparams._utils import pytrees
 from diffparams._utils.numerics import is_differentiable
 from diffparams._utils.pytrees import PyTree
@@ -135,7 +135,9 @@ class _CallCollector(Watcher):
 
     def _is_inside(self, tensor: Tensor) -> bool:
         """Return whether the tensor has a node that was made by this very loss."""
-        return tensor.grad_fn is not None and engine.node_number(tensor.grad_fn) >= self._start
+        # A `FactorRecorder` would take a look at the graph for one of the loss's own.
+        with mode_stack.unseen():
+            return tensor.grad_fn is not None and engine.node_number(tensor.grad_fn) >= self._start
 
     def variable(self, tensor: Tensor) -> Tensor:
         if self._is_inside(tensor):
@@ -150,8 +152,9 @@ class _CallCollector(Watcher):
         tensors = []
         for position, (leaf, copy) in enumerate(zip(leaves, copies, strict=True)):
             if isinstance(copy, Tensor) and is_differentiable(leaf) and self._is_inside(leaf):
-                site = Site(leaf)
-                edges = site.edges(leaf)
+                with mode_stack.unseen():
+                    site = Site(leaf)
+                    edges = site.edges(leaf)
                 tensors.append(_TappedTensor(position=position, copy=copy, site=site, edges=edges))
         call = _PendingCall(
             name=name, arguments=arguments, leaves=copies, spec=spec, tensors=tensors

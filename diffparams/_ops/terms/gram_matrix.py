@@ -69,7 +69,7 @@ def _cut_into_bands(terms: Sequence[Compact], template: Tensor) -> list[Band]:
 def _share_of_a_band(term: Compact, template: Tensor) -> float:
     """Return the fraction of a band that one client of `term` fills."""
     if _factors_pay([term], [term], template):
-        return _rank(term) / _BAND_ROWS
+        return max(1, _rank(term)) / _BAND_ROWS
     return template.nbytes / _BAND_BYTES
 
 
