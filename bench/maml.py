@@ -36,6 +36,7 @@ def contenders(job: Job, *, has_norms: bool = False) -> dict[str, Contender]:
         "loop": Contender(partial(loop, job)),
         "ours": Contender(partial(ours, job)),
         "ours-compiled": Contender(partial(ours, job, compile=True)),
+        "ours-backward": Contender(partial(ours_with_backward, job, compile=True)),
         "vmap": Contender(partial(raw_vmap, job, has_norms)),
         "torch-compile": Contender(partial(raw_vmap, job, True, compile=True)),
         "higher": Contender(partial(with_higher, job)),
@@ -53,6 +54,20 @@ def ours(job: Job, **options: Any) -> Run:
         return dict(
             zip(params, torch.autograd.grad(losses.mean(), [*params.values()]), strict=True)
         )
+
+    return run
+
+
+def ours_with_backward(job: Job, **options: Any) -> Run:
+    loss, net, support, query, steps, lr = job
+    sgd, params = dp.updaters.SGD(lr), dict(net.named_parameters())
+
+    def run() -> Result:
+        dp.maml(loss, net, sgd, support, query, steps=steps, backward=True, **options)
+        grads = {name: param.grad for name, param in params.items()}
+        for param in params.values():
+            param.grad = None
+        return grads
 
     return run
 

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import threading
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 import torch
@@ -21,6 +22,21 @@ from diffparams._utils.pytrees import PyTree
 
 _grad_lock = threading.RLock()
 """Is held while a `.grad` of the user's is set aside, so that no other call loses its share."""
+
+
+def check_can_fill_grads(name: str) -> None:
+    """Raise unless the verb that messages call `name` may run a backward pass into `.grad`."""
+    if not call_context.is_eager() or call_context.keeps_graphs():
+        raise RuntimeError(
+            f"{name} changes .grad, which it cannot do under a torch.func transform or "
+            "forward mode, in compiled code or in another loss. Leave backward=True out, and "
+            "differentiate the losses."
+        )
+    if not torch.is_grad_enabled():
+        raise RuntimeError(
+            f"{name} needs gradients, but they are off. To evaluate under no_grad(), "
+            "leave backward=True out."
+        )
 
 
 class _Cut(NamedTuple):
@@ -43,17 +59,6 @@ class ChunkedBackward:
     """
 
     def __init__(self, name: str, call: JointCall | None) -> None:
-        if not call_context.is_eager() or call_context.keeps_graphs():
-            raise RuntimeError(
-                f"{name} changes .grad, which it cannot do under a torch.func transform or "
-                "forward mode, in compiled code or in another loss. Leave backward=True out, and "
-                "differentiate the losses."
-            )
-        if not torch.is_grad_enabled():
-            raise RuntimeError(
-                f"{name} needs gradients, but they are off. To evaluate under no_grad(), "
-                "leave backward=True out."
-            )
         self._name = name
         self._call = call
         self._cuts: dict[int, _Cut] = {}
@@ -97,7 +102,7 @@ class ChunkedBackward:
                 reached.append(cut.input)
                 self._input_grads.append(cut.leaf.grad)
                 cut.leaf.grad = None
-        return _KnownGradients.apply(self._input_grads, losses, *reached)
+        return _AttachGradients.apply(self._input_grads, losses, *reached)
 
     def finish(self, losses: Tensor) -> Tensor:
         """Differentiate the mean of all processes' attached losses, and return them detached."""
@@ -113,14 +118,7 @@ class ChunkedBackward:
         if losses.requires_grad:
             self._backward(losses.mean(), retain_graph=False)
 
-        with _grad_lock, torch.no_grad():
-            for leaf, grad in list(self._new_grads.items()):
-                if leaf.grad is None:
-                    leaf.grad = grad
-                elif leaf.grad.is_sparse:
-                    leaf.grad = grad + leaf.grad
-                else:
-                    leaf.grad.add_(grad)
+        _add_to_grads(list(self._new_grads.items()))
         return losses.detach()
 
     def _leaf_for(self, tensor: Tensor) -> Tensor:
@@ -144,22 +142,48 @@ class ChunkedBackward:
     def _backward(self, value: Tensor, *, retain_graph: bool) -> None:
         """Run `value.backward()`, and add what the user's leaves get to `_new_grads`."""
         leaves = [leaf for leaf in graphs.leaves([value]) if id(leaf) not in self._leaves_in_use]
-        with _grad_lock if leaves else contextlib.nullcontext():
-            earlier_grads = [leaf.grad for leaf in leaves]
-            try:
-                for leaf in leaves:
-                    leaf.grad = self._new_grads.pop(leaf, None)
-                with engine.without_autocast():
-                    value.backward(retain_graph=retain_graph)
-                for leaf in leaves:
-                    if leaf.grad is not None:
-                        self._new_grads[leaf] = leaf.grad
-            finally:
-                for leaf, grad in zip(leaves, earlier_grads, strict=True):
-                    leaf.grad = grad
+        so_far = [self._new_grads.pop(leaf, None) for leaf in leaves]
+        run = functools.partial(value.backward, retain_graph=retain_graph)
+        for leaf, grad in _with_grads_aside(run, leaves, so_far):
+            self._new_grads[leaf] = grad
 
 
-class _KnownGradients(torch.autograd.Function):
+def backward_from(inputs: Sequence[Tensor], grads: Sequence[Tensor]) -> None:
+    """Run `torch.autograd.backward(inputs, grads)`. If that raises, no `.grad` has changed."""
+    leaves = list(dict.fromkeys(graphs.leaves(inputs)))
+    run = functools.partial(torch.autograd.backward, inputs, grads)
+    _add_to_grads(_with_grads_aside(run, leaves, [None] * len(leaves)))
+
+
+def _with_grads_aside(
+    run: Callable[[], object], leaves: Sequence[Tensor], so_far: Sequence[Tensor | None]
+) -> list[tuple[Tensor, Tensor]]:
+    """Return the leaves that `run` gives a gradient, each with that plus its gradient `so_far`."""
+    with _grad_lock if leaves else contextlib.nullcontext():
+        earlier_grads = [leaf.grad for leaf in leaves]
+        try:
+            for leaf, grad in zip(leaves, so_far, strict=True):
+                leaf.grad = grad
+            with engine.without_autocast():
+                run()
+            return [(leaf, leaf.grad) for leaf in leaves if leaf.grad is not None]
+        finally:
+            for leaf, grad in zip(leaves, earlier_grads, strict=True):
+                leaf.grad = grad
+
+
+def _add_to_grads(new_grads: Sequence[tuple[Tensor, Tensor]]) -> None:
+    with _grad_lock, torch.no_grad():
+        for leaf, grad in new_grads:
+            if leaf.grad is None:
+                leaf.grad = grad
+            elif leaf.grad.is_sparse:
+                leaf.grad = grad + leaf.grad
+            else:
+                leaf.grad.add_(grad)
+
+
+class _AttachGradients(torch.autograd.Function):
     """Gives the inputs gradients that are known already, whatever the output's gradient."""
 
     @staticmethod

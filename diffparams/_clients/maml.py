@@ -10,7 +10,7 @@ from typing import NamedTuple, cast
 import torch
 from torch import Tensor, nn
 
-from diffparams._clients.backward import ChunkedBackward
+from diffparams._clients.backward import ChunkedBackward, backward_from, check_can_fill_grads
 from diffparams._clients.client_updaters import dealt_out, expect_updaters, sort_updaters
 from diffparams._clients.tasks import (
     TaskResult,
@@ -51,6 +51,8 @@ from diffparams._model.verb import verb
 from diffparams._utils.call_context import CallContext
 from diffparams._utils.pytrees import PyTree, record
 from diffparams.updaters._base import Updater
+
+_WITH_BACKWARD = "maml(backward=True)"
 
 
 @record
@@ -175,15 +177,24 @@ def maml(
             vmap=vmap,
             backward=backward,
         )
+        if backward:
+            check_can_fill_grads(_WITH_BACKWARD)
+        rows = None
         if native.is_candidate(job):
-            rows = native.rerun(ClientFunction(adapt_and_score, args=(settings,)), job)
-            if rows is not None:
-                return _as_tasks(_as_fields(rows, job.model), whole)
+            rows = _run_natively(job, settings, trace=False)
+        if rows is None:
+            job, settings = check_tasks(job, settings)
+        if rows is None and backward and native.is_candidate(job):
+            # Both passes are then one program, which `map_clients` cannot ask for.
+            if make_plan(job).is_native:
+                rows = _run_natively(job, settings, trace=True)
+            job = job._replace(allows_native=False)
+        if rows is not None:
+            return _as_tasks(_as_fields(rows, job.model), whole)
 
         chunked = None
         if backward:
-            chunked = ChunkedBackward("maml(backward=True)", call)
-        job, settings = check_tasks(job, settings)
+            chunked = ChunkedBackward(_WITH_BACKWARD, call)
         run = functools.partial(_run, chunked=chunked)
         result = ranks.over_ranks(call, run, _TaskFields)(job, settings)
         if chunked is not None:
@@ -233,7 +244,7 @@ def describe_job(
         method=method,
     )
     inner_loop, shared_state, extras = sort_updaters(inner_loop, model, state)
-    is_plain = type(method) is Reverse and not backward and group is None
+    is_plain = type(method) is Reverse and group is None
 
     job = Job(
         purpose=Purpose.ADAPT_AND_SCORE,
@@ -303,6 +314,18 @@ def _vmaps_each_step(job: Job, settings: TaskSettings, length: int | None) -> bo
     if job.options.progress or torch.is_anomaly_enabled():
         return True
     return job.options.compile and length != 1
+
+
+def _run_natively(job: Job, settings: TaskSettings, *, trace: bool) -> TaskResult | None:
+    """Return the rows from a native loop, after any backward pass; or None if none can run."""
+    function = ClientFunction(adapt_and_score, args=(settings,))
+    result = native.rerun(function, job, trace=trace, backward=settings.backward)
+    if result is None or not settings.backward:
+        return result
+    backward_from(result.inputs, result.grads)
+    # An `aux` may be one of the inputs itself.
+    aux = trees.map_tensors(Tensor.detach, result.result.aux)
+    return result.result._replace(aux=aux)
 
 
 def _run(job: Job, settings: TaskSettings, *, chunked: ChunkedBackward | None) -> _TaskFields:

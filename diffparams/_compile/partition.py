@@ -78,6 +78,25 @@ class Partition:
         gradients = list(itertools.compress(self._gradients, has_gradient))
         return BackwardGraph(graph=extraction.finish(results=gradients), has_gradient=has_gradient)
 
+    def whole(self, present: Sequence[bool]) -> BackwardGraph:
+        """Return one graph from the inputs and the `present` cotangents, which needs no residuals.
+
+        It gives the outputs and then the gradients, and leaves `checks` out.
+        """
+        skipped = self._skipped_nodes(present)
+        inputs = [
+            [node] for node in (*self._inputs, *itertools.compress(self._cotangents, present))
+        ]
+        extraction = _Extraction(self._joint, inputs=inputs, zeros=skipped)
+
+        has_gradient = [node not in skipped for node in self._gradients]
+        results = [*self._outputs, *itertools.compress(self._gradients, has_gradient)]
+        return BackwardGraph(graph=extraction.finish(results=results), has_gradient=has_gradient)
+
+    def output_dtype(self, index: int) -> torch.dtype:
+        """Return the dtype of one of the outputs."""
+        return faking.fake_tensor(self._outputs[index]).dtype
+
     def _is_forward_check(self, node: fx.Node) -> bool:
         if not faking.only_raises(node.target):
             return False

@@ -30,6 +30,7 @@ def run(
     stacked: int,
     name: str,
     trace: bool = True,
+    backward: bool = False,
 ) -> PyTree | None:
     """Return `fn(*tree_spec.fill(tensors))`, or None if a native loop cannot compute it.
 
@@ -38,6 +39,7 @@ def run(
             axis cut to length one, and each tensor that it returns must have such an axis too.
         name: What messages call the user's part of `fn`.
         trace: Whether to trace `fn` if it has no program yet.
+        backward: Return `KnownGradients` of the mean of the first tensor of the result.
 
     Raises:
         Unsupported: If a kernel fails, as on a bad label. The uncompiled run then raises the error
@@ -52,6 +54,8 @@ def run(
     if bound is None:
         return None
     try:
+        if backward:
+            return cpu_loop.differentiate_each_client(bound, tensors, first_client)
         return cpu_loop.for_each_client(bound, tensors, first_client)
     except (RuntimeError, IndexError, MemoryError) as error:
         raise Unsupported(error) from error

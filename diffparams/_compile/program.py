@@ -6,7 +6,7 @@ import dataclasses
 import functools
 import itertools
 import threading
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
 import torch
@@ -34,6 +34,25 @@ class BackwardRunner(NamedTuple):
     runner: Runner | None
 
 
+class KnownGradients(NamedTuple):
+    """A function's result, and the gradients by some of its inputs, taken along with it."""
+
+    result: PyTree
+    inputs: list[Tensor]
+    grads: list[Tensor]
+
+
+class WholeRunner(NamedTuple):
+    """A built graph that takes the inputs and one output's cotangent, of this `dtype`.
+
+    It gives the outputs, and then the gradients of the inputs at `indices`.
+    """
+
+    indices: list[int]
+    runner: Runner
+    dtype: torch.dtype
+
+
 @dataclasses.dataclass
 class _Runners:
     """The graphs of a program that have been built so far.
@@ -41,12 +60,14 @@ class _Runners:
     Attributes:
         in_background: Whether new graphs go to another process, while their ops run here.
         backward: By the outputs that have a cotangent.
+        whole: By the one output that has a cotangent.
         pending: For each graph whose ops run meanwhile, the event that says that it is built.
     """
 
     in_background: bool
     forward: Runner | None = None
     backward: dict[tuple[bool, ...], BackwardRunner] = dataclasses.field(default_factory=dict)
+    whole: dict[int, WholeRunner] = dataclasses.field(default_factory=dict)
     pending: list[threading.Event] = dataclasses.field(default_factory=list)
 
 
@@ -132,6 +153,30 @@ class Program:
                 runner = functools.partial(_run_and_check, runner, self._partition.checks)
             self._runners.forward = runner
         return self._runners.forward
+
+    def whole_runner(self, output: int, inputs: Callable[[], list[Tensor]]) -> WholeRunner | None:
+        """Return both passes as one graph, or None if `output` gives no input a gradient.
+
+        Args:
+            output: The index of the output to differentiate, which has one element.
+            inputs: Returns such inputs as it will get, if it is yet to be built.
+        """
+        if output in self._runners.whole:
+            return self._runners.whole[output]
+        if output not in self.differentiable or self._partition.checks:
+            return None
+        whole = self._partition.whole([index == output for index in self.differentiable])
+        indices = list(itertools.compress(self._inputs_with_gradient, whole.has_gradient))
+        if not indices:
+            return None
+        dtype = self._partition.output_dtype(output)
+        examples = inputs()
+        examples.append(torch.ones(1, dtype=dtype, device=examples[0].device))
+        result_count = self.output_count + len(indices)
+        # As in any forward pass, the indices are yet to be checked.
+        runner = self._build(whole.graph, examples, result_count=result_count, is_backward=False)
+        self._runners.whole[output] = WholeRunner(indices=indices, runner=runner, dtype=dtype)
+        return self._runners.whole[output]
 
     def known_forward(self) -> Runner | None:
         """Return what `forward_runner` has built, if it has been called."""

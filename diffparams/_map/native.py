@@ -54,11 +54,14 @@ def is_small_enough(job: Job) -> bool:
     return _CONVOLUTIONS.isdisjoint(spec.classes)
 
 
-def run(function: ClientFunction, job: Job, *, trace: bool = True) -> PyTree | None:
+def run(
+    function: ClientFunction, job: Job, *, trace: bool = True, backward: bool = False
+) -> PyTree | None:
     """Return the rows of all clients, or None if a native loop cannot compute them.
 
     Args:
         trace: Whether to make the program, if there is none yet.
+        backward: Return `KnownGradients` of the mean of the rows' first tensor, from one program.
     """
     data = (job.batches, job.client_args, job.extras)
     factored = obstacle_to_factoring(job) is None
@@ -80,15 +83,21 @@ def run(function: ClientFunction, job: Job, *, trace: bool = True) -> PyTree | N
         stacked=data_count,
         name=compiled_name(job),
         trace=trace,
+        backward=backward,
     )
 
 
-def rerun(function: ClientFunction, job: Job) -> PyTree | None:
-    """Return the rows of an unchecked candidate if an equal one has run natively, or else None."""
+def rerun(
+    function: ClientFunction, job: Job, *, trace: bool = False, backward: bool = False
+) -> PyTree | None:
+    """Return the rows of an unchecked candidate if an equal one has run natively, or else None.
+
+    The keywords are those of `run`. Only a checked job may be traced.
+    """
     try:
-        return run(function, job, trace=False)
+        return run(function, job, trace=trace, backward=backward)
     except Unsupported:
-        # The checked call meets the error again, and explains it.
+        # The call goes on by another way, which meets the error again and explains it.
         return None
 
 

@@ -85,6 +85,42 @@ def test_the_adapted_weights_have_a_backward_pass_of_their_own(net, counts):
     assert counts == [3, 3, 4, 4]
 
 
+@pytest.mark.parametrize("block_bytes", [2**20, 600])
+def test_with_backward_both_passes_are_one_native_call(net, counts, monkeypatch, block_bytes):
+    monkeypatch.setattr(each, "_MOST_BLOCK_BYTES", block_bytes)
+    log_lr = torch.tensor(-1.0, dtype=torch.float64, requires_grad=True)
+    for count in (3, 7):
+        support, query = batch(count), batch(count)
+        scales = torch.rand(count, dtype=torch.float64, requires_grad=True)
+        wrt = [*net.parameters(), log_lr, scales, support[0].requires_grad_()]
+        for tensor in wrt:
+            tensor.grad = torch.ones_like(tensor)
+        options = {"steps": 2, "client_args": (scales,), "compile": True, "backward": True}
+        tasks = dp.maml(loss, net, dp.updaters.SGD(log_lr.exp()), support, query, **options)
+        expected, _ = looped(net, log_lr.exp(), support, query, scales)
+        assert_close(tasks.losses, expected)
+        assert not tasks.losses.requires_grad
+        assert_close([t.grad - 1 for t in wrt], torch.autograd.grad(expected.mean(), wrt))
+    assert sum(counts) == 10
+    assert (counts == [3, 7]) == (block_bytes == 2**20)
+
+
+def test_with_backward_a_warm_call_that_raises_leaves_every_grad(net, counts):
+    def run(query):
+        dp.maml(loss, net, dp.updaters.SGD(0.1), batch(4), query, compile=True, backward=True)
+
+    run(batch(4))
+    assert counts == [4]
+    before = [param.grad.clone() for param in net.parameters()]
+    x, y = batch(4)
+    with pytest.raises((IndexError, RuntimeError), match="out of bounds"):
+        run((x, y + 5))
+    for param in net.parameters():
+        with param.register_hook(lambda _: 1 / 0), pytest.raises(ZeroDivisionError):
+            run((x, y))
+    assert_close([param.grad for param in net.parameters()], before)
+
+
 def test_threads_share_the_clients_and_large_results_are_right(net, counts, monkeypatch):
     monkeypatch.setattr(kernels, "_BYTES_PER_THREAD", 1)
     monkeypatch.setattr(each.memory, "HUGE", 64)

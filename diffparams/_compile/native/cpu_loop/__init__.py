@@ -6,7 +6,7 @@ buffers, `driver` writes the C++ that calls them, and `store` keeps the compiled
 """
 
 from diffparams._compile.native.cpu_loop.building import build, is_stored
-from diffparams._compile.native.cpu_loop.each import for_each_client
+from diffparams._compile.native.cpu_loop.each import differentiate_each_client, for_each_client
 from diffparams._compile.native.cpu_loop.scalars import store_scalars
 from diffparams._compile.native.cpu_loop.scatters import BACKWARD_DECOMPOSITIONS
 from diffparams._compile.native.cpu_loop.sweep import BlockSweep
@@ -15,6 +15,7 @@ __all__ = [
     "BACKWARD_DECOMPOSITIONS",
     "BlockSweep",
     "build",
+    "differentiate_each_client",
     "for_each_client",
     "is_stored",
     "store_scalars",

@@ -18,7 +18,13 @@ from diffparams._compile.backends import Runner
 from diffparams._compile.cache import BoundProgram
 from diffparams._compile.native.cpu_loop.kernels import Kernels, check_equal
 from diffparams._compile.native.cpu_loop.wrapper import Extent
-from diffparams._compile.program import Program, laid_out, laid_out_grads, single_backward
+from diffparams._compile.program import (
+    KnownGradients,
+    Program,
+    laid_out,
+    laid_out_grads,
+    single_backward,
+)
 from diffparams._torch import engine, faking, inductor
 from diffparams._torch.dynamo import opaque
 from diffparams._torch.engine import FunctionContext
@@ -27,6 +33,8 @@ from diffparams._utils.cache import Cache
 from diffparams._utils.pytrees import PyTree
 
 _OPS_LEFT_TO_TORCH = ("convolution", "linalg", "scaled_dot", "sort", "topk", "rnn", "fft")
+_MOST_BLOCK_BYTES = 2**20
+"""The results of the clients that are differentiated in one native call fit in the cache."""
 
 _stacked_extents: Cache[list[Extent]] = Cache(maxsize=256)
 
@@ -63,6 +71,66 @@ def for_each_client(
             with torch.no_grad():
                 outputs = _forward(program, stacked_count, laid_out(inputs))
     return program.result(tensors, outputs)
+
+
+def differentiate_each_client(
+    bound: BoundProgram, tensors: list[Tensor], first_client: list[Tensor]
+) -> KnownGradients | None:
+    """Do as `for_each_client` does, and in the same call differentiate the first result's mean.
+
+    That result has one number for each client. None of the results has a graph.
+    """
+    program = bound.program
+    if not _may_need_only_kernels(program.ops):
+        return None
+    stacked_count = len(first_client)
+    variables = tensors + bound.constants
+
+    with engine.without_autocast(), torch.no_grad():
+        whole = program.whole_runner(
+            program.sources[0] - len(tensors),
+            lambda: laid_out(first_client + variables[stacked_count:]),
+        )
+        if whole is None or not isinstance(whole.runner, Kernels):
+            return None
+        if any(extent.shape[:1] != (1,) for extent in whole.runner.outputs[: program.output_count]):
+            return None
+        inputs = laid_out(variables)
+        seed = torch.full((1,), 1 / len(inputs[0]), dtype=whole.dtype, device="cpu")
+        operands = _Operands(stacked=inputs[:stacked_count], shared=[*inputs[stacked_count:], seed])
+        results = _run_whole(whole.runner, operands, program.output_count, whole.indices)
+    return KnownGradients(
+        result=program.result(tensors, results[: program.output_count]),
+        inputs=[variables[index] for index in whole.indices],
+        grads=results[program.output_count :],
+    )
+
+
+def _run_whole(
+    kernels: Kernels, operands: _Operands, output_count: int, indices: list[int]
+) -> list[Tensor]:
+    """Return all clients' outputs, and then the gradients of the inputs at `indices`."""
+    count = len(operands.stacked[0])
+    is_summed = [False] * output_count + [index >= len(operands.stacked) for index in indices]
+    block_size = max(1, _MOST_BLOCK_BYTES // max(1, sum(kernels.output_bytes)))
+    if count > block_size:
+        # Each client's own gradient is summed as soon as its block has run.
+        blocks = zip(*(tensor.split(block_size) for tensor in operands.stacked), strict=True)
+        parts: list[list[Tensor]] = [[] for _ in is_summed]
+        for block in blocks:
+            results = _run_whole(kernels, operands._replace(stacked=block), output_count, indices)
+            for part, result, adds in zip(parts, results, is_summed, strict=True):
+                if adds and part:
+                    part[0] += result
+                else:
+                    part.append(result)
+        return [part[0] if len(part) == 1 else torch.cat(part) for part in parts]
+
+    results = _empty_results(kernels, count, concatenated=output_count)
+    _run_clients(kernels, operands, results)
+    for place in range(output_count, len(results)):
+        results[place] = results[place].sum(0) if is_summed[place] else results[place].squeeze(1)
+    return results
 
 
 @functools.lru_cache(maxsize=256)

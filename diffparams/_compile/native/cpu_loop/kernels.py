@@ -42,6 +42,7 @@ class Kernels:
 
     Attributes:
         outputs: How each output lies in memory. None shares memory with another, or with an input.
+        output_bytes: The size of each output.
         is_loop_checked: Whether `repeat` or `each` has been compared with calls one by one.
     """
 
@@ -57,7 +58,7 @@ class Kernels:
         self.is_loop_checked = False
         self._request = request
         self._is_checked = False
-        self._output_bytes = [extent.nbytes for extent in interface.outputs]
+        self.output_bytes = [extent.nbytes for extent in interface.outputs]
         self._scratch_bytes = driver.aligned(interface.scratch_bytes)
 
         addresses = [ctypes.cast(kernel, c_void_p).value for kernel in kernels]
@@ -84,7 +85,7 @@ class Kernels:
 
         Each time, the inputs lie `strides` bytes further, and each output follows the one before.
         """
-        strides = strides + self._output_bytes
+        strides = strides + self.output_bytes
         total_bytes = count * (self._scratch_bytes + sum(strides))
         threads = min(torch.get_num_threads(), count, 1 + total_bytes // _BYTES_PER_THREAD)
         scratch = inductor.cpu_allocator()((threads * self._scratch_bytes,), (1,), torch.uint8)
