@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import warnings
-
 import torch
 from torch import Tensor
 
@@ -13,6 +11,7 @@ from diffparams._loops.scan import Loop
 from diffparams._loops.step_checks import CheckedStep, Step
 from diffparams._model import trees
 from diffparams._torch import functorch
+from diffparams._utils.fallbacks import warn_at_users_line
 from diffparams._utils.pytrees import PyTree
 
 
@@ -29,10 +28,9 @@ def run_and_warn(loop: Loop, method: Method) -> tuple[PyTree, PyTree]:
     earliest_place = functorch.on_plain(lambda places: int(places.min()), place)
     time, index = divmod(earliest_place, len(tensors))
     if time < loop.length:
-        warnings.warn(
-            f"diffparams: the loop diverges at step {time} of {loop.length}, counted from 0, "
-            f"which makes {tree_spec.paths('carry')[index]} NaN or infinite.",
-            stacklevel=1,
+        warn_at_users_line(
+            f"the loop diverges at step {time} of {loop.length}, counted from 0, "
+            f"which makes {tree_spec.paths('carry')[index]} NaN or infinite."
         )
     return carry, ys
 

@@ -25,19 +25,21 @@ def explaining_failures(job: Job, group: ClientGroup, positions: Positions) -> I
     try:
         yield
     except Exception as error:
-        if isinstance(job.batches, Clients):
-            error.add_note(_name_clients(positions))
-            raise
-        better = _blame_a_list(job, error) or _blame_a_missing_axis(job, group, error)
-        if better is not None:
-            raise better from None
+        if not isinstance(job.batches, Clients):
+            better = _blame_a_list(job, error) or _blame_a_missing_axis(job, group, error)
+            if better is not None:
+                raise better from None
+        if len(positions) == 1 or isinstance(job.batches, Clients):
+            error.add_note(_name_clients(job, positions))
         raise
 
 
-def _name_clients(positions: Positions) -> str:
+def _name_clients(job: Job, positions: Positions) -> str:
+    noun = "task" if job.purpose is Purpose.ADAPT_AND_SCORE else "client"
+    first = f"This happened for {noun} {positions[0]}"
     if len(positions) == 1:
-        return f"This happened for client {positions[0]}."
-    return f"This happened for client {positions[0]} and {len(positions) - 1} more of its shapes."
+        return f"{first}."
+    return f"{first} and {len(positions) - 1} more of its shapes."
 
 
 def _blame_a_list(job: Job, error: Exception) -> Exception | None:

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from types import TracebackType
-
 import torch
 from torch import nn
 
@@ -18,7 +16,6 @@ from diffparams._model.batches.steps import ListedSteps
 from diffparams._model.inspection import Profile, profile
 from diffparams._model.model import Model, spec_of
 from diffparams._model.vectorise import ClientInputs
-from diffparams._utils import objects
 from diffparams._utils.pytrees import PyTree
 
 
@@ -58,20 +55,7 @@ def profile_group(job: Job, group: ClientGroup, count: int) -> Profile | None:
         return client.model, client.batch, client.client_args
 
     with explaining_lists(training_data if job.trains else None, "batch"):
-        try:
-            return profile(job.objective.loss, job.model, job.objective.args, shapes, sample)
-        except Exception as error:
-            # Most bugs in a loss are first met here, and the trial's frames would bury them.
-            error.with_traceback(_from_the_users_frame(error.__traceback__))
-            raise
-
-
-def _from_the_users_frame(traceback: TracebackType | None) -> TracebackType | None:
-    """Return the traceback from its first frame of the user's, or all of it if it has none."""
-    rest = traceback
-    while rest is not None and objects.is_library(rest.tb_frame.f_globals.get("__name__")):
-        rest = rest.tb_next
-    return rest or traceback
+        return profile(job.objective.loss, job.model, job.objective.args, shapes, sample)
 
 
 def _shapes_for_one_gradient(job: Job, group: ClientGroup, data: PyTree) -> list[torch.Size] | None:

@@ -23,6 +23,7 @@ from diffparams._torch import engine, functorch
 from diffparams._torch.dynamo import opaque
 from diffparams._utils import call_context, pytrees, tables
 from diffparams._utils.numerics import is_differentiable
+from diffparams._utils.tracebacks import hide_our_frames
 
 T = TypeVar("T")
 
@@ -194,10 +195,19 @@ class Model:
         keep_buffers: bool,
     ) -> tuple[T, Model]:
         check_pins(self)
-        if self.batch_shape:
-            from diffparams._model import members
+        try:
+            if self.batch_shape:
+                from diffparams._model import members
 
-            return members.run_each(self, fn, args, kwargs, keep_buffers=keep_buffers)
+                return members.run_each(self, fn, args, kwargs, keep_buffers=keep_buffers)
+            return self._run_single(fn, args, kwargs)
+        except Exception as error:
+            hide_our_frames(error)
+            raise
+
+    def _run_single(
+        self, fn: Callable[..., T], args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> tuple[T, Model]:
         args, kwargs = shared.unmarked((args, kwargs))
         call = UserCall(functools.partial(fn, **kwargs), args)
         passes = binding.passes_of_caller()

@@ -133,7 +133,7 @@ def report_fallback(
     """Warn that a loop ran in place of `vmap`; or raise, if the user `required` vmap."""
     if required:
         raise RuntimeError(
-            f"vmap=True, but {reason.file}:{reason.line} cannot be vectorised: {reason.text} "
+            f"vmap=True, but {reason.place} cannot be vectorised: {reason.text} "
             "Leave vmap out, or pass vmap=False to loop with no warning."
         )
     call_context.report(reason, f"in a loop over the {unit}")

@@ -14,6 +14,7 @@ from typing import Any
 from diffparams._torch import functorch
 from diffparams._torch.overrides import overriding
 from diffparams._utils.fallbacks import FallbackReason
+from diffparams._utils.tracebacks import hide_our_frames
 
 _current: contextvars.ContextVar[CallContext | None] = contextvars.ContextVar(
     "diffparams.call", default=None
@@ -27,6 +28,8 @@ TRYING = "trying"
 
 class CallContext:
     """Encloses a verb's work. The outermost one warns of all fallbacks, once, when it ends.
+
+    It also takes our frames out of the traceback of an error that leaves it.
 
     A nested context keeps the flags of the one around it, and shares its attributes.
 
@@ -96,8 +99,10 @@ class CallContext:
         with contextlib.suppress(ValueError):
             self._filters.remove(_SLOW_OP_FILTER)
         # After an exception the slower path failed too, so the fault was a bug that shows itself.
-        if error_type is None:
+        if error is None:
             self._warn()
+        else:
+            hide_our_frames(error)
 
     def _start_call(self) -> None:
         self.looping = set()

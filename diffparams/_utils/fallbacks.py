@@ -8,7 +8,7 @@ import warnings
 from types import FrameType
 from typing import Any
 
-from diffparams._utils import objects
+from diffparams._utils import objects, tracebacks
 
 _PLAIN_WORDS = {
     "data-dependent control flow": "Python branches on a tensor's value.",
@@ -44,8 +44,7 @@ class Unsupported(RuntimeError):
         if not isinstance(reason, FallbackReason):
             reason = FallbackReason(reason)
         super().__init__(
-            f"{reason.file}:{reason.line} cannot run under a transform or a second derivative: "
-            f"{reason.text}"
+            f"{reason.place} cannot run under a transform or a second derivative: {reason.text}"
         )
         self.reason = reason
 
@@ -95,9 +94,14 @@ class FallbackReason:
     def __hash__(self) -> int:
         return hash((self.file, self.line))
 
+    @property
+    def place(self) -> str:
+        """The file or the notebook's cell, and the line."""
+        return tracebacks.place(self.file, self.line)
+
     def describe(self, outcome: str) -> str:
         """Say that the line runs as `outcome` has it, such as "uncompiled", and why."""
-        return f"{self.file}:{self.line} runs {outcome}: {self.text}"
+        return f"{self.place} runs {outcome}: {self.text}"
 
     def warn(self, message: str) -> None:
         """Give a warning that points at the user's line."""
@@ -109,6 +113,12 @@ class FallbackReason:
             module="diffparams",
             registry=_shown_warnings,
         )
+
+
+def warn_at_users_line(message: str) -> None:
+    """Give a warning that names the user's line from which the running code was called."""
+    reason = FallbackReason(message)
+    reason.warn(f"{message} ({reason.place})")
 
 
 def _in_plain_words(error: BaseException) -> str:

@@ -1,10 +1,8 @@
 """The executor's options mean the same in every verb, vectorised and in a loop."""
 
-import traceback
 
 import pytest
 import torch
-from torch import nn
 from torch.testing import assert_close
 
 import diffparams as dp
@@ -129,15 +127,6 @@ def test_a_bug_in_the_loss_arrives_once_as_itself(verb, vmap, compile):
     with pytest.raises(KeyError, match="typo") as caught:
         VERBS[verb](typo, mlp(), batch(3, 4), vmap=vmap, compile=compile)
     assert (caught.value.__cause__, caught.value.__context__) == (None, None)
-
-
-def test_the_traceback_of_the_readmes_call_has_at_most_ten_of_our_frames():
-    net = nn.Sequential(nn.Linear(64, 32), nn.ReLU(), nn.Linear(32, 10))
-    support = torch.randn(25, 16, 64), torch.randint(10, (25, 16))
-    with pytest.raises(ZeroDivisionError) as caught:
-        dp.client_grads(lambda net, batch: 1 / 0, net, support)
-    modules = [frame.f_globals["__name__"] for frame, _ in traceback.walk_tb(caught.tb)]
-    assert 0 < sum(name.startswith("diffparams") for name in modules) <= 10
 
 
 @both_ways

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import warnings
 import weakref
 from collections.abc import Callable, Iterable
 from typing import Any, Literal
@@ -22,6 +21,7 @@ from diffparams._map.distributed.collectives import Ranks
 from diffparams._map.ranks import JointCall, ProcessGroup, join
 from diffparams._model.taps import calls
 from diffparams._torch import engine
+from diffparams._utils.fallbacks import warn_at_users_line
 from diffparams._utils.pytrees import PyTree
 
 
@@ -229,10 +229,9 @@ class KFAC(torch.optim.Optimizer):
             )
         if not self._has_warned:
             self._has_warned = True
-            warnings.warn(
-                "diffparams: KFAC has seen no linear map, convolution or embedding, so its steps "
-                "are those of SGD. Call the module itself, uncompiled, after making the optimiser.",
-                stacklevel=1,
+            warn_at_users_line(
+                "KFAC has seen no linear map, convolution or embedding, so its steps "
+                "are those of SGD. Call the module itself, uncompiled, after making the optimiser."
             )
 
     def state_dict(self) -> dict[str, PyTree]:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import itertools
-import warnings
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import TypeVar
@@ -22,6 +21,7 @@ from diffparams._model.taps.sites import Site
 from diffparams._model.taps.watcher import CallArguments, Watcher
 from diffparams._torch import engine, functorch, internals
 from diffparams._utils import call_context, pytrees
+from diffparams._utils.fallbacks import warn_at_users_line
 from diffparams._utils.numerics import is_differentiable
 from diffparams._utils.pytrees import PyTree
 
@@ -262,10 +262,9 @@ class _TrainingRecorder(Watcher):
         is_large = passes >= 8 and self._bytes > _MANY_BYTES
         if not self._warned and (passes >= _MANY_PASSES or count > _MANY_CALLS or is_large):
             self._warned = True
-            warnings.warn(
-                f"diffparams: Taps holds {count:,} records of {name!r}, from {passes} backward "
-                "passes, and they keep growing. Call clear() after each step, or close().",
-                stacklevel=1,
+            warn_at_users_line(
+                f"Taps holds {count:,} records of {name!r}, from {passes} backward "
+                "passes, and they keep growing. Call clear() after each step, or close()."
             )
 
 
