@@ -130,7 +130,7 @@ def _roots_and_kinds(fn: object, tree_spec: TreeSpec) -> tuple[list[object], lis
             kinds.append(getattr(leaf.value, "__code__", type(leaf.value)))
         else:
             roots.append(leaf.module_spec)
-            kinds.append(leaf.is_model)
+            kinds.append((leaf.is_model, leaf.factors))
     hooks = internals.global_module_hooks()
     if any(hooks):
         roots.append(hooks)

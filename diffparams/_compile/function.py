@@ -71,7 +71,7 @@ def compiled(fn: Callable[..., T], *args: PyTree, name: str, is_direct: bool = F
     """
     with CallContext(differentiable=True) as context:
         if cache.can_run_compiled():
-            tensors, tree_spec = trees.split(args)
+            tensors, tree_spec = trees.split(args, keep_factors=True)
             updates_buffers = is_direct and tree_spec.has_modules
             traced: Callable[..., PyTree] = fn
             if updates_buffers:

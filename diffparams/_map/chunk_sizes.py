@@ -14,7 +14,7 @@ import torch
 from diffparams._map import thresholds
 from diffparams._map.client_job import Job, Purpose
 from diffparams._model.inspection import Profile
-from diffparams._model.model import spec_of, tensors_of
+from diffparams._model.model import bases_of, spec_of
 from diffparams._utils import memory
 
 _ROUND_SIZES = sorted(odd << power for odd in (1, 3, 5, 25, 125) for power in range(48))
@@ -57,7 +57,7 @@ def loop_chunk_size(job: Job) -> int:
     if torch.is_grad_enabled():
         # The graph holds them all anyway.
         return thresholds.STACKED_CLIENTS
-    buffers = tensors_of(job.model)[spec_of(job.model).buffers]
+    buffers = bases_of(job.model)[spec_of(job.model).buffers]
     client_bytes = job.trainable_bytes + sum(buffer.numel() * buffer.itemsize for buffer in buffers)
     fitting = thresholds.STACKED_BYTES // max(client_bytes, 1)
     return max(1, min(fitting, thresholds.STACKED_CLIENTS))

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from diffparams._model.batches.rows import Positions
 from diffparams._model.gradient import Objective
-from diffparams._model.model import Model, params_of, spec_of, tensors_of
+from diffparams._model.model import Model, bases_of, spec_of
 from diffparams._utils.pytrees import PyTree
 
 NO_CLIENTS: PyTree = []
@@ -105,7 +105,8 @@ class Job(NamedTuple):
     def templates(self) -> list[Tensor]:
         """For each trainable parameter, a tensor with one client's shape, dtype and device."""
         templates = []
-        for param, shape in zip(params_of(self.model), spec_of(self.model).shapes, strict=False):
+        spec = spec_of(self.model)
+        for param, shape in zip(bases_of(self.model)[spec.params], spec.shapes, strict=False):
             if param.ndim == len(shape):
                 templates.append(param)
             elif len(param) > 0:
@@ -122,17 +123,17 @@ class Job(NamedTuple):
     @property
     def device(self) -> torch.device:
         """The model's device."""
-        return tensors_of(self.model)[0].device
+        return bases_of(self.model)[0].device
 
     @property
     def dtype(self) -> torch.dtype:
         """The dtype of the model's first tensor."""
-        return tensors_of(self.model)[0].dtype
+        return bases_of(self.model)[0].dtype
 
     @property
     def is_on_cpu(self) -> bool:
         """Whether the model is on the CPU."""
-        return tensors_of(self.model)[0].is_cpu
+        return bases_of(self.model)[0].is_cpu
 
     @property
     def weight_count(self) -> int:

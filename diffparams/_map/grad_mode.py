@@ -38,12 +38,12 @@ def keeps_graph(
         return False
     if create_graph or call_context.keeps_graphs() or functorch.transforms_active():
         return True
-    if _needs_graph(*trees.split(functional(model))):
+    if _needs_graph(*trees.split(functional(model), keep_factors=True)):
         return True
     if isinstance(batches, Clients):
         if any(_needs_graph(client.tensors, client.tree_spec) for client in batches.listed or ()):
             return True
-    elif _needs_graph(*trees.split(batches)):
+    elif _needs_graph(*trees.split(batches, keep_factors=True)):
         return True
     return any(tensor.requires_grad for tensor in trees.tensors_in(others))
 

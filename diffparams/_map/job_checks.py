@@ -12,7 +12,7 @@ from diffparams._model import trees
 from diffparams._model.batches import checks
 from diffparams._model.batches.per_step import PerStep
 from diffparams._model.batches.steps import read_whole
-from diffparams._model.model import tensors_of
+from diffparams._model.model import bases_of
 from diffparams._model.taps.names import check_names
 from diffparams._utils.pytrees import PyTree
 
@@ -64,7 +64,7 @@ def check_job(
 
 def expect_stacked(job: Job, tree: PyTree, name: str, unit: str = "clients") -> Job:
     """Check that `tree` has an entry for each client, and return a job that expects as many."""
-    tensors, tree_spec = trees.split(tree)
+    tensors, tree_spec = trees.split(tree, keep_factors=True)
     if not any(tree_spec.mapped(tensors)):
         raise ValueError(
             f"{name} has no axis for the {unit}. Turn a list of their numbers into a tensor with "
@@ -89,7 +89,7 @@ def _check_function(job: Job) -> None:
         checks.check_loss(job.objective.loss, job.model)
         return
     checks.check_callable(job.objective.loss, "fn", "(net, batch) -> tensors")
-    if not tensors_of(job.model):
+    if not bases_of(job.model):
         raise ValueError("model has no parameter or buffer. Map fn with torch.func.vmap.")
 
 
@@ -120,7 +120,7 @@ def _check_devices(job: Job, name: str) -> None:
     args = job.objective.args
     if not args and not job.client_args:
         # The usual call is spared the full check, which looks at each argument by its name.
-        tensors, _ = trees.split((job.model, job.batches))
+        tensors, _ = trees.split((job.model, job.batches), keep_factors=True)
         if len({tensor.device for tensor in tensors}) == 1:
             return
     batches = {name: job.batches}

@@ -32,7 +32,7 @@ def take(tree: PyTree, ids: Iterable[int] | Tensor) -> PyTree:
         >>> dp.take({"bias": torch.tensor([10, 11, 12])}, [2, 0])
         {'bias': tensor([12, 10])}
     """
-    tensors, tree_spec = trees.split(tree, as_models=True)
+    tensors, tree_spec = trees.split(tree, as_models=True, keep_factors=True)
     positions = _check_ids(ids, _count_clients(tree, tensors, tree_spec))
     for index, is_stacked in enumerate(tree_spec.mapped(tensors)):
         if is_stacked:

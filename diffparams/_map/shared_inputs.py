@@ -42,7 +42,7 @@ def expanded(tree: PyTree, count: int) -> PyTree:
 
 def _count_clients(tree: PyTree) -> int:
     """Return the first length of a client axis in `tree`. The verb checks that all are equal."""
-    tensors, tree_spec = trees.split(tree, as_models=True)
+    tensors, tree_spec = trees.split(tree, as_models=True, keep_factors=True)
     for clients in pytrees.nodes_of_type(tree, Clients):
         if clients.count is not None:
             return int(clients.count)

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from diffparams._model import sharing, trees
 from diffparams._model.batches.steps import Steps
-from diffparams._model.model import Model, spec_of, tensors_of
+from diffparams._model.model import Model, bases_of, spec_of
 from diffparams._model.module_copy import UserCall
 from diffparams._ops.needs import Needs
 from diffparams._torch import faking, functorch
@@ -31,9 +31,9 @@ def call_maker(
         private_batch = batch
         if always_copy_batch or needs.copied_batch:
             if functorch.transforms_active():
-                private_batch = trees.map_tensors(_copy_on_this_level, batch)
+                private_batch = trees.map_tensors(_copy_on_this_level, batch, keep_factors=True)
             else:
-                private_batch = trees.map_tensors(_copy_with_class, batch)
+                private_batch = trees.map_tensors(_copy_with_class, batch, keep_factors=True)
         return UserCall(private_loss, (private_batch, *private_args))
 
     return make_call
@@ -88,7 +88,7 @@ def apart_from_parameters(aux: PyTree, model: Model) -> PyTree:
     """Copy any parameter in `aux`, so that a write to the result does not reach the module."""
     if aux is None:
         return None
-    parameters = tensors_of(model)[: spec_of(model).frozen.stop]
+    parameters = bases_of(model)[: spec_of(model).frozen.stop]
     tensors, tree_spec = trees.split(aux)
     return tree_spec.fill(sharing.copy_if_shared(tensors, parameters))
 

@@ -22,7 +22,7 @@ from diffparams._utils.pytrees import PyTree
 def pick(stack: Model, ids: Any) -> Model:
     """Return the member with the number `ids`; or a stack, if `ids` picks several."""
     index = indexing.check_index(ids, len(stack))
-    tensors, tree_spec = trees.split(stack)
+    tensors, tree_spec = trees.split(stack, keep_factors=True)
     for position, is_stacked in enumerate(tree_spec.mapped(tensors)):
         if is_stacked:
             tensors[position] = tensors[position][index]
@@ -66,7 +66,7 @@ def run_each(
         The outputs and the stack, which with `keep_buffers` has the buffers that they left behind.
     """
     arguments = pytrees.map_nodes(_Whole, _Arguments(args, kwargs), Shared)
-    tensors, tree_spec = trees.split(arguments)
+    tensors, tree_spec = trees.split(arguments, keep_factors=True)
     _check_member_axes(stack, tensors, tree_spec)
 
     def run_member(member: Model, own: _Arguments) -> tuple[PyTree, list[Tensor]]:

@@ -12,7 +12,7 @@ from collections.abc import Iterable, Sequence
 from typing import TypeAlias, TypeVar
 
 from diffparams._model import patterns, sharing
-from diffparams._model.model import Model, did_you_mean, spec_and_tensors
+from diffparams._model.model import Model, did_you_mean, spec_and_tensors, spec_of, unformed
 from diffparams._model.module_spec import ModuleSpec
 
 Only: TypeAlias = str | Iterable[str] | None
@@ -26,7 +26,7 @@ def narrowed(model: Model, only: Only) -> Model:
     """Return the model with the parameters that `only` picks as its `params`."""
     if only is None:
         return model
-    spec, tensors = spec_and_tensors(model)
+    spec = spec_of(model)
     keys = _as_keys(only)
     narrow = spec.narrowings.get(keys)
     if narrow is None:
@@ -34,7 +34,9 @@ def narrowed(model: Model, only: Only) -> Model:
         if len(spec.narrowings) >= _MOST_SELECTIONS_KEPT:
             spec.narrowings.clear()
         spec.narrowings[keys] = narrow
-    return Model(narrow, _reordered(tensors, spec, narrow))
+    bases, changes = unformed(model)
+    changes = {narrow.slots[spec.names[slot]]: change for slot, change in changes.items()}
+    return Model(narrow, _reordered(bases, spec, narrow), changes)
 
 
 def widened(result: Model, original: Model) -> Model:

@@ -9,25 +9,73 @@ from typing import Any, Literal, NamedTuple
 from torch import Tensor, nn
 
 from diffparams._model import binding
-from diffparams._model.model import Model, functional, spec_and_tensors, stacked_flags
+from diffparams._model.model import (
+    Model,
+    functional,
+    spec_and_tensors,
+    spec_of,
+    stacked_flags,
+    unformed,
+)
 from diffparams._model.module_spec import ModuleSpec
 from diffparams._model.take_apart import take_apart
 from diffparams._utils import pytrees
 from diffparams._utils.pytrees import PyTree
 
 
+class Factors(NamedTuple):
+    """A Model's changes without their tensors.
+
+    Attributes:
+        tree_spec: That of the dict from slots to changes.
+        ndims: For each tensor of the changes, how many axes it has in one model.
+    """
+
+    tree_spec: TreeSpec
+    ndims: tuple[int, ...]
+
+
 class Opened(NamedTuple):
-    """A leaf that is a Model or a module, and stands for `size` tensors."""
+    """A leaf that is a Model or a module, and stands for `size` tensors. Any `factors` are last."""
 
     module_spec: ModuleSpec
     size: int
     is_model: bool
+    factors: Factors | None = None
+
+    @property
+    def own_size(self) -> int:
+        """How many of the tensors are the module's, and no factors."""
+        if self.factors is None:
+            return self.size
+        return self.size - len(self.factors.ndims)
 
     def fill(self, tensors: Sequence[Tensor]) -> Model | nn.Module:
         """Return the Model, or a private copy of the module, that holds `tensors`."""
+        if self.factors is not None:
+            changes = self.factors.tree_spec.fill(tensors[self.own_size :])
+            return Model(self.module_spec, tensors[: self.own_size], changes)
         if self.is_model:
             return Model(self.module_spec, tensors)
         return binding.private_copy(self.module_spec, tensors)
+
+    def mapped(self, tensors: Sequence[Tensor]) -> list[bool]:
+        """Return for each of the leaf's tensors whether it has the client axis."""
+        if self.factors is None:
+            return stacked_flags(self.module_spec, tensors)
+        pairs = zip(tensors[self.own_size :], self.factors.ndims, strict=True)
+        factor_flags = [tensor.ndim > ndim for tensor, ndim in pairs]
+        return stacked_flags(self.module_spec, tensors[: self.own_size]) + factor_flags
+
+    def names(self) -> list[str]:
+        """Return what errors call each of the leaf's tensors."""
+        names = self.module_spec.names[: self.own_size]
+        if self.factors is None:
+            return names
+        slots = self.factors.tree_spec.spec.entries()
+        for slot, count in zip(slots, self.factors.tree_spec.sizes(), strict=True):
+            names += [f"{self.module_spec.names[slot]}'s factor {n}" for n in range(count)]
+        return names
 
 
 class Constant(NamedTuple):
@@ -105,7 +153,7 @@ class TreeSpec(NamedTuple):
             if leaf is None:
                 paths.append(root + path)
             elif isinstance(leaf, Opened):
-                paths += [f"{root}{path}.{name}" for name in leaf.module_spec.names[: leaf.size]]
+                paths += [f"{root}{path}.{name}" for name in leaf.names()]
         return paths
 
     def mapped(self, tensors: Sequence[Tensor], *, outside: bool = True) -> list[bool]:
@@ -121,7 +169,7 @@ class TreeSpec(NamedTuple):
                 flags.append(outside)
             elif isinstance(leaf, Opened):
                 start = len(flags)
-                flags += stacked_flags(leaf.module_spec, tensors[start : start + leaf.size])
+                flags += leaf.mapped(tensors[start : start + leaf.size])
         return flags
 
     def in_group(
@@ -166,17 +214,23 @@ _ONE_TENSOR = TreeSpec(spec=pytrees.flatten(0)[1], leaves=(None,))
 _NOTHING = TreeSpec(spec=pytrees.flatten(None)[1], leaves=())
 
 
-def split(tree: PyTree, *, as_models: bool = False) -> tuple[list[Tensor], TreeSpec]:
+def split(
+    tree: PyTree, *, as_models: bool = False, keep_factors: bool = False
+) -> tuple[list[Tensor], TreeSpec]:
     """Return the tensors of `tree`, those in Models and modules included, and the rest of it.
 
-    With `as_models`, filling the rest gives a Model in place of each module.
+    Args:
+        as_models: Filling the rest gives a Model in place of each module.
+        keep_factors: A weight that a Model holds as a base and factors comes as those, and is not
+            formed. That suits whatever looks at, copies or picks clients from the tensors, but not
+            arithmetic on them.
     """
     if type(tree) is Tensor:
         return [tree], _ONE_TENSOR
     if tree is None:
         return [], _NOTHING
     values, spec = pytrees.flatten(tree)
-    return _split_leaves(values, spec, as_models=as_models)
+    return _split_leaves(values, spec, as_models=as_models, keep_factors=keep_factors)
 
 
 def split_like(
@@ -190,7 +244,7 @@ def split_like(
 
 
 def _split_leaves(
-    values: list[Any], spec: pytrees.PyTreeSpec, *, as_models: bool
+    values: list[Any], spec: pytrees.PyTreeSpec, *, as_models: bool, keep_factors: bool = False
 ) -> tuple[list[Tensor], TreeSpec]:
     if _TENSOR_CLASSES.issuperset(map(type, values)):
         return values, TreeSpec(spec, (None,) * len(values))
@@ -201,9 +255,9 @@ def _split_leaves(
             tensors.append(value)
             leaves.append(None)
         elif isinstance(value, Model) or (as_models and isinstance(value, nn.Module)):
-            module_spec, held = spec_and_tensors(functional(value))
+            held, leaf = _split_model(functional(value), keep_factors=keep_factors)
             tensors += held
-            leaves.append(Opened(module_spec, size=len(held), is_model=True))
+            leaves.append(leaf)
         elif isinstance(value, nn.Module):
             module_spec, held = take_apart(value)
             tensors += held
@@ -213,15 +267,33 @@ def _split_leaves(
     return tensors, TreeSpec(spec, tuple(leaves))
 
 
+def _split_model(model: Model, *, keep_factors: bool) -> tuple[Sequence[Tensor], Opened]:
+    bases, changes = unformed(model)
+    if not (changes and keep_factors):
+        module_spec, tensors = spec_and_tensors(model)
+        return tensors, Opened(module_spec, size=len(tensors), is_model=True)
+
+    factors, tree_spec = split(dict(changes))
+    client_axes: list[int] = []
+    for change, count in zip(changes.values(), tree_spec.sizes(), strict=True):
+        client_axes += [len(change.batch_shape)] * count
+    ndims = tuple(factor.ndim - axes for factor, axes in zip(factors, client_axes, strict=True))
+    tensors = [*bases, *factors]
+    layout = Factors(tree_spec=tree_spec, ndims=ndims)
+    return tensors, Opened(spec_of(model), size=len(tensors), is_model=True, factors=layout)
+
+
 def tensors_in(tree: PyTree) -> list[Tensor]:
-    """Return the tensors of `tree`, those in Models and modules included."""
-    tensors, _ = split(tree)
+    """Return the tensors of `tree`, with those in Models and modules, whose factors stay apart."""
+    tensors, _ = split(tree, keep_factors=True)
     return tensors
 
 
-def map_tensors(fn: Callable[[Tensor], Tensor], tree: PyTree) -> PyTree:
-    """Return `tree` with `fn` applied to every tensor."""
-    tensors, tree_spec = split(tree)
+def map_tensors(
+    fn: Callable[[Tensor], Tensor], tree: PyTree, *, keep_factors: bool = False
+) -> PyTree:
+    """Return `tree` with `fn` applied to every tensor. `keep_factors` is as in `split`."""
+    tensors, tree_spec = split(tree, keep_factors=keep_factors)
     return tree_spec.fill([fn(tensor) for tensor in tensors])
 
 
@@ -230,7 +302,7 @@ def isolated(tree: PyTree) -> PyTree:
     values, spec = pytrees.flatten(tree)
     if not any(map(isinstance, values, itertools.repeat(nn.Module))):
         return tree
-    tensors, tree_spec = _split_leaves(values, spec, as_models=False)
+    tensors, tree_spec = _split_leaves(values, spec, as_models=False, keep_factors=True)
     return tree_spec.fill(tensors)
 
 

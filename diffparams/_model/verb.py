@@ -81,7 +81,7 @@ def without_inference_tensors(tree: PyTree, *, as_models: bool = False) -> PyTre
         tree: An argument of a verb.
         as_models: Whether a module that holds such a tensor comes back as a `Model`.
     """
-    tensors, tree_spec = trees.split(tree, as_models=as_models)
+    tensors, tree_spec = trees.split(tree, as_models=as_models, keep_factors=True)
     if not any(tensor.is_inference() for tensor in tensors):
         return tree
     copies = [tensor.clone() if tensor.is_inference() else tensor for tensor in tensors]

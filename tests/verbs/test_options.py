@@ -1,6 +1,5 @@
 """The executor's options mean the same in every verb, vectorised and in a loop."""
 
-
 import pytest
 import torch
 from torch.testing import assert_close

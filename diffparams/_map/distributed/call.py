@@ -92,7 +92,7 @@ class JointCall(Meeting):
     def declare_local(self, tree: PyTree) -> None:
         """Declare that the tensors of `tree` belong to this rank, and so do their gradients."""
         if torch.is_grad_enabled():
-            tensors, _ = trees.split(tree)
+            tensors = trees.tensors_in(tree)
             self._local_inputs += [tensor for tensor in tensors if tensor.requires_grad]
 
     def replicate(self, inputs: Mapping[str, PyTree]) -> dict[str, PyTree]:
@@ -105,7 +105,7 @@ class JointCall(Meeting):
         if not torch.is_grad_enabled():
             return dict(inputs)
 
-        split = {name: trees.split(tree) for name, tree in inputs.items()}
+        split = {name: trees.split(tree, keep_factors=True) for name, tree in inputs.items()}
         places = []
         for name, (tensors, tree_spec) in split.items():
             for index, is_stacked in enumerate(tree_spec.mapped(tensors, outside=False)):

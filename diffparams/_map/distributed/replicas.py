@@ -33,7 +33,7 @@ def describe(inputs: Mapping[str, PyTree]) -> Facts:
     facts: Facts = {}
     checksums: dict[str, Tensor] = {}
     for name, tree in inputs.items():
-        tensors, tree_spec = trees.split(tree)
+        tensors, tree_spec = trees.split(tree, keep_factors=True)
         stacked = tree_spec.mapped(tensors, outside=False)
         for path, tensor, is_stacked in zip(tree_spec.paths(name), tensors, stacked, strict=True):
             if is_stacked:

@@ -43,7 +43,7 @@ def with_copies(count: int, added: int) -> Positions:
 
 def select(tree: PyTree, positions: Positions) -> PyTree:
     """Return some clients of a stacked pytree: as views, if they are consecutive."""
-    tensors, tree_spec = trees.split(tree)
+    tensors, tree_spec = trees.split(tree, keep_factors=True)
     mapped = _mapped_indices(tensors, tree_spec)
     if not mapped:
         return tree
@@ -58,7 +58,7 @@ def select(tree: PyTree, positions: Positions) -> PyTree:
 
 def split(tree: PyTree, size: int) -> Iterator[PyTree]:
     """Iterate over views of `size` clients each; without end, if they share all of `tree`."""
-    tensors, tree_spec = trees.split(tree)
+    tensors, tree_spec = trees.split(tree, keep_factors=True)
     mapped = _mapped_indices(tensors, tree_spec)
     if not mapped:
         return itertools.repeat(tree)
@@ -75,7 +75,7 @@ def _split_tensor(tensor: Tensor, size: int) -> Iterable[Tensor]:
 
 def each(tree: PyTree) -> Iterator[PyTree]:
     """Iterate over views of single clients; without end, if they share all of `tree`."""
-    tensors, tree_spec = trees.split(tree)
+    tensors, tree_spec = trees.split(tree, keep_factors=True)
     flags = tree_spec.mapped(tensors)
     if not any(flags):
         return itertools.repeat(tree)

@@ -23,7 +23,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from diffparams._model.model import Model, spec_and_tensors
+from diffparams._model.model import Model, spec_of, unformed
 from diffparams._model.module_spec import ModuleSpec
 from diffparams._model.take_apart import take_apart
 from diffparams._torch import internals
@@ -167,9 +167,11 @@ class Fingerprint:
     def _add_object(self, value: object) -> None:
         cls: type = type(value)
         if isinstance(value, Model):
-            spec, tensors = spec_and_tensors(value)
-            self.add_module_spec(spec)
-            self._add_items(tensors)
+            bases, changes = unformed(value)
+            self.add_module_spec(spec_of(value))
+            self._add_items(bases)
+            if changes:
+                self.add(changes)
         elif isinstance(value, nn.Module):
             self._add_module(value)
         elif cls in objects.CONTAINERS:

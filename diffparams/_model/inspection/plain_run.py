@@ -67,10 +67,15 @@ class PlainCall(NamedTuple):
             leaf = samples.sample_at(tensor, client)
             return leaf.requires_grad_(functorch.needs_grad(tensor))
 
-        spec, tensors = spec_and_tensors(call.model)
-        batch, args = trees.map_tensors(as_leaf, (call.batch, call.args))
-        values = [samples.sample_at(tensor, client) for tensor in tensors]
-        return cls(loss=users_loss(call.loss), spec=spec, tensors=values, batch=batch, args=args)
+        def as_constant(tensor: Tensor) -> Tensor:
+            return samples.sample_at(tensor, client)
+
+        batch, args = trees.map_tensors(as_leaf, (call.batch, call.args), keep_factors=True)
+        # Of weights that are kept as factors, only this client's are formed.
+        model = trees.map_tensors(as_constant, call.model, keep_factors=True)
+        spec, tensors = spec_and_tensors(model)
+        loss = users_loss(call.loss)
+        return cls(loss=loss, spec=spec, tensors=list(tensors), batch=batch, args=args)
 
     def side_effects(self) -> SideEffects:
         """Save what a run of this call may change."""
