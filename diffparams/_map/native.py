@@ -17,7 +17,7 @@ from diffparams._map.client_job import Job
 from diffparams._map.clients import Clients
 from diffparams._map.obstacles import obstacle_to_factoring
 from diffparams._model import trees
-from diffparams._model.model import Model, spec_of, tensors_of
+from diffparams._model.model import Model, bases_of, spec_of, unformed
 from diffparams._model.vectorise import ClientInputs
 from diffparams._utils.fallbacks import Unsupported
 from diffparams._utils.pytrees import PyTree
@@ -35,9 +35,10 @@ def is_candidate(job: Job) -> bool:
         return False
     if isinstance(job.batches, Clients) or job.subset is not None or job.model.batch_shape:
         return False
-    if torch.is_anomaly_enabled() or not cache.can_run_compiled():
+    _, changes = unformed(job.model)
+    if changes or torch.is_anomaly_enabled() or not cache.can_run_compiled():
         return False
-    return bool(tensors_of(job.model)) and job.is_on_cpu and per_client.is_available()
+    return bool(bases_of(job.model)) and job.is_on_cpu and per_client.is_available()
 
 
 def is_small_enough(job: Job) -> bool:
@@ -48,7 +49,7 @@ def is_small_enough(job: Job) -> bool:
         return False
     if steps > 1 and steps * len(spec.param_names) > thresholds.NATIVE_UPDATES:
         return False
-    weights = tensors_of(job.model)[: spec.frozen.stop]
+    weights = bases_of(job.model)[: spec.frozen.stop]
     if sum(weight.nbytes for weight in weights) > thresholds.NATIVE_BYTES:
         return False
     return _CONVOLUTIONS.isdisjoint(spec.classes)

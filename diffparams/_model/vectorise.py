@@ -64,7 +64,7 @@ def vmap_call(
     fn: Callable[..., PyTree], inputs: PyTree, *shared: PyTree, randomness: str = "different"
 ) -> Iterator[VmapCall]:
     """Prepare `vmapped` for a caller that runs it, and so keeps the user's tracebacks shorter."""
-    tensors, input_spec = trees.split(inputs)
+    tensors, input_spec = trees.split(inputs, keep_factors=True)
     tensors, mapped = _select_mapped(tensors, input_spec)
     output_specs = []
 

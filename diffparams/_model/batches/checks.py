@@ -11,7 +11,7 @@ from torch.utils.data import DataLoader, Dataset
 
 from diffparams._model import trees
 from diffparams._model.batches.per_step import PerStep
-from diffparams._model.model import Model, spec_and_tensors
+from diffparams._model.model import Model, spec_of
 from diffparams._model.trees import Constant, TreeSpec
 from diffparams._utils import objects, pytrees
 from diffparams._utils.pytrees import PyTree
@@ -70,7 +70,7 @@ def check_loss(loss: object, model: Model) -> None:
             "loss is called as loss(net, batch), not on outputs and targets. Wrap the criterion: "
             "lambda net, batch: criterion(net(batch[0]), batch[1])."
         )
-    module_spec, _ = spec_and_tensors(model)
+    module_spec = spec_of(model)
     if not module_spec.param_names:
         raise ValueError(
             f"model ({module_spec.class_name}) has no parameter that requires grad. "
@@ -173,12 +173,12 @@ def _unequal_lengths_hint(
 
 def check_devices(**named: PyTree) -> None:
     """Refuse trees whose tensors are on several devices. Scalars on the CPU do not count."""
-    tensors, _ = trees.split(tuple(named.values()))
+    tensors = trees.tensors_in(tuple(named.values()))
     if len({tensor.device for tensor in tensors}) < 2:
         return
     first: dict[torch.device, str] = {}
     for name, tree in named.items():
-        tensors, tree_spec = trees.split(tree)
+        tensors, tree_spec = trees.split(tree, keep_factors=True)
         for tensor, path in zip(tensors, tree_spec.paths(name), strict=True):
             if tensor.ndim or not tensor.is_cpu:
                 first.setdefault(tensor.device, path)

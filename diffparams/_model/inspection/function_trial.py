@@ -175,7 +175,8 @@ class FunctionTrial:
             new_reasons = [reason for reason in context.notes if reason not in earlier_reasons]
         if new_reasons:
             raise Unsupported(new_reasons[0])
-        return [tensor.detach() for tensor in trees.tensors_in(result)]
+        tensors, _ = trees.split(result)
+        return [tensor.detach() for tensor in tensors]
 
     @contextlib.contextmanager
     def _protecting_tensors(self) -> Iterator[None]:
