@@ -14,7 +14,7 @@ from diffparams._curvature.curvature import Curvature, curvature
 from diffparams._curvature.kfac import KFAC
 from diffparams._loops.pes import PES
 from diffparams._loops.step_grads import iter_step_grads, step_grads
-from diffparams._loops.training import Adapted
+from diffparams._loops.training import Adapted, Record
 from diffparams._loops.unroll import unroll
 from diffparams._map.clients import clients
 from diffparams._map.picking import put, take
@@ -48,6 +48,7 @@ __all__ = [
     "LowRank",
     "Model",
     "Plan",
+    "Record",
     "Report",
     "Round",
     "Sketch",

@@ -19,6 +19,7 @@ from diffparams._loops.training import (
     TrainInputs,
     initial_state,
     last_step,
+    new_recorder,
     train,
 )
 from diffparams._map import ranks
@@ -58,6 +59,7 @@ def adapt(
     chunk_size: int | None = None,
     vmap: bool | None = None,
     group: ProcessGroup | None = None,
+    record: bool = False,
 ) -> Adapted:
     """Train a model for some steps, so that gradients flow back through the training.
 
@@ -94,6 +96,8 @@ def adapt(
         client_args: For members, as in `client_grads`; so are `chunk_size` and `vmap`.
         group: For members, a `torch.distributed` process group, each rank of which passes its own.
             `losses` then covers all ranks' members, and the rest this rank's.
+        record: Keep the norms of each step's gradients, updates and weights in `.record`, and let
+            `backward()` add those of the gradient by each step's weights.
 
     Returns:
         An `Adapted`, with the trained `model`, the updater's `state`, and `losses` of shape
@@ -124,6 +128,7 @@ def adapt(
             progress=progress,
             has_aux=has_aux,
             taps=taps,
+            record=record,
         )
         checks.check_loss(loss, model)
         if is_stack(model) or is_stack(updater):
@@ -141,12 +146,16 @@ def adapt(
         else:
             _refuse_for_one(client_args=client_args, chunk_size=chunk_size, vmap=vmap, group=group)
             result = _train_one(inner_loop, model, batch, state)
+    recorded = None
+    if inner_loop.recorder is not None:
+        recorded = inner_loop.recorder.finish(result.history, list(model.params))
     return Adapted(
         model=widened(result.model, whole),
         state=result.state,
         losses=result.losses,
         aux=result.aux,
         taps=result.taps or {},
+        record=recorded,
     )
 
 
@@ -163,6 +172,7 @@ def make_inner_loop(
     progress: bool,
     has_aux: bool,
     taps: Iterable[str],
+    record: bool,
 ) -> InnerLoop:
     """Return the settings of `adapt` with these arguments."""
     checks.check_flags(progress=progress)
@@ -178,6 +188,7 @@ def make_inner_loop(
         method=method,
         compile=checks.check_compile(compile),
         progress=progress,
+        recorder=new_recorder(record),
     )
 
 
@@ -222,6 +233,7 @@ def _train_one(inner_loop: InnerLoop, model: Model, batch: PyTree, state: PyTree
         state=state,
         aux=outputs.aux,
         taps=last_step(outputs.taps, axis=0),
+        history=outputs.history,
     )
 
 

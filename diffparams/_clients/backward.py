@@ -112,14 +112,20 @@ class ChunkedBackward:
                 "detach(module), or an updater with parameters."
             )
         if len(losses) != self._assumed_count:
-            # A generator's clients and those of other ranks were not counted in advance.
             for grad in [*self._input_grads, *self._new_grads.values()]:
-                grad.mul_(self._assumed_count / len(losses))
+                grad.mul_(self.correction(len(losses)))
         if losses.requires_grad:
             self._backward(losses.mean(), retain_graph=False)
 
         _add_to_grads(list(self._new_grads.items()))
         return losses.detach()
+
+    def correction(self, count: int) -> float:
+        """Return the factor that makes the chunks' gradients those of a mean of `count` clients.
+
+        A generator's clients and those of other ranks were not counted in advance.
+        """
+        return self._assumed_count / count
 
     def _leaf_for(self, tensor: Tensor) -> Tensor:
         if not tensor.requires_grad:

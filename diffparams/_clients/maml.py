@@ -21,7 +21,7 @@ from diffparams._clients.tasks import (
 )
 from diffparams._compile.background import Compile
 from diffparams._loops.method import DEFAULT_METHOD, Method, Reverse
-from diffparams._loops.training import Adapted, InnerLoop, count_inner_steps
+from diffparams._loops.training import Adapted, History, InnerLoop, count_inner_steps, new_recorder
 from diffparams._map import (
     NO_CLIENTS,
     ClientFunction,
@@ -81,6 +81,7 @@ class _TaskFields(NamedTuple):
     adapted: Local[Adapted]
     aux: PyTree = None
     taps: Records | None = None
+    history: Local[History | None] = None
 
 
 @verb
@@ -108,6 +109,7 @@ def maml(
     vmap: bool | None = None,
     backward: bool = False,
     only: Only = None,
+    record: bool = False,
 ) -> Tasks:
     """`adapt` a model to each task's support set, and evaluate it on the query set.
 
@@ -137,6 +139,7 @@ def maml(
             with the number of tasks. The results have no graph, and the adapted models are not
             kept. If the call raises, every `.grad` is as it was.
         only: As in `adapt`. All tasks share the other parameters, which get the meta-gradient too.
+        record: As in `adapt`. The norms are in `.adapted.record`, with the shape `[tasks, steps]`.
 
     Returns:
         A `Tasks`. Its `losses` have the shape `[tasks]`, and its `adapted.losses` the shape
@@ -176,6 +179,7 @@ def maml(
             taps=taps,
             vmap=vmap,
             backward=backward,
+            record=record,
         )
         if backward:
             check_can_fill_grads(_WITH_BACKWARD)
@@ -199,6 +203,11 @@ def maml(
         result = ranks.over_ranks(call, run, _TaskFields)(job, settings)
         if chunked is not None:
             result = result._replace(losses=chunked.finish(result.losses))
+    recorder = settings.inner_loop.recorder
+    if recorder is not None:
+        scale = 1.0 if chunked is None else chunked.correction(len(result.losses))
+        recorded = recorder.finish(result.history, list(job.model.params), scale=scale)
+        result = result._replace(adapted=dataclasses.replace(result.adapted, record=recorded))
     return _as_tasks(result, whole)
 
 
@@ -225,6 +234,7 @@ def describe_job(
     taps: Iterable[str],
     vmap: bool | None,
     backward: bool,
+    record: bool,
 ) -> tuple[Job, TaskSettings]:
     """Return the job of `maml` with these arguments, and its settings, both not yet checked."""
     if not isinstance(backward, bool):
@@ -242,9 +252,10 @@ def describe_job(
         first_order=first_order,
         proximal=proximal,
         method=method,
+        recorder=new_recorder(record),
     )
     inner_loop, shared_state, extras = sort_updaters(inner_loop, model, state)
-    is_plain = type(method) is Reverse and group is None
+    is_plain = type(method) is Reverse and group is None and not record
 
     job = Job(
         purpose=Purpose.ADAPT_AND_SCORE,
@@ -311,6 +322,8 @@ def _vmaps_each_step(job: Job, settings: TaskSettings, length: int | None) -> bo
     """
     if type(settings.inner_loop.method) is not Reverse:
         return True
+    if settings.inner_loop.recorder is not None:
+        return True
     if job.options.progress or torch.is_anomaly_enabled():
         return True
     return job.options.compile and length != 1
@@ -358,7 +371,9 @@ def _as_fields(rows: TaskResult, initial: Model) -> _TaskFields:
         model = rows.state.to_model(initial)
         updater_state = rows.state.updater_state
     adapted = Adapted(model=model, state=updater_state, losses=rows.support_losses)
-    return _TaskFields(losses=rows.losses, adapted=adapted, aux=rows.aux, taps=rows.taps)
+    return _TaskFields(
+        losses=rows.losses, adapted=adapted, aux=rows.aux, taps=rows.taps, history=rows.history
+    )
 
 
 def _as_tasks(result: _TaskFields, whole: Model) -> Tasks:

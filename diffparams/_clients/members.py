@@ -11,7 +11,7 @@ from diffparams._clients.client_updaters import dealt_out, expect_updaters, sort
 from diffparams._clients.local_training import Trained, describe_steps, run_client, run_stack
 from diffparams._loops.methods.forward import Forward
 from diffparams._loops.methods.implicit import Implicit
-from diffparams._loops.training import InnerLoop, last_step
+from diffparams._loops.training import History, InnerLoop, last_step
 from diffparams._map import (
     Chunk,
     ClientInputs,
@@ -49,6 +49,7 @@ class AdaptedFields(NamedTuple):
     state: Local[PyTree]
     aux: PyTree = None
     taps: Records | None = None
+    history: Local[History | None] = None
 
 
 def make_job(
@@ -131,6 +132,7 @@ def train_members(job: Job, request: MembersRequest) -> AdaptedFields:
         state=trees.map_tensors(sharing.writable, trained.state.updater_state),
         aux=trained.outputs.aux,
         taps=last_step(trained.outputs.taps, axis=1),
+        history=trained.outputs.history,
     )
 
 

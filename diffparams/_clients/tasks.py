@@ -11,7 +11,7 @@ from torch import Tensor
 from diffparams._clients.client_updaters import train_inputs
 from diffparams._compile.function import compiled
 from diffparams._loops import training
-from diffparams._loops.training import InnerLoop, TrainInputs, TrainState
+from diffparams._loops.training import History, InnerLoop, TrainInputs, TrainState
 from diffparams._map import ClientInputs
 from diffparams._model import trees
 from diffparams._model.batches import checks
@@ -70,6 +70,7 @@ class TaskResult(NamedTuple):
     state: TrainState | None
     support_losses: Tensor
     taps: Records
+    history: History | None = None
 
 
 def adapt_and_score(
@@ -93,8 +94,9 @@ def adapt_and_score(
     else:
         loss, aux = _score(adapted, settings.query_objective())
 
-    # A parameter that took no step is still the module's tensor.
-    if not settings.backward and any(map(operator.is_, state.params, params_of(task.model))):
+    # A parameter that took no step is still the module's tensor, or if recorded a view of it.
+    is_same = any(map(operator.is_, state.params, params_of(task.model)))
+    if not settings.backward and (is_same or inner_loop.recorder is not None):
         state = state.unshared(task.model)
     return TaskResult(
         losses=loss,
@@ -102,6 +104,7 @@ def adapt_and_score(
         state=None if settings.backward else state,
         support_losses=outputs.losses,
         taps=training.last_step(outputs.taps, axis=0),
+        history=outputs.history,
     )
 
 
@@ -132,6 +135,7 @@ def adapt_and_score_stack(
         state=None if settings.backward else state.unshared(tasks.model),
         support_losses=outputs.losses,
         taps=training.last_step(outputs.taps, axis=1),
+        history=outputs.history,
     )
 
 

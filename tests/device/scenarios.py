@@ -139,7 +139,8 @@ def maml(to, size, compile, **options):
 
     def run():
         tasks = dp.maml(loss, net, sgd, support, query, **options)
-        return tasks.losses, torch.autograd.grad(tasks.losses.mean(), net.weight)
+        grads = torch.autograd.grad(tasks.losses.mean(), net.weight)
+        return tasks.losses, grads, tasks.adapted.record
 
     return run
 
@@ -261,6 +262,7 @@ SCENARIOS = {
     "round-kept": partial(federated_round, ragged, momentum=0.9, keep_clients=True),
     "round-graph": partial(federated_round, ragged, proximal=0.1, create_graph=True),
     "maml": maml,
+    "maml-record": partial(maml, record=True),
     "maml-Checkpoint": partial(maml, method=dp.methods.Checkpoint(), chunk_size=None),
     **{f"adapt-{name}": partial(adapt, make) for name, make in UPDATERS.items()},
     **{f"unroll-{name}": partial(unroll, method) for name, method in METHODS.items()},

@@ -3,7 +3,9 @@
 Make a state with `initial_state` or `initial_states`, and pass it to `train`.
 """
 
+from diffparams._loops.training.history import History, Record
 from diffparams._loops.training.in_place import can_use_factors
+from diffparams._loops.training.recorder import Recorder, new_recorder
 from diffparams._loops.training.records import (
     Adapted,
     InnerLoop,
@@ -16,7 +18,10 @@ from diffparams._loops.training.start import initial_state, initial_states
 
 __all__ = [
     "Adapted",
+    "History",
     "InnerLoop",
+    "Record",
+    "Recorder",
     "StepOutputs",
     "TrainInputs",
     "TrainState",
@@ -25,5 +30,6 @@ __all__ = [
     "initial_state",
     "initial_states",
     "last_step",
+    "new_recorder",
     "train",
 ]

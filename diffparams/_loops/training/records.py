@@ -10,6 +10,8 @@ import torch
 from torch import Tensor
 
 from diffparams._loops.method import DEFAULT_METHOD, Method, check_method
+from diffparams._loops.training.history import History, Record
+from diffparams._loops.training.recorder import Recorder
 from diffparams._map import memory
 from diffparams._model import binding, sharing
 from diffparams._model.batches import checks
@@ -31,6 +33,7 @@ class Adapted:
         state: The updater's state, to continue from.
         losses: Shape `[steps]`: each step's loss before its update, with any proximal term.
         aux: From `adapt` with `has_aux=True`, the loss's second outputs, stacked over the steps.
+        record: With `record=True`, the norms of each step's gradients, updates and weights.
         taps: From `adapt`, for each name in `taps`, the records of the last step.
     """
 
@@ -38,6 +41,7 @@ class Adapted:
     state: PyTree
     losses: Tensor
     aux: PyTree = None
+    record: Record | None = None
     taps: Records = dataclasses.field(default_factory=dict)
 
 
@@ -53,6 +57,8 @@ class InnerLoop(NamedTuple):
         method: How the loop is differentiated.
         compile: Whether the step is compiled.
         progress: Whether each sweep shows a progress bar.
+        recorder: That of the call, with `record=True`.
+        measures_grads: Whether a step gives the norms of its gradients, as `history`.
     """
 
     objective: Objective
@@ -63,6 +69,8 @@ class InnerLoop(NamedTuple):
     method: Method = DEFAULT_METHOD
     compile: bool = False
     progress: bool = False
+    recorder: Recorder | None = None
+    measures_grads: bool = False
 
     def check(self) -> None:
         """Raise if the user has passed a bad value for one of the settings."""
@@ -126,6 +134,7 @@ class StepOutputs(NamedTuple):
     losses: Tensor
     aux: PyTree
     taps: Records
+    history: History | None = None
 
 
 def _check_proximal(proximal: object) -> None:

@@ -44,13 +44,19 @@ def train(
         inner_loop = inner_loop.with_updater(inputs.updater)
         inputs = inputs._replace(updater=None)
 
+    recorder = inner_loop.recorder
     length = count_inner_steps(inputs.batch, inner_loop.steps, "batch", axis=time_axis)
     if length == 0:
         template = state.params[0].real
         no_losses = template.new_zeros(*template.shape[:time_axis], 0)
-        return state, StepOutputs(losses=no_losses, aux=None, taps={})
+        history = None
+        if recorder is not None:
+            history = recorder.no_steps(state, stacked=vectorised)
+        return state, StepOutputs(losses=no_losses, aux=None, taps={}, history=history)
 
     loop = _training_loop(inner_loop, inputs, state, length, time_axis=time_axis)
+    if recorder is not None:
+        loop = recorder.watch(loop, inner_loop.method, stacked=vectorised)
     with explaining_lists(inputs.batch, "batch"):
         if _steps_in_place(inner_loop, inputs, factored=factored):
             step = InPlaceStep(
@@ -69,6 +75,8 @@ def train(
 
     if vectorised:
         outputs = trees.map_tensors(lambda tensor: tensor.transpose(0, 1), outputs)
+    if recorder is not None:
+        outputs = outputs._replace(history=recorder.with_tickets(outputs.history))
     return state, outputs
 
 
@@ -98,6 +106,8 @@ def last_step(taps: Records, *, axis: int) -> Records:
 
 
 def _steps_in_place(inner_loop: InnerLoop, inputs: TrainInputs, *, factored: bool) -> bool:
+    if inner_loop.recorder is not None:
+        return False
     if inputs.updater is not None or not can_step_in_place(inner_loop):
         return False
     # The search for the step that diverges compares each state with the one before.
@@ -123,6 +133,7 @@ def _training_loop(
         updater=inner_loop.updater,
         first_order=inner_loop.first_order,
         proximal=inner_loop.proximal,
+        measures_grads=inner_loop.recorder is not None,
     )
     is_one_client = time_axis == 0
     return Loop(

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from diffparams._loops.step_checks import Release
+from diffparams._loops.training.history import History, norms
 from diffparams._loops.training.records import InnerLoop, StepOutputs, TrainInputs, TrainState
 from diffparams._model import binding, trees
 from diffparams._model.gradient import differentiate
@@ -61,6 +62,9 @@ def training_step(
     else:
         value = gradient.loss
         unused = [name for name, grad in zip(params, gradient.grads, strict=True) if grad is None]
+    history = None
+    if inner_loop.measures_grads:
+        history = History(grad_norms=norms(grads.values()))
     # With `grads` as their only holder, the updater can free the gradients one by one.
     gradient.grads.clear()
 
@@ -68,7 +72,8 @@ def training_step(
         inner_loop.updater, grads, state.updater_state, params, unused=unused, release=release
     )
     new_state = TrainState(params=new_params, buffers=gradient.buffers, updater_state=updater_state)
-    return new_state, StepOutputs(losses=value, aux=gradient.aux, taps=probe.records(gradient))
+    taps = probe.records(gradient)
+    return new_state, StepOutputs(losses=value, aux=gradient.aux, taps=taps, history=history)
 
 
 def vmapped_training_step(
