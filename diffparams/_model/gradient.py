@@ -16,8 +16,9 @@ from diffparams._model.batches import checks
 from diffparams._model.batches.micro_batches import MicroBatches
 from diffparams._model.batches.per_step import PerStep
 from diffparams._model.batches.steps import Steps
+from diffparams._model.factoring import FactorListener
 from diffparams._model.inspection import Computed, Inspection, LossCall, LossResult, inspect
-from diffparams._model.model import Model, params_of, spec_and_tensors, spec_of, tensors_of
+from diffparams._model.model import Model, params_of, spec_of, tensors_of, unformed
 from diffparams._ops import custom_functions, derivatives
 from diffparams._ops.backward import GradientPass
 from diffparams._ops.derivatives import Grads
@@ -61,8 +62,8 @@ class Probe(Protocol):
     def covers_params(self) -> bool:
         """Whether a gradient by one of `targets` shows that a parameter was used.
 
-        Such a probe takes the place of some of the parameters' gradients, as `FactorRecorder`
-        does. It comes last, and also has that class's `proxy_weights` and `grads_of_client`.
+        Such a probe takes the place of some of the parameters' gradients, and is a `TermProbe`.
+        It comes last.
         """
 
 
@@ -133,6 +134,9 @@ def differentiate(
         needs = inspection.needs
         if spec_of(model).left_out and inspection.reads_graph:
             needs = dataclasses.replace(needs, inner_gradient=True)
+        if inspection.reads_graph and probes and isinstance(probes[-1], FactorListener):
+            # A parameter's hooks act on its whole gradient.
+            probes[-1].slots = ()
 
     runner = _ForwardAndBackward(
         call, has_aux=has_aux, first_order=first_order, probes=probes, needs=needs
@@ -253,9 +257,16 @@ class _ForwardAndBackward:
             self._keeps_graph or functorch.forward_mode_active()
         )
 
-        spec, tensors = spec_and_tensors(call.model)
+        spec = spec_of(call.model)
         # A gradient that the loss itself takes may be by a parameter that `only` has left out.
         count = spec.trainable_count if needs.inner_gradient else spec.params.stop
+        self._listener = next((p for p in probes if isinstance(p, FactorListener)), None)
+        tensors, self._changes = unformed(call.model)
+        listened = () if self._listener is None else self._listener.slots
+        if any(slot < count and slot not in listened for slot in self._changes):
+            # A gradient is taken by the weight itself.
+            tensors = tensors_of(call.model)
+            self._changes = {}
         self.params = list(tensors[:count])
         self._param_count = count
         if _are_factoring(probes):
@@ -283,6 +294,10 @@ class _ForwardAndBackward:
             recorder.proxy_weights = variables[self._param_count :]
         spec = spec_of(self.call.model)
         binding.as_parameters(spec, params)
+        tensors = [*params, *self._constants]
+        if self._listener is not None:
+            for slot in self._changes.keys() & self._listener.slots:
+                tensors[slot] = self._listener.proxy_weights[slot]
         token = call_context.probes.set(self.probes)
         try:
             with (
@@ -292,11 +307,13 @@ class _ForwardAndBackward:
             ):
                 outcome = binding.run(
                     spec,
-                    [*params, *self._constants],
+                    tensors,
                     self._make_call,
                     passes=self._plain_passes,
                     needs=self.needs,
                     around=functools.partial(_watched_by, self.probes, params[spec.params]),
+                    changes=self._changes,
+                    listener=self._listener,
                 )
                 value, aux = loss_io.split_output(outcome.output, has_aux=self.has_aux, name="loss")
                 grads, probed = self._backward(gradient_pass, value)
@@ -514,5 +531,6 @@ def _forward_only(call: LossCall, needs: Needs) -> binding.Outcome:
     make_call = loss_io.call_maker(call.loss, call.batch, call.args, always_copy_batch=True)
     passes = binding.passes_of_caller()
     spec = spec_of(call.model)
+    tensors, changes = unformed(call.model)
     with _on_this_thread():
-        return binding.run(spec, tensors_of(call.model), make_call, passes=passes, needs=needs)
+        return binding.run(spec, tensors, make_call, passes=passes, needs=needs, changes=changes)

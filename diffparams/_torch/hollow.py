@@ -26,6 +26,8 @@ FACTS = frozenset(
 )
 """The functions that torch can answer for a HollowTensor. Its storage is empty, and its own."""
 
+REQUIRES_GRAD = vars(Tensor.__base__)["requires_grad"].__get__
+
 
 class HollowTensor(Tensor):
     """A subclass gives it a meaning by `__torch_function__`. No kernel can read it."""

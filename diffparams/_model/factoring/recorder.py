@@ -1,14 +1,11 @@
 """Record the factors of each weight's gradient, in place of the gradient itself.
 
-Each use of a weight in a linear map, a convolution or a lookup runs on a *proxy weight*: a variable
-with the weight's value, whose gradient is never taken. The backward pass gives the gradient of the
-use's output instead, which with the use's input makes a term. Every other op reaches the weight
-itself, and autograd gives that part as a dense term.
+A function mode finds each use of a weight in a linear map, a convolution or a lookup. Every other
+op reaches the weight itself, and autograd gives that part as a dense term.
 """
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
 from typing import Self
 
 import torch
@@ -18,10 +15,10 @@ from torch.autograd.graph import GradientEdge
 from torch.overrides import TorchFunctionMode
 
 from diffparams._model.factoring import entropy, layouts
+from diffparams._model.factoring.probe import TermProbe
 from diffparams._model.use_log import UseLog
-from diffparams._ops import in_recorded_block, terms
+from diffparams._ops import in_recorded_block
 from diffparams._ops.autocast import lowered
-from diffparams._ops.terms import Dense, LowRank, Patches, Rows, Term, Tied
 from diffparams._ops.uses import (
     GRAPH_ACCESS,
     Convolution,
@@ -32,7 +29,7 @@ from diffparams._ops.uses import (
     channels_last,
 )
 from diffparams._ops.watch import Arguments, Keywords, TorchFunction
-from diffparams._torch import engine, functorch, samples
+from diffparams._torch import engine, functorch
 from diffparams._utils import call_context
 from diffparams._utils.fallbacks import Unsupported
 
@@ -40,7 +37,7 @@ _CHECKPOINTED_WEIGHT_RATIO = 4
 """In a checkpointed block, a weight stays factored if it is over so many times its input's size."""
 
 
-class FactorRecorder(TorchFunctionMode):
+class FactorRecorder(TermProbe, TorchFunctionMode):
     """The `Probe` that turns the uses of the parameters into terms.
 
     It raises `Unsupported` before the backward pass if the terms would not be exact.
@@ -51,10 +48,7 @@ class FactorRecorder(TorchFunctionMode):
 
     Attributes:
         may_have_interfered: Whether an error of the loss may be the recorder's doing.
-        proxy_weights: A second variable for each parameter, which `differentiate` sets.
     """
-
-    covers_params = True
 
     def __init__(self, *, for_user: bool = False) -> None:
         self._for_user = for_user
@@ -62,7 +56,6 @@ class FactorRecorder(TorchFunctionMode):
         is_outermost = only_vmap and not call_context.is_tracing()
         self._is_only_derivative = is_outermost and not torch.is_grad_enabled()
         self.may_have_interfered = False
-        self.proxy_weights: Sequence[Tensor] = ()
 
     def watch(self, params: list[Tensor]) -> Self:
         """Start afresh on these variables, and return the mode for the forward pass."""
@@ -83,39 +76,6 @@ class FactorRecorder(TorchFunctionMode):
             self.may_have_interfered = True
             raise Unsupported("the loss writes to a tensor that factored gradients keep or copy.")
         return self._log.edges()
-
-    def read(self, grads: Sequence[Tensor | None]) -> list[list[Term]]:
-        """Return each parameter's factored terms, from the gradients by `targets()`."""
-        addends: list[list[Term]] = [[] for _ in self._finder.weights]
-        for use, grad in self._log.with_grads(grads):
-            if grad is not None:
-                addends[use.slot].append(_term_of(use, grad))
-        return [_join_terms(param_terms) for param_terms in addends]
-
-    def grads_of_client(
-        self, factored: list[list[Term]], grads: Sequence[Tensor | None], client: int
-    ) -> Iterator[Tensor | None]:
-        """Form one client's gradients, one at a time, to compare them with plain torch."""
-
-        def of_client(tensor: Tensor) -> Tensor:
-            return samples.sample_at(tensor, client)[None]
-
-        for addends in self.with_dense_parts(factored, grads):
-            formed = [terms.map_tensors(of_client, term).dense()[0] for term in addends]
-            yield torch.stack(formed).sum(0) if formed else None
-
-    @staticmethod
-    def with_dense_parts(
-        factored: list[list[Term]], grads: Sequence[Tensor | None]
-    ) -> list[list[Term]]:
-        """Return each parameter's terms: what `read` gave, and what reached the weight itself."""
-        complete = []
-        for addends, grad in zip(factored, grads, strict=True):
-            if grad is None:
-                complete.append(addends)
-            else:
-                complete.append([*addends, Dense(grad)])
-        return complete
 
     def __torch_function__(
         self,
@@ -255,53 +215,6 @@ def _look_up(table: Tensor, ids: Tensor) -> Tensor:
         # With stacked tables, `embedding` would take an id past the end from the next client's.
         return table.index_select(0, ids)
     return torch.embedding(table, ids)
-
-
-def _term_of(use: Use, grad: Tensor) -> Term:
-    """Return one client's term for a use whose output has the gradient `grad`."""
-    if isinstance(use.op, Convolution):
-        return Patches(input=use.input, grad=grad, op=use.op, shape=tuple(use.weight.shape))
-    if isinstance(use.op, Lookup):
-        return Rows(ids=use.input.long(), rows=grad, height=len(use.weight))
-    input = use.input
-    if input.dtype != use.weight.dtype:
-        input = input.to(use.weight.dtype)
-        grad = grad.to(use.weight.dtype)
-    if use.op.transposed:
-        return LowRank(left=input.t(), right=grad)
-    return LowRank(left=grad.t(), right=input)
-
-
-def _join_terms(addends: list[Term]) -> list[Term]:
-    """Put the rows of all of one client's linear maps and lookups into a single term."""
-    if len(addends) < 2:
-        return addends
-    linears = [term for term in addends if isinstance(term, LowRank)]
-    lookups = [term for term in addends if isinstance(term, Rows)]
-    if linears and lookups:
-        return [Tied(linear=_join_linears(linears), lookup=_join_lookups(lookups))]
-    if linears:
-        return [_join_linears(linears)]
-    if lookups:
-        return [_join_lookups(lookups)]
-    # The weight is a convolution's, which has too many axes for the other kinds of use.
-    return addends
-
-
-def _join_linears(linears: list[LowRank]) -> LowRank:
-    if len(linears) == 1:
-        return linears[0]
-    # Joined as rows, so that clients later merge without a copy.
-    left = torch.cat([term.left.t() for term in linears]).t()
-    return LowRank(left=left, right=torch.cat([term.right for term in linears]))
-
-
-def _join_lookups(lookups: list[Rows]) -> Rows:
-    if len(lookups) == 1:
-        return lookups[0]
-    ids = torch.cat([term.ids for term in lookups])
-    rows = torch.cat([term.rows for term in lookups])
-    return Rows(ids=ids, rows=rows, height=lookups[0].height)
 
 
 def _shares_memory(first: Tensor, second: Tensor) -> bool:

@@ -23,7 +23,7 @@ from diffparams._model.inspection.plain_run import (
     users_loss,
 )
 from diffparams._model.inspection.sizes import Profile
-from diffparams._model.model import Model, spec_of, tensors_of
+from diffparams._model.model import Model, bases_of, spec_of
 from diffparams._model.module_spec import ModuleSpec
 from diffparams._ops.needs import NO_NEEDS, Needs
 from diffparams._torch import functorch, samples
@@ -203,7 +203,7 @@ def inspect(call: LossCall) -> Inspection:
     inspection = _inspections.get(key)
     if inspection is None or inspection.is_outdated():
         # Fake tensors have no values. A compiled function has been tried on real ones before.
-        if call_context.is_tracing() or tensors_of(call.model)[0].is_meta:
+        if call_context.is_tracing() or bases_of(call.model)[0].is_meta:
             return Inspection(has_values=False)
         inspection = recording.recordable(_new_inspection, call)
         _inspections[key] = inspection
@@ -242,7 +242,7 @@ def profile(
         shapes: The shapes of the tensors that the client has to itself.
         sample: Returns the client's model, its batch and its `client_args`, if a trial is needed.
     """
-    job = _job_key(loss, model, args)
+    job = job_key(loss, model, args)
     size = max(1, sum(shape.numel() for shape in shapes))
 
     context = call_context.running()
@@ -262,9 +262,9 @@ def profile(
     return sizes
 
 
-def _job_key(loss: Callable[..., Any], model: Model, args: tuple[PyTree, ...]) -> Hashable:
+def job_key(loss: Callable[..., Any], model: Model, args: tuple[PyTree, ...]) -> Hashable:
     """Return all that decides a profile, apart from the shapes of the client's data."""
-    key = [kind_of(loss), hash(spec_of(model)), tensors_of(model)[0].dtype]
+    key = [kind_of(loss), hash(spec_of(model)), bases_of(model)[0].dtype]
     if args:
         key += map(kind_of, args)
         # An integer may be a number of samples or of steps.
@@ -337,7 +337,7 @@ def _answer(call: LossCall, result: LossResult, *, client: int) -> bool | None:
 
 def _answers_with_held_noise(call: LossCall, rerun: Rerun, clients: range) -> list[bool | None]:
     roots = [users_loss(call.loss), call.args, spec_of(call.model)]
-    with without_effects(roots, [tensors_of(call.model)[0].device]), noise.HeldNoise():
+    with without_effects(roots, [bases_of(call.model)[0].device]), noise.HeldNoise():
         result = rerun(noise.with_held_noise(call.loss))
     held_call = call._replace(loss=noise.with_held_noise(users_loss(call.loss)))
     with functorch.aside(), noise.HeldNoise():

@@ -1,10 +1,12 @@
 """Weights that are kept as a base, which many models can share, plus a thin `Change`.
 
-Outside the user's code such a weight is just that pair. Inside, a `FactoredWeight` stands in the
-module for it.
+The library passes such a weight around as just that pair. Two tensors without memory stand for it
+where code expects a tensor: a `FactoredWeight` in the user's module, and a `FactoredValue` in an
+update rule.
 """
 
 from diffparams._ops.factored.change import Change
+from diffparams._ops.factored.value import FactoredValue
 from diffparams._ops.factored.weight import (
     FactoredWeight,
     FactoredWeights,
@@ -12,4 +14,11 @@ from diffparams._ops.factored.weight import (
     with_formed,
 )
 
-__all__ = ["Change", "FactoredWeight", "FactoredWeights", "UseListener", "with_formed"]
+__all__ = [
+    "Change",
+    "FactoredValue",
+    "FactoredWeight",
+    "FactoredWeights",
+    "UseListener",
+    "with_formed",
+]

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from diffparams._ops.low_rank import LowRank
-from diffparams._ops.terms import Rows
+from diffparams._ops.terms import Compact, Rows, Tied
 from diffparams._torch import engine
 
 Scalar = float | Tensor
@@ -41,6 +41,12 @@ class Change(NamedTuple):
         if isinstance(self.scale, Tensor):
             return tuple(self.scale.shape)
         return ()
+
+    def term(self) -> Compact | None:
+        """Return what is added to the scaled base, or None if nothing is."""
+        if self.low_rank is not None and self.rows is not None:
+            return Tied(linear=self.low_rank, lookup=self.rows)
+        return self.rows if self.low_rank is None else self.low_rank
 
     def plus(self, low_rank: LowRank) -> Change:
         """Return the change with one more product. If either has a client axis, the sum has."""
@@ -78,6 +84,11 @@ class Change(NamedTuple):
         return weight.unflatten(-1, tuple(shape[1:]))
 
 
+def is_zero(scale: Scalar) -> bool:
+    """Return whether `scale` is the number 0. A tensor never is, since it may have a gradient."""
+    return not isinstance(scale, Tensor) and scale == 0
+
+
 def scaled(tensor: Tensor, scale: Scalar) -> Tensor:
     """Return `scale * tensor` in the tensor's dtype, at no cost for a scale of one."""
     if isinstance(scale, Tensor):
@@ -92,6 +103,15 @@ def join_products(products: Sequence[LowRank]) -> LowRank:
     # The columns of `left` are copied whole, since each is a row of some gradient or input.
     left = torch.cat([product.left.mT for product in products], dim=-2).mT
     return LowRank(left, torch.cat([product.right for product in products], dim=-2))
+
+
+def join_rows(lookups: Sequence[Rows]) -> Rows:
+    """Return the sum of `lookups`."""
+    if len(lookups) == 1:
+        return lookups[0]
+    ids = torch.cat([lookup.ids for lookup in lookups], dim=-1)
+    rows = torch.cat([lookup.rows for lookup in lookups], dim=-2)
+    return Rows(ids=ids, rows=rows, height=lookups[0].height)
 
 
 def _with_axes(tensor: Tensor, clients: Sequence[int], own_axes: int) -> Tensor:

@@ -11,7 +11,7 @@ It has no memory, and three layers keep it right:
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, NamedTuple, NoReturn, Protocol
 
 import torch
@@ -24,14 +24,20 @@ from diffparams._ops.factored.change import Change
 from diffparams._ops.uses import GRAPH_ACCESS, Convolution, Linear, Lookup, Use, UseFinder
 from diffparams._ops.watch import Arguments, Keywords, TorchFunction
 from diffparams._torch import engine, functorch, mode_stack
-from diffparams._torch.hollow import FACTS, HollowTensor
+from diffparams._torch.hollow import FACTS, REQUIRES_GRAD, HollowTensor
 from diffparams._utils import pytrees
 from diffparams._utils.fallbacks import Unsupported
 from diffparams._utils.pytrees import PyTree
 
 
 class UseListener(Protocol):
-    """Is told of all that reads some factored weights, from which it can take their gradients."""
+    """Is told of all that reads some factored weights, from which it can take their gradients.
+
+    Attributes:
+        slots: The weights that it follows.
+    """
+
+    slots: Collection[int]
 
     def add_use(self, use: Use, output: Tensor) -> None:
         """Note a linear map of a matrix or a lookup of a vector. A convolution comes as a map."""
@@ -97,6 +103,7 @@ class _Source:
         self.slot = slot
         self.base = base
         self.change = change
+        self._listener = run.listener if run.listener and slot in run.listener.slots else None
         self._formed: Tensor | None = None
 
     def formed(self) -> Tensor:
@@ -109,8 +116,8 @@ class _Source:
         # A later op may need the graph, and a checkpoint's second run will not form it again.
         with torch.enable_grad(), engine.without_checkpointing():
             self._formed = self.change.dense(self.base, self.base.shape)
-            if self.run.listener is not None:
-                self.run.listener.add_formed(self.slot, self._formed)
+            if self._listener is not None:
+                self._listener.add_formed(self.slot, self._formed)
         self.run.expect_unchanged(self._formed)
         return self._formed
 
@@ -140,7 +147,7 @@ class _Source:
         return output.view(*ids.shape, -1)
 
     def _convolve(self, images: Tensor, op: Convolution) -> Tensor | None:
-        needs_patches = self.run.listener is not None
+        needs_patches = self._listener is not None
         if products.has_patches(op):
             channels, _, *kernel = self.base.shape
             grid = products.output_grid(images, op, kernel)
@@ -153,7 +160,7 @@ class _Source:
         return products.convolve(images, self.base, self.change, op)
 
     def _reported(self, op: Linear | Lookup, input: Tensor, output: Tensor) -> Tensor:
-        listener = self.run.listener
+        listener = self._listener
         if listener is not None and torch.is_grad_enabled():
             if functorch.innermost_level() != self.run.level:
                 self.run.give_up()
@@ -381,7 +388,7 @@ _RULES: dict[TorchFunction, Callable[..., object]] = {
     **dict.fromkeys(_getters("T", "mT"), _transpose),
     **dict.fromkeys([Tensor.chunk, Tensor.split], _split),
     **dict.fromkeys([Tensor.to, Tensor.type_as, Tensor.float, Tensor.double], _convert),
-    **dict.fromkeys(_getters("requires_grad"), _requires_grad),
+    REQUIRES_GRAD: _requires_grad,
 }
 _BY_THE_WEIGHT_ITSELF = GRAPH_ACCESS | {Tensor.retain_grad, *_getters("grad", "data", "is_leaf")}
 """The formed weight would give these only a part of the weight's gradient, or hide a write."""
