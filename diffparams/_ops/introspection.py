@@ -103,12 +103,12 @@ def _freeze_or_thaw(mode: Rewrites, parameter: Tensor, *, requires_grad: bool) -
     # A parameter that `only` has left out may be a constant already.
     if mode.orders and (backward.is_variable(parameter) or functorch.needs_grad(parameter)):
         # Autograd has the flag only on leaves, and the module's parameters must not change.
-        if not (mode.ordinary and parameter.is_leaf and backward.is_variable(parameter)):
-            raise RuntimeError(
-                f"requires_grad_ would change the parameter {name!r}, which works only for a first "
-                "derivative of plain autograd. Use detach(), or torch.autograd.grad with inputs."
-            )
-        parameter.requires_grad_(requires_grad)
+        if mode.ordinary and parameter.is_leaf and backward.is_variable(parameter):
+            parameter.requires_grad_(requires_grad)
+        elif requires_grad:
+            protection.set_aside.discard(id(parameter))
+        else:
+            protection.set_aside.add(id(parameter))
     if requires_grad:
         del protection.frozen_by_code[id(parameter)]
     else:

@@ -248,6 +248,8 @@ class Rewrites(TorchFunctionMode):
             self.protection.check(func, targets)
 
         try:
+            if self.protection.set_aside:
+                self.protection.check_not_set_aside(func, args, kwargs)
             if engine.has_saved_tensor_hooks():
                 return self._call_under_hooks(func, args, kwargs, targets)
             if kwargs or targets or _may_be_rewritten(func):

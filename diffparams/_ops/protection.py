@@ -11,12 +11,18 @@ from torch import Tensor
 
 from diffparams._ops.watch import Arguments, Keywords, TorchFunction
 from diffparams._torch import faking, functorch
+from diffparams._utils import objects
 
 SET_GRAD = vars(Tensor.__base__)["grad"].__set__
 SET_DATA = vars(Tensor.__base__)["data"].__set__
 SET_REQUIRES_GRAD = vars(Tensor.__base__)["requires_grad"].__set__
 SETTERS = frozenset({SET_DATA, SET_REQUIRES_GRAD, Tensor.requires_grad_})
 """On a parameter these are often harmless, as in `net.to(device)`, so their rules decide."""
+_DESCRIBING = frozenset(
+    vars(Tensor.__base__)[name].__get__
+    for name in ("requires_grad", "is_leaf", "shape", "ndim", "dtype", "device")
+) | {Tensor.size, Tensor.dim, Tensor.numel, Tensor.is_floating_point}
+"""These read nothing of a tensor's values."""
 
 _OPERATORS = "add sub mul truediv floordiv pow mod and or xor lshift rshift matmul"
 _WRITING_OPERATORS = {"__set__", "__setitem__", *(f"__i{op}__" for op in _OPERATORS.split())}
@@ -104,6 +110,8 @@ class Protection:
     Attributes:
         frozen_by_code: By id, the trainable parameters on which the code has called
             `requires_grad_(False)`, and has not undone that yet.
+        set_aside: The ids of those among them whose flag could not really be changed. That does
+            no harm for as long as no op reads them, as with an adapter that is turned off.
     """
 
     def __init__(
@@ -112,6 +120,7 @@ class Protection:
         self.parameters = parameters
         self.trainable_ids = frozenset(map(id, parameters[:trainable_count]))
         self.frozen_by_code: dict[int, Tensor] = {}
+        self.set_aside: set[int] = set()
         self._names = names
         self._lent: list[_LentArray] = []
 
@@ -140,6 +149,20 @@ class Protection:
             # A view shares only its values with the parameter, and not its shape or flags.
             if self.is_parameter(tensor) or not writes_metadata(function):
                 refuse_write(function.__name__.partition(".")[0], name)
+
+    def check_not_set_aside(
+        self, function: TorchFunction, args: Arguments, kwargs: Keywords
+    ) -> None:
+        """Raise if an op reads a parameter that the code has frozen."""
+        if function in SETTERS or function in _DESCRIBING:
+            return
+        for value in objects.nested([args, kwargs], set()):
+            if id(value) in self.set_aside:
+                raise RuntimeError(
+                    f"The code uses the parameter {self.name_of(value)!r} after freezing it, which "
+                    "works only for a first derivative of plain autograd. Use detach(), or "
+                    "torch.autograd.grad with inputs."
+                )
 
     def lend(self, tensor: Tensor, array: np.ndarray) -> np.ndarray:
         """Return what the code gets in place of `array`, which has the memory of `tensor`."""

@@ -161,6 +161,14 @@ def running_modules() -> Iterator[torch.nn.Module]:
             yield frame.f_locals["self"]
 
 
+def calling_grad_scaler() -> torch.amp.GradScaler | None:
+    """Return the `GradScaler` in whose `step` this thread is. It tells an optimiser nothing."""
+    for frame, _ in traceback.walk_stack(sys._getframe(1)):
+        if frame.f_code is torch.amp.GradScaler.step.__code__:
+            return frame.f_locals["self"]
+    return None
+
+
 @functools.cache
 def see_through(function: Any) -> Callable[..., Any]:
     """Return a copy of a `torch.nn.functional` function whose inner ops a function mode sees."""

@@ -89,12 +89,13 @@ def test_a_multiple_of_the_loss_takes_the_same_steps(factor):
 
 @pytest.mark.cpu
 @pytest.mark.parametrize("unscales_first", [False, True])
-def test_a_grad_scaler_changes_no_step(unscales_first):
+@pytest.mark.parametrize("max_kl", [1e-3, None])
+def test_a_grad_scaler_changes_no_step(unscales_first, max_kl):
     net, x, y = classifier()
     scaled = copy.deepcopy(net)
-    train(net, dp.KFAC(net, 0.05), x, y, 12, F.cross_entropy)
+    train(net, dp.KFAC(net, 0.05, max_kl=max_kl), x, y, 12, F.cross_entropy)
 
-    optimizer = dp.KFAC(scaled, 0.05)
+    optimizer = dp.KFAC(scaled, 0.05, max_kl=max_kl)
     scaler = torch.amp.GradScaler("cpu", growth_interval=3)
     for _ in range(12):
         scaled.zero_grad()

@@ -14,6 +14,7 @@ from diffparams._curvature.kfac.batch import Batch, describe_parameter, non_fini
 from diffparams._curvature.kfac.blocks import BlockState
 from diffparams._curvature.kfac.trust_region import Proposal
 from diffparams._curvature.layout import BlockLayout, diagonal
+from diffparams._torch import internals
 from diffparams._utils.pytrees import PyTree
 
 ParamGroup = Mapping[str, PyTree]
@@ -110,6 +111,7 @@ class Stepper(NamedTuple):
 
     def _updated_blocks(self, batch: Batch) -> dict[BlockLayout, BlockState]:
         """Return the blocks whose weights have a gradient, with `batch` taken in."""
+        scaler = internals.calling_grad_scaler()
         factors = {}
         for layout in dict.fromkeys([*self.blocks, *batch.factors]):
             if self.named[layout.weight] not in self.groups:
@@ -117,6 +119,9 @@ class Stepper(NamedTuple):
             new = batch.factors.get(layout)
             if new is not None and self._is_adaptive(layout):
                 new = new._replace(grads=new.grads / batch.loss_scale.to(new.grads).square())
+            elif new is not None and self.is_empirical and scaler is not None:
+                # Without a trust region, clipping must not count as a scale, or it would add speed.
+                new = new._replace(grads=new.grads / scaler.get_scale() ** 2)
             decay = self._group_of(layout)["decay"]
             factors[layout] = blocks.running_factors(self.blocks.get(layout), new, decay)
         if not factors:
