@@ -320,12 +320,22 @@ def _holder_of_grad(tensor: Tensor) -> Tensor:
 
 @rewrites(_GET_GRAD)
 def _get_grad(mode: Rewrites, tensor: Tensor) -> Tensor | None:
-    return _holder_of_grad(tensor).grad
+    holder = _holder_of_grad(tensor)
+    if id(holder) in mode.protection.trainable_ids and not holder.is_leaf:
+        running = _running.get()
+        if running is None or id(holder) not in running.filled:
+            # Torch would warn that it is no leaf, although the module's parameter is one.
+            return None
+    return holder.grad
 
 
 @rewrites(SET_GRAD)
 def _set_grad(mode: Rewrites, tensor: Tensor, grad: Tensor | None) -> None:
-    _holder_of_grad(tensor).grad = grad
+    holder = _holder_of_grad(tensor)
+    holder.grad = grad
+    running = _running.get()
+    if running is not None and grad is not None and is_variable(holder):
+        running.filled.add(id(holder))
 
 
 class _RedirectBackward(TorchFunctionMode):

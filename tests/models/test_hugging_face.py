@@ -16,6 +16,7 @@ from diffparams._utils.call_context import CallContext
 from tests import oracles
 from tests.attribution.cases import directions, hessian_products
 from tests.clients.cases import as_matrix
+from tests.closed import verbs
 from tests.models import FULL
 
 SIZES = {
@@ -240,3 +241,45 @@ def test_a_tied_head_conv1d_and_adapters_stay_factored(adapters):
     pairs = zip(chunk.model.params.values(), found, strict=True)
     kinds = {type(term).__name__ for param, own in pairs if param.ndim == 2 for term in own}
     assert kinds == ({"LowRank"} if adapters else {"LowRank", "Rows", "Tied"})
+
+
+def preference_loss(net, batch):
+    """DPO between the first two texts, with the model without its adapters as the reference."""
+
+    def log_likelihoods():
+        ids = batch["input_ids"]
+        log_probs = net(input_ids=ids, use_cache=False).logits[:, :-1].log_softmax(-1)
+        return log_probs.gather(-1, ids[:, 1:, None]).sum((1, 2))
+
+    ratios = log_likelihoods()
+    with net.disable_adapter():
+        ratios = ratios - log_likelihoods()
+    return -torch.nn.functional.logsigmoid(ratios[0] - ratios[1])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("options", [{}, {"compile": True}], ids=str)
+def test_dpo_with_the_adapters_turned_off_for_the_reference(options):
+    def make():
+        config = peft.LoraConfig(r=2, target_modules=["q_proj"], init_lora_weights=False)
+        return peft.get_peft_model(build("opt")[0], config)
+
+    verbs.assert_right(preference_loss, make, [tokens(0), tokens(1)], tol=1e-4, **options)
+
+
+@pytest.mark.slow
+def test_switch_transformers_loop_over_their_experts():
+    sizes = {"d_kv": 4, "d_ff": 8, "num_layers": 2, "num_decoder_layers": 2, "num_heads": 2}
+    sparse = {"num_sparse_encoder_layers": 1, "num_sparse_decoder_layers": 1, "num_experts": 3}
+    net = SEQ2SEQ.from_config(hf.SwitchTransformersConfig(**SEQUENCES, **sizes, **sparse))
+    net, each = net.float().eval(), [tokens(0), tokens(1)]
+    _, expected = oracles.plain_client_grads(loss, net, each)
+    with pytest.warns(UserWarning, match="in a loop"):
+        assert_near(dp.client_grads(loss, net, dp.stack(each)).grads, expected)
+    with pytest.warns(UserWarning, match="in a loop"):
+        tasks = dp.maml(loss, net, dp.updaters.SGD(0.05), dp.stack(each), dp.stack(each[::-1]))
+    # The router calls `to()`, which in plain torch reads `.grad` of the adapted weights.
+    with pytest.warns(UserWarning, match="not a leaf"):
+        meta = [plain_meta_gradient(net, *pair, 0.05) for pair in (each, each[::-1])]
+    actual = torch.autograd.grad(tasks.losses.sum(), list(net.parameters()), materialize_grads=True)
+    assert_near(actual, list(map(torch.add, *meta)))
