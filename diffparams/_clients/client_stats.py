@@ -22,6 +22,7 @@ from diffparams._model.batches import checks
 from diffparams._model.gradient import Loss, Objective
 from diffparams._model.model import Model, functional, spec_of
 from diffparams._model.named_grads import Grad, mark_unused, unused_by_all
+from diffparams._model.result import ClientResult
 from diffparams._model.selection import Only, narrowed
 from diffparams._model.taps.names import check_names
 from diffparams._model.taps.probe import Records
@@ -32,7 +33,7 @@ Clip = float | Tensor | Mapping[str, float | Tensor] | None
 
 
 @record
-class ClientStats:
+class ClientStats(ClientResult):
     """The result of `client_stats`. A field that was not asked for is None.
 
     All but `sum` are of the gradients before clipping.
@@ -48,6 +49,7 @@ class ClientStats:
         sketch: Shape `[clients, size]`.
         squares: The weighted sum of the squared gradients, entry by entry, keyed like `sum`.
         dropped: Shape `[clients]`, boolean: whom `nonfinite="drop"` has left out of the sums.
+        clip: The bound that the call was given, or each parameter's, without a graph.
         aux, taps: As in `ClientGrads`. With `group=`, they cover this rank's clients alone.
     """
 
@@ -62,7 +64,10 @@ class ClientStats:
     aux: PyTree = None
     taps: Records = dataclasses.field(default_factory=dict)
     dropped: Tensor | None = None
-    _stacked = ("losses", "norms", "parameter_norms", "dots", "sketch", "aux", "taps", "dropped")
+    clip: Tensor | dict[str, Tensor] | None = None
+    _totals = ("sum", "squares")
+    _settings = ("clip",)
+    _pairs = ("gram",)
 
 
 @verb
@@ -310,4 +315,5 @@ def _to_result(stats: Stats, checked: StatsJob) -> ClientStats:
         aux=stats.aux,
         taps=stats.taps or {},
         dropped=stats.dropped,
+        clip=weighting.copy_of_bound(checked.request.clip, features.norms),
     )

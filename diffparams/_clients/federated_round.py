@@ -39,6 +39,7 @@ from diffparams._model import trees
 from diffparams._model.batches import checks
 from diffparams._model.gradient import Loss, Objective
 from diffparams._model.model import Model, functional
+from diffparams._model.result import ClientResult
 from diffparams._model.selection import Only, narrowed, widened
 from diffparams._model.taps.names import check_names
 from diffparams._model.taps.probe import Records
@@ -49,7 +50,7 @@ from diffparams.updaters._base import Updater
 
 
 @record
-class Round:
+class Round(ClientResult):
     """The result of `federated_round`.
 
     Attributes:
@@ -65,6 +66,7 @@ class Round:
         taps: For each name in `taps`, the records of each client's last step.
         initial: With `keep_clients=True`, a copy of the parameters that the clients started from,
             without the local ones.
+        clip: The bound that the call was given, without a graph.
     """
 
     model: Model
@@ -78,7 +80,9 @@ class Round:
     dropped: Tensor | None = None
     taps: Records = dataclasses.field(default_factory=dict)
     initial: dict[str, Tensor] | None = None
-    _stacked = ("losses", "state", "aux", "local", "kept", "norms", "dropped", "taps")
+    clip: Tensor | None = None
+    _totals = ("model",)
+    _settings = ("initial", "clip")
 
 
 @verb
@@ -341,6 +345,7 @@ def _to_round(result: RoundResult, model: Model, request: RoundRequest, whole: M
         dropped=result.dropped,
         taps=result.taps or {},
         initial=initial,
+        clip=weighting.copy_of_bound(request.clip, result.norms),
     )
 
 

@@ -44,6 +44,7 @@ from diffparams._model.batches import checks
 from diffparams._model.batches.steps import read_whole
 from diffparams._model.gradient import Loss, Objective
 from diffparams._model.model import Model, functional
+from diffparams._model.result import ClientResult
 from diffparams._model.selection import Only, narrowed, widened
 from diffparams._model.taps.names import check_names
 from diffparams._model.taps.probe import Records
@@ -56,7 +57,7 @@ _WITH_BACKWARD = "maml(backward=True)"
 
 
 @record
-class Tasks:
+class Tasks(ClientResult):
     """The result of `maml`. Every tensor has the tasks along axis 0.
 
     Attributes:
@@ -71,7 +72,6 @@ class Tasks:
     aux: PyTree
     adapted: Adapted
     taps: Records = dataclasses.field(default_factory=dict)
-    _stacked = ("losses", "aux", "adapted", "taps")
 
 
 class _TaskFields(NamedTuple):

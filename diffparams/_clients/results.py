@@ -15,13 +15,14 @@ from diffparams._clients.weighted_sum import Addend, Scales, WeightedSum
 from diffparams._clients.weighting import Weights
 from diffparams._map import memory
 from diffparams._map.ranks import Chained, JointCall, ProcessGroup, Summed
-from diffparams._model import named_grads
+from diffparams._model import named_grads, trees
 from diffparams._model.named_grads import Grad
+from diffparams._model.result import ClientResult
 from diffparams._model.taps.probe import Records
 from diffparams._ops import terms
 from diffparams._ops.terms import Compact, Dense, LowRank
 from diffparams._torch import engine
-from diffparams._utils import pytrees, tables
+from diffparams._utils import pytrees
 from diffparams._utils.numerics import safe_sqrt
 from diffparams._utils.pytrees import PyTree, record
 
@@ -44,7 +45,7 @@ class _GradSums(NamedTuple):
 
 
 @record
-class ClientGrads:
+class ClientGrads(ClientResult):
     """The result of `client_grads`. Every tensor has the clients along axis 0.
 
     With `group=`, those are this rank's clients. Only `sum` and `mean` cover all ranks: every rank
@@ -64,13 +65,14 @@ class ClientGrads:
     buffers: dict[str, Tensor]
     aux: PyTree
     taps: Records
-    _stacked = ("grads", "losses", "buffers", "aux", "taps")
 
     def flat(self) -> Tensor:
         """Return the gradients as `[clients, parameters]`, in the order of `ravel(model)`.
 
         It shares the memory of `grads`, unless they have a graph, differ in dtype or are factors.
         """
+        if self.losses.ndim == 0:
+            return self._with_client_axis().flat()[0]
         grads = [named_grads.formed(grad) for grad in self.grads.values()]
         shared = memory.joined(grads)
         if shared is not None:
@@ -79,18 +81,22 @@ class ClientGrads:
 
     def norms(self) -> Tensor:
         """Return each client's Euclidean norm over all parameters, as `[clients]`."""
+        if self.losses.ndim == 0:
+            return self._with_client_axis().norms()[0]
         with engine.without_autocast():
             squares = [terms.squared_norms(_wide_term(grad)) for grad in self.grads.values()]
         return safe_sqrt(torch.stack(squares).sum(0))
 
     def gram(self) -> Tensor:
         """Return the inner products between the clients' gradients, as `[clients, clients]`."""
+        self._check_several("gram")
         with engine.without_autocast():
             grams = (terms.gram([_wide_term(g)], _template(g)) for g in self.grads.values())
             return functools.reduce(torch.add, grams)
 
     def cosine(self) -> Tensor:
         """Return the cosines as `[clients, clients]`. A gradient of zero has cosines of zero."""
+        self._check_several("cosine")
         norms = self.norms()
         norms = torch.where(norms > 0, norms, 1)
         return self.gram() / norms[:, None] / norms
@@ -119,8 +125,21 @@ class ClientGrads:
         means = {name: total / sums.weight for name, total in sums.grads.items()}
         return self._as_result(means, sums.unused, clip)
 
+    def _with_client_axis(self) -> ClientGrads:
+        """Return the gradient of `result[i]` as that of a single client."""
+        grads = trees.map_tensors(lambda tensor: tensor[None], self.grads)
+        return ClientGrads(grads=grads, losses=self.losses[None], buffers={}, aux=None, taps={})
+
+    def _check_several(self, method: str) -> None:
+        if self.losses.ndim == 0:
+            raise TypeError(
+                f"{method}() needs the client axis, which result[i] drops. Its gradient is .grads; "
+                "to keep the axis, write result[[i]]."
+            )
+
     def _add_up(self, method: str, weights: Weights, clip: float | Tensor | None) -> _GradSums:
         """Add up the gradients for the `method` of this name."""
+        self._check_several(method)
         templates = [named_grads.first_tensor(grad) for grad in self.grads.values()]
         count = len(self.losses)
         if weights is None:
@@ -216,12 +235,6 @@ class RankGrads(ClientGrads):
     """One rank's `ClientGrads`, whose sums go on over the group."""
 
     _group: ProcessGroup
-
-    def __repr__(self) -> str:
-        return repr(self._without_group())
-
-    def _repr_html_(self) -> str:
-        return tables.table(self._without_group())
 
     def _without_group(self) -> ClientGrads:
         return ClientGrads(

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from diffparams._clients.finiteness import name_clients
 from diffparams._utils.numerics import is_readable
+from diffparams._utils.pytrees import PyTree
 
 Weights = Tensor | Sequence[float] | None
 
@@ -81,6 +82,17 @@ def check_bound(bound: object, name: str) -> None:
         is_valid = isinstance(bound, numbers.Real) and float(bound) > 0
     if not is_valid:
         raise ValueError(f"{name} must be one positive number, not {bound!r}.")
+
+
+def copy_of_bound(clip: PyTree, norms: Tensor) -> PyTree:
+    """Return `clip`, or each bound of a dict, as a constant beside `norms`, for a result."""
+    if clip is None:
+        return None
+    if isinstance(clip, Mapping):
+        return {name: copy_of_bound(bound, norms) for name, bound in clip.items()}
+    # Neither of these waits for the device, as a copy from the host would.
+    zero = torch.zeros((), dtype=norms.dtype, device=norms.device)
+    return zero + (clip.detach().to(norms.dtype) if isinstance(clip, Tensor) else clip)
 
 
 def _real_dtype(templates: Sequence[Tensor]) -> torch.dtype:

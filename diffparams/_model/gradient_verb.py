@@ -13,6 +13,7 @@ from diffparams._model.gradient import Loss, Objective, unaliased
 from diffparams._model.gradient_terms import gradient_terms
 from diffparams._model.model import Model, check_single, functional, with_tensors
 from diffparams._model.named_grads import Grad
+from diffparams._model.result import Result
 from diffparams._model.selection import Only, narrowed
 from diffparams._model.taps.names import check_names
 from diffparams._model.taps.probe import Records
@@ -23,7 +24,7 @@ from diffparams._utils.pytrees import PyTree, record
 
 
 @record
-class Gradient:
+class Gradient(Result):
     """The result of `gradient`.
 
     Attributes:

@@ -1,33 +1,22 @@
-"""The members of a stack of models: pick some of them, or run a function on each."""
+"""The members of a stack of models: iterate over them, or run a function on each."""
 
 from __future__ import annotations
 
 import functools
 import itertools
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any, NamedTuple, NoReturn
+from typing import NamedTuple, NoReturn
 
 from torch import Tensor, nn
 
 from diffparams._model import trees, vectorise
-from diffparams._model.batches import indexing, rows, shared
+from diffparams._model.batches import rows, shared
 from diffparams._model.batches.shared import Shared
 from diffparams._model.gradient import checked_forward
 from diffparams._model.inspection import LossCall
 from diffparams._model.model import Model, spec_of, with_tensors
 from diffparams._utils import objects, pytrees, reachability
 from diffparams._utils.pytrees import PyTree
-
-
-def pick(stack: Model, ids: Any) -> Model:
-    """Return the member with the number `ids`; or a stack, if `ids` picks several."""
-    index = indexing.check_index(ids, len(stack))
-    tensors, tree_spec = trees.split(stack, keep_factors=True)
-    for position, is_stacked in enumerate(tree_spec.mapped(tensors)):
-        if is_stacked:
-            tensors[position] = tensors[position][index]
-    picked: Model = tree_spec.fill(tensors)
-    return picked
 
 
 def each(stack: Model) -> Iterator[Model]:

@@ -21,8 +21,9 @@ from diffparams._ops.factored import Change
 from diffparams._ops.low_rank import LowRank
 from diffparams._torch import engine, functorch
 from diffparams._torch.dynamo import opaque
-from diffparams._utils import call_context, pytrees, tables
-from diffparams._utils.numerics import is_differentiable
+from diffparams._utils import call_context, pytrees
+from diffparams._utils.cells.shown import Shown
+from diffparams._utils.numerics import converted
 from diffparams._utils.tracebacks import hide_our_frames
 
 T = TypeVar("T")
@@ -39,7 +40,7 @@ _HINTS = {
 _MOST_NAMES_SHOWN = 8
 
 
-class Model:
+class Model(Shown):
     """A module's tensors as a value that no diffparams call changes.
 
     Make one with `functional`. It is a pytree for `torch.func` and, in the namespace
@@ -55,7 +56,7 @@ class Model:
         tensor([7.])
     """
 
-    # `edits` and `members` build on this class, so its methods import them when they are called.
+    # `edits`, `indexing` and `members` build on this class, so its methods import them late.
 
     __slots__ = ("_birthplace", "_module_spec", "_weights")
 
@@ -146,9 +147,10 @@ class Model:
         return batch_shape[0]
 
     def __getitem__(self, ids: int | slice | Sequence[int] | Tensor) -> Model:
-        from diffparams._model import members
+        from diffparams._model.batches import indexing
 
-        return members.pick(self, ids)
+        picked: Model = indexing.pick(self, indexing.check_index(ids, len(self)))
+        return picked
 
     def __iter__(self) -> Iterator[Model]:
         from diffparams._model import members
@@ -310,16 +312,12 @@ class Model:
         """Return a Model that is moved or cast as by `nn.Module.to`, and keeps the graph."""
 
         def convert(tensor: Tensor) -> Tensor:
-            if is_differentiable(tensor):
-                return tensor.to(*args, **kwargs)
-            # Integers keep their dtype, so ask an empty tensor which device is meant.
-            moved = tensor.new_empty(0, dtype=torch.float32).to(*args, **kwargs)
-            return tensor.to(moved.device)
+            return converted(tensor, *args, **kwargs)
 
         check_pins(self)
         bases, changes = self._weights
-        converted = pytrees.map_nodes(convert, dict(changes), Tensor)
-        return Model(self._module_spec, [convert(tensor) for tensor in bases], converted)
+        new_changes = pytrees.map_nodes(convert, dict(changes), Tensor)
+        return Model(self._module_spec, [convert(tensor) for tensor in bases], new_changes)
 
     def state_dict(self) -> dict[str, Any]:
         """Return detached tensors under exactly the module's keys, for its `load_state_dict`."""
@@ -339,20 +337,6 @@ class Model:
         if all(isinstance(tensor, Tensor) for tensor in tensors):
             counts += f", batch_shape={self.batch_shape}"
         return f"Model({self._module_spec.class_name}, {counts})"
-
-    _repr_html_ = tables.table
-
-    def _sections(self) -> list[tables.Section]:
-        spec = self._module_spec
-        entries = []
-        for name, tensor, shape in zip(spec.names, self._tensors, spec.shapes, strict=False):
-            is_stacked = isinstance(tensor, Tensor) and tensor.ndim > len(shape)
-            entries.append(tables.Entry(name, tensor, is_stacked))
-        return [
-            tables.Section("params", entries[spec.params]),
-            tables.Section("frozen", entries[spec.frozen]),
-            tables.Section("buffers", entries[spec.buffers]),
-        ]
 
 
 def _call_module(net: nn.Module, /, *args: Any, **kwargs: Any) -> Any:

@@ -34,6 +34,15 @@ def is_unused(grad: Grad) -> bool:
     return tensor in _unused and _unused[tensor] == engine.version(tensor)
 
 
+def inherit_unused(tensors: Iterable[Tensor], sources: Iterable[Tensor]) -> None:
+    """Mark each of `tensors` that is a part or a cast of a source which is marked as unused."""
+    if not _unused:
+        return
+    for tensor, source in zip(tensors, sources, strict=True):
+        if is_unused(source):
+            mark_unused(tensor)
+
+
 def unused_by_all(unused: Sequence[Iterable[Key]]) -> set[Key]:
     """Return the parameters that each of some processes lists. With no process, there are none."""
     if not unused:

@@ -5,10 +5,11 @@ from __future__ import annotations
 from torch import Tensor
 
 from diffparams._utils import pytrees
+from diffparams._utils.cells.shown import Shown
 
 
 @pytrees.record
-class LowRank:
+class LowRank(Shown):
     """The matrix `left @ right`, which is not formed until `dense()` is called.
 
     The gradient of a linear map that saw `r` rows has this form. For `nn.Linear`, the columns of

@@ -222,10 +222,14 @@ def _with_fallbacks(job: Job, group_plan: GroupPlan, plan: Plan) -> Plan:
     reasons = []
     factored = plan.factored
     if plan.vectorised:
+        obstacle = None
         try:
             results, _ = run_vectorised(function, chunk, is_real=None, factored=factored)
         except Unsupported as error:
-            return _loop_instead(job, function, client, error.reason)
+            obstacle = error.reason
+        # Outside the `except` block, a bug in the loss is raised just once.
+        if obstacle is not None:
+            return _loop_instead(job, function, client, obstacle)
         reasons += slow_paths.describe_slow_ops(call_context.current().slow_ops)
         if factored and not _has_factors(results):
             factored = False

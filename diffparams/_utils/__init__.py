@@ -1,1 +1,1 @@
-"""Pytrees, the context of the running call, random state, numerics and tables."""
+"""Pytrees, the context of the running call, random state, numerics, and how values show."""

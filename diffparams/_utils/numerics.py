@@ -112,6 +112,15 @@ def widen_if_floating(tensor: Tensor) -> Tensor:
     return tensor
 
 
+def converted(tensor: Tensor, /, *args: Any, **kwargs: Any) -> Tensor:
+    """Move or cast a tensor as `nn.Module.to` does, which leaves the dtype of integers alone."""
+    if is_differentiable(tensor):
+        return tensor.to(*args, **kwargs)
+    # An empty tensor tells which device is meant.
+    moved = tensor.new_empty(0, dtype=torch.float32).to(*args, **kwargs)
+    return tensor.to(moved.device)
+
+
 def is_readable(tensor: Tensor) -> bool:
     """Return whether Python can read the values, which it cannot under `vmap` or in a trace."""
     return not (functorch.is_abstract(tensor) or tensor.is_meta)

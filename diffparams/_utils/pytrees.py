@@ -20,7 +20,7 @@ from torch import Tensor
 from torch.nn import Module
 
 from diffparams._torch import internals
-from diffparams._utils import objects, tables
+from diffparams._utils import objects
 
 PyTreeSpec = optree.PyTreeSpec
 PyTree: TypeAlias = Any
@@ -112,12 +112,9 @@ def register(
 def record(cls: type[T]) -> type[T]:
     """Turn a class with annotated fields into a frozen dataclass that is a pytree.
 
-    It shows as a short line, or in a notebook as a table, unless it has a `__repr__` of its own.
+    It gets no `repr`: the class defines one, or derives from `Shown`.
     """
     made: Any = dataclasses.dataclass(frozen=True, eq=False, repr=False)(cls)
-    if "__repr__" not in vars(made):
-        made.__repr__ = tables.line
-        made._repr_html_ = tables.table
     fields = [field.name for field in dataclasses.fields(made)]
 
     def flatten(value: T) -> tuple[list[PyTree], tuple[str, ...]]:

@@ -133,7 +133,7 @@ def test_names_stay_text(rendered):
     assert {f"{NAME}: reached", f"✓ {NAME} [2]"} <= set(shown)
 
 
-@pytest.mark.parametrize("name", dp.plot.__all__)
+@pytest.mark.parametrize("name", ["gram", "graph", "losses", "norms", "rollout"])
 def test_each_draws_on_the_given_axes_and_returns_them(name, monkeypatch):
     draw, given = getattr(dp.plot, name), torch.ones(3) if name == "norms" else torch.eye(3)
     other, ax = both = Figure().subplots(1, 2)

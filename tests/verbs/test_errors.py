@@ -33,6 +33,7 @@ CALLS = CLIENT_VERBS | {
     "adapt": lambda loss, net, data: dp.adapt(loss, net, SGD, data),
     "checkpointed": checkpointed,
     "check": dp.check,
+    "explain": lambda *call: dp.explain(dp.client_grads, *call),
     "curvature": lambda loss, net, data: dp.curvature(loss, net, data).matvec(net.state_dict()),
     "compile": lambda loss, net, data: dp.compile(loss)(net, data),
     "run": lambda loss, net, data: dp.functional(net).run(loss, data),

@@ -8,12 +8,13 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from diffparams._model.result import Result
 from diffparams._utils.numerics import widen
 from diffparams._utils.pytrees import record
 
 
 @record
-class Record:
+class Record(Result):
     """A history of the inner steps, from `record=True`. `plot.record` draws it.
 
     Each field maps the names of the trained parameters to Euclidean norms of the shape `[steps]`,

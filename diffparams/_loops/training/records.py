@@ -17,6 +17,7 @@ from diffparams._model import binding, sharing
 from diffparams._model.batches import checks
 from diffparams._model.gradient import Objective
 from diffparams._model.model import Model, spec_and_tensors, spec_of, tensors_of, with_tensors
+from diffparams._model.result import ClientResult
 from diffparams._model.taps.probe import Records
 from diffparams._utils.pytrees import PyTree, record
 from diffparams.updaters._base import Updater
@@ -25,7 +26,7 @@ _STEPS_THAT_SURELY_FIT = 10**6
 
 
 @record
-class Adapted:
+class Adapted(ClientResult):
     """A model after its inner steps. Of tasks or of a stack, every field has those along axis 0.
 
     Attributes:
@@ -43,6 +44,7 @@ class Adapted:
     aux: PyTree = None
     record: Record | None = None
     taps: Records = dataclasses.field(default_factory=dict)
+    _loss_axes = 1
 
 
 class InnerLoop(NamedTuple):

@@ -1,4 +1,4 @@
-"""What may stand in the brackets of `models[ids]`."""
+"""What may stand in the brackets of `models[ids]` and `result[ids]`, and what it picks."""
 
 from __future__ import annotations
 
@@ -9,8 +9,23 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from diffparams._model import named_grads, trees
+from diffparams._utils.pytrees import PyTree
 
-def check_index(ids: Any, count: int) -> int | slice | Tensor:
+Index = int | slice | Tensor
+
+
+def pick(tree: PyTree, index: Index) -> PyTree:
+    """Index each tensor of `tree` that has the client axis. Factors stay factors."""
+    tensors, tree_spec = trees.split(tree, keep_factors=True)
+    picked = []
+    for tensor, is_stacked in zip(tensors, tree_spec.mapped(tensors), strict=True):
+        picked.append(tensor[index] if is_stacked else tensor)
+    named_grads.inherit_unused(picked, tensors)
+    return tree_spec.fill(picked)
+
+
+def check_index(ids: Any, count: int) -> Index:
     """Return what picks `ids` along axis 0 of a tensor with `count` clients, and no other axis."""
     if isinstance(ids, slice):
         numbers = range(count)[ids]

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+from diffparams._utils.cells.shown import Shown
 from diffparams._utils.pytrees import PyTree, record
 
 
 @record
-class PerStep:
+class PerStep(Shown):
     """The result of `per_step`."""
 
     batches: PyTree

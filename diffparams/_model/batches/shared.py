@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from diffparams._utils import pytrees
+from diffparams._utils.cells.shown import Shown
 from diffparams._utils.pytrees import PyTree, record
 
 
 @record
-class Shared:
+class Shared(Shown):
     """The result of `shared`."""
 
     value: PyTree

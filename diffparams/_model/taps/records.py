@@ -9,12 +9,13 @@ import torch
 from torch import Tensor
 
 from diffparams._utils import objects, pytrees
+from diffparams._utils.cells.shown import Shown
 from diffparams._utils.numerics import is_differentiable
 from diffparams._utils.pytrees import PyTree, record
 
 
 @record
-class Call:
+class Call(Shown):
     """One call of something that is watched. Its tensors are copies, made at the time.
 
     Attributes:

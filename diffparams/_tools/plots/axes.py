@@ -5,13 +5,14 @@ from __future__ import annotations
 import ast
 import re
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, TypedDict, cast
+from typing import TYPE_CHECKING, Any, TypedDict, cast
 
 from torch import Tensor
 
+from diffparams._model.result import ClientResult, has_client_axis
 from diffparams._model.trees import TreeSpec
 from diffparams._torch import functorch
-from diffparams._utils.tables import shortened
+from diffparams._utils.wording import number, shortened
 
 if TYPE_CHECKING:
     from matplotlib.artist import Artist
@@ -126,3 +127,32 @@ def readable(tensor: Tensor, plot: str) -> Tensor:
             "transform or in compiled code. Return the result, and plot it outside."
         )
     return tensor.detach()
+
+
+def check_client_axis(result: object, plot: str) -> None:
+    """Refuse one client's result, the first axes of whose tensors would be taken for clients."""
+    if isinstance(result, ClientResult) and not has_client_axis(result):
+        raise ValueError(
+            f"plot.{plot}() needs a result with one axis of clients. To keep that axis for a "
+            "single client, write result[[i]]."
+        )
+
+
+def labels_as_list(labels: Any, count: int, name: str) -> list[Any]:
+    """Return the option `name` as `count` numbers or strings, which can be sorted."""
+    items = list(labels.tolist() if hasattr(labels, "tolist") else labels)
+    if len(items) != count:
+        raise ValueError(f"{name} has {len(items)} labels, but {count} are drawn.")
+    items = [item.tolist() if hasattr(item, "tolist") else item for item in items]
+    # The labels of examples have a batch axis of length one.
+    items = [item[0] if isinstance(item, list) and len(item) == 1 else item for item in items]
+    if all(isinstance(item, int | float) for item in items):
+        return items
+    return [str(item) for item in items]
+
+
+def label_texts(labels: Sequence[object]) -> list[str]:
+    """Return labels as short texts."""
+    return [
+        number(label) if isinstance(label, float) else shortened(str(label), 32) for label in labels
+    ]

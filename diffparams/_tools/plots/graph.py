@@ -18,7 +18,7 @@ from diffparams._tools.plots.reach import (
     trainable_tensors,
 )
 from diffparams._utils.pytrees import PyTree
-from diffparams._utils.tables import counted, shortened
+from diffparams._utils.wording import counted, shortened
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

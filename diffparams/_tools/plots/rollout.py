@@ -19,7 +19,8 @@ from diffparams._tools.plots.axes import (
     readable,
     whole_ticks,
 )
-from diffparams._utils.tables import counted, row_norms
+from diffparams._utils.cells.measures import row_norms
+from diffparams._utils.wording import counted
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

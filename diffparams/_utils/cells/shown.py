@@ -1,0 +1,53 @@
+"""`Shown`: the methods by which Python, IPython and treescope show a Model or a record."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from diffparams._utils import wording
+from diffparams._utils.cells import measures
+from diffparams._utils.cells.as_html import as_html
+from diffparams._utils.cells.as_text import as_text
+from diffparams._utils.cells.cell import describe
+from diffparams._utils.cells.leaves import attributes, leaves
+
+
+class Shown:
+    """A value whose `repr` is one line, and which prints, or shows in a notebook, as a `Cell`."""
+
+    __slots__ = ()
+
+    def __repr__(self) -> str:
+        briefs = [f"{name}={_brief(value)}" for name, value in attributes(self).items()]
+        return f"{type(self).__name__}({', '.join(briefs)})"
+
+    def __str__(self) -> str:
+        return as_text(describe(self))
+
+    def _repr_html_(self) -> str:
+        return as_html(describe(self))
+
+    def __treescope_repr__(self, path: str | None, subtree_renderer: Any) -> Any:
+        # Only treescope calls this, so it is installed.
+        from treescope import repr_lib
+
+        return repr_lib.render_object_constructor(
+            type(self), attributes(self), path=path, subtree_renderer=subtree_renderer
+        )
+
+
+def _brief(value: object) -> str:
+    """Describe one field in a few words."""
+    if isinstance(value, Shown):
+        return repr(value)
+    if measures.is_tensor(value):
+        dtype, *_ = measures.traits_of(value)
+        if not value.is_cpu:
+            dtype += f" on {value.device}"
+        scalar = measures.values_of(value) if value.ndim == 0 else ""
+        return scalar or dtype + measures.shape_of(value)
+    held = [leaf.value for leaf in leaves(value, stacked=False)]
+    count = sum(measures.is_tensor(item) or isinstance(item, Shown) for item in held)
+    if count:
+        return f"<{wording.counted(count, 'tensor')}>"
+    return measures.values_of(value)
