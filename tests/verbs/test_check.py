@@ -9,6 +9,8 @@ from torch import nn
 from torch.testing import assert_close
 
 import diffparams as dp
+from diffparams._ops import mode
+from diffparams._ops.terms import norms
 from tests import zoo
 from tests.models import FULL
 from tests.models.constructs import OldCube, OnceCube
@@ -111,6 +113,58 @@ def test_a_backward_that_cannot_be_differentiated_fails_at_second_order_alone():
     assert "WrongCurvature has a backward pass that autograd cannot" in report.problems[0]
 
 
+def mixing_identity():
+    """Return the identity, with a `vmap` rule that averages the clients' second derivatives."""
+
+    class Identity(torch.autograd.Function):
+        @staticmethod
+        def forward(x, order):
+            return x.clone()
+
+        @staticmethod
+        def setup_context(ctx, inputs, output):
+            ctx.order = inputs[1]
+
+        @staticmethod
+        def backward(ctx, grad):
+            return Identity.apply(grad, ctx.order + 1), None
+
+        @staticmethod
+        def vmap(info, axes, x, order):
+            x = x.movedim(axes[0], 0)
+            if order == 0:
+                return Identity.apply(x, order), 0
+            mean = x.mean(0)
+            return x.detach() + (mean - mean.detach()), 0
+
+    return lambda x: Identity.apply(x, 0)
+
+
+@pytest.mark.parametrize("dropout", [0.0, 0.5])
+def test_a_rule_that_mixes_the_clients_only_at_second_order_fails(dropout):
+    mixing = mixing_identity()
+    report = checked(lambda x: F.dropout(mixing(x).tanh(), dropout))
+    assert max(report.first_order_error, report.second_order_error) < 1e-5
+    assert "maml() gives other results vectorised than in a loop" in report.problems[0]
+
+
+@pytest.mark.accelerator
+def test_a_wrong_norm_of_a_factored_gradient_fails(monkeypatch):
+    monkeypatch.setattr(norms, "_correct_cancellation", lambda term, squares, size: size)
+    net = dp.functional(nn.Sequential(nn.Linear(64, 64), nn.Tanh(), nn.Linear(64, 64)))
+    assert "client_stats() gives other" in dp.check(squares, net, torch.randn(2, 64)).problems[0]
+
+
+def test_a_rule_that_is_wrong_only_for_each_clients_own_weights_fails(monkeypatch):
+    def wrong_if_slopes_differ(mode, x, slopes):
+        rows = torch.func.debug_unwrap(slopes)
+        return F.prelu(x, slopes) * (1 + (rows - rows[:1]).abs().sum().detach())
+
+    monkeypatch.setitem(mode._RULES, F.prelu, wrong_if_slopes_differ)
+    report = checked(nn.PReLU())
+    assert "federated_round() gives other results" in report.problems[0]
+
+
 def test_once_differentiable_fails_at_second_order_alone():
     report = checked(OnceCube.apply)
     assert report.first_order_error < 1e-5
@@ -167,6 +221,42 @@ def test_an_op_without_a_batching_rule_is_reported():
 def test_python_s_random_numbers_are_held_fixed_and_cannot_be_compiled():
     report = checked(lambda x: x.tanh() * random.random())
     assert (report.ok, report.compilable) == (True, False)
+
+
+def test_what_only_some_verbs_refuse_is_a_problem_and_no_error():
+    def freezing(net, x):
+        net.last.requires_grad_(False)
+        value = squares(net, x)
+        net.last.requires_grad_(True)
+        return value + squares(net, x)
+
+    report = dp.check(freezing, Through(torch.tanh), torch.randn(5, 3))
+    assert report.problems[0].startswith("There is no second derivative: requires_grad_")
+    report = dp.check(squares, nn.Embedding(4, 3, max_norm=9.0), torch.tensor([1, 2]))
+    assert report.problems[-1].startswith("Training raises: max_norm")
+
+
+class Packed(torch.Tensor):
+    """A quantised weight, which has no ops."""
+
+    @staticmethod
+    def __new__(cls, codes):
+        packed = torch.Tensor._make_wrapper_subclass(cls, codes.shape, dtype=torch.float64)
+        packed.codes = codes
+        return packed
+
+    @classmethod
+    def __torch_dispatch__(cls, op, types, args, kwargs=None):
+        assert op is torch.ops.aten.detach.default
+        return Packed(args[0].codes)
+
+
+@pytest.mark.cpu
+def test_a_packed_frozen_weight_is_not_copied():
+    net = nn.Linear(3, 2).double()
+    net.scale = nn.Parameter(Packed(torch.tensor([2, 3])), requires_grad=False)
+    x = torch.randn(5, 3).double()
+    assert dp.check(lambda net, x: (net(x) * net.scale.codes).sin().sum(), net, x).ok
 
 
 def test_a_bug_in_the_loss_is_raised_as_itself():

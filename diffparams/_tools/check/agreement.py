@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+
 import torch
 from torch import Tensor
 
@@ -9,10 +11,13 @@ from diffparams._clients.adapt import adapt
 from diffparams._clients.client_grads import client_grads
 from diffparams._model import trees
 from diffparams._model.inspection import LossCall
+from diffparams._model.model import Model
+from diffparams._ops.derivatives import Grads
 from diffparams._tools.check.oracle import Oracle
 from diffparams._tools.check.precise import same_random_numbers
 from diffparams._utils import numerics
 from diffparams._utils.call_context import CallContext
+from diffparams._utils.numerics import widen
 from diffparams._utils.random_state import RandomState
 from diffparams.updaters import SGD
 
@@ -21,7 +26,7 @@ _RELATIVE_STEP = 0.03
 """The first step of training moves the parameters by this share of their norm."""
 
 
-def disagreement(call: LossCall, oracle: Oracle) -> str | None:
+def disagreement(call: LossCall, oracle: Oracle, *, rate: float) -> str | None:
     """Describe how a verb differs from plain torch on the user's module, or return None."""
     with same_random_numbers(call.model) as start:
         with oracle.undone():
@@ -47,7 +52,7 @@ def disagreement(call: LossCall, oracle: Oracle) -> str | None:
                 "Look for a way to its parameters other than the loss's first argument, for a hook "
                 "on a parameter, or for state outside the module."
             )
-    return _disagreement_in_training(call, oracle, gradients[0])
+    return _disagreement_in_training(call, oracle, rate)
 
 
 def _clients_agree(
@@ -64,10 +69,14 @@ def _clients_agree(
     return _is_close(result.losses, losses) and _is_close(result.flat(), gradients)
 
 
-def _disagreement_in_training(call: LossCall, oracle: Oracle, gradient: Tensor) -> str | None:
-    weights = torch.cat([param.detach().flatten() for param in oracle.params])
-    distance = _RELATIVE_STEP * max(float(weights.norm()), 1e-2)
-    rate = min(1.0, distance / max(float(gradient.norm()), 1e-30))
+def learning_rate(model: Model, grads: Grads) -> float:
+    """Return a rate at which SGD moves the model enough to matter, and does not diverge."""
+    slope = math.hypot(*(float(widen(grad).norm()) for grad in grads if grad is not None))
+    distance = _RELATIVE_STEP * max(float(widen(model.flat()).norm()), 1e-2)
+    return min(1.0, distance / max(slope, 1e-30))
+
+
+def _disagreement_in_training(call: LossCall, oracle: Oracle, rate: float) -> str | None:
     with same_random_numbers(call.model), oracle.undone():
         expected = torch.stack([oracle.step(rate) for _ in range(_STEPS)])
     try:
@@ -81,7 +90,9 @@ def _disagreement_in_training(call: LossCall, oracle: Oracle, gradient: Tensor) 
                 args=call.args,
                 has_aux=oracle.has_aux,
             )
-    except (TypeError, ValueError) as error:
+    except torch.OutOfMemoryError:
+        raise
+    except (RuntimeError, TypeError, ValueError) as error:
         return f"Training raises: {error}"
     if not expected.isfinite().all() or _is_close(adapted.losses, expected):
         return None

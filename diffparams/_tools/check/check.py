@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Callable
 
 import torch
@@ -18,11 +19,12 @@ from diffparams._model.vectorise import vmap_or_loop
 from diffparams._model.verb import verb
 from diffparams._tools import slow_paths
 from diffparams._tools.check import differences, precise
-from diffparams._tools.check.agreement import disagreement
+from diffparams._tools.check.agreement import disagreement, learning_rate
 from diffparams._tools.check.differences import Finding, Measurement, Params
 from diffparams._tools.check.oracle import Oracle
 from diffparams._tools.check.precise import same_random_numbers
 from diffparams._tools.check.report import Report
+from diffparams._tools.check.vectorised import difference_from_loop
 from diffparams._torch import functorch
 from diffparams._utils import call_context
 from diffparams._utils.call_context import CallContext
@@ -41,10 +43,11 @@ def check(
     """Compare the first and second derivatives of a loss with float64 finite differences.
 
     Both ways of running are tested, in a loop and vectorised over clients, on copies and with the
-    random numbers held fixed. Two clients' gradients and three training steps are also compared
-    with plain torch on the module itself, which is then put back as it was; no other thread may
-    use it meanwhile. It costs about two dozen gradients and one trace, so use a small batch. An
-    exception of the loss itself is raised as it is.
+    random numbers held fixed. `client_grads`, `client_stats`, `federated_round` and `maml` are
+    each compared with their own loop, on two clients that differ. Two clients' gradients and three
+    training steps are also compared with plain torch on the module itself, which is then put back
+    as it was; no other thread may use it meanwhile. It costs about sixty gradients and one trace,
+    so use a small batch. An exception of the loss itself is raised as it is.
 
     Args:
         loss: `loss(net, batch, *args) -> scalar`. With `(scalar, aux)`, `aux` is ignored.
@@ -64,19 +67,30 @@ def check(
     """
     args = checks.check_args(args)
     call = _checked_call(loss, narrowed(functional(model), only), batch, args)
-    with same_random_numbers(call.model), torch.no_grad():
+    with same_random_numbers(call.model) as start, torch.no_grad():
         grads = differentiate(call.loss, call.model, call.batch, call.args, has_aux=None).grads
+        is_random = start.has_moved()
         loops, slow_ops = _vmap_fallbacks(call)
         uncompiled = slow_paths.obstacles_to_tracing(_under_vmap, call, name="loss")
     named_grads = dict(zip(call.model.params, grads, strict=True))
 
-    first_order, second_order = _compare_with_differences(call)
+    padding_rows: dict[str, int] = {}
+    wide_call = _in_float64(call, padding_rows)
+    refusal = _refusal_of_a_graph(call)
+    if refusal is None:
+        first_order, second_order = _compare_with_differences(wide_call, padding_rows)
+    else:
+        first_order = Finding(math.nan)
+        second_order = Finding(math.nan, f"There is no second derivative: {refusal}")
     problems = [first_order.problem, second_order.problem]
+    rate = learning_rate(call.model, grads)
+    if not (loops or any(problems)):
+        problems.append(difference_from_loop(wide_call, rate=rate, is_random=is_random))
     dropped_state: set[str] = set()
     if isinstance(model, nn.Module):
         oracle = Oracle(loss, model, batch, args, names=call.model.params)
         with torch.no_grad():
-            problems.append(disagreement(call, oracle))
+            problems.append(disagreement(call, oracle, rate=rate))
         dropped_state = oracle.changed_attributes
 
     return Report(
@@ -145,15 +159,31 @@ def _vmap_fallbacks(call: LossCall) -> tuple[list[str], list[str]]:
     return loops, slow_paths.describe_slow_ops(context.slow_ops)
 
 
-def _compare_with_differences(call: LossCall) -> tuple[Finding, Finding]:
-    """Return the findings on the first and the second derivative, each from the worse path."""
-    padding_rows: dict[str, int] = {}
-    wide_call = LossCall(
+def _refusal_of_a_graph(call: LossCall) -> str | None:
+    """Return why the loss, which has run without one, cannot run with an outer graph."""
+    try:
+        _measure(_in_a_loop, call, dict(call.model.params))
+    except torch.OutOfMemoryError:
+        raise
+    except RuntimeError as error:
+        return str(error)
+    return None
+
+
+def _in_float64(call: LossCall, padding_rows: dict[str, int]) -> LossCall:
+    """Return the call in double precision. Each run of its loss fills in the `padding_rows`."""
+    return LossCall(
         loss=precise.in_float64(call.loss, padding_rows),
         model=trees.map_tensors(precise.to_float64, call.model),
         batch=trees.map_tensors(precise.to_float64, call.batch),
         args=trees.map_tensors(precise.to_float64, call.args),
     )
+
+
+def _compare_with_differences(
+    wide_call: LossCall, padding_rows: dict[str, int]
+) -> tuple[Finding, Finding]:
+    """Return the findings on the first and the second derivative, each from the worse path."""
     params = dict(wide_call.model.params)
     # This run fills in the padding rows.
     _measure(_in_a_loop, wide_call, params)

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Collection, Iterator, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, TypeGuard
 
 import torch
 from torch import Tensor, nn
@@ -99,7 +99,7 @@ class Oracle:
         """Afterwards, put back the module and any that the loss or its arguments hold."""
         held = list(objects.nested([vars(module) for module in self._modules()], set()))
         tables = [(table, objects.contents(table)) for table in held if _is_mutable_table(table)]
-        tensors = [tensor for tensor in held if isinstance(tensor, Tensor)]
+        tensors = [tensor for tensor in held if _may_be_written(tensor)]
         memories = [tensor.data for tensor in tensors]
         values = [tensor.detach().clone() for tensor in tensors]
         before = self._attribute_summaries()
@@ -138,6 +138,14 @@ class Oracle:
 
 def _fresh_leaf(tensor: Tensor) -> Tensor:
     return tensor.detach().clone().requires_grad_(tensor.requires_grad)
+
+
+def _may_be_written(value: object) -> TypeGuard[Tensor]:
+    """Return whether `value` is a tensor, but no frozen and packed weight, which has few ops."""
+    if not isinstance(value, Tensor):
+        return False
+    is_frozen = isinstance(value, nn.Parameter) and not value.requires_grad
+    return not (is_frozen and type(value).__torch_dispatch__ is not Tensor.__torch_dispatch__)
 
 
 def _is_mutable_table(value: object) -> bool:
