@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from diffparams._map import packing
 from diffparams._map.client_job import Job
@@ -15,6 +15,7 @@ from diffparams._map.grouping import example_count
 from diffparams._model.batches import rows
 from diffparams._model.gradient_terms import GradientTerms, gradient_terms
 from diffparams._model.inspection import without_effects
+from diffparams._model.model import Model, spec_of, tensors_of
 from diffparams._model.vectorise import ClientInputs
 from diffparams._ops import terms
 from diffparams._utils import numerics
@@ -101,10 +102,10 @@ def _is_confirmed(job: Job, client: Client) -> bool:
 
     expected = _add_up(job, whole)
     from_examples = _add_up(job, packing.example_gradients(job, [client]))
-    if _agree(from_examples, expected) or not expected.loss.isfinite():
+    if _agree(job, from_examples, expected) or not expected.loss.isfinite():
         return True
     second_run = _add_up(job, _whole_gradient(job, client))
-    if _agree(second_run, expected):
+    if _agree(job, second_run, expected):
         raise _broken_promise(client, "its loss or gradient is not the mean of its examples'")
     return False
 
@@ -133,12 +134,24 @@ def _add_up(job: Job, gradients: GradientTerms) -> _Totals:
     return _Totals(loss=gradients.loss.sum(), grad=torch.cat(sums))
 
 
-def _agree(actual: _Totals, expected: _Totals) -> bool:
+def _agree(job: Job, actual: _Totals, expected: _Totals) -> bool:
+    convolves = _may_convolve(job.model)
+    loss_eps = numerics.epsilon(expected.loss, convolves=convolves)
+    eps = numerics.epsilon(expected.grad, convolves=convolves)
     # A gradient may cancel to nothing, and is then judged by the size of the loss.
     scale = expected.loss.abs()
-    same_loss = numerics.close(actual.loss, expected.loss, same_kernels=False, scale=1)
-    same_grad = numerics.close(actual.grad, expected.grad, same_kernels=False, scale=scale)
+    same_loss = numerics.close(
+        actual.loss, expected.loss, same_kernels=False, scale=1, eps=loss_eps
+    )
+    same_grad = numerics.close(actual.grad, expected.grad, same_kernels=False, scale=scale, eps=eps)
     return bool(same_loss & same_grad)
+
+
+def _may_convolve(model: Model) -> bool:
+    """Return whether it has a convolution or a recurrent layer, which default to TF32."""
+    if any(issubclass(part.cls, nn.RNNBase) for part in spec_of(model).parts):
+        return True
+    return any(tensor.ndim > 2 for tensor in tensors_of(model))
 
 
 def _broken_promise(client: Client, reason: str) -> ValueError:

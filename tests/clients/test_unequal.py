@@ -98,6 +98,22 @@ def test_a_broken_promise_of_separability_raises(net, broken):
         dp.client_grads(broken, net, dp.clients(batches(1, 6, 7, 8), separable=True))
 
 
+@pytest.mark.cpu
+@pytest.mark.accelerator
+def test_the_precision_of_convolutions_excuses_no_broken_promise_without_any(request):
+    conv = torch.backends.mkldnn.conv
+    precision = conv.fp32_precision
+    request.addfinalizer(lambda: setattr(conv, "fp32_precision", precision))
+    conv.fp32_precision = "tf32"
+
+    def nearly_a_mean(net, x):
+        return net(x).square().sum() / (len(x) + 0.15)
+
+    clients = dp.clients([torch.randn(size, 3) for size in (6, 7)], separable=True)
+    with pytest.raises(ValueError, match="separable=True does not hold"):
+        dp.client_grads(nearly_a_mean, nn.Linear(3, 2), clients)
+
+
 def test_dropout_and_frozen_statistics_are_separable():
     net, data = mlp(nn.Dropout(), nn.BatchNorm1d(12).eval()), batches(3, 4)
     found = dp.client_grads(loss, net, dp.clients(data, separable=True))
