@@ -55,7 +55,7 @@ class Store:
     def get(self, time: int) -> list[Tensor]:
         """Return a new list of the tensors that were stored, on the devices that they came from."""
         pairs = zip(self._read(time), self._devices[time], strict=True)
-        return [tensor.to(device, non_blocking=device.type == "cuda") for tensor, device in pairs]
+        return [tensor.to(device) for tensor, device in pairs]
 
     def drop(self, time: int) -> None:
         """Forget one state."""
@@ -76,7 +76,7 @@ class Store:
 
 class _HostStore(Store):
     def _write(self, time: int, state: list[Tensor]) -> None:
-        self._in_memory[time] = _to_host(state, wait=False)
+        self._in_memory[time] = _to_host(state)
 
 
 class _FolderStore(Store):
@@ -110,7 +110,7 @@ class _FolderStore(Store):
         if not self._remove_directory.alive:
             self._make_directory()
         path = self._path(time)
-        tensors = _to_host(state, wait=True)
+        tensors = _to_host(state)
         try:
             with path.open("wb") as file:
                 functorch.on_plain(lambda: torch.save(tensors, file))
@@ -155,7 +155,7 @@ def _write_error(path: Path, error: BaseException) -> OSError:
     return OSError(message)
 
 
-def _to_host(state: list[Tensor], *, wait: bool) -> list[Tensor]:
+def _to_host(state: list[Tensor]) -> list[Tensor]:
     if any(functorch.is_batched(tensor) for tensor in state):
         raise RuntimeError(
             "Checkpoint(store=) cannot take a state out of torch.func.vmap. Leave store= out, or "
@@ -166,7 +166,9 @@ def _to_host(state: list[Tensor], *, wait: bool) -> list[Tensor]:
         moved = []
         for tensor in tensors:
             if not tensor.is_meta:
-                tensor = tensor.to("cpu", non_blocking=tensor.is_cuda and not wait)
+                # A copy that does not wait goes to pinned memory, which torch rounds up to a power
+                # of two and never gives back.
+                tensor = tensor.cpu()
             moved.append(tensor)
         return moved
 
