@@ -199,6 +199,7 @@ def is_due(case, error):
         "would cut the tangents of Forward": has_hooks and case.method == "Forward",
         "Truncate has no forward-mode derivative": case.derivative == "func.jvp",
         "cannot be differentiated again. Use Reverse": is_replayed and case.derivative == "twice",
+        "Compiled code has one plain": "compile" in case.options and case.derivative == "twice",
         "counts in the norm of each update": case.derivative and "clip" in case.tensors,
     }
     return any(applies and words in str(error) for words, applies in refusals.items())

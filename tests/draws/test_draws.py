@@ -16,7 +16,8 @@ DRAWS = int(os.environ.get("DRAWS", "100"))
 
 
 @pytest.mark.cpu
-@pytest.mark.filterwarnings("ignore:diffparams.*saved-tensor hooks", "ignore:Anomaly Detection")
+@pytest.mark.filterwarnings("ignore:diffparams.*saved-tensor hooks")
+@pytest.mark.filterwarnings("ignore:Anomaly Detection", "ignore:diffparams. the loop diverges")
 # A smaller seed is no simpler case, so there is nothing to shrink.
 @settings(max_examples=DRAWS, phases=[Phase.generate])
 @given(st.integers(0, 2**32 - 1))
