@@ -1,4 +1,4 @@
-"""Indexed writes, and ops on scalars, whose batching rules confuse the axes or the clients.
+"""Indexing, views and ops on scalars, whose batching rules confuse the axes or the clients.
 
 The rule of `x[:, ids] = value` puts the axes of `value` in the wrong order unless the tensors among
 the indices come first. It then raises, or writes the transpose if the sizes happen to fit.
@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from types import NotImplementedType
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeGuard
 
 import numpy as np
 import torch
@@ -50,6 +50,44 @@ def _setitem(
         value = _aligned_value(value, view, indices)
     target[_leading_indices(indices)] = value
     return None
+
+
+@rewrites(Tensor.__getitem__)
+def _getitem(mode: Rewrites, tensor: Tensor, index: object) -> Tensor | NotImplementedType:
+    """Index by each client's own scalar, as in `logits[label]`, which torch reads in Python."""
+    given = _as_entries(index)
+    if not (any(map(_is_integer_of_each_client, given)) and mode.has_model):
+        return NotImplemented
+    entries: list[Any] = [_as_tensor_if_advanced(entry, tensor.device) for entry in given]
+    ellipsis_width = tensor.ndim - sum(map(_count_indexed_axes, entries))
+    picked = tensor
+    axis = 0
+    for place, entry in enumerate(entries):
+        if _is_integer_of_each_client(entry):
+            picked = picked[(slice(None),) * axis + (entry[None],)]
+            entries[place] = 0
+        axis += ellipsis_width if entry is Ellipsis else _count_indexed_axes(entry)
+    return mode.protection.copied_view(tensor, picked[tuple(entries)])
+
+
+def _is_integer_of_each_client(entry: object) -> TypeGuard[Tensor]:
+    if not isinstance(entry, Tensor) or not functorch.is_batched(entry):
+        return False
+    return entry.ndim == 0 and entry.dtype in (torch.int32, torch.int64)
+
+
+@rewrites(Tensor.view)
+def _view(mode: Rewrites, tensor: Tensor, *shape: Any, **options: Any) -> object:
+    """Copy where the clients' axis lies between those to be joined, as after a convolution."""
+    if options or not (shape and mode.has_model and mode.batched):
+        return NotImplemented
+    try:
+        return tensor.view(*shape)
+    except (RuntimeError, ValueError):
+        if isinstance(shape[0], torch.dtype):
+            raise
+    # If plain torch has no such view either, the check on first use sends the clients to a loop.
+    return mode.protection.copied_view(tensor, tensor.reshape(*shape))
 
 
 @rewrites(torch.index_put_, Tensor.index_put_)

@@ -123,6 +123,7 @@ class Protection:
         self.set_aside: set[int] = set()
         self._names = names
         self._lent: list[_LentArray] = []
+        self._unlinked: dict[int, Tensor] = {}
 
     @functools.cached_property
     def _names_by_storage(self) -> dict[int, str]:
@@ -139,8 +140,13 @@ class Protection:
         return any(tensor is parameter for parameter in self.parameters)
 
     def check(self, function: TorchFunction, tensors: Sequence[object]) -> None:
-        """Raise if `function`, which writes to `tensors`, would change a parameter."""
+        """Raise if `function`, which writes to `tensors`, would change a parameter.
+
+        It also raises for a write that would have gone through a view, but for `copied_view`.
+        """
         for tensor in tensors:
+            if self._unlinked and self._is_unlinked(tensor) and not writes_metadata(function):
+                raise RuntimeError("it writes to a view or its base, and vmap can only copy that.")
             name = self.name_of(tensor)
             if name is None:
                 continue
@@ -163,6 +169,16 @@ class Protection:
                     "works only for a first derivative of plain autograd. Use detach(), or "
                     "torch.autograd.grad with inputs."
                 )
+
+    def copied_view(self, base: Tensor, copy: Tensor) -> Tensor:
+        """Return `copy`, which plain torch gives as a view of `base`, and forbid writes to both."""
+        for tensor in (base, copy):
+            # The reference keeps the id from being used again.
+            self._unlinked[functorch.storage_id(tensor)] = tensor
+        return copy
+
+    def _is_unlinked(self, tensor: object) -> bool:
+        return isinstance(tensor, Tensor) and functorch.storage_id(tensor) in self._unlinked
 
     def lend(self, tensor: Tensor, array: np.ndarray) -> np.ndarray:
         """Return what the code gets in place of `array`, which has the memory of `tensor`."""

@@ -11,9 +11,11 @@ from torch.testing import assert_close
 
 import diffparams as dp
 from tests import oracles
+from tests.closed.verbs import fallbacks
 
 ALL = slice(None)
 FIXED = [2, 0, 1]
+SHARED_IDS = torch.tensor([2, 1, 0])
 MASK = torch.ones(3, dtype=torch.bool)
 INDICES = {
     "after a slice": lambda ids: (ALL, ids),
@@ -72,13 +74,13 @@ def test_an_indexed_write_lands_where_it_does_in_a_loop(form, value):
 def test_indexing_is_right_whichever_of_its_tensors_the_clients_share(form, use):
     def loss(net, batch):
         x, ids = batch
-        if "scalar" in form and use != "write":
-            # torch reads a scalar index in Python, so that clients with their own ones loop.
-            ids = torch.tensor(FIXED)
+        if "scalar" in form and use == "add":
+            # That writes to a view, so clients with their own scalars loop.
+            ids = SHARED_IDS
         own, shared = net(x), net(torch.arange(27.0, dtype=x.dtype).view(3, 3, 3).sin())
         shape = torch.empty(3, 3, 3)[INDICES[form](torch.arange(3))].shape
         total = 0
-        choices = itertools.product([own, shared], [ids, torch.tensor([2, 1, 0])], [own, shared])
+        choices = itertools.product([own, shared], [ids, SHARED_IDS], [own, shared])
         for target, some_ids, source in choices:
             index = INDICES[form](some_ids)
             value = source.flatten()[: shape.numel()].reshape(shape).cos()
@@ -93,6 +95,36 @@ def test_indexing_is_right_whichever_of_its_tensors_the_clients_share(form, use)
         return total
 
     assert_as_in_a_loop(loss)
+
+
+VIEWS = {
+    "own row": lambda hidden, label: hidden[..., -label],
+    "joined axes": lambda hidden, label: hidden.view(-1),
+}
+
+
+@pytest.mark.parametrize("write", ["nothing", "view", "base"])
+@pytest.mark.parametrize("form", VIEWS)
+def test_a_view_that_vmap_must_copy_is_vectorised_unless_a_write_would_show_it(form, write):
+    def loss(net, batch):
+        hidden = net(batch[0])
+        view = VIEWS[form](hidden, batch[1])
+        if write != "nothing":
+            {"view": view, "base": hidden}[write].mul_(2)
+        return weighted(hidden) + weighted(view)
+
+    nets = [nn.Conv1d(2, 3, 2).double() for _ in range(3)]
+    batches = torch.randn(3, 2, 2, 4, dtype=torch.float64), torch.tensor([2, 0, 1])
+    with fallbacks() as warned:
+        result = dp.client_grads(loss, dp.stack(nets), batches)
+    expected = oracles.plain_client_grads(loss, nets, list(zip(*batches, strict=True)))
+    assert_close((result.losses, result.grads), expected)
+    assert ["vmap can only copy" in text for text in warned] == [True] * (write != "nothing")
+
+
+def test_a_view_that_plain_torch_refuses_is_refused():
+    with pytest.raises(RuntimeError, match="view size is not compatible"):
+        dp.client_grads(lambda net, x: net(x).T.view(-1)[1], nn.Linear(2, 2), torch.randn(3, 2, 2))
 
 
 def test_an_empty_matrix_keeps_its_axes_in_pinv_with_each_clients_tolerance():
