@@ -6,6 +6,7 @@ from diffparams._clients.client_grads import client_grads
 from diffparams._clients.client_stats import ClientStats, client_stats
 from diffparams._clients.evaluate import evaluate
 from diffparams._clients.federated_round import Round, federated_round
+from diffparams._clients.jacobian import jacobian
 from diffparams._clients.maml import Tasks, maml
 from diffparams._clients.results import ClientGrads
 from diffparams._clients.sketch import Sketch
@@ -17,6 +18,7 @@ from diffparams._loops.step_grads import iter_step_grads, step_grads
 from diffparams._loops.training import Adapted, Record
 from diffparams._loops.unroll import unroll
 from diffparams._map.clients import clients
+from diffparams._map.examples import examples
 from diffparams._map.picking import put, take
 from diffparams._map.plan import Plan
 from diffparams._model.accumulate import accumulate
@@ -65,11 +67,13 @@ __all__ = [
     "curvature",
     "detach",
     "evaluate",
+    "examples",
     "explain",
     "federated_round",
     "functional",
     "gradient",
     "iter_step_grads",
+    "jacobian",
     "maml",
     "methods",
     "micro_batches",

@@ -23,7 +23,7 @@ from diffparams._utils import objects, pytrees
 from diffparams._utils.pytrees import PyTree
 
 _READ_AHEAD_CLIENTS = 256
-_READ_AHEAD_BYTES = 2**24
+READ_AHEAD_BYTES = 2**24
 """How far a generator is read ahead by default, to find clients of equal shapes."""
 
 _MISSING = object()
@@ -103,6 +103,14 @@ class Clients:
         self._is_spent = self.is_read_once
         return self._source
 
+    def with_source(self, source: Iterable[PyTree]) -> Clients:
+        """Return clients like these, for which `read` gives `source`."""
+        return Clients(source, self.separable)
+
+    def each_batch(self) -> Iterable[PyTree]:
+        """Return the clients' batches one by one, for one pass over them."""
+        return self.read()
+
     def read_ahead(
         self, size: int | None, check: Callable[[Client], None] | None = None
     ) -> Iterator[list[Client]]:
@@ -116,7 +124,7 @@ class Clients:
             return
         clients: list[Client] = []
         held_bytes = 0
-        for client in _check_each(self.read()):
+        for client in _check_each(self.each_batch()):
             if check is not None:
                 check(client)
             # A source may refill the same tensors, as `load_state_dict` does.
@@ -124,7 +132,7 @@ class Clients:
             clients.append(client)
             held_bytes += sum(tensor.numel() * tensor.itemsize for tensor in client.tensors)
             if size is None:
-                is_full = len(clients) == _READ_AHEAD_CLIENTS or held_bytes >= _READ_AHEAD_BYTES
+                is_full = len(clients) == _READ_AHEAD_CLIENTS or held_bytes >= READ_AHEAD_BYTES
             else:
                 is_full = len(clients) == size
             if is_full:
@@ -138,6 +146,10 @@ class Clients:
         """Read all the clients, and return them in a form that allows more than one pass."""
         batches = [client.batch for clients in self.read_ahead(None) for client in clients]
         return Clients(batches, self.separable)
+
+    def first_part(self, size: int | None) -> Clients:
+        """Return only as many of the clients as a run with chunks of `size` reads at first."""
+        return Clients([client.batch for client in next(self.read_ahead(size))], self.separable)
 
     @contextlib.contextmanager
     def rewound(self) -> Iterator[None]:
@@ -227,7 +239,7 @@ def _task_batches(tasks: PyTree, name: str) -> Iterable[PyTree]:
         checks.axis_length(*trees.split(stacked), name, "tasks")
         return list(rows.each(stacked))
     if tasks.listed is None:
-        return tasks.read()
+        return tasks.each_batch()
     return [task.batch for task in tasks.listed]
 
 

@@ -75,8 +75,7 @@ def _blame_a_missing_axis(job: Job, group: ClientGroup, error: Exception) -> Exc
         f"Axis 0 counts the clients or tasks, so the loss got {tree_spec.paths('batch')[0]} with "
         f"shape {tuple(tensors[0].shape)}, which has no batch axis. It raised "
         f"{type(error).__name__}: {error}\nPass tensors of shape [clients, examples, ...]. To make "
-        "each example a client, write x[:, None]; for a tokenizer's output, write "
-        "{name: x[:, None] for name, x in encoding.items()}."
+        "each example a client, pass examples(batch)."
     )
 
 

@@ -20,6 +20,7 @@ from diffparams._map import (
 from diffparams._map.client_job import Job, Options
 from diffparams._map.clients import Client, Clients, check_count
 from diffparams._map.cost_model import Choice
+from diffparams._map.examples import LoadedExamples
 from diffparams._map.failures import explaining_failures
 from diffparams._map.group_plan import Execution, GroupPlan, JobPlan
 from diffparams._map.grouping import ClientGroup
@@ -45,6 +46,8 @@ def make_plan(job: Job) -> JobPlan:
     """
     if job.client_count == 0:
         return JobPlan([])
+    if isinstance(job.batches, LoadedExamples) and not job.trains:
+        return JobPlan(_plan_blocks(job, job.batches))
     if isinstance(job.batches, Clients):
         return JobPlan(_plan_as_read(job, job.batches))
 
@@ -83,20 +86,39 @@ def queries_at_once(job: Job) -> int:
 
 def with_first_clients(job: Job) -> Job:
     """Return the job with only as many of its `clients(...)` as a run reads at first."""
-    clients = next(_read_clients(job, job.batches))
-    batches = Clients([client.batch for client in clients], separable=job.batches.separable)
-    return job._replace(batches=batches, expected=None)
+    return job._replace(batches=job.batches.first_part(job.options.chunk_size), expected=None)
 
 
 def _plan_as_read(job: Job, source: Clients) -> Iterator[GroupPlan]:
     for clients in _read_clients(job, source):
         if job.subset is not None:
-            # Only listed clients have a subset, and those are read all at once.
-            clients = [clients[position] for position in job.subset]
+            chosen = set(job.subset)
+            clients = [client for client in clients if client.position in chosen]
         if source.separable:
             yield from _plan_separable(job, clients)
         else:
             yield from _plan_by_shapes(job, clients)
+
+
+def _plan_blocks(job: Job, source: LoadedExamples) -> Iterator[GroupPlan]:
+    """Plan a loader's examples, which come stacked, and so need not be taken apart."""
+    count = 0
+    check = grad_mode.refuse_data_grad if job.refuses_data_grad else None
+    for positions, stacked in source.blocks(job.options.chunk_size, check):
+        count = positions.stop
+        check_count(count, job.expected, so_far=True)
+        checks.check_devices(model=job.model, batches=stacked)
+        group = ClientGroup(positions, stacked=stacked)
+        if job.subset is not None:
+            chosen = [position for position in job.subset if position in positions]
+            if not chosen:
+                continue
+            places = [position - positions.start for position in chosen]
+            group = ClientGroup(chosen, stacked=rows.select(stacked, places))
+        with explaining_failures(job, group, group.positions[:1]):
+            plan = _plan_group(job, group, count=group.size)
+        yield plan
+    check_count(count, job.expected)
 
 
 def _plan_separable(job: Job, clients: Sequence[Client]) -> Iterator[GroupPlan]:

@@ -171,7 +171,7 @@ def _declare_clients(call: JointCall, clients: Clients) -> PyTree:
     first = list(itertools.islice(batches, 1))
     if not first:
         return NO_CLIENTS
-    return Clients(itertools.chain(first, batches), clients.separable)
+    return clients.with_source(itertools.chain(first, batches))
 
 
 def _declare_each(call: JointCall, batches: Iterable[PyTree]) -> Iterator[PyTree]:

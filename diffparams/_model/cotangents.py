@@ -15,7 +15,7 @@ from diffparams._torch.engine import FunctionContext
 Grads = Sequence[Tensor | None]
 
 
-def mapped(pullback: Pullback, cotangents: Sequence[Tensor]) -> Grads:
+def mapped(pullback: Pullback, cotangents: Sequence[Tensor], *, unit: str = "queries") -> Grads:
     """Return `pullback` of each row of `cotangents`, stacked. It loops if `vmap` fails."""
     has_one_row = len(cotangents[0]) == 1
     return vmap_or_loop(
@@ -25,7 +25,7 @@ def mapped(pullback: Pullback, cotangents: Sequence[Tensor]) -> Grads:
         vmap=False if has_one_row else None,
         # What the backward pass recomputes must draw the same random numbers for every row.
         randomness="same",
-        unit="queries",
+        unit=unit,
     )
 
 

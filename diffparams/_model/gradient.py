@@ -131,38 +131,28 @@ def differentiate(
     inspection = None
     if needs is None:
         inspection = inspect(call)
-        needs = inspection.needs
-        if spec_of(model).left_out and inspection.reads_graph:
-            needs = dataclasses.replace(needs, inner_gradient=True)
+        needs = needs_for_gradient(inspection, model)
         if inspection.reads_graph and probes and isinstance(probes[-1], FactorListener):
             # A parameter's hooks act on its whole gradient.
             probes[-1].slots = ()
 
-    runner = _ForwardAndBackward(
+    runner = ForwardAndBackward(
         call, has_aux=has_aux, first_order=first_order, probes=probes, needs=needs
     )
-    if not functorch.transforms_active():
-        # Plain autograd takes whatever a training loop takes: hooks, checkpoints, any Function.
-        variables = _PlainVariables(runner.params)
-        with torch.enable_grad(), uncached_autocast():
-            result = runner.run(variables.tensors)
-        result = variables.release(result)
-    elif functorch.has_grad_levels():
-        # This is what `torch.func.vjp` does. Its pytrees and those of `torch.func.vmap` together
-        # would make a small job a fifth slower.
-        with engine.without_checkpointing(), functorch.grad_level() as level:
-            result = runner.run([level.variable(param) for param in runner.params])
-            result = _map_result(level.unwrap, result)
-    else:
-        with engine.without_checkpointing():
-            result = functorch.through_vjp(runner.run, runner.params, _map_result)
-
+    result = runner.run_on_variables()
     if inspection is not None:
         _verify(inspection, runner, result)
     return result
 
 
-def _verify(inspection: Inspection, runner: _ForwardAndBackward, result: Differentiated) -> None:
+def needs_for_gradient(inspection: Inspection, model: Model) -> Needs:
+    """Return what must be prepared to differentiate the inspected loss by `model.params`."""
+    if spec_of(model).left_out and inspection.reads_graph:
+        return dataclasses.replace(inspection.needs, inner_gradient=True)
+    return inspection.needs
+
+
+def _verify(inspection: Inspection, runner: ForwardAndBackward, result: Differentiated) -> None:
     """Tell the inspection what the loss needed, and have it check the result if that is due."""
     inspection.add_needs(runner.needs)
     call = runner.call
@@ -226,7 +216,7 @@ def _map_result(fn: Callable[[Tensor], Tensor], result: Differentiated) -> Diffe
     )
 
 
-class _ForwardAndBackward:
+class ForwardAndBackward:
     """The two passes of `differentiate`.
 
     It is made before grad mode is turned on for them, and so knows the caller's grad mode.
@@ -235,7 +225,11 @@ class _ForwardAndBackward:
         needs: What the loss needs. After `run`, that includes what the forward pass has met.
         path: After `run`, a hash of the ops that the loss has called.
         params: The parameters for which `run` needs variables; for a factored pass, twice over.
+        create_graph: Whether the gradients get a graph.
     """
+
+    name = "loss"
+    """What errors call the user's function."""
 
     def __init__(
         self,
@@ -253,7 +247,7 @@ class _ForwardAndBackward:
         self.needs = needs
         self.path = 0
         self._keeps_graph = torch.is_grad_enabled()
-        self._create_graph = not first_order and (
+        self.create_graph = not first_order and (
             self._keeps_graph or functorch.forward_mode_active()
         )
 
@@ -286,6 +280,23 @@ class _ForwardAndBackward:
         if not is_transformed:
             self._plain_passes += 1
 
+    def run_on_variables(self) -> Differentiated:
+        """Make fresh variables of the kind that the running transforms need, and `run` on them."""
+        if not functorch.transforms_active():
+            # Plain autograd takes whatever a training loop takes: hooks, checkpoints, any Function.
+            variables = _PlainVariables(self.params)
+            with torch.enable_grad(), uncached_autocast():
+                result = self.run(variables.tensors)
+            return variables.release(result)
+        if functorch.has_grad_levels():
+            # This is what `torch.func.vjp` does. Its pytrees and those of `torch.func.vmap`
+            # together would make a small job a fifth slower.
+            with engine.without_checkpointing(), functorch.grad_level() as level:
+                result = self.run([level.variable(param) for param in self.params])
+                return _map_result(level.unwrap, result)
+        with engine.without_checkpointing():
+            return functorch.through_vjp(self.run, self.params, _map_result)
+
     def run(self, variables: list[Tensor]) -> Differentiated:
         """Run both passes on the fresh `variables` that stand for `params`."""
         params = variables[: self._param_count]
@@ -315,7 +326,7 @@ class _ForwardAndBackward:
                     changes=self._changes,
                     listener=self._listener,
                 )
-                value, aux = loss_io.split_output(outcome.output, has_aux=self.has_aux, name="loss")
+                value, aux = self.split_output(outcome.output)
                 grads, probed = self._backward(gradient_pass, value)
         finally:
             call_context.probes.reset(token)
@@ -325,6 +336,17 @@ class _ForwardAndBackward:
         aux = loss_io.apart_from_parameters(aux, self.call.model)
         return Differentiated(
             loss=value, grads=grads[spec.params], buffers=outcome.buffers, aux=aux, probed=probed
+        )
+
+    def split_output(self, output: object) -> tuple[Tensor, PyTree]:
+        """Check what the loss has returned, and return its value and its `aux`."""
+        return loss_io.split_output(output, has_aux=self.has_aux, name=self.name)
+
+    def pull_back(self, gradient_pass: GradientPass, value: Tensor, targets: list[Tensor]) -> Grads:
+        """Run the backward pass."""
+        retain_graph = self.create_graph or self._keeps_graph
+        return gradient_pass.gradients(
+            value, targets, create_graph=self.create_graph, retain_graph=retain_graph
         )
 
     def _new_pass(self, params: list[Tensor]) -> GradientPass:
@@ -352,7 +374,7 @@ class _ForwardAndBackward:
             if probe.covers_params and any(grad is not None for grad in probe_grads[-1]):
                 uses_params = True
         if not uses_params:
-            raise loss_io.unused_error("loss")
+            raise loss_io.unused_error(self.name)
         pairs = zip(self.probes, probe_grads, strict=True)
         return grads, tuple(probe.read(group) for probe, group in pairs)
 
@@ -360,18 +382,13 @@ class _ForwardAndBackward:
         self, gradient_pass: GradientPass, value: Tensor, targets: list[Tensor]
     ) -> Grads:
         if not value.requires_grad:
-            raise loss_io.unused_error("loss")
+            raise loss_io.unused_error(self.name)
         with engine.without_autocast():
-            grads = gradient_pass.gradients(
-                value,
-                targets,
-                create_graph=self._create_graph,
-                retain_graph=self._create_graph or self._keeps_graph,
-            )
+            grads = self.pull_back(gradient_pass, value, targets)
         for index, grad in enumerate(grads):
             if grad is not None and grad.is_sparse:
                 grads[index] = grad.to_dense()
-        if self._create_graph:
+        if self.create_graph:
             return custom_functions.guard_second_order(
                 value, grads, gradient_pass.fault, gradient_pass.first_node
             )

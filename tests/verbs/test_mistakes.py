@@ -76,10 +76,12 @@ def test_a_model_generates_as_its_error_advises(llama):
 def test_a_tokenizers_output_is_told_that_it_lacks_an_axis(verb, llama):
     ids = torch.randint(20, (3, 7))
     encoding = transformers.BatchEncoding({"input_ids": ids, "attention_mask": ids.sign() | 1})
-    with pytest.raises(ValueError, match=r"(?s)shape \(7,\).*no batch axis.*x\[:, None\]") as info:
+    with pytest.raises(
+        ValueError, match=r"(?s)shape \(7,\).*no batch axis.*examples\(batch\)"
+    ) as info:
         verb(text_loss, llama, encoding)
     assert not any("transformers" in line for line in traceback.format_exception(info.value)[:-1])
-    verb(text_loss, llama, {name: x[:, None] for name, x in encoding.items()})
+    verb(text_loss, llama, dp.examples(encoding))
 
 
 def test_a_bug_that_an_axis_would_not_cure_is_raised_as_itself(net):

@@ -1,0 +1,201 @@
+"""`jacobian`: the gradient of each entry of a function's result, from one forward pass."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+
+import torch
+from torch import Tensor, nn
+
+from diffparams._clients import gradient_rows
+from diffparams._clients.results import ClientGrads
+from diffparams._map import ClientCount, Job, Purpose, keeps_graph, memory, queries_at_once
+from diffparams._model import cotangents, trees
+from diffparams._model.batches import checks
+from diffparams._model.batches.micro_batches import MicroBatches
+from diffparams._model.gradient import (
+    Differentiated,
+    ForwardAndBackward,
+    Loss,
+    Objective,
+    needs_for_gradient,
+)
+from diffparams._model.inspection import Inspection, LossCall, LossResult, inspect
+from diffparams._model.model import Model, check_single, functional, spec_of
+from diffparams._model.named_grads import mark_unused
+from diffparams._model.selection import Only, narrowed
+from diffparams._model.verb import verb
+from diffparams._ops.backward import GradientPass
+from diffparams._ops.derivatives import Grads, map_present
+from diffparams._utils import call_context
+from diffparams._utils.pytrees import PyTree
+
+
+@verb
+def jacobian(
+    fn: Loss,
+    model: Model | nn.Module,
+    batch: PyTree,
+    *,
+    only: Only = None,
+    args: tuple[PyTree, ...] = (),
+    create_graph: bool = False,
+    chunk_size: int | None = None,
+) -> ClientGrads:
+    """Differentiate each entry of `fn(net, batch, *args)` by the model's trainable parameters.
+
+    There is one forward pass, so all rows share one dropout mask and one batch's statistics. Each
+    row takes a backward pass over the whole batch: for a loss of each example, `client_grads` on
+    `examples(batch)` is quicker.
+
+    Args:
+        fn: Returns a real tensor of any shape, such as the losses of several tasks.
+        model: One Model or module.
+        batch: Any pytree.
+        only: As in `gradient`; so is `args`.
+        create_graph: As in `client_grads`.
+        chunk_size: How many rows to take at a time. By default it suits the shapes and the device.
+
+    Returns:
+        A `ClientGrads` with a row for each entry of the result, which `losses` holds flattened.
+
+    Example:
+        >>> net = nn.Linear(2, 2, bias=False)
+        >>> dp.jacobian(lambda net, x: net(x), net, torch.tensor([3.0, 4.0])).flat()
+        tensor([[3., 4., 0., 0.],
+                [0., 0., 3., 4.]])
+    """
+    model = narrowed(functional(model), only)
+    args = checks.check_args(args)
+    checks.check_callable(fn, "fn", "(net, batch) -> tensor")
+    checks.check_loss(fn, model)
+    check_single(model, "jacobian()")
+    checks.check_count(chunk_size, "chunk_size", least=1)
+    checks.check_devices(model=model, batch=batch, args=args)
+    if isinstance(batch, MicroBatches):
+        raise TypeError("jacobian() makes one forward pass, so it takes no micro_batches().")
+
+    call = LossCall(loss=fn, model=model, batch=batch, args=args)
+    with torch.set_grad_enabled(keeps_graph(create_graph, model, batch, args)):
+        result = _checked_rows(call, chunk_size or _rows_at_once(call))
+        return _name_rows(result, model)
+
+
+def _rows_at_once(call: LossCall) -> int | None:
+    """Return how many rows' backward passes fit together, or None for all of them."""
+    if not call_context.is_eager():
+        return None
+    job = Job(
+        purpose=Purpose.GRADIENT,
+        objective=Objective(call.loss, args=call.args),
+        model=call.model,
+        batches=trees.map_tensors(lambda tensor: tensor[None], call.batch),
+        expected=ClientCount(1, "batch"),
+    )
+    return queries_at_once(job)
+
+
+def _checked_rows(call: LossCall, chunk_size: int | None) -> Differentiated:
+    """Run both passes, and on first use under a transform compare the result with plain torch."""
+    inspection = inspect(call)
+    runner = _RowPasses(call, inspection, chunk_size)
+    result = runner.run_on_variables()
+    inspection.add_needs(runner.needs)
+    if inspection.is_unverified("value", runner.path):
+
+        def rerun(other_fn: Loss) -> LossResult:
+            other = _RowPasses(call._replace(loss=other_fn), inspection, chunk_size)
+            return LossResult(outputs=[other.run_on_variables().loss])
+
+        inspection.verify(call, "value", runner.path, LossResult(outputs=[result.loss]), rerun)
+    return result
+
+
+class _RowPasses(ForwardAndBackward):
+    """One forward pass, and a backward pass for each entry of its result."""
+
+    name = "fn"
+
+    def __init__(self, call: LossCall, inspection: Inspection, chunk_size: int | None) -> None:
+        needs = needs_for_gradient(inspection, call.model)
+        super().__init__(call, has_aux=False, first_order=False, probes=(), needs=needs)
+        self._chunk_size = chunk_size
+        self._has_hooks = inspection.reads_graph
+        self._in_place = gradient_rows.can_write_in_place()
+
+    def split_output(self, output: object) -> tuple[Tensor, PyTree]:
+        if not (isinstance(output, Tensor) and output.is_floating_point()):
+            kind = output.dtype if isinstance(output, Tensor) else type(output).__name__
+            raise TypeError(
+                f"fn must return one real floating-point tensor, not {kind}. Join several with "
+                "torch.stack() or torch.cat()."
+            )
+        if output.numel() == 0:
+            raise ValueError(f"fn returned a tensor of shape {tuple(output.shape)}, with no entry.")
+        return output, None
+
+    def pull_back(self, gradient_pass: GradientPass, value: Tensor, targets: list[Tensor]) -> Grads:
+        memory.check_fits(value.numel(), targets, "gradients", "Take fewer rows, or pass only=.")
+        chunks = self._chunks(gradient_pass, value.flatten(), targets)
+        if self._in_place:
+            return _written(chunks, value.numel(), targets)
+        columns = zip(*chunks, strict=True)
+        return [None if rows[0] is None else torch.cat(rows) for rows in columns]
+
+    def _chunks(
+        self, gradient_pass: GradientPass, entries: Tensor, targets: list[Tensor]
+    ) -> Iterator[Sequence[Tensor | None]]:
+        """Yield the gradients of a few of the `entries` at a time."""
+        options = {"create_graph": self.create_graph, "retain_graph": True}
+        if self._has_hooks or gradient_pass.has_functions:
+            # The user's Python in the backward pass gets plain tensors.
+            for entry in entries:
+                grads = gradient_pass.gradients(entry, targets, **options)
+                yield map_present(lambda grad: grad.to_dense()[None], grads)
+            return
+
+        def of_one_row(seeds: Sequence[Tensor | None]) -> Grads:
+            grads = torch.autograd.grad(entries, targets, seeds, allow_unused=True, **options)
+            return map_present(Tensor.to_dense, grads)
+
+        positions = torch.arange(len(entries), device=entries.device)
+        for chosen in positions.split(self._chunk_size or len(entries)):
+            seeds = (chosen[:, None] == positions).to(entries.dtype)
+            yield cotangents.mapped(of_one_row, [seeds], unit="rows")
+
+
+def _written(
+    chunks: Iterator[Sequence[Tensor | None]], count: int, templates: Sequence[Tensor]
+) -> Grads:
+    """Copy the chunks into one matrix, so that each can be freed before the next is made."""
+    columns = memory.allocate(count, templates)
+    written: Grads = [None] * len(templates)
+    start = 0
+    for chunk in chunks:
+        size = 0
+        for index, rows in enumerate(chunk):
+            if rows is not None:
+                size = len(rows)
+                columns[index][start : start + size] = rows
+                written[index] = columns[index]
+        start += size
+    return written
+
+
+def _name_rows(result: Differentiated, model: Model) -> ClientGrads:
+    spec = spec_of(model)
+    count = result.loss.numel()
+    grads = {}
+    for (name, param), rows in zip(model.params.items(), result.grads, strict=True):
+        if rows is None:
+            rows = param.new_zeros(count, *param.shape)
+            mark_unused(rows)
+        grads[name] = rows
+    buffers = [buffer.expand(count, *buffer.shape) for buffer in result.buffers]
+    return ClientGrads(
+        grads=grads,
+        losses=result.loss.flatten().clone(),
+        buffers=dict(zip(spec.names[spec.buffers], buffers, strict=True)),
+        aux=None,
+        taps={},
+    )
