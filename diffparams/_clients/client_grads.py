@@ -108,7 +108,7 @@ def client_grads(
     """
     with ranks.join(group, "client_grads()", model) as call:
         model = narrowed(functional(model), only)
-        keep_graph = keeps_graph(create_graph, model, batches, args, client_args)
+        keep_graph = keeps_graph(create_graph, loss, model, batches, args, client_args)
         job = describe_job(
             loss,
             model,

@@ -144,8 +144,8 @@ def client_stats(
     """
     with join(group, "client_stats()", model) as call:
         model = narrowed(functional(model), only)
-        inputs = (loss, args, client_args, weights, clip, dot)
-        keep_graph = keeps_graph(create_graph, model, batches, *inputs)
+        inputs = (args, client_args, weights, clip, dot)
+        keep_graph = keeps_graph(create_graph, loss, model, batches, *inputs)
         drops_graph = torch.is_grad_enabled() and not keep_graph
         with torch.set_grad_enabled(keep_graph):
             checked = make_job(

@@ -81,7 +81,7 @@ def evaluate(
     """
     with ranks.join(group, "evaluate()", model) as call:
         model = functional(model)
-        keep_graph = keeps_graph(False, model, batches, local, args, client_args)
+        keep_graph = keeps_graph(False, fn, model, batches, local, args, client_args)
         refuses_data_grad = torch.is_grad_enabled() and not keep_graph
         with torch.set_grad_enabled(keep_graph):
             job = make_job(

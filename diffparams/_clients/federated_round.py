@@ -171,11 +171,10 @@ def federated_round(
     with join(group, "federated_round()", model) as call:
         whole = functional(model)
         model = narrowed(whole, only)
-        keep_graph = keeps_graph(create_graph, model, batches, local, state)
+        keep_graph = keeps_graph(create_graph, loss, model, batches, local, state)
         drops_graph = torch.is_grad_enabled() and not keep_graph
         if drops_graph:
             _refuse_lost_gradients(
-                loss=loss,
                 updater=updater,
                 args=args,
                 weights=weights,

@@ -10,19 +10,21 @@ from torch import Tensor, nn
 from diffparams._map.clients import Client, Clients
 from diffparams._model import trees
 from diffparams._model.batches import checks
-from diffparams._model.model import Model, functional
+from diffparams._model.model import Model, functional, spec_of
 from diffparams._torch import functorch, graphs
-from diffparams._utils import call_context
+from diffparams._utils import call_context, reachability
 from diffparams._utils.pytrees import PyTree
 
 _REARRANGING_OPS = frozenset(
     {"Stack", "Unbind", "Select", "Slice", "Index", "IndexSelect", "Expand", "ToCopy", "Clone"}
 )
 """The ops by which `stack`, `unstack`, `take` and `to` pass a module's parameters on unchanged."""
+_MOST_SEARCHED = 256
+"""How many of the objects that a loss closes over are looked at, the nearest first."""
 
 
 def keeps_graph(
-    create_graph: bool, model: Model | nn.Module, batches: PyTree, *others: PyTree
+    create_graph: bool, loss: object, model: Model | nn.Module, batches: PyTree, *others: PyTree
 ) -> bool:
     """Return whether the verb's result must carry a gradient.
 
@@ -31,6 +33,7 @@ def keeps_graph(
     no graph unasked. Weights that a network or some training has made do count.
 
     Args:
+        loss: The user's function, which may be a module or close over further inputs.
         others: The verb's other inputs, such as `args`.
     """
     checks.check_flags(create_graph=create_graph)
@@ -45,7 +48,30 @@ def keeps_graph(
             return True
     elif _needs_graph(*trees.split(batches, keep_factors=True)):
         return True
-    return any(tensor.requires_grad for tensor in trees.tensors_in(others))
+    if any(tensor.requires_grad for tensor in trees.tensors_in((loss, others))):
+        return True
+    return _closes_over_variable(loss, functional(model))
+
+
+def _closes_over_variable(loss: object, model: Model) -> bool:
+    """Return whether `loss` reaches a tensor that requires grad, and is no module's parameter."""
+    reached = list(reachability.reachable([loss], _MOST_SEARCHED))
+    variables = [value for value in reached if isinstance(value, Tensor) and value.requires_grad]
+    if not variables:
+        return False
+
+    parameter_ids: set[int] = set()
+    for value in (model, *reached):
+        if isinstance(value, nn.Module):
+            parameter_ids.update(map(id, value.parameters()))
+        elif isinstance(value, Model):
+            parameter_ids.update(id(source()) for source in spec_of(value).sources)
+    for variable in variables:
+        if _is_made(variable, variable.shape):
+            return True
+        if not parameter_ids.issuperset(map(id, graphs.leaves([variable]))):
+            return True
+    return False
 
 
 def refuse_data_grad(client: Client) -> None:

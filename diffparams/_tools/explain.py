@@ -131,7 +131,8 @@ def _keeps_graph(verb: Callable[..., object], arguments: Arguments) -> bool:
     create_graph = others.pop("create_graph", False)
     model = others.pop("model")
     batches = others.pop("batches")
-    return keeps_graph(create_graph, model, batches, others)
+    loss = others.get("loss", others.get("fn"))
+    return keeps_graph(create_graph, loss, model, batches, others)
 
 
 def _make_job(verb: Callable[..., object], arguments: Arguments) -> Job:

@@ -69,3 +69,66 @@ def test_a_generator_whose_data_requires_grad_is_refused(verb):
 def test_create_graph_must_be_a_bool():
     with pytest.raises(TypeError, match="create_graph must be True or False"):
         dp.client_grads(loss, nn.Linear(3, 2), torch.randn(3, 4, 3), create_graph="no")
+
+
+class Scaled(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.scale = nn.Parameter(torch.tensor(0.7))
+
+    def forward(self, net, x):
+        return loss(net, x, self.scale)
+
+
+def closing_over_a_leaf():
+    scale = nn.Parameter(torch.tensor(0.7))
+    return scale, lambda net, x: loss(net, x, scale)
+
+
+def closing_over_a_computed_value():
+    scale = torch.tensor(0.7, requires_grad=True)
+    settings = {"scale": 1 * scale}
+    return scale, lambda net, x: loss(net, x, settings["scale"])
+
+
+def being_a_module():
+    criterion = Scaled()
+    return criterion.scale, criterion
+
+
+@pytest.mark.parametrize(
+    "make", [closing_over_a_leaf, closing_over_a_computed_value, being_a_module]
+)
+def test_a_tensor_that_the_loss_holds_gets_its_gradient(make):
+    net, batches = nn.Linear(3, 2, bias=False), torch.randn(3, 4, 3)
+    scale, holding = make()
+    (expected,) = torch.autograd.grad(plain_norm(net, batches, scale), scale)
+    for norms in (
+        dp.client_grads(holding, net, batches).norms(),
+        dp.client_stats(holding, net, batches).norms,
+    ):
+        assert_close(
+            torch.autograd.grad(norms.square().sum(), scale, retain_graph=True)[0], expected
+        )
+    assert dp.evaluate(holding, net, batches).requires_grad
+
+
+def test_a_round_keeps_the_gradient_of_a_tensor_that_the_loss_closes_over():
+    net, batches = nn.Linear(3, 2, bias=False), torch.randn(1, 4, 3)
+    scale, holding = closing_over_a_leaf()
+    (grad,) = torch.autograd.grad(holding(net, batches[0]), net.weight, create_graph=True)
+    weights = dp.federated_round(holding, net, dp.updaters.SGD(0.1), batches).model.flat()
+    assert_close(
+        torch.autograd.grad(weights.sum(), scale), torch.autograd.grad(-0.1 * grad.sum(), scale)
+    )
+
+
+def test_the_parameters_of_modules_that_the_loss_closes_over_make_no_graph():
+    net, teacher, batches = nn.Linear(3, 2), nn.Linear(3, 2), torch.randn(3, 4, 3)
+    anchors = [param.clone() for param in net.parameters()]
+
+    def distilling(net, x):
+        distance = (net.weight - anchors[0]).square().sum()
+        return (net(x) - teacher(x)).square().mean() + distance
+
+    assert not dp.client_grads(distilling, net, batches).flat().requires_grad
