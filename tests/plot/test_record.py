@@ -30,12 +30,12 @@ def test_the_title_names_the_layer_and_step_of_the_largest_norm_of_any_task():
     record = record_with(changed("b.c.weight", 1, 2, 3e4))
     gradient, _, sensitivity = dp.plot.record(record)
     assert labels(gradient) == ["a", "b.c"]
-    assert sensitivity.get_title() == "sensitivity\nlargest 3e+04 at step 2\nin layer b.c"
+    assert sensitivity.get_title() == "sensitivity\nlargest 3e+04 at step 2, in\nb.c"
     assert sensitivity.figure.axes[-1].get_xlim()[1] == pytest.approx(3e4)
 
     gradient, _, sensitivity = dp.plot.record(record, task=0, depth=1)
     assert labels(gradient) == ["a", "b"]
-    assert sensitivity.get_title() == "sensitivity\nlargest 1.4 at step 0\nin layer a"
+    assert sensitivity.get_title() == "sensitivity\nlargest 1.41 at step 0, in\na"
 
 
 @pytest.mark.parametrize("value", [torch.nan, torch.inf])

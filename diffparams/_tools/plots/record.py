@@ -12,13 +12,20 @@ from torch import Tensor
 from diffparams._clients.maml import Tasks
 from diffparams._loops.training import Adapted, Record
 from diffparams._model.batches import checks
-from diffparams._tools.plots.axes import PLAIN, captions, check_axes, readable, whole_ticks
+from diffparams._tools.plots.axes import (
+    PLAIN,
+    captions,
+    check_axes,
+    log_ticks,
+    readable,
+    whole_ticks,
+)
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
-_MOST_LABELS = 80
-_ROW_INCHES = 0.17
+_MOST_LABELS = 120
+_ROW_INCHES = 0.14
 _ZERO_COLOUR = "lightgrey"
 _NONFINITE_COLOUR = "red"
 
@@ -143,7 +150,7 @@ def _three_axes(ax: Sequence[Axes] | None, row_count: int) -> list[Axes]:
 
 def _draw(ax: Axes, title: str, table: Tensor, labels: list[str]) -> None:
     """Draw the `[layers, steps]` norms of one field, and name its worst cell in the title."""
-    from matplotlib import cm, colormaps, colors, ticker
+    from matplotlib import cm, colormaps, colors
 
     is_shown = table.isfinite() & (table > 0)
     low, high = 0.1, 10.0
@@ -157,38 +164,36 @@ def _draw(ax: Axes, title: str, table: Tensor, labels: list[str]) -> None:
     pixels[~table.isfinite().numpy()] = colors.to_rgba(_NONFINITE_COLOUR)
 
     ax.imshow(pixels, aspect="auto", interpolation="nearest")
-    bar = ax.figure.colorbar(cm.ScalarMappable(scale, shades), ax=ax, location="bottom", aspect=30)
-    bar.ax.xaxis.set_minor_formatter(ticker.NullFormatter())
-    ax.set_title(f"{title}\n{_finding(table, labels, backwards=title == 'sensitivity')}", **PLAIN)
-    ax.title.set_fontsize("medium")
+    bar = ax.figure.colorbar(
+        cm.ScalarMappable(scale, shades), ax=ax, location="bottom", aspect=30, pad=0.01
+    )
+    log_ticks(bar.ax.xaxis)
+    ax.set_title(_title(title, table, labels), fontsize="small", **PLAIN)
     ax.set(xlabel="step", yticks=[])
     whole_ticks(ax.xaxis)
 
 
-def _finding(table: Tensor, labels: list[str], *, backwards: bool) -> str:
-    """Say where the norms first stop being finite, or else where they are largest.
-
-    Args:
-        backwards: Whether the steps were computed from the last to the first.
-    """
+def _title(field: str, table: Tensor, labels: list[str]) -> str:
+    """Say where the norms first stop being finite, or else where they are largest."""
+    # The sensitivity is computed from the last step to the first.
+    goes_backwards = field == "sensitivity"
     bad_steps = (~table.isfinite()).any(0).nonzero().flatten().tolist()
     if bad_steps:
-        step = bad_steps[-1] if backwards else bad_steps[0]
+        step = bad_steps[-1] if goes_backwards else bad_steps[0]
         layer = int((~table[:, step].isfinite()).nonzero()[0])
-        return f"first not finite at step {step}\nin layer {labels[layer]}"
+        return f"{field}\nfirst not finite at step {step}, in\n{labels[layer]}"
     if not table.any():
-        return "zero throughout\n"
+        return f"{field}\nzero throughout\n"
 
-    layer, step = divmod(int(table.argmax()), table.shape[1])
-    text = f"largest {table[layer, step]:.2g} at step {step}"
     first_reached = int(table.any(0).nonzero()[0])
-    if backwards and first_reached > 0:
-        text = f"cut before step {first_reached}; {text}"
-    return f"{text}\nin layer {labels[layer]}"
+    if goes_backwards and first_reached > 0:
+        field += f", cut before step {first_reached}"
+    layer, step = divmod(int(table.argmax()), table.shape[1])
+    return f"{field}\nlargest {table[layer, step]:.3g} at step {step}, in\n{labels[layer]}"
 
 
 def _say_missing(ax: Axes, title: str) -> None:
-    ax.set_title(f"{title}\n\n", fontsize="medium")
+    ax.set_title(f"{title}\n\n", fontsize="small")
     text = "No backward pass has\ngone through the steps."
     ax.text(0.5, 0.5, text, ha="center", va="center", transform=ax.transAxes)
     ax.set(xticks=[], yticks=[])
