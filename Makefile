@@ -13,7 +13,7 @@ CORE := tests/torch_api tests/accel tests/test_inductor.py tests/test_problems.p
 CORE_CHOICE := not slow or torch_api or test_inductor
 VERBS := tests/test_inductor.py tests/test_problems.py tests/clients tests/loops/test_step_grads.py
 
-.PHONY: demo test test-slow test-draws test-full test-plain test-torches lint bench gpu-report notebooks docs packages reference
+.PHONY: demo test test-slow test-draws test-full test-plain test-torches lint bench gpu-report gpu-bundle notebooks docs packages reference
 
 demo: $(VENV)/.demo
 	$(BIN)/python -m diffparams $(ARGS)
@@ -61,6 +61,9 @@ gpu-report:
 	else \
 		echo "gpu-report: neither $(PYTHON) nor nvidia-smi finds a GPU." >&2; exit 2; \
 	fi
+
+gpu-bundle:
+	$(PYTHON) -m bench.gpu_bundle $(ARGS)
 
 notebooks: $(VENV)/.dev
 	$(BIN)/python -m tools.notebooks $(ARGS)

@@ -61,6 +61,8 @@ def main(argv: Sequence[str] | None = None) -> int:
             workload = known[name](device)
             offered |= workload.contenders.keys()
             names = [n for n in workload.contenders if any(fnmatch.fnmatch(n, p) for p in patterns)]
+            if device.type != "cuda" and "cuda-graphs" not in patterns:
+                names = [name for name in names if name != "cuda-graphs"]
             if not names:
                 continue
             if options.tf32:

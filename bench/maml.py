@@ -38,7 +38,8 @@ def contenders(job: Job, *, has_norms: bool = False) -> dict[str, Contender]:
         "ours-compiled": Contender(partial(ours, job, compile=True)),
         "ours-backward": Contender(partial(ours_with_backward, job, compile=True)),
         "vmap": Contender(partial(raw_vmap, job, has_norms)),
-        "torch-compile": Contender(partial(raw_vmap, job, True, compile=True)),
+        "torch-compile": Contender(partial(raw_vmap, job, True, wrap=_compiled)),
+        "cuda-graphs": Contender(partial(raw_vmap, job, True, wrap=peers.with_cuda_graphs)),
         "higher": Contender(partial(with_higher, job)),
         "torchopt": Contender(partial(with_torchopt, job)),
         "jax": peers.jax_contender(job.net, partial(with_jax, job)),
@@ -97,7 +98,10 @@ def _query_loss(job: Job, loss: Any, grad: Any, params: Any, support: Any, query
     return loss(params, query)
 
 
-def raw_vmap(job: Job, has_norms: bool, *, compile: bool = False) -> Run:
+_compiled = partial(torch.compile, fullgraph=True)
+
+
+def raw_vmap(job: Job, has_norms: bool, *, wrap: peers.Wrapper | None = None) -> Run:
     task = partial(_query_loss, job, peers.stateless(job.loss, job.net), torch.func.grad)
     vmap = partial(torch.func.vmap, in_dims=(None, 0, 0))
 
@@ -110,7 +114,7 @@ def raw_vmap(job: Job, has_norms: bool, *, compile: bool = False) -> Run:
         return {name: grad.mean(0) for name, grad in grads.items()}
 
     # torch.compile takes no second derivative from outside, so both are inside its graph.
-    whole = torch.compile(mean_grads, fullgraph=True) if compile else mean_grads
+    whole = mean_grads if wrap is None else wrap(mean_grads)
     grad_inside = partial(whole, peers.detached_params(job.net), job.support, job.query)
 
     # Differentiated from outside vmap, torch's affine norm layers give a wrong gradient.

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from bench.workload import Contender, Result, Run
 
 Loss = Callable[[Any, Any], Tensor]
+Wrapper = Callable[[Callable[..., Any]], Callable[..., Any]]
 
 
 def stateless(loss: Loss, net: nn.Module) -> Callable[[Mapping[str, Tensor], Any], Tensor]:
@@ -21,6 +22,18 @@ def stateless(loss: Loss, net: nn.Module) -> Callable[[Mapping[str, Tensor], Any
 
 def detached_params(net: nn.Module) -> dict[str, Tensor]:
     return {name: param.detach() for name, param in net.named_parameters()}
+
+
+def with_cuda_graphs(fn: Callable[..., Any]) -> Callable[..., Any]:
+    """`fn` under `torch.compile`, with Inductor's own CUDA graphs if its tensors are on a GPU."""
+    compiled = torch.compile(fn, mode="reduce-overhead", fullgraph=True)
+
+    def replayed(*args: Any) -> Any:
+        # Each call's results then take the memory of the last one's.
+        torch.compiler.cudagraph_mark_step_begin()
+        return compiled(*args)
+
+    return replayed
 
 
 def take_grads(net: nn.Module) -> dict[str, Tensor]:

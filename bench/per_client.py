@@ -12,7 +12,7 @@ from torch import nn
 import diffparams as dp
 from bench import peers
 from bench.models import Batch, cross_entropy
-from bench.peers import Loss
+from bench.peers import Loss, Wrapper
 from bench.workload import Contender, Result, Run
 
 
@@ -27,6 +27,7 @@ def contenders(net: nn.Module, batches: Batch, loss: Loss = cross_entropy) -> di
         "ours": Contender(partial(ours, *job)),
         "ours-compiled": Contender(partial(ours, *job, compile=True)),
         "vmap": Contender(partial(raw_vmap, *job)),
+        "cuda-graphs": Contender(partial(raw_vmap, *job, wrap=peers.with_cuda_graphs)),
         "opacus": Contender(partial(opacus_summed, *job)),
         **peers.jax_layouts(net, partial(jax_vmap, *job)),
         "one-backward": Contender(
@@ -51,8 +52,10 @@ def loop(loss: Loss, net: nn.Module, batches: Batch) -> Run:
     return run
 
 
-def raw_vmap(loss: Loss, net: nn.Module, batches: Batch) -> Run:
+def raw_vmap(loss: Loss, net: nn.Module, batches: Batch, wrap: Wrapper | None = None) -> Run:
     grads = torch.func.vmap(torch.func.grad(peers.stateless(loss, net)), in_dims=(None, 0))
+    if wrap is not None:
+        grads = wrap(grads)
     return partial(grads, peers.detached_params(net), batches)
 
 

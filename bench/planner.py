@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import contextlib
 import copy
 import fnmatch
 import sys
@@ -83,6 +84,12 @@ def fedavg(case: Case, count: int) -> Job:
     return Job(loop, ours, lambda found: found.model.params, change)
 
 
+def _without_cudnn_recurrence(net: nn.Module) -> contextlib.AbstractContextManager[None]:
+    if any(isinstance(module, nn.RNNBase) for module in net.modules()):
+        return torch.backends.cudnn.flags(enabled=False)
+    return contextlib.nullcontext()
+
+
 def meta_gradient(case: Case, count: int, *, keep: bool = False) -> Job:
     """The loop takes each task's backward pass at once; with `keep`, one for all at the end."""
     (net, loss, _), params = case, _trainable(case.net)
@@ -95,8 +102,8 @@ def meta_gradient(case: Case, count: int, *, keep: bool = False) -> Job:
 
     def losses() -> Iterator[Tensor]:
         for first, second in zip(zip(*support, strict=True), zip(*query, strict=True), strict=True):
-            # The fused attention has no second derivative.
-            with sdpa_kernel(SDPBackend.MATH):
+            # Neither the fused attention nor cuDNN's recurrent layers have a second derivative.
+            with sdpa_kernel(SDPBackend.MATH), _without_cudnn_recurrence(net):
                 grads = torch.autograd.grad(loss(net, first), [*params.values()], create_graph=True)
             adapted = {n: p - LR * g for (n, p), g in zip(params.items(), grads, strict=True)}
 
@@ -142,6 +149,20 @@ def _on(device: torch.device, case: Case) -> Case:
     return Case(case.net.to(device), case.loss, batch)
 
 
+def _measure(
+    job: Job, choices: Sequence[bool | None], device: torch.device, seconds: float
+) -> tuple[list[str], bool]:
+    """The cells of a job's line, and whether all our results were right."""
+    plan, found = dp.explain(job.ours.func, *job.ours.args), workload(job, choices)
+    loop, *ours = harness.measure(found, list(found.contenders), device, seconds)
+    cells = [f"chunks of {plan.chunk_size}" if plan.vectorised else "loop"]
+    cells.append(f"{loop.seconds * 1e3:.0f} ms, {loop.peak_bytes / 1e6:.0f} MB")
+    for row in ours:
+        ratio = f"{loop.speedup(row):.2f}x" if row.samples else f"{row.status}: {row.note}"
+        cells.append(f"{row.name}: {ratio}, {(row.peak_bytes or 0) / 1e6:.0f} MB")
+    return cells, all(row.status == "ok" for row in ours)
+
+
 def main(argv: Sequence[str] | None = None) -> int:
     """Run the command line. The status is 1 if a result differs from the plain loop's."""
     known = NAMED | OTHERS
@@ -159,7 +180,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     names = [name for name in known if any(fnmatch.fnmatch(name, p) for p in options.models)]
     if not names:
         parser.error(f"there is no such model. Choose from {', '.join(known)}.")
-    machine.confine(1, device)
+    machine.confine(1, device, tf32=True)
     if options.memory:
         machine.free_at_once()
     choices = [None, True, False] if options.both else [None]
@@ -168,19 +189,13 @@ def main(argv: Sequence[str] | None = None) -> int:
         torch.manual_seed(0)
         case = _on(device, known[name]())
         for verb in options.verbs:
-            job = VERBS[verb](case, options.clients or CLIENTS[verb])
-            plan, found = dp.explain(job.ours.func, *job.ours.args), workload(job, choices)
-            loop, *ours = harness.measure(found, list(found.contenders), device, options.seconds)
-            cells = [
-                f"{name:22} {verb:5}",
-                f"chunks of {plan.chunk_size}" if plan.vectorised else "loop",
-            ]
-            cells.append(f"{loop.seconds * 1e3:.0f} ms, {loop.peak_bytes / 1e6:.0f} MB")
-            for row in ours:
-                right &= row.status == "ok"
-                ratio = f"{loop.speedup(row):.2f}x" if row.samples else f"{row.status}: {row.note}"
-                cells.append(f"{row.name}: {ratio}, {(row.peak_bytes or 0) / 1e6:.0f} MB")
-            print(" | ".join(cells), flush=True)
+            try:
+                job = VERBS[verb](case, options.clients or CLIENTS[verb])
+                cells, is_right = _measure(job, choices, device, options.seconds)
+            except Exception as error:
+                cells, is_right = [f"failed: {type(error).__name__}: {error}"], False
+            right &= is_right
+            print(" | ".join([f"{name:22} {verb:5}", *cells]), flush=True)
     return int(not right)
 
 

@@ -44,7 +44,7 @@ class Size(NamedTuple):
 
     make: Callable[[], Case]
     clients: int
-    target: float
+    target: float = 1.5
 
     def subject(self, device: torch.device) -> Subject:
         net, loss, make_batch = self.make()

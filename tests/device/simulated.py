@@ -2,11 +2,12 @@
 
 Unlike fake and meta tensors, its tensors have values, so the library's checks run as they do on a
 GPU. Like CUDA it refuses tensors of the CPU other than scalars and indices, has a generator of its
-own, and has a thread of its own for backward passes. It logs what would make the host wait.
+own, and has a thread of its own for backward passes. It logs its kernels, and the host's waits.
 
 `install` cannot be undone, and must come before the process's first backward pass.
 """
 
+import collections
 import contextlib
 import functools
 import types
@@ -18,6 +19,8 @@ aten = torch.ops.aten
 
 waits = []
 """The ops at which the host would have waited for the device."""
+launches = collections.deque(maxlen=10**6)
+"""The latest ops that would have launched a kernel. A `_foreach` op counts as one."""
 generator = torch.Generator()
 _generators = {}
 
@@ -31,6 +34,7 @@ _BINARY |= {"maximum", "minimum", "clamp_min", "clamp_max", "eq", "ne", "lt", "l
 _BINARY |= {f"{kind}_{op}" for kind in ("bitwise", "logical") for op in ("and", "or", "xor")}
 _NO_NUMBERS = {aten.remainder.Tensor, aten.bitwise_and.Tensor, aten.bitwise_or.Tensor}
 _WAITING = {aten._linalg_check_errors.default, aten._linalg_eigh.default, aten._linalg_svd.default}
+_NO_KERNEL = {aten.empty, aten.empty_strided, aten.resize_, aten._local_scalar_dense}
 # Their generic kernels would ask for a back end's own entry points.
 _GENERIC = [aten.convolution.default, aten.convolution_backward.default, aten.clone.default]
 _GENERIC += [*_COPIES, aten._linalg_check_errors.default]
@@ -153,6 +157,8 @@ def _run(op, *args, **kwargs):
     if op is aten._efficientzerotensor.default:
         op = aten.zeros.default
     _check(op, args, kwargs)
+    if op.overloadpacket not in _NO_KERNEL:
+        launches.append(op)
     originals = {}
 
     def down(value):
@@ -248,6 +254,11 @@ def _module():
     )
 
 
+def _op_named(qualified):
+    name, _, overload = qualified.removeprefix("aten::").partition(".")
+    return getattr(getattr(aten, name), overload or "default")
+
+
 @functools.cache
 def install():
     """Register the device. The result keeps its kernels alive."""
@@ -260,8 +271,9 @@ def install():
     )
     library = torch.library.Library("aten", "IMPL")
     names = torch._C._dispatch_get_registrations_for_dispatch_key("CPU")
-    parts = [name.removeprefix("aten::").partition(".") for name in names if "aten::" in name]
-    ops = {getattr(getattr(aten, name), overload or "default") for name, _, overload in parts}
+    # The CPU has no kernels of its own for these, and would launch one for each tensor.
+    fused = {name for name in torch._C._dispatch_get_all_op_names() if "::_foreach_" in name}
+    ops = {_op_named(name) for name in fused.union(names) if "aten::" in name}
     for op in ops.union(_GENERIC):
         if not op.has_kernel_for_dispatch_key("CompositeImplicitAutograd"):
             library.impl(op, _kernel(op), "PrivateUse1")
