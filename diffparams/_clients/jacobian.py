@@ -76,7 +76,7 @@ def jacobian(
         raise TypeError("jacobian() makes one forward pass, so it takes no micro_batches().")
 
     call = LossCall(loss=fn, model=model, batch=batch, args=args)
-    with torch.set_grad_enabled(keeps_graph(create_graph, model, batch, args)):
+    with torch.set_grad_enabled(keeps_graph(create_graph, fn, model, batch, args)):
         result = _checked_rows(call, chunk_size or _rows_at_once(call))
         return _name_rows(result, model)
 
