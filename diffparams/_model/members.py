@@ -11,7 +11,6 @@ from torch import Tensor, nn
 
 from diffparams._model import trees, vectorise
 from diffparams._model.batches import rows, shared
-from diffparams._model.batches.shared import Shared
 from diffparams._model.gradient import checked_forward
 from diffparams._model.inspection import LossCall
 from diffparams._model.model import Model, spec_of, with_tensors
@@ -22,16 +21,6 @@ from diffparams._utils.pytrees import PyTree
 def each(stack: Model) -> Iterator[Model]:
     """Iterate over the members, as views."""
     return itertools.islice(rows.each(stack), len(stack))
-
-
-class _Whole:
-    """Holds a `shared` value as one leaf of a pytree, so that nothing splits it among members."""
-
-    def __init__(self, node: Shared) -> None:
-        self.value = shared.unmarked(node)
-
-    def opened(self) -> PyTree:
-        return self.value
 
 
 class _Arguments(NamedTuple):
@@ -54,12 +43,12 @@ def run_each(
     Returns:
         The outputs and the stack, which with `keep_buffers` has the buffers that they left behind.
     """
-    arguments = pytrees.map_nodes(_Whole, _Arguments(args, kwargs), Shared)
+    arguments = shared.sealed(_Arguments(args, kwargs))
     tensors, tree_spec = trees.split(arguments, keep_factors=True)
     _check_member_axes(stack, tensors, tree_spec)
 
     def run_member(member: Model, own: _Arguments) -> tuple[PyTree, list[Tensor]]:
-        own = pytrees.map_nodes(_Whole.opened, own, _Whole)
+        own = shared.unsealed(own)
         leaves, _ = pytrees.flatten(own)
         values = [leaf for leaf in leaves if not isinstance(leaf, Tensor | Model | nn.Module)]
         outcome = checked_forward(LossCall(_APPLY, member, own, args=(fn, *values)))

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from diffparams._model import trees
 from diffparams._model.batches import rows
+from diffparams._model.batches.shared import is_repeated
 from diffparams._model.model import Model
 from diffparams._utils import call_context
 from diffparams._utils.fallbacks import FallbackReason, Unsupported, raise_interruption
@@ -93,19 +94,13 @@ def _select_mapped(tensors: list[Tensor], spec: trees.TreeSpec) -> tuple[list[Te
     Data that `shared` has expanded is not mapped, so work on it alone is done once for all clients.
     """
     mapped = [index for index, is_mapped in enumerate(spec.mapped(tensors)) if is_mapped]
-    repeated = [index for index in mapped if _repeats_one_constant(tensors[index])]
-    if not repeated or len(repeated) == len(mapped) or not call_context.is_eager():
+    repeated = [index for index in mapped if is_repeated(tensors[index])]
+    if not repeated or len(repeated) == len(mapped):
         return tensors, mapped
     in_models = spec.mapped(tensors, outside=False)
     repeated = [index for index in repeated if not in_models[index]]
     tensors = trees.put(tensors, repeated, [tensors[index][0] for index in repeated])
     return tensors, [index for index in mapped if index not in repeated]
-
-
-def _repeats_one_constant(tensor: Tensor) -> bool:
-    if tensor.requires_grad or tensor.layout != torch.strided or tensor.is_nested:
-        return False
-    return tensor.stride()[:1] == (0,) and len(tensor) > 1
 
 
 def vmap_has_failed(key: Hashable) -> bool:

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from diffparams._model import compare, trees
+from diffparams._model.batches.shared import is_repeated
 from diffparams._model.trees import TreeSpec
 from diffparams._utils import call_context
 from diffparams._utils.pytrees import PyTree
@@ -50,10 +51,16 @@ def select(tree: PyTree, positions: Positions) -> PyTree:
     consecutive = as_slice(positions)
     if consecutive is None:
         indices = _index_per_device(positions, tensors)
-        selected = [tensors[i].index_select(0, indices[tensors[i].device]) for i in mapped]
+        selected = [_pick(tensors[i], indices[tensors[i].device]) for i in mapped]
     else:
         selected = [tensors[i][consecutive] for i in mapped]
     return tree_spec.fill(trees.put(tensors, mapped, selected))
+
+
+def _pick(tensor: Tensor, index: Tensor) -> Tensor:
+    if is_repeated(tensor):
+        return tensor[0].expand(len(index), *tensor.shape[1:])
+    return tensor.index_select(0, index)
 
 
 def split(tree: PyTree, size: int) -> Iterator[PyTree]:

@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
-from diffparams._utils import pytrees
+import torch
+from torch import Tensor
+
+from diffparams._utils import call_context, pytrees
 from diffparams._utils.cells.shown import Shown
 from diffparams._utils.pytrees import PyTree, record
 
@@ -49,3 +52,39 @@ def unmarked(tree: PyTree) -> PyTree:
 def unshared_part(tree: PyTree) -> PyTree:
     """Return `tree` with None in place of each `shared(...)`."""
     return pytrees.map_nodes(lambda node: None, tree, Shared)
+
+
+class _Sealed:
+    """Holds a shared value as one leaf of a pytree."""
+
+    def __init__(self, node: Shared) -> None:
+        self._value = unmarked(node)
+
+    def opened(self) -> PyTree:
+        return self._value
+
+
+def sealed(tree: PyTree) -> PyTree:
+    """Return `tree` with each `shared(...)` as one leaf, which `vmap` or a loop passes on."""
+    return pytrees.map_nodes(_Sealed, tree, Shared)
+
+
+def unsealed(tree: PyTree) -> PyTree:
+    """Return one client's part of a `sealed` tree, with the shared values in their places."""
+    return pytrees.map_nodes(_Sealed.opened, tree, _Sealed)
+
+
+def is_repeated(tensor: Tensor) -> bool:
+    """Return whether axis 0 only repeats one constant, as it does where `shared` was expanded."""
+    if tensor.requires_grad or tensor.layout != torch.strided or tensor.is_nested:
+        return False
+    return tensor.stride()[:1] == (0,) and len(tensor) > 1 and call_context.is_eager()
+
+
+def marked(tree: PyTree) -> PyTree:
+    """Return a stacked pytree with `shared` of one row in place of each tensor that repeats it."""
+
+    def mark(tensor: Tensor) -> Tensor | Shared:
+        return Shared(tensor[0]) if is_repeated(tensor) else tensor
+
+    return pytrees.map_nodes(mark, tree, Tensor)

@@ -95,7 +95,7 @@ def unstack(tree: PyTree) -> list[PyTree]:
         >>> dp.unstack({"x": torch.tensor([1, 2])})
         [{'x': tensor(1)}, {'x': tensor(2)}]
     """
-    tensors, tree_spec = split(tree, as_models=True)
+    tensors, tree_spec = split(tree, as_models=True, keep_factors=True)
     if tensors and not any(tree_spec.mapped(tensors)):
         raise ValueError("unstack() got a model that is not stacked: its batch_shape is ().")
     checks.axis_length(tensors, tree_spec, "tree", "clients")
@@ -116,7 +116,7 @@ def detach(tree: PyTree) -> PyTree:
         >>> dp.detach(nn.Linear(1, 1)).params["bias"].requires_grad
         False
     """
-    tensors, tree_spec = split(tree, as_models=True)
+    tensors, tree_spec = split(tree, as_models=True, keep_factors=True)
     copies = []
     for tensor, is_frozen in zip(tensors, tree_spec.in_group("frozen", outside=False), strict=True):
         if is_frozen:

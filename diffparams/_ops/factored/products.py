@@ -28,9 +28,9 @@ def linear(rows: Tensor, base: Tensor, change: Change, *, transposed: bool) -> T
         left = lowered(change.low_rank.left)
         right = lowered(change.low_rank.right)
         if transposed:
-            output = output + torch.mm(torch.mm(rows, left), right)
+            output = _add_product(output, torch.mm(rows, left), right)
         else:
-            output = output + torch.mm(torch.mm(rows, right.t()), left.t())
+            output = _add_product(output, torch.mm(rows, right.t()), left.t())
 
     if change.rows is not None:
         places = change.rows.ids.expand(rows.shape[0], -1)
@@ -40,6 +40,13 @@ def linear(rows: Tensor, base: Tensor, change: Change, *, transposed: bool) -> T
         else:
             output = output.scatter_add(1, places, torch.mm(rows, added.t()))
     return output
+
+
+def _add_product(output: Tensor, left: Tensor, right: Tensor) -> Tensor:
+    """Return `output + left @ right`. Of rank 1, the product takes no pass or memory of its own."""
+    if left.shape[1] == 1:
+        return torch.addcmul(output, left, right)
+    return output + torch.mm(left, right)
 
 
 def look_up(ids: Tensor, base: Tensor, change: Change) -> Tensor:
