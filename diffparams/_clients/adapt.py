@@ -21,6 +21,7 @@ from diffparams._loops.training import (
     last_step,
     new_recorder,
     train,
+    when_read,
 )
 from diffparams._map import ranks
 from diffparams._map.ranks import ProcessGroup
@@ -151,7 +152,7 @@ def adapt(
         recorded = inner_loop.recorder.finish(result.history, list(model.params))
     return Adapted(
         model=widened(result.model, whole),
-        state=result.state,
+        state=when_read(result.state),
         losses=result.losses,
         aux=result.aux,
         taps=result.taps or {},

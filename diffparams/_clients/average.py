@@ -7,6 +7,7 @@ its exact value. A tensor is named by its slot, which is its index among the ten
 from __future__ import annotations
 
 import enum
+import itertools
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
@@ -16,10 +17,13 @@ from torch import Tensor
 from diffparams._clients import finiteness, transforms, weighting
 from diffparams._clients.transforms import Transform
 from diffparams._clients.weighted_sum import Addend, WeightedSum, as_column
+from diffparams._loops.training.results import formed_for
 from diffparams._map import Job
+from diffparams._model import trees
 from diffparams._model.batches.rows import Positions, select
 from diffparams._model.model import Model, spec_and_tensors, stacked_flags
-from diffparams._ops.terms import Dense
+from diffparams._ops.factored.change import Change, is_one
+from diffparams._ops.terms import Dense, LowRank
 from diffparams._torch import engine, functorch
 from diffparams._utils.numerics import is_differentiable, is_readable, wide_dtype, widen
 from diffparams._utils.pytrees import PyTree
@@ -101,11 +105,12 @@ class Average:
         return self._sum.totals
 
     def add(
-        self, positions: Positions, params: Sequence[Tensor], buffers: Sequence[Tensor]
+        self, positions: Positions, params: Sequence[Tensor | Change], buffers: Sequence[Tensor]
     ) -> Received:
         """Add some clients, given their stacked parameters and buffers after training."""
         starts = {slot: select(self._initial[slot], positions) for slot in self._stacked}
-        ends = dict(zip([*self._params, *self._buffers], [*params, *buffers], strict=True))
+        ends, changes = self._sorted_by_form(positions, params)
+        ends.update(zip(self._buffers, buffers, strict=True))
         ends = self._without_sparse(starts | ends)
         self._zero_origins_of_resized(ends)
         unmeasured = self._unmeasured(ends, starts)
@@ -114,7 +119,7 @@ class Average:
             self._check_clip_is_differentiable(ends, starts)
 
         # Unless all must be seen first, only one parameter's update exists at a time.
-        updates: Iterable[tuple[int, Tensor]] = self._updates(ends, starts)
+        updates: Iterable[tuple[int, Tensor]] = self._updates(ends, starts, changes.keys())
         kept = None
         if self._server.transform is not None:
             raw = dict(updates)
@@ -128,10 +133,46 @@ class Average:
         finite = None
         if unmeasured:
             finite = finiteness.finite_rows(unmeasured)
-        addends = self._addends(updates, ends, starts, weights)
+        addends = itertools.chain(
+            (
+                self._factored_update(slot, change, len(positions))
+                for slot, change in changes.items()
+            ),
+            self._addends(updates, ends, starts, weights),
+        )
         with engine.without_autocast():
             measures, _ = self._sum.add_clients(addends, weights, finite=finite)
         return Received(norms=measures.norms, finite=measures.finite, kept=kept, local=local)
+
+    def _sorted_by_form(
+        self, positions: Positions, params: Sequence[Tensor | Change]
+    ) -> tuple[dict[int, Tensor], dict[int, Change]]:
+        """Return by slot the parameters as tensors, and those whose factors are all it takes."""
+        ends = {}
+        changes = {}
+        for slot, param in enumerate(params):
+            if not isinstance(param, Change):
+                ends[slot] = param
+                continue
+            has_own_decay = slot in self._stacked and not is_one(param.scale)
+            if self._server.transform is not None or slot in self._local or has_own_decay:
+                shape = self._spec.shapes[slot]
+                ends[slot] = formed_for(param, self._initial[slot], shape, positions)
+            else:
+                changes[slot] = param
+        return ends, changes
+
+    def _factored_update(self, slot: int, change: Change, count: int) -> Addend[TotalKey]:
+        """Return how far each of `count` clients has moved a weight, without forming it."""
+        base = self._origins[slot]
+        term = change.term()
+        if term is None:
+            left = base.new_zeros(count, len(base), 1)
+            term = LowRank(left, base.new_zeros(count, 1, base[0].numel()))
+        base_scales = None
+        if not is_one(change.scale):
+            base_scales = base.new_ones(count) * (change.scale - 1)
+        return Addend((Quantity.CHANGE, slot), term, base=base, base_scales=base_scales)
 
     def _without_sparse(self, ends: dict[int, Tensor]) -> dict[int, Tensor]:
         """Leave the sparse tensors out, which must be as they were."""
@@ -202,11 +243,11 @@ class Average:
                 )
 
     def _updates(
-        self, ends: dict[int, Tensor], starts: dict[int, Tensor]
+        self, ends: dict[int, Tensor], starts: dict[int, Tensor], factored: Collection[int]
     ) -> Iterator[tuple[int, Tensor]]:
-        """Yield each parameter's slot, and how far each client has moved it from its own start."""
+        """Yield each dense parameter's slot, and how far each client has moved it."""
         for slot in self._params:
-            if slot in ends:
+            if slot in ends and slot not in factored:
                 yield slot, widen(ends[slot]) - widen(self._start(slot, ends[slot], starts))
 
     def _transform(
@@ -328,11 +369,11 @@ def _change(new: Tensor, old: Tensor) -> Tensor:
     return (widen(new) - widen(old)).masked_fill((new == old) & old.isinf(), 0)
 
 
-def _is_differentiated(params: Sequence[Tensor]) -> bool:
+def _is_differentiated(params: Sequence[Tensor | Change]) -> bool:
     """Return whether a derivative of the trained `params` may be taken."""
     if functorch.forward_mode_active():
         return True
-    return torch.is_grad_enabled() and any(functorch.needs_grad(param) for param in params)
+    return torch.is_grad_enabled() and any(map(functorch.needs_grad, trees.tensors_in(params)))
 
 
 def _is_repeat(stack: Tensor, sparse: Tensor) -> bool:

@@ -295,7 +295,7 @@ def make_job(
         weights=weights,
         origins={},
     )
-    job = describe_steps(job, inner_loop, "batches", in_stages=True)
+    job = describe_steps(job, inner_loop, shared_state, "batches", in_stages=True)
     return RoundJob(job=job, request=request)
 
 
@@ -327,11 +327,12 @@ def _check_shares(weights: Weights, job: Job) -> Tensor:
 def _to_round(result: RoundResult, model: Model, request: RoundRequest, whole: Model) -> Round:
     """Return the result of a round of `model`, which `only` has narrowed from `whole`."""
     _check_some_weight(result.sums.weight, result.dropped)
+    # This comes first, since reading `params` gives every tensor of a stack the client axis.
+    mean = average.mean_model(model, request.origins, result.sums, request.local)
     initial = None
     if request.keep_clients:
         shared = {name: p for name, p in model.params.items() if name not in request.local}
         initial = {name: param.detach().clone() for name, param in shared.items()}
-    mean = average.mean_model(model, request.origins, result.sums, request.local)
     return Round(
         model=widened(mean, whole),
         losses=result.losses,

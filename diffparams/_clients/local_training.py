@@ -17,6 +17,7 @@ from diffparams._loops.training import (
     TrainState,
     can_use_factors,
     count_inner_steps,
+    described,
     initial_state,
     initial_states,
     last_step,
@@ -24,6 +25,7 @@ from diffparams._loops.training import (
 )
 from diffparams._map import NO_CLIENTS, ClientInputs, InnerSteps, Job
 from diffparams._map.clients import Clients
+from diffparams._map.factor_plan import FactorPlan
 from diffparams._map.stages import Stages
 from diffparams._model import compare, sharing, trees
 from diffparams._model.batches import rows
@@ -42,10 +44,13 @@ class Trained(NamedTuple):
     outputs: StepOutputs
 
 
-def describe_steps(job: Job, inner_loop: InnerLoop, name: str, *, in_stages: bool) -> Job:
+def describe_steps(
+    job: Job, inner_loop: InnerLoop, shared_state: PyTree, name: str, *, in_stages: bool
+) -> Job:
     """Return the job with what the planner must know of the clients' steps.
 
     Args:
+        shared_state: The updater's initial state, if there is one for all clients.
         name: What messages call the batches.
         in_stages: Whether the verb can take clients with unequal steps together.
     """
@@ -57,9 +62,12 @@ def describe_steps(job: Job, inner_loop: InnerLoop, name: str, *, in_stages: boo
         type(inner_loop.method) is Reverse and inner_loop.steps is None and not job.objective.taps
     )
     obstacle = None
-    if not can_use_factors(with_stand_in(inner_loop)):
+    stand_in = with_stand_in(inner_loop)
+    if not can_use_factors(stand_in):
         obstacle = "only plain SGD with no graph can do without the gradients"
     steps = InnerSteps(length=length, vmap_inside=True, in_stages=in_stages and can_be_cut)
+    state = (shared_state, job.extras.state)
+    steps = described(steps, stand_in, job.model, state)
     return job._replace(steps=steps, factoring_obstacle=obstacle)
 
 
@@ -68,15 +76,17 @@ def run_client(
     inner_loop: InnerLoop,
     shared_state: PyTree,
     *,
+    factors: FactorPlan | None = None,
     compile_steps: bool = False,
 ) -> Trained:
     """Train one client, whose `extras` are a `ClientUpdater`. The outputs have a time axis."""
+    inner_loop = inner_loop._replace(compile=compile_steps, factors=factors)
     inputs = train_inputs(client, client.batch)
     updater_state = client.extras.state
     if updater_state is None:
         updater_state = shared_state
     state = initial_state(inner_loop, inputs, updater_state)
-    state, outputs = train(inner_loop._replace(compile=compile_steps), inputs, state)
+    state, outputs = train(inner_loop, inputs, state)
     return Trained(state=state, outputs=outputs)
 
 
@@ -87,13 +97,14 @@ def run_stack(
     *,
     count: int,
     factored: bool = False,
+    factors: FactorPlan | None = None,
     compile_steps: bool = False,
 ) -> Trained:
     """Do as `run_client` does for `count` stacked clients, with `vmap` inside each step.
 
     Of clients that train in `Stages`, the outputs are already the means over their steps.
     """
-    inner_loop = inner_loop._replace(compile=compile_steps)
+    inner_loop = inner_loop._replace(compile=compile_steps, factors=factors)
     inputs = train_inputs(clients, clients.batch)
     state = initial_states(
         inner_loop, inputs, count, shared_state=shared_state, client_states=clients.extras.state
@@ -125,6 +136,7 @@ def train_stack(
     *,
     count: int,
     factored: bool = False,
+    factors: FactorPlan | None = None,
     compile_steps: bool = False,
 ) -> Trained:
     """Do as `train_client` does for `count` stacked clients."""
@@ -134,6 +146,7 @@ def train_stack(
         shared_state,
         count=count,
         factored=factored,
+        factors=factors,
         compile_steps=compile_steps,
     )
     if isinstance(clients.batch, Stages):

@@ -11,7 +11,12 @@ import torch
 from torch import Tensor, nn
 
 from diffparams._clients.backward import ChunkedBackward, backward_from, check_can_fill_grads
-from diffparams._clients.client_updaters import dealt_out, expect_updaters, sort_updaters
+from diffparams._clients.client_updaters import (
+    dealt_out,
+    expect_updaters,
+    sort_updaters,
+    with_stand_in,
+)
 from diffparams._clients.tasks import (
     TaskResult,
     TaskSettings,
@@ -21,7 +26,17 @@ from diffparams._clients.tasks import (
 )
 from diffparams._compile.background import Compile
 from diffparams._loops.method import DEFAULT_METHOD, Method, Reverse
-from diffparams._loops.training import Adapted, History, InnerLoop, count_inner_steps, new_recorder
+from diffparams._loops.training import (
+    Adapted,
+    History,
+    InnerLoop,
+    alike,
+    count_inner_steps,
+    described,
+    model_and_state,
+    new_recorder,
+    when_read,
+)
 from diffparams._map import (
     NO_CLIENTS,
     ClientFunction,
@@ -41,6 +56,7 @@ from diffparams._map.clients import Clients, paired
 from diffparams._map.ranks import Gathered, Local, ProcessGroup
 from diffparams._model import trees
 from diffparams._model.batches import checks
+from diffparams._model.batches.rows import in_order
 from diffparams._model.batches.steps import read_whole
 from diffparams._model.gradient import Loss, Objective
 from diffparams._model.model import Model, functional
@@ -306,9 +322,9 @@ def check_tasks(job: Job, settings: TaskSettings) -> tuple[Job, TaskSettings]:
     job = expect_updaters(job, inner_loop, settings.state, "tasks")
     checks.check_devices(model=job.model, query=query)
 
-    job = job._replace(
-        steps=InnerSteps(length, vmap_inside=_vmaps_each_step(job, settings, length))
-    )
+    steps = InnerSteps(length, vmap_inside=_vmaps_each_step(job, settings, length))
+    states = (settings.state, job.extras.state)
+    job = job._replace(steps=described(steps, with_stand_in(inner_loop), job.model, states))
     if settings.backward:
         # Each step has a graph, and so has the query loss.
         job = job._replace(graphs_per_chunk=(length or 1) + 1)
@@ -359,7 +375,8 @@ def _run(job: Job, settings: TaskSettings, *, chunked: ChunkedBackward | None) -
         prologue=prologue,
     )
     if chunked is None:
-        return _as_fields(collect(chunks), job.model)
+        parts = [(chunk.positions, chunk.rows) for chunk in chunks]
+        return _as_fields(in_order(alike(parts, job.model), "result"), job.model)
     rows = collect(chunked.differentiate(chunks, job.client_count))
     return _as_fields(rows._replace(losses=chunked.attach(rows.losses)), job.model)
 
@@ -368,8 +385,7 @@ def _as_fields(rows: TaskResult, initial: Model) -> _TaskFields:
     model: PyTree = None
     updater_state = None
     if rows.state is not None:
-        model = rows.state.to_model(initial)
-        updater_state = rows.state.updater_state
+        model, updater_state = model_and_state(rows.state, initial, len(rows.losses))
     adapted = Adapted(model=model, state=updater_state, losses=rows.support_losses)
     return _TaskFields(
         losses=rows.losses, adapted=adapted, aux=rows.aux, taps=rows.taps, history=rows.history
@@ -379,5 +395,6 @@ def _as_fields(rows: TaskResult, initial: Model) -> _TaskFields:
 def _as_tasks(result: _TaskFields, whole: Model) -> Tasks:
     adapted = result.adapted
     if adapted is not None and adapted.model is not None:
-        adapted = dataclasses.replace(adapted, model=widened(adapted.model, whole))
+        model = widened(adapted.model, whole)
+        adapted = dataclasses.replace(adapted, model=model, state=when_read(adapted.state))
     return Tasks(losses=result.losses, aux=result.aux, adapted=adapted, taps=result.taps or {})

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -11,7 +11,7 @@ from diffparams._clients.client_updaters import dealt_out, expect_updaters, sort
 from diffparams._clients.local_training import Trained, describe_steps, run_client, run_stack
 from diffparams._loops.methods.forward import Forward
 from diffparams._loops.methods.implicit import Implicit
-from diffparams._loops.training import History, InnerLoop, last_step
+from diffparams._loops.training import History, InnerLoop, alike, last_step, model_and_state
 from diffparams._map import (
     Chunk,
     ClientInputs,
@@ -19,7 +19,6 @@ from diffparams._map import (
     Options,
     Purpose,
     check_job,
-    collect,
     expand_shared,
     make_plan,
     map_clients,
@@ -28,6 +27,7 @@ from diffparams._map import (
 )
 from diffparams._map.ranks import Gathered, JointCall, Local
 from diffparams._model import sharing, trees
+from diffparams._model.batches import rows
 from diffparams._model.batches.steps import read_whole
 from diffparams._model.model import Model
 from diffparams._model.taps.probe import Records
@@ -89,7 +89,7 @@ def make_job(
             error.args = (f"{error} To give all members the same batch, pass shared(batch).",)
         raise
     inner_loop = inner_loop._replace(objective=job.objective, compile=False, progress=False)
-    job = describe_steps(job, inner_loop, "batch", in_stages=False)
+    job = describe_steps(job, inner_loop, shared_state, "batch", in_stages=False)
     return _apart_under_method(job, inner_loop), MembersRequest(inner_loop, shared_state)
 
 
@@ -116,7 +116,7 @@ def train_members(job: Job, request: MembersRequest) -> AdaptedFields:
     job, inner_loop = dealt_out(job, request.inner_loop)
 
     def run_chunk(
-        clients: ClientInputs, inner_loop: InnerLoop, state: PyTree, *, count: int, **options: bool
+        clients: ClientInputs, inner_loop: InnerLoop, state: PyTree, *, count: int, **options: Any
     ) -> Trained:
         # If all members train together, the bar over them says nothing until the end.
         shows_steps = job.options.progress and count >= (job.client_count or 0)
@@ -125,11 +125,15 @@ def train_members(job: Job, request: MembersRequest) -> AdaptedFields:
 
     args = (inner_loop, request.state)
     chunks = map_clients(run_client, make_plan(job), job, args=args, stacked_fn=run_chunk)
-    trained: Trained = collect(_with_equal_steps(chunks))
+    parts = [(chunk.positions, chunk.rows) for chunk in _with_equal_steps(chunks)]
+    trained: Trained = rows.in_order(alike(parts, job.model), "result")
+    state = trained.state.unshared(job.model)
+    state = state._replace(updater_state=trees.map_tensors(sharing.writable, state.updater_state))
+    model, updater_state = model_and_state(state, job.model, len(trained.outputs.losses))
     return AdaptedFields(
         losses=trained.outputs.losses,
-        model=trained.state.unshared(job.model).to_model(job.model),
-        state=trees.map_tensors(sharing.writable, trained.state.updater_state),
+        model=model,
+        state=updater_state,
         aux=trained.outputs.aux,
         taps=last_step(trained.outputs.taps, axis=1),
         history=trained.outputs.history,

@@ -16,7 +16,14 @@ from diffparams._clients.local_training import Trained, train_client, train_stac
 from diffparams._clients.nonfinite_policy import Reduced, reduce_finite
 from diffparams._clients.transforms import Transform
 from diffparams._clients.weighted_sum import as_column
-from diffparams._loops.training import InnerLoop, StepOutputs, TrainState
+from diffparams._loops.training import (
+    InnerLoop,
+    StepOutputs,
+    TrainState,
+    alike,
+    formed_state,
+    model_and_state,
+)
 from diffparams._map import Job, make_plan, map_clients, memory
 from diffparams._map.ranks import Gathered, Local, Summed
 from diffparams._model.batches import rows
@@ -89,7 +96,7 @@ def run_round(job: Job, request: RoundRequest) -> RoundResult:
             drop_nonfinite=server.drop_nonfinite,
             what="trained model",
         )
-    result: _RoundRows = rows.in_order(reduced.parts, "result")
+    result: _RoundRows = rows.in_order(alike(reduced.parts, job.model), "result")
 
     if server.drop_nonfinite:
         dropped = ~result.finite
@@ -101,8 +108,8 @@ def run_round(job: Job, request: RoundRequest) -> RoundResult:
     clients = None
     updater_state = None
     if result.state is not None:
-        clients = result.state.to_model(job.model)
-        updater_state = result.state.updater_state
+        clients, updater_state = model_and_state(result.state, job.model, len(dropped))
+        updater_state = formed_state(updater_state)
     return RoundResult(
         sums=average.to_sums(reduced.totals, weights.masked_fill(dropped, 0).sum()),
         losses=result.outputs.losses,

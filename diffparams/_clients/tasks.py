@@ -13,12 +13,13 @@ from diffparams._compile.function import compiled
 from diffparams._loops import training
 from diffparams._loops.training import History, InnerLoop, TrainInputs, TrainState
 from diffparams._map import ClientInputs
+from diffparams._map.factor_plan import FactorPlan
 from diffparams._model import trees
 from diffparams._model.batches import checks
 from diffparams._model.batches.per_step import PerStep
 from diffparams._model.batches.steps import Steps
 from diffparams._model.gradient import Loss, Objective, evaluate
-from diffparams._model.model import params_of
+from diffparams._model.model import bases_of, params_of
 from diffparams._model.taps.probe import Records
 from diffparams._model.vectorise import vmapped
 from diffparams._torch import functorch
@@ -43,10 +44,12 @@ class TaskSettings(NamedTuple):
     backward: bool
     show_sweeps_from: int | None = None
 
-    def inner_loop_for(self, count: int, *, compile_steps: bool) -> InnerLoop:
+    def inner_loop_for(
+        self, count: int, factors: FactorPlan | None, *, compile_steps: bool
+    ) -> InnerLoop:
         """Return the inner loop of a chunk of `count` tasks."""
         progress = self.show_sweeps_from is not None and count >= self.show_sweeps_from
-        return self.inner_loop._replace(compile=compile_steps, progress=progress)
+        return self.inner_loop._replace(compile=compile_steps, progress=progress, factors=factors)
 
     def query_objective(self) -> Objective:
         """Return the query loss with its arguments."""
@@ -74,11 +77,15 @@ class TaskResult(NamedTuple):
 
 
 def adapt_and_score(
-    task: ClientInputs, settings: TaskSettings, *, compile_steps: bool = False
+    task: ClientInputs,
+    settings: TaskSettings,
+    *,
+    factors: FactorPlan | None = None,
+    compile_steps: bool = False,
 ) -> TaskResult:
     """Train on one task's support set, and score the result on its query set."""
     support, query = task.batch
-    inner_loop = settings.inner_loop_for(1, compile_steps=compile_steps)
+    inner_loop = settings.inner_loop_for(1, factors, compile_steps=compile_steps)
     inputs = train_inputs(task, support)
     check_scored_once(query)
     _check_start_gets_gradient(inner_loop, inputs, time_axis=0)
@@ -95,7 +102,7 @@ def adapt_and_score(
         loss, aux = _score(adapted, settings.query_objective())
 
     # A parameter that took no step is still the module's tensor, or if recorded a view of it.
-    is_same = any(map(operator.is_, state.params, params_of(task.model)))
+    is_same = any(map(operator.is_, state.params, bases_of(task.model)))
     if not settings.backward and (is_same or inner_loop.recorder is not None):
         state = state.unshared(task.model)
     return TaskResult(
@@ -109,11 +116,17 @@ def adapt_and_score(
 
 
 def adapt_and_score_stack(
-    tasks: ClientInputs, settings: TaskSettings, *, count: int, factored: bool, compile_steps: bool
+    tasks: ClientInputs,
+    settings: TaskSettings,
+    *,
+    count: int,
+    factored: bool,
+    factors: FactorPlan | None,
+    compile_steps: bool,
 ) -> TaskResult:
     """Do as `adapt_and_score` does for `count` stacked tasks, with `vmap` inside each step."""
     support, query = tasks.batch
-    inner_loop = settings.inner_loop_for(count, compile_steps=compile_steps)
+    inner_loop = settings.inner_loop_for(count, factors, compile_steps=compile_steps)
     inputs = train_inputs(tasks, support)
     check_scored_once(query)
     _check_start_gets_gradient(inner_loop, inputs, time_axis=1)

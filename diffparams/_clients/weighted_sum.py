@@ -14,7 +14,8 @@ import torch
 from torch import Tensor
 
 from diffparams._ops import terms
-from diffparams._ops.terms import Compact
+from diffparams._ops.factored.norms import squared_norms_with_base
+from diffparams._ops.terms import Compact, Dense
 from diffparams._utils.numerics import safe_sqrt
 
 Key = TypeVar("Key", bound=Hashable)
@@ -28,12 +29,23 @@ class Addend(NamedTuple, Generic[Key]):
         term: The values, with the clients along axis 0.
         clipped: Whether it counts in the clients' norms, and so is scaled by the clip.
         constant: Whether its total must get no graph from the weights or the clip.
+        base: If the term is of a weight that counts as a matrix, that weight.
+        base_scales: For each client, how many times `base` its values have beside the term.
     """
 
     key: Key
     term: Compact
     clipped: bool = True
     constant: bool = False
+    base: Tensor | None = None
+    base_scales: Tensor | None = None
+
+    def squared_norms(self) -> Tensor:
+        """Return the squared norm of each client's values."""
+        term = terms.widen(self.term)
+        if self.base is None or self.base_scales is None:
+            return terms.squared_norms(term)
+        return squared_norms_with_base(term, self.base_scales, self.base)
 
 
 class Measures(NamedTuple, Generic[Key]):
@@ -138,7 +150,16 @@ class WeightedSum(Generic[Key]):
         """Add one part of some clients whose scales are known."""
         term = scales.mask(terms.widen(addend.term))
         total = self.totals.get(addend.key)
-        self.totals[addend.key] = terms.accumulate(total, term, scales.of(addend))
+        if addend.base is None:
+            self.totals[addend.key] = terms.accumulate(total, term, scales.of(addend))
+            return
+
+        matrix = None if total is None else total.flatten(1)
+        total = terms.accumulate(matrix, term, scales.of(addend)).view(addend.base.shape)
+        if addend.base_scales is not None:
+            base_scales = scales.mask(Dense(addend.base_scales))
+            total = total + terms.weighted_sum(base_scales, scales.of(addend)) * addend.base
+        self.totals[addend.key] = total
 
     def _weigh(self, measures: Measures[Key], weights: Tensor) -> Scales[Key]:
         left_out = None
@@ -180,11 +201,7 @@ def as_column(vector: Tensor, stack: Tensor) -> Tensor:
 
 
 def _squared_norms(addends: Iterable[Addend[Key]]) -> dict[Key, Tensor]:
-    return {
-        addend.key: terms.squared_norms(terms.widen(addend.term))
-        for addend in addends
-        if addend.clipped
-    }
+    return {addend.key: addend.squared_norms() for addend in addends if addend.clipped}
 
 
 def _measure(

@@ -13,6 +13,7 @@ import torch
 
 from diffparams._map import thresholds
 from diffparams._map.client_job import Job, Purpose
+from diffparams._map.factor_plan import FactorPlan
 from diffparams._model.inspection import Profile
 from diffparams._model.model import bases_of, spec_of
 from diffparams._utils import memory
@@ -31,7 +32,13 @@ def may_add_copies() -> bool:
 
 
 def vmap_chunk_size(
-    job: Job, profile: Profile | None, count: int, *, factored: bool, compiled: bool
+    job: Job,
+    profile: Profile | None,
+    count: int,
+    *,
+    factored: bool,
+    compiled: bool,
+    factors: FactorPlan | None = None,
 ) -> int:
     """Return the size of the chunks in which `count` clients run under `vmap`, with any copies."""
     adds_copies = compiled and may_add_copies()
@@ -40,7 +47,7 @@ def vmap_chunk_size(
             count = round_up(count)
         return min(job.options.chunk_size, count)
 
-    most = _most_clients(job, profile, count, factored=factored, compiled=compiled)
+    most = _most_clients(job, profile, count, factors, factored=factored, compiled=compiled)
     if adds_copies:
         return round_size(count, most)
     chunks = math.ceil(count / most)
@@ -90,7 +97,13 @@ def memory_budget(job: Job) -> float:
 
 
 def _most_clients(
-    job: Job, profile: Profile | None, count: int, *, factored: bool, compiled: bool
+    job: Job,
+    profile: Profile | None,
+    count: int,
+    factors: FactorPlan | None,
+    *,
+    factored: bool,
+    compiled: bool,
 ) -> int:
     """Return how many clients fit in a chunk."""
     if profile is None:
@@ -100,6 +113,12 @@ def _most_clients(
         return count
 
     budget = memory_budget(job)
+    if factors is not None:
+        if job.is_on_cpu:
+            # Each chunk reads the shared weights, and makes a gradient or a sum of their size.
+            budget = min(budget, max(thresholds.CACHE_BYTES, job.trainable_bytes))
+        client_bytes = _numbers_with_factors(job, profile, factors) * job.dtype.itemsize
+        return max(1, int(budget // max(client_bytes, 1)))
     if job.is_on_cpu:
         # A chunk should stay in the cache, unless reading the weights would then dominate.
         pays_for_weights = thresholds.WEIGHT_READS * job.weight_count * job.dtype.itemsize
@@ -109,6 +128,16 @@ def _most_clients(
             budget /= thresholds.COMPILED_STEP_DIVISOR
     client_bytes = _numbers_per_client(job, profile, factored=factored) * job.dtype.itemsize
     return max(1, int(budget // max(client_bytes, 1)))
+
+
+def _numbers_with_factors(job: Job, profile: Profile, factors: FactorPlan) -> float:
+    """Return `_numbers_per_client` for steps in which some weights stay factored."""
+    shapes = spec_of(job.model).shapes
+    own = profile.trainable - factors.spared_numbers(shapes) + factors.factor_numbers(shapes)
+    if job.graphs_per_chunk:
+        return job.graphs_per_chunk * (profile.activations + own)
+    # A step holds the old weights, the new and the gradients.
+    return profile.activations + 3 * own
 
 
 def _numbers_per_client(job: Job, profile: Profile, *, factored: bool) -> float:

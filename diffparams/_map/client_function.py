@@ -9,6 +9,7 @@ from typing import NamedTuple
 from torch import Tensor
 
 from diffparams._map.client_job import Job, Purpose
+from diffparams._map.factor_plan import FactorPlan
 from diffparams._model.batches import checks
 from diffparams._model.gradient_terms import GradientTerms, share_data
 from diffparams._model.vectorise import ClientInputs, vmapped
@@ -30,14 +31,21 @@ class Epilogue(NamedTuple):
 
 
 class ClientFunction(NamedTuple):
-    """One client's function `fn(client, *args)`, and the epilogue that follows it."""
+    """One client's function `fn(client, *args)`, and the epilogue that follows it.
+
+    Attributes:
+        factors: The plan's, for a chunk that trains with factored weights.
+    """
 
     fn: Callable[..., PyTree]
     args: tuple[PyTree, ...]
     epilogue: Epilogue | None = None
+    factors: FactorPlan | None = None
 
     def bind(self, *, factored: bool) -> Callable[..., PyTree]:
-        """Return `fn`, which is told if its gradients may stay factored."""
+        """Return `fn`, which is told if its weights or its gradients may stay factored."""
+        if self.factors is not None:
+            return functools.partial(self.fn, factors=self.factors)
         if factored:
             return functools.partial(self.fn, factored=True)
         return self.fn

@@ -46,11 +46,17 @@ class InnerSteps(NamedTuple):
         length: Their number, if it is the same for all clients.
         vmap_inside: Whether `vmap` and `compile` apply to each step, and not to the whole loop.
         in_stages: Whether clients with unequal steps may take those of one shape together.
+        dense_because: Why no weight can stay factored through the steps, if none can.
+        dense_slots: The parameters whose update is not a sum of multiples of gradients.
+        replayed: Whether the steps run again in the backward pass, from carries of one size.
     """
 
     length: int | None = None
     vmap_inside: bool = False
     in_stages: bool = False
+    dense_because: str | None = None
+    dense_slots: frozenset[int] = frozenset()
+    replayed: bool = False
 
 
 class ClientCount(NamedTuple):

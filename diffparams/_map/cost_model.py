@@ -6,6 +6,7 @@ balance runs about as quickly either way.
 
 from __future__ import annotations
 
+import dataclasses
 from typing import NamedTuple
 
 import torch
@@ -22,6 +23,8 @@ _VMAP_OVERHEAD = 0.3
 
 _PER_SHARED_WEIGHT = 1.5
 """Saved for each weight that a chunk reads once for all its clients."""
+_PER_FACTORED_WEIGHT = 1.0
+"""Saved for each weight of which no client has a gradient or a copy."""
 _PER_CLIENT_WEIGHT = 2.5
 """Spent for each weight that a chunk holds once for each client."""
 _PER_CLIENT_WEIGHT_AND_RECURRENT_STEP = 0.5
@@ -46,7 +49,13 @@ class Choice(NamedTuple):
 
 
 def compare_with_loop(
-    job: Job, profile: Profile, *, together: float, factored: bool, in_stages: bool
+    job: Job,
+    profile: Profile,
+    *,
+    together: float,
+    factored: bool,
+    in_stages: bool,
+    spared_numbers: float = 0,
 ) -> Choice:
     """Choose between `vmap` and a loop.
 
@@ -54,6 +63,7 @@ def compare_with_loop(
         together: How many clients would run at once, on average.
         factored: Whether the gradients would stay factored under `vmap`.
         in_stages: Whether the clients take unequal steps in stages.
+        spared_numbers: How many numbers of the weights would stay factored through the steps.
     """
     separate_weights = in_stages or bool(job.model.batch_shape) or (job.trains and not factored)
     # A second derivative needs the loop of cells even without `vmap`.
@@ -66,6 +76,10 @@ def compare_with_loop(
         profile, python_time, together, factored=factored, separate_weights=separate_weights
     )
     spent = _costs(profile, python_time, together, factored=factored)
+    if spared_numbers:
+        per_weight = _PER_FACTORED_WEIGHT + _PER_SHARED_WEIGHT * (1 - 1 / together)
+        saved["its clients keep their weights as factors"] = per_weight * spared_numbers
+        profile = dataclasses.replace(profile, trainable=profile.trainable - int(spared_numbers))
     if separate_weights:
         reason = "each client has its own weights, which a chunk would copy"
         spent[reason] = _cost_of_separate_weights(profile, in_stages=in_stages)

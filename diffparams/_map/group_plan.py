@@ -7,6 +7,7 @@ import enum
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
+from diffparams._map.factor_plan import FactorPlan
 from diffparams._map.grouping import ClientGroup
 
 
@@ -30,6 +31,7 @@ class GroupPlan(NamedTuple):
         chunk_size: How many clients are handed on together, with any copies that fill a compiled
             chunk. For `NATIVE`, it is the size under `vmap`, should the native loop not serve.
         factored: Whether the gradients of weights stay products of thin factors where they can.
+        factors: Which weights themselves stay factored through the steps, if any do.
         reasons: Sentences that say why, and which of the user's options have no effect.
     """
 
@@ -39,6 +41,7 @@ class GroupPlan(NamedTuple):
     factored: bool = False
     compiled: bool = False
     reasons: tuple[str, ...] = ()
+    factors: FactorPlan | None = None
 
 
 @dataclasses.dataclass(frozen=True)

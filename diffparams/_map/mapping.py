@@ -63,10 +63,10 @@ def map_clients(
     If `vmap` cannot run the function, the remaining clients run in a loop, with a warning.
 
     Args:
-        fn: Takes one client's `ClientInputs`. It also gets `factored=True` if the plan says so. If
-            `job.steps.vmap_inside`, it gets `compile_steps=True` in a compiled loop.
+        fn: Takes one client's `ClientInputs`. It also gets `factored=True` or `factors=` if the
+            plan has those. If `job.steps.vmap_inside`, a compiled loop adds `compile_steps=True`.
         stacked_fn: If `job.steps.vmap_inside`, this takes the place of `vmap(fn)`. It is called as
-            `stacked_fn(clients, *args, count=, factored=, compile_steps=)`.
+            `stacked_fn(clients, *args, count=, factored=, factors=, compile_steps=)`.
         prologue: Replaces the tensors of each chunk's stacked inputs before they are used.
     """
     function = ClientFunction(fn, args, epilogue)
@@ -94,7 +94,8 @@ def map_clients(
                     yield runner.as_one_program(chunk_plan, inputs)
                 else:
                     # A helper here would add a frame to the traceback of an error in the loss.
-                    one_client = function.bind(factored=chunk_plan.factored)
+                    planned = function._replace(factors=chunk_plan.factors)
+                    one_client = planned.bind(factored=chunk_plan.factored)
                     with vmap_call(one_client, runner.stack(group, inputs), *args) as call:
                         results = call.unflatten(call.run())
                     yield runner.finish(group.positions, results, inputs.extras)
@@ -211,7 +212,8 @@ class _Runner(NamedTuple):
     def as_one_program(self, plan: GroupPlan, inputs: ClientInputs) -> Chunk:
         """Run a chunk and its epilogue as one compiled program."""
         chunk = self._fill(plan, inputs)
-        arguments = (self.function, chunk.clients, chunk.is_real, plan.factored)
+        function = self.function._replace(factors=plan.factors)
+        arguments = (function, chunk.clients, chunk.is_real, plan.factored)
         results, totals = compiled(run_vectorised, *arguments, name=compiled_name(self.job))
         return chunk.without_copies(results, totals)
 
@@ -224,6 +226,7 @@ class _Runner(NamedTuple):
             *self.function.args,
             count=chunk.size,
             factored=plan.factored,
+            factors=plan.factors,
             compile_steps=plan.compiled,
         )
         results, totals = run_epilogue(self.function, results, chunk.clients.extras, chunk.is_real)

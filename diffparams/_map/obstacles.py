@@ -19,7 +19,7 @@ def obstacle_to_factoring(job: Job) -> str | None:
     if job.purpose is Purpose.EVALUATE:
         return "evaluate takes no gradient"
     if job.purpose is Purpose.ADAPT_AND_SCORE:
-        return "maml needs the gradients"
+        return "no weight is large enough for that to pay"
     if job.factoring_obstacle is not None:
         return job.factoring_obstacle
     return factoring_obstacle()

@@ -21,6 +21,7 @@ from diffparams._map.client_job import Job, Options
 from diffparams._map.clients import Client, Clients, check_count
 from diffparams._map.cost_model import Choice
 from diffparams._map.examples import LoadedExamples
+from diffparams._map.factor_plan import FactorPlan, choose_factors
 from diffparams._map.failures import explaining_failures
 from diffparams._map.group_plan import Execution, GroupPlan, JobPlan
 from diffparams._map.grouping import ClientGroup
@@ -28,6 +29,7 @@ from diffparams._map.obstacles import obstacle_to_factoring, obstacle_to_packing
 from diffparams._model.batches import checks, rows
 from diffparams._model.batches.micro_batches import has_pieces
 from diffparams._model.inspection import Profile
+from diffparams._model.model import spec_of
 from diffparams._utils import call_context
 
 UNCOMPILED_INSIDE = (
@@ -227,13 +229,33 @@ def _plan_group(job: Job, group: ClientGroup, *, count: int, group_count: int = 
             compiled = False
     factoring_obstacle = obstacle_to_factoring(job)
     factored = factoring_obstacle is None
-    if not factored:
-        notes.append(f"Nothing is factored: {factoring_obstacle}.")
     profile = None
     if job.options.vmap is not False and call_context.is_eager():
         profile = profiling.profile_group(job, group, count)
 
-    # Steps can be factored or compiled, but not both.
+    factors, about_weights = choose_factors(job, group, count, compiled=compiled, in_place=factored)
+    if factors is not None:
+        size = chunk_sizes.vmap_chunk_size(
+            job, profile, count, factored=False, compiled=compiled, factors=factors
+        )
+        choice = _choose_vmap(job, group, profile, min(size, count), group_count, factors=factors)
+        if choice.vectorise:
+            reasons = (choice.reason, *notes, *about_weights)
+            return GroupPlan(
+                group,
+                Execution.VMAP,
+                size,
+                factored=True,
+                compiled=compiled,
+                reasons=reasons,
+                factors=factors,
+            )
+    elif about_weights:
+        notes += about_weights
+    elif not factored:
+        notes.append(f"Nothing is factored: {factoring_obstacle}.")
+
+    # Steps in place can take factored gradients or be compiled, but not both.
     must_pick_one = job.trains and compiled and factored
     prefers_factors = must_pick_one and _is_large_for_compiled_steps(job)
     size = chunk_sizes.vmap_chunk_size(
@@ -313,7 +335,8 @@ def _choose_vmap(
     size: int,
     group_count: int,
     *,
-    factored: bool,
+    factored: bool = False,
+    factors: FactorPlan | None = None,
 ) -> Choice:
     """Choose between a loop and `vmap` over chunks of `size` clients."""
     if job.options.vmap is not None:
@@ -326,7 +349,7 @@ def _choose_vmap(
             vectorise=False, reason="Stacking the batches would lose their tensor classes."
         )
     if not job.is_on_cpu:
-        return _choose_on_accelerator(profile, size)
+        return _choose_on_accelerator(profile, size, has_factors=factors is not None)
 
     in_stages = group.has_unequal_steps
     together: float = size
@@ -340,16 +363,22 @@ def _choose_vmap(
             return Choice(vectorise=False, reason=reason)
         reason = "The job is small, so Python's cost per op decides, and a chunk pays it once."
         return Choice(vectorise=True, reason=reason)
-    if profile.activations * job.dtype.itemsize > thresholds.MOST_CPU_BYTES / 2:
+    spared = 0 if factors is None else factors.spared_numbers(spec_of(job.model).shapes)
+    if (profile.activations - spared) * job.dtype.itemsize > thresholds.MOST_CPU_BYTES / 2:
         reason = "One client's activations are as large as a chunk's may be."
         return Choice(vectorise=False, reason=reason)
     return cost_model.compare_with_loop(
-        job, profile, together=together, factored=factored, in_stages=in_stages
+        job,
+        profile,
+        together=together,
+        factored=factored,
+        in_stages=in_stages,
+        spared_numbers=spared,
     )
 
 
-def _choose_on_accelerator(profile: Profile | None, size: int) -> Choice:
-    if size == 1 and profile is not None:
+def _choose_on_accelerator(profile: Profile | None, size: int, *, has_factors: bool) -> Choice:
+    if size == 1 and profile is not None and not has_factors:
         reason = (
             "A chunk holds one client, so vmap would save no launch and lose the fused kernels."
         )

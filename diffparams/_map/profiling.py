@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
+
 import torch
 from torch import nn
 
@@ -12,10 +14,18 @@ from diffparams._model import trees
 from diffparams._model.batches import rows
 from diffparams._model.batches.mistakes import explaining_lists
 from diffparams._model.batches.per_step import PerStep
-from diffparams._model.batches.steps import ListedSteps
-from diffparams._model.inspection import Profile, profile
+from diffparams._model.batches.steps import ListedSteps, Steps
+from diffparams._model.inspection import (
+    LossCall,
+    Profile,
+    WeightRows,
+    job_key,
+    profile,
+    weight_rows,
+)
 from diffparams._model.model import Model, spec_of
 from diffparams._model.vectorise import ClientInputs
+from diffparams._torch import engine
 from diffparams._utils.pytrees import PyTree
 
 
@@ -56,6 +66,42 @@ def profile_group(job: Job, group: ClientGroup, count: int) -> Profile | None:
 
     with explaining_lists(training_data if job.trains else None, "batch"):
         return profile(job.objective.loss, job.model, job.objective.args, shapes, sample)
+
+
+def step_count(job: Job, group: ClientGroup) -> int | None:
+    """Return how many steps the group's first client takes, or None if that is not known."""
+    data = batch_sets(job, group)[0]
+    if isinstance(data, ListedSteps):
+        return len(data)
+    if isinstance(data, PerStep):
+        time_axis = 0 if group.members else 1
+        return next((tensor.shape[time_axis] for tensor in trees.tensors_in(data)), None)
+    if isinstance(data, Steps):
+        return None
+    return 1 if job.steps.length is None else job.steps.length
+
+
+def has_equal_steps(job: Job, group: ClientGroup) -> bool:
+    """Return whether all steps of the group's first client have batches of the same shapes."""
+    data = batch_sets(job, group)[0]
+    if not isinstance(data, ListedSteps):
+        return True
+    return len({tuple(tensor.shape for tensor in trees.tensors_in(batch)) for batch in data}) == 1
+
+
+def rows_of_weights(
+    job: Job, group: ClientGroup, slots: tuple[int, ...]
+) -> Mapping[int, WeightRows]:
+    """Return the `weight_rows` of the first step of the group's first client."""
+    loss, args = job.objective.loss, job.objective.args
+    shapes = _shapes_for_one_gradient(job, group, batch_sets(job, group)[0])
+
+    def sample() -> LossCall:
+        client = first_client(job, group)
+        return LossCall(loss, client.model, client.batch, (*args, *client.client_args))
+
+    key = (job_key(loss, job.model, args), engine.any_autocast(), *(shapes or ()))
+    return weight_rows(key, slots, sample)
 
 
 def _shapes_for_one_gradient(job: Job, group: ClientGroup, data: PyTree) -> list[torch.Size] | None:

@@ -29,6 +29,19 @@ STACKED_BYTES = 2**23
 STACKED_CLIENTS = 256
 """A loop stacks the results of up to this many clients, so that each later op serves them all."""
 
+# Which weights stay factored through the steps.
+
+FACTORED_NUMBERS = 2**17
+FACTORED_NUMBERS_ON_DEVICE = 2**21
+"""With fewer numbers in all clients' copies of a weight, its factors' further ops cost more."""
+FACTORED_SHARE = 0.75
+FACTORED_CONVOLUTION_SHARE = 0.4
+"""A weight's factors may grow to this share of its size. A convolution's must first be unfolded."""
+SPARED_TO_BEAT_IN_PLACE = 0.5
+"""Steps in place are quicker, unless factors spare the clients this share of the weights."""
+MATCHES_PER_ROW = 64
+"""So many comparisons of ids for each row of a table cost as much as a copy of the table."""
+
 # What is worth compiling.
 
 COMPILED_CLIENTS = 32

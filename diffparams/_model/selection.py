@@ -12,7 +12,13 @@ from collections.abc import Iterable, Sequence
 from typing import TypeAlias, TypeVar
 
 from diffparams._model import patterns, sharing
-from diffparams._model.model import Model, did_you_mean, spec_and_tensors, spec_of, unformed
+from diffparams._model.model import (
+    Model,
+    bases_of,
+    did_you_mean,
+    spec_of,
+    unformed,
+)
 from diffparams._model.module_spec import ModuleSpec
 
 Only: TypeAlias = str | Iterable[str] | None
@@ -44,14 +50,16 @@ def widened(result: Model, original: Model) -> Model:
 
     The trainable parameters that were left out are copied, since an optimiser may step the module.
     """
-    narrow, tensors = spec_and_tensors(result)
-    spec, original_tensors = spec_and_tensors(original)
+    narrow = spec_of(result)
+    spec = spec_of(original)
+    tensors, changes = unformed(result)
     if narrow.param_names == spec.param_names:
-        return Model(spec, tensors)
+        return Model(spec, tensors, changes)
     tensors = list(tensors)
     left_out = slice(narrow.params.stop, narrow.trainable_count)
-    tensors[left_out] = sharing.copy_if_shared(tensors[left_out], original_tensors[spec.params])
-    return Model(spec, _reordered(tensors, narrow, spec))
+    tensors[left_out] = sharing.copy_if_shared(tensors[left_out], bases_of(original)[spec.params])
+    changes = {spec.slots[narrow.names[slot]]: change for slot, change in changes.items()}
+    return Model(spec, _reordered(tensors, narrow, spec), changes)
 
 
 def _as_keys(only: object) -> tuple[str, ...]:

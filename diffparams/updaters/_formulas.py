@@ -5,6 +5,7 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
+from diffparams._ops.factored import FactoredValue
 from diffparams._utils.numerics import as_real, safe_sqrt, wide_dtype, widen
 from diffparams.updaters._hypers import Options, Scalar, is_on
 
@@ -34,7 +35,8 @@ def plus(x: Tensor, factor: Scalar, y: Tensor) -> Tensor:
 def minus(x: Tensor, factor: Scalar, y: Tensor) -> Tensor:
     """Return `x - factor * y`, in one pass over memory if `factor` is a number."""
     if isinstance(factor, Tensor):
-        return x - factor * y
+        # The backward pass of a difference would negate all of `y`'s gradient.
+        return plus(x, -factor, y)
     return torch.sub(x, y, alpha=factor)
 
 
@@ -72,6 +74,8 @@ def smooth_root(square: Tensor, options: Options, correction: Tensor | None = No
 
 def squared_norm(x: Tensor) -> Tensor:
     """Return the squared norm, summed in at least single precision."""
+    if isinstance(x, FactoredValue):
+        return x.squared_norm()
     return widen(as_real(x)).square().sum()
 
 

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import dataclasses
 import numbers
-from typing import NamedTuple, cast
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor
@@ -13,16 +14,35 @@ from diffparams._loops.method import DEFAULT_METHOD, Method, check_method
 from diffparams._loops.training.history import History, Record
 from diffparams._loops.training.recorder import Recorder
 from diffparams._map import memory
-from diffparams._model import binding, sharing
+from diffparams._map.factor_plan import FactorPlan
+from diffparams._model import binding, sharing, trees
 from diffparams._model.batches import checks
 from diffparams._model.gradient import Objective
-from diffparams._model.model import Model, spec_and_tensors, spec_of, tensors_of, with_tensors
+from diffparams._model.model import (
+    Model,
+    bases_of,
+    params_of,
+    spec_and_tensors,
+    spec_of,
+    unformed,
+    with_changes,
+    with_tensors,
+)
 from diffparams._model.result import ClientResult
 from diffparams._model.taps.probe import Records
+from diffparams._ops.factored import Change
 from diffparams._utils.pytrees import PyTree, record
 from diffparams.updaters._base import Updater
 
 _STEPS_THAT_SURELY_FIT = 10**6
+
+
+class Deferred:
+    """Stands in a field of `Adapted` for `function(argument)`, until the field is read."""
+
+    def __init__(self, function: Callable[[PyTree], PyTree], argument: PyTree) -> None:
+        self.function = function
+        self.argument = argument
 
 
 @record
@@ -46,6 +66,13 @@ class Adapted(ClientResult):
     taps: Records = dataclasses.field(default_factory=dict)
     _loss_axes = 1
 
+    def __getattribute__(self, name: str) -> Any:
+        value = object.__getattribute__(self, name)
+        if type(value) is Deferred:
+            value = value.function(value.argument)
+            object.__setattr__(self, name, value)
+        return value
+
 
 class InnerLoop(NamedTuple):
     """The settings of the inner loop, which all clients or tasks share.
@@ -61,6 +88,7 @@ class InnerLoop(NamedTuple):
         progress: Whether each sweep shows a progress bar.
         recorder: That of the call, with `record=True`.
         measures_grads: Whether a step gives the norms of its gradients, as `history`.
+        factors: Which weights the plan keeps factored, if any.
     """
 
     objective: Objective
@@ -73,6 +101,7 @@ class InnerLoop(NamedTuple):
     progress: bool = False
     recorder: Recorder | None = None
     measures_grads: bool = False
+    factors: FactorPlan | None = None
 
     def check(self) -> None:
         """Raise if the user has passed a bad value for one of the settings."""
@@ -109,22 +138,55 @@ class TrainInputs(NamedTuple):
     updater: Model | None = None
 
 
-class TrainState(NamedTuple):
-    """What a training step changes, and so the carry of the inner loop."""
+def has_trainable_changes(model: Model) -> bool:
+    """Return whether a trainable parameter of the model has factors."""
+    _, changes = unformed(model)
+    return any(slot < spec_of(model).params.stop for slot in changes)
 
-    params: list[Tensor]
+
+def initial_params(model: Model) -> Sequence[Tensor]:
+    """Return the trainable parameters. If only frozen ones have factors, those stay as they are."""
+    if has_trainable_changes(model):
+        return params_of(model)
+    return bases_of(model)[spec_of(model).params]
+
+
+class TrainState(NamedTuple):
+    """What a training step changes, and so the carry of the inner loop.
+
+    Attributes:
+        params: For each trainable parameter, a tensor; or if the plan keeps it factored, a `Change`
+            of its initial value. Its momentum in `updater_state` is then a `Change` too.
+    """
+
+    params: list[Any]
     buffers: list[Tensor]
     updater_state: PyTree
 
+    @property
+    def changes(self) -> dict[int, Change]:
+        """The factored parameters, by their slots."""
+        return {slot: param for slot, param in enumerate(self.params) if type(param) is Change}
+
     def to_model(self, initial: Model) -> Model:
         """Return the model `initial` with these parameters and buffers."""
-        return with_tensors(initial, params=self.params, buffers=self.buffers)
+        changes = self.changes
+        if not changes:
+            return with_tensors(initial, params=self.params, buffers=self.buffers)
+        bases = bases_of(initial)
+        params = [bases[slot] if slot in changes else p for slot, p in enumerate(self.params)]
+        model = with_tensors(initial, params=params, buffers=self.buffers)
+        _, of_frozen = unformed(model)
+        return with_changes(model, {**changes, **of_frozen})
 
     def unshared(self, initial: Model) -> TrainState:
         """Copy the tensors of `initial` that no step has replaced, which may be the module's."""
-        originals = tensors_of(initial)
+        originals = bases_of(initial)
+        changes = self.changes
+        slots = [slot for slot in range(len(self.params)) if slot not in changes]
+        copies = sharing.copy_if_shared([self.params[slot] for slot in slots], originals)
         return TrainState(
-            params=sharing.copy_if_shared(self.params, originals),
+            params=trees.put(self.params, slots, copies),
             buffers=sharing.copy_if_shared(self.buffers, originals),
             updater_state=self.updater_state,
         )

@@ -106,7 +106,7 @@ def last_step(taps: Records, *, axis: int) -> Records:
 
 
 def _steps_in_place(inner_loop: InnerLoop, inputs: TrainInputs, *, factored: bool) -> bool:
-    if inner_loop.recorder is not None:
+    if inner_loop.recorder is not None or inner_loop.factors is not None:
         return False
     if inputs.updater is not None or not can_step_in_place(inner_loop):
         return False
@@ -134,7 +134,12 @@ def _training_loop(
         first_order=inner_loop.first_order,
         proximal=inner_loop.proximal,
         measures_grads=inner_loop.recorder is not None,
+        factors=inner_loop.factors,
     )
+    factors_grow = inner_loop.factors is not None and not inner_loop.factors.is_fixed
+    first_buffer = len(state.params)
+    if inner_loop.factors is not None:
+        first_buffer = len(trees.tensors_in(state.params))
     is_one_client = time_axis == 0
     return Loop(
         step=training_step if is_one_client else vmapped_training_step,
@@ -145,8 +150,8 @@ def _training_loop(
         # A compiled step would hold the graphs of all its micro-batches at once.
         compile=inner_loop.compile and not has_pieces(batch),
         progress=inner_loop.progress,
-        kind=StepKind.TRAINING,
+        kind=StepKind.TRUSTED if factors_grow else StepKind.TRAINING,
         name=checks.TRAINING_STEP,
-        resizable=range(len(state.params), len(state.params) + len(state.buffers)),
-        takes_release=is_one_client,
+        resizable=range(first_buffer, first_buffer + len(state.buffers)),
+        takes_release=is_one_client and inner_loop.factors is None,
     )

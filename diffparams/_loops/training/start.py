@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
-from diffparams._loops.training.records import InnerLoop, TrainInputs, TrainState
+from torch import Tensor
+
+from diffparams._loops.training import factored
+from diffparams._loops.training.records import InnerLoop, TrainInputs, TrainState, initial_params
 from diffparams._model import binding, trees
-from diffparams._model.model import Model, spec_and_tensors
+from diffparams._model.model import bases_of, spec_of
 from diffparams._model.module_spec import ModuleSpec
 from diffparams._model.vectorise import vmapped
 from diffparams._utils.fallbacks import Unsupported
@@ -26,16 +29,22 @@ def initial_state(
         updater_state: The updater's state, or None for a fresh one.
         expand_zeros: Let a fresh state's large tensors of zeros be views that take no memory.
     """
-    module_spec, tensors = spec_and_tensors(inputs.model)
+    module_spec = spec_of(inputs.model)
     _check_no_overlap(module_spec)
+    params = dict(zip(module_spec.param_names, initial_params(inputs.model), strict=True))
     if updater_state is None:
         updater = inner_loop.with_updater(inputs.updater).updater
-        updater_state = _fresh_updater_state(updater, inputs.model, expand_zeros=expand_zeros)
-    return TrainState(
-        params=list(tensors[module_spec.params]),
-        buffers=list(tensors[module_spec.buffers]),
+        # The zeros of a factored weight's momentum are about to be dropped.
+        expand_zeros = expand_zeros or inner_loop.factors is not None
+        updater_state = _fresh_updater_state(updater, params, expand_zeros=expand_zeros)
+    state = TrainState(
+        params=list(params.values()),
+        buffers=list(bases_of(inputs.model)[module_spec.buffers]),
         updater_state=updater_state,
     )
+    if inner_loop.factors is None:
+        return state
+    return factored.started(state, inner_loop.with_updater(inputs.updater), inputs.model)
 
 
 def initial_states(
@@ -52,6 +61,11 @@ def initial_states(
         shared_state: An updater state for all clients.
         client_states: A stack of updater states. With neither, each client gets a fresh one.
     """
+    if inner_loop.factors is not None:
+        # Such a plan has no state with a tensor, and so none that is one client's own.
+        if client_states is not None:
+            shared_state = client_states
+        client_states = None
     if client_states is not None:
         # This placeholder keeps a fresh state from being made, and is replaced below.
         shared_state = ()
@@ -71,11 +85,13 @@ def _repeat(state: TrainState, count: int) -> TrainState:
     return trees.map_tensors(lambda tensor: tensor.expand(count, *tensor.shape), state)
 
 
-def _fresh_updater_state(updater: Updater, model: Model, *, expand_zeros: bool) -> PyTree:
+def _fresh_updater_state(
+    updater: Updater, params: dict[str, Tensor], *, expand_zeros: bool
+) -> PyTree:
     if is_built_in(updater):
-        return updater._init(model.params, writable=not expand_zeros)
+        return updater._init(params, writable=not expand_zeros)
     with binding.rewritten_under_transforms():
-        return trees.isolated(updater).init(model.params)
+        return trees.isolated(updater).init(params)
 
 
 def _check_no_overlap(module_spec: ModuleSpec) -> None:

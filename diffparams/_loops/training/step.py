@@ -2,16 +2,24 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 import torch
 from torch import Tensor
 
 from diffparams._loops.step_checks import Release
+from diffparams._loops.training import factored
 from diffparams._loops.training.history import History, norms
-from diffparams._loops.training.records import InnerLoop, StepOutputs, TrainInputs, TrainState
+from diffparams._loops.training.records import (
+    InnerLoop,
+    StepOutputs,
+    TrainInputs,
+    TrainState,
+    initial_params,
+)
 from diffparams._model import binding, trees
-from diffparams._model.gradient import differentiate
+from diffparams._model.factoring import FactorListener
+from diffparams._model.gradient import Probe, differentiate
 from diffparams._model.model import with_tensors
 from diffparams._model.taps import probe
 from diffparams._model.vectorise import vmapped
@@ -19,6 +27,7 @@ from diffparams._utils import call_context
 from diffparams._utils.pytrees import PyTree
 from diffparams.updaters._base import Updater, check_like_params, remark_if_coarse
 from diffparams.updaters._clip import is_built_in
+from diffparams.updaters._formulas import squared_norm, to_dtype
 from diffparams.updaters._hypers import is_on
 
 NamedTensors = dict[str, Tensor]
@@ -43,7 +52,11 @@ def training_step(
     inner_loop = inner_loop.with_updater(inputs.updater)
     objective = inner_loop.objective
     model = state.to_model(inputs.model)
+    probes: Sequence[Probe]
     loss, probes = probe.tapped(objective.loss, objective.taps)
+    changes = state.changes
+    if changes:
+        probes = [FactorListener(changes.keys(), first_order=inner_loop.first_order)]
     gradient = differentiate(
         loss,
         model,
@@ -54,14 +67,12 @@ def training_step(
         probes=probes,
     )
 
-    params = model.params
-    grads = dict(zip(params, gradient.dense(model), strict=True))
+    params = factored.as_values(state, inputs.model)
+    grads, unused = factored.gradient_values(gradient, params, has_terms=bool(changes))
+    value = gradient.loss
     if is_on(inner_loop.proximal):
-        value = _add_proximal_term(gradient.loss, grads, params, inputs.model.params, inner_loop)
+        value = _add_proximal_term(value, grads, params, initial_params(inputs.model), inner_loop)
         unused = []
-    else:
-        value = gradient.loss
-        unused = [name for name, grad in zip(params, gradient.grads, strict=True) if grad is None]
     history = None
     if inner_loop.measures_grads:
         history = History(grad_norms=norms(grads.values()))
@@ -72,7 +83,9 @@ def training_step(
         inner_loop.updater, grads, state.updater_state, params, unused=unused, release=release
     )
     new_state = TrainState(params=new_params, buffers=gradient.buffers, updater_state=updater_state)
-    taps = probe.records(gradient)
+    if changes:
+        new_state = factored.as_carry(new_state, list(params), inner_loop.factors)
+    taps = probe.records(gradient) if objective.taps else {}
     return new_state, StepOutputs(losses=value, aux=gradient.aux, taps=taps, history=history)
 
 
@@ -109,13 +122,14 @@ def _add_proximal_term(
     loss: Tensor,
     grads: NamedTensors,
     params: NamedTensors,
-    anchors: NamedTensors,
+    anchors: Sequence[Tensor],
     inner_loop: InnerLoop,
 ) -> Tensor:
     """Return `loss + proximal / 2 * |params - anchors|^2`, and add its gradient to `grads`."""
-    for name, param in params.items():
-        offset = param - anchors[name]
-        loss = loss + inner_loop.proximal / 2 * (offset * offset.conj()).real.sum()
+    for (name, param), anchor in zip(params.items(), anchors, strict=True):
+        offset = param - factored.at_start(param, anchor)
+        squared_distance = to_dtype(squared_norm(offset), offset.dtype.to_real())
+        loss = loss + inner_loop.proximal / 2 * squared_distance
         if inner_loop.first_order:
             offset = offset.detach()
         grads[name] = grads[name] + inner_loop.proximal * offset

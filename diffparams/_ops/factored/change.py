@@ -89,6 +89,11 @@ def is_zero(scale: Scalar) -> bool:
     return not isinstance(scale, Tensor) and scale == 0
 
 
+def is_one(scale: Scalar) -> bool:
+    """Return whether `scale` is the number 1."""
+    return not isinstance(scale, Tensor) and scale == 1
+
+
 def scaled(tensor: Tensor, scale: Scalar) -> Tensor:
     """Return `scale * tensor` in the tensor's dtype, at no cost for a scale of one."""
     if isinstance(scale, Tensor):

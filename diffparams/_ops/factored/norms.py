@@ -9,7 +9,7 @@ from diffparams._ops.factored.change import Scalar, is_zero
 from diffparams._ops.terms import Compact
 
 
-def squared_norms(term: Compact, scale: Scalar, base: Tensor) -> Tensor:
+def squared_norms_with_base(term: Compact, scale: Scalar, base: Tensor) -> Tensor:
     """Return each client's `|scale * base + term|^2`, for one `base` and any number of scales."""
     squares = terms.squared_norms(term)
     if is_zero(scale):

@@ -14,7 +14,14 @@ from torch import Tensor
 
 from diffparams._ops import terms
 from diffparams._ops.factored import norms
-from diffparams._ops.factored.change import Change, Scalar, is_zero, join_products, join_rows
+from diffparams._ops.factored.change import (
+    Change,
+    Scalar,
+    is_one,
+    is_zero,
+    join_products,
+    join_rows,
+)
 from diffparams._ops.terms import LowRank, Rows
 from diffparams._ops.watch import Arguments, Keywords, TorchFunction
 from diffparams._torch import functorch, mode_stack
@@ -91,7 +98,7 @@ class FactoredValue(HollowTensor):
         term = self.change().term()
         if term is not None:
             stacked = terms.map_tensors(lambda tensor: tensor[None], term)
-            return norms.squared_norms(stacked, self.scale, self.base)[0]
+            return norms.squared_norms_with_base(stacked, self.scale, self.base)[0]
         if is_zero(self.scale):
             return self.base.new_zeros(())
         return self.scale**2 * self.base.square().sum()
@@ -124,10 +131,6 @@ def formed(value: Tensor) -> Tensor:
     return value.formed() if type(value) is FactoredValue else value
 
 
-def _is_one(scale: Scalar) -> bool:
-    return not isinstance(scale, Tensor) and scale == 1
-
-
 def _is_scalar(value: object) -> TypeGuard[Scalar]:
     if isinstance(value, Tensor):
         return type(value) is not FactoredValue and value.ndim == 0 and not value.is_complex()
@@ -140,7 +143,7 @@ def _plus_multiple(total: Scalar, factor: Scalar, addend: Scalar) -> Scalar:
         return total
     if isinstance(total, Tensor) and isinstance(addend, Tensor) and not isinstance(factor, Tensor):
         return torch.add(total, addend, alpha=factor)
-    multiple = addend if _is_one(factor) else factor * addend
+    multiple = addend if is_one(factor) else factor * addend
     return multiple if is_zero(total) else total + multiple
 
 
