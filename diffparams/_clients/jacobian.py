@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Iterator, Sequence
 
 import torch
@@ -10,7 +11,7 @@ from torch import Tensor, nn
 from diffparams._clients import gradient_rows
 from diffparams._clients.results import ClientGrads
 from diffparams._map import ClientCount, Job, Purpose, keeps_graph, memory, queries_at_once
-from diffparams._model import cotangents, trees
+from diffparams._model import cotangents, trees, vectorise
 from diffparams._model.batches import checks
 from diffparams._model.batches.micro_batches import MicroBatches
 from diffparams._model.gradient import (
@@ -27,8 +28,15 @@ from diffparams._model.selection import Only, narrowed
 from diffparams._model.verb import verb
 from diffparams._ops.backward import GradientPass
 from diffparams._ops.derivatives import Grads, map_present
-from diffparams._utils import call_context
+from diffparams._torch import engine
+from diffparams._utils import call_context, numerics
+from diffparams._utils.cache import Cache
+from diffparams._utils.fallbacks import FallbackReason
 from diffparams._utils.pytrees import PyTree
+
+_MISMATCH = "on first use, one row was not that of a plain backward pass."
+_verified: Cache[bool] = Cache(maxsize=1024)
+"""The graphs whose backward pass is right under `vmap`, by their inspection and their size."""
 
 
 @verb
@@ -100,7 +108,7 @@ def _checked_rows(call: LossCall, chunk_size: int | None) -> Differentiated:
     inspection = inspect(call)
     runner = _RowPasses(call, inspection, chunk_size)
     result = runner.run_on_variables()
-    inspection.add_needs(runner.needs)
+    inspection.add_needs(dataclasses.replace(runner.needs, second_order=False))
     if inspection.is_unverified("value", runner.path):
 
         def rerun(other_fn: Loss) -> LossResult:
@@ -117,10 +125,12 @@ class _RowPasses(ForwardAndBackward):
     name = "fn"
 
     def __init__(self, call: LossCall, inspection: Inspection, chunk_size: int | None) -> None:
-        needs = needs_for_gradient(inspection, call.model)
+        # A kernel that is right for just one plain backward pass, as that of `cdist` is, may be
+        # wrong for many at once. The ops that are chosen for a second derivative are not.
+        needs = dataclasses.replace(needs_for_gradient(inspection, call.model), second_order=True)
         super().__init__(call, has_aux=False, first_order=False, probes=(), needs=needs)
         self._chunk_size = chunk_size
-        self._has_hooks = inspection.reads_graph
+        self._inspection = inspection
         self._in_place = gradient_rows.can_write_in_place()
 
     def split_output(self, output: object) -> tuple[Tensor, PyTree]:
@@ -147,21 +157,48 @@ class _RowPasses(ForwardAndBackward):
     ) -> Iterator[Sequence[Tensor | None]]:
         """Yield the gradients of a few of the `entries` at a time."""
         options = {"create_graph": self.create_graph, "retain_graph": True}
-        if self._has_hooks or gradient_pass.has_functions:
-            # The user's Python in the backward pass gets plain tensors.
-            for entry in entries:
-                grads = gradient_pass.gradients(entry, targets, **options)
-                yield map_present(lambda grad: grad.to_dense()[None], grads)
-            return
 
-        def of_one_row(seeds: Sequence[Tensor | None]) -> Grads:
+        def of_entry(entry: Tensor) -> Grads:
+            grads = gradient_pass.gradients(entry, targets, **options)
+            return map_present(lambda grad: grad.to_dense()[None], grads)
+
+        def of_one_seed(seeds: Sequence[Tensor | None]) -> Grads:
             grads = torch.autograd.grad(entries, targets, seeds, allow_unused=True, **options)
             return map_present(Tensor.to_dense, grads)
 
+        # The user's Python in the backward pass gets plain tensors.
+        if self._inspection.reads_graph or gradient_pass.has_functions:
+            yield from map(of_entry, entries)
+            return
+
+        graph = (self._inspection, engine.next_node_number() - gradient_pass.first_node)
         positions = torch.arange(len(entries), device=entries.device)
         for chosen in positions.split(self._chunk_size or len(entries)):
             seeds = (chosen[:, None] == positions).to(entries.dtype)
-            yield cotangents.mapped(of_one_row, [seeds], unit="rows")
+            chunk = cotangents.mapped(of_one_seed, [seeds], unit="rows")
+            if len(chosen) > 1 and call_context.is_eager() and not _verified.get(graph):
+                # This is the first chunk, since no later one is longer.
+                if not _ends_with(chunk, of_entry(entries[len(chosen) - 1])):
+                    vectorise.report_fallback(
+                        FallbackReason(_MISMATCH, self.call.loss), unit="rows"
+                    )
+                    yield from map(of_entry, entries)
+                    return
+                _verified[graph] = True
+            yield chunk
+
+
+def _ends_with(chunk: Sequence[Tensor | None], row: Sequence[Tensor | None]) -> bool:
+    """Return whether the last row of `chunk` is `row`, up to rounding."""
+    pairs = [
+        (a[-1], b[0]) for a, b in zip(chunk, row, strict=True) if a is not None and b is not None
+    ]
+    if not pairs or not numerics.is_readable(pairs[0][0]):
+        return True
+    with torch.no_grad():
+        actual = torch.cat([last.flatten() for last, _ in pairs])
+        expected = torch.cat([plain.flatten() for _, plain in pairs])
+        return bool(numerics.close(actual, expected, same_kernels=False, scale=1))
 
 
 def _written(

@@ -1,7 +1,5 @@
 """`jacobian` against one plain backward pass for each entry."""
 
-import contextlib
-
 import pytest
 import torch
 import torch.nn.functional as F
@@ -55,6 +53,7 @@ CASES = {
     "hook": (mlp, hooked),
     "checkpoint": (mlp, lambda net, x: checkpoint(net, x, use_reentrant=False)),
     "no batch": (mlp, lambda net, x: net[0].weight[:2].square().sum(1)),
+    "distances": (mlp, lambda net, x: torch.cdist(net(x), net(-x), p=1)),
     "lstm": (lambda: nn.LSTM(10, 2), lambda net, x: net(x)[0]),
     "attention": (lambda: nn.TransformerEncoderLayer(10, 2, 4, 0.0), forward),
     "convolution": (lambda: nn.Sequential(nn.Conv1d(4, 2, 3), nn.MaxPool1d(2)), forward),
@@ -69,12 +68,21 @@ CASES = {
 def test_it_takes_what_a_training_loop_takes(name):
     make_net, fn = CASES[name]
     net, x = make_net().double(), torch.randn(4, 10).double()
-    loops = name == "sparse table"
-    with pytest.warns(UserWarning, match="loop") if loops else contextlib.nullcontext():
-        found = dp.jacobian(fn, net, x)
+    found = dp.jacobian(fn, net, x)
     for module in net.modules():
         module.sparse = False
     assert_close(found.flat(), plain_rows(fn(net, x), net))
+
+
+def test_a_backward_pass_that_is_wrong_under_vmap_is_caught(monkeypatch):
+    def first_row_for_all(pullback, seeds, **options):
+        return [grad.expand(len(seeds[0]), *grad.shape) for grad in pullback([seeds[0][0]])]
+
+    monkeypatch.setattr("diffparams._model.cotangents.mapped", first_row_for_all)
+    net, x = mlp(), torch.randn(2, 10).double()
+    with pytest.warns(UserWarning, match="loop over the rows"):
+        found = dp.jacobian(forward, net, x, chunk_size=4)
+    assert_close(found.flat(), plain_rows(net(x), net))
 
 
 def test_all_rows_share_one_forward_pass_with_its_mask_and_its_statistics():

@@ -46,3 +46,26 @@ def test_stats_of_unequal_clients_equal_a_plain_loop(name):
         (found.losses, found.norms, found.gram, dp.ravel(found.sum)[0]),
         (losses, norms, matrix @ matrix.T, weights * (clip / norms).clamp(max=1) @ matrix),
     )
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", EXACT)
+def test_factors_and_a_jacobian_equal_a_plain_loop(name):
+    case = CASES[name]()
+    batches = [case.batch(4, seed) for seed in range(2)]
+    matrix = as_matrix(plain_client_grads(case.loss, case.model, batches)[1])
+    ranks = []
+    for vmap in (None, False):
+        with expecting(name) if vmap is None else contextlib.nullcontext():
+            found = dp.client_grads(
+                case.loss, case.model, dp.stack(batches), factored=True, vmap=vmap
+            )
+        torch.testing.assert_close(found.flat(), matrix)
+        ranks.append([getattr(grad, "right", grad).shape for grad in found.grads.values()])
+    assert ranks[0] == ranks[1]
+
+    def three_losses(net, batch):
+        return case.loss(net, batch) * torch.tensor([1.0, -2.0, 3.0])
+
+    rows = dp.jacobian(three_losses, case.model, batches[0]).flat()
+    torch.testing.assert_close(rows, torch.stack([matrix[0], -2 * matrix[0], 3 * matrix[0]]))
