@@ -15,6 +15,7 @@ from types import ModuleType
 from typing import Any
 
 import diffparams as dp
+from diffparams._model.result import Result
 
 PAGE = Path(__file__).resolve().parent.parent / "docs" / "api.md"
 HEADER = """# API reference
@@ -60,13 +61,20 @@ def entry(path: str, value: Any) -> Iterator[str]:
     if value is dp.LowRank or not (is_result or value is dp.Updater):
         yield signature(name, value)
     yield from blocks(value)
-    for key, member in vars(value).items() if inspect.isclass(value) else ():
+    for key, member in members(value).items():
         is_method = inspect.isfunction(member)
         public = not key.startswith("_") or key == "__call__"
         if public and (is_method or isinstance(member, property)) and member.__doc__:
             yield f"#### `{name}.{key}`"
             yield from [signature(key, member)] if is_method else []
             yield from blocks(member)
+
+
+def members(value: Any) -> dict[str, Any]:
+    """What a class defines, and for a result what all results have."""
+    if not inspect.isclass(value):
+        return {}
+    return {**vars(value), **(vars(Result) if issubclass(value, Result) else {})}
 
 
 def signature(name: str, value: Any) -> str:

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from diffparams._map import profiling
 from diffparams._map.client_job import Job, Purpose
 from diffparams._map.clients import Clients
+from diffparams._map.examples import LoadedExamples
 from diffparams._map.grouping import ClientGroup
 from diffparams._model import trees
 from diffparams._model.batches import mistakes
@@ -15,6 +16,7 @@ from diffparams._model.batches.rows import Positions
 from diffparams._model.inspection import without_effects
 from diffparams._model.vectorise import ClientInputs
 from diffparams._utils import call_context
+from diffparams._utils.tracebacks import came_from_users_code
 
 _SHAPE_ERRORS = (RuntimeError, ValueError, IndexError, AssertionError)
 
@@ -29,13 +31,19 @@ def explaining_failures(job: Job, group: ClientGroup, positions: Positions) -> I
             better = _blame_a_list(job, error) or _blame_a_missing_axis(job, group, error)
             if better is not None:
                 raise better from None
-        if len(positions) == 1 or isinstance(job.batches, Clients):
+        # What we refuse at the first of a stack of like clients, we would refuse at any.
+        is_about_one = len(positions) == 1 and (positions[0] > 0 or came_from_users_code(error))
+        if is_about_one or isinstance(job.batches, Clients):
             error.add_note(_name_clients(job, positions))
         raise
 
 
 def _name_clients(job: Job, positions: Positions) -> str:
-    noun = "task" if job.purpose is Purpose.ADAPT_AND_SCORE else "client"
+    noun = "client"
+    if job.purpose is Purpose.ADAPT_AND_SCORE:
+        noun = "task"
+    elif isinstance(job.batches, LoadedExamples):
+        noun = "example"
     first = f"This happened for {noun} {positions[0]}"
     if len(positions) == 1:
         return f"{first}."

@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+
 import torch
+from torch.utils.data import DataLoader
 
 from diffparams._map import memory
 from diffparams._map.client_job import NO_CLIENTS, ClientCount, Job, Options, Purpose
@@ -38,6 +41,11 @@ def check_job(
     client_args = checks.check_args(job.client_args, "client_args")
     _check_function(job)
     _check_options(job.options)
+    if not job.trains and isinstance(job.batches, DataLoader | Iterator):
+        raise TypeError(
+            f"{name} is a {type(job.batches).__name__}, so say what a client is: examples({name}) "
+            f"makes each row of its batches one, and clients({name}) each batch."
+        )
 
     inputs = (read_whole(job.batches), client_args, job.extras)
     batches, client_args, extras = expand_shared(inputs, job.model)

@@ -20,7 +20,7 @@ from diffparams._utils.cells.shown import Shown
 from diffparams._utils.numerics import converted
 from diffparams._utils.pytrees import PyTree
 
-_PLAIN_VALUES = (type(None), bool, int, float, complex, str, bytes)
+_PLAIN_VALUES = (type(None), bool, int, float, complex, str, bytes, torch.dtype, torch.device)
 
 
 class Result(Shown):
@@ -43,10 +43,9 @@ class Result(Shown):
         `torch.load` opens it with `weights_only=True`. A Model becomes its own `state_dict()`, and
         any other record, such as a `LowRank`, a dict of its fields.
         """
-        state = _as_plain(self, type(self).__name__)
-        tensors, tree_spec = trees.split(state)
-        saved: dict[str, Any] = tree_spec.fill(_compact(tensors))
-        return saved
+        tensors, _ = trees.split(self, keep_factors=True)
+        state: dict[str, Any] = _as_plain(self, type(self).__name__, _filled_storages(tensors))
+        return state
 
 
 class ClientResult(Result):
@@ -113,41 +112,45 @@ def _check_rows(tree: PyTree, name: str, count: int) -> None:
             )
 
 
-def _compact(tensors: list[Tensor]) -> list[Tensor]:
-    """Copy the views that do not fill their storage together, all of which `torch.save` writes."""
-    dense = [tensor for tensor in tensors if tensor.layout == torch.strided]
+def _filled_storages(tensors: list[Tensor]) -> set[int]:
+    """Return the storages that the `tensors` fill together, as the columns of one matrix do."""
     used: collections.Counter[int] = collections.Counter()
-    for tensor in dense:
-        used[functorch.storage_id(tensor)] += tensor.nbytes
-    copies = {
-        id(tensor): sharing.compact(tensor)
-        for tensor in dense
-        if used[functorch.storage_id(tensor)] < tensor.untyped_storage().nbytes()
-    }
-    return [copies.get(id(tensor), tensor) for tensor in tensors]
+    filled = set()
+    for tensor in tensors:
+        if tensor.layout == torch.strided:
+            storage = functorch.storage_id(tensor)
+            used[storage] += tensor.nbytes
+            if used[storage] >= tensor.untyped_storage().nbytes():
+                filled.add(storage)
+    return filled
 
 
-def _as_plain(value: object, path: str) -> PyTree:
-    """Return `value`, which messages call `path`, in containers that `torch.load` trusts."""
+def _as_plain(value: object, path: str, filled: set[int]) -> PyTree:
+    """Return `value`, which messages call `path`, in containers that `torch.load` trusts.
+
+    `torch.save` writes a view's whole storage, so a view is copied unless that is `filled`.
+    """
     if isinstance(value, Tensor):
-        return value.detach()
+        if value.layout == torch.strided and functorch.storage_id(value) in filled:
+            return value.detach()
+        return sharing.compact(value.detach())
     if type(value) in _PLAIN_VALUES:
         return value
     if isinstance(value, Model):
         return value.state_dict()
     if isinstance(value, Mapping):
         return {
-            _as_plain(key, f"a key of {path}"): _as_plain(item, f"{path}[{key!r}]")
+            _as_plain(key, f"a key of {path}", filled): _as_plain(item, f"{path}[{key!r}]", filled)
             for key, item in value.items()
         }
     if isinstance(value, tuple) and hasattr(value, "_asdict"):
-        return _as_plain(value._asdict(), path)
+        return _as_plain(value._asdict(), path, filled)
     if isinstance(value, list | tuple):
-        items = [_as_plain(item, f"{path}[{index}]") for index, item in enumerate(value)]
+        items = [_as_plain(item, f"{path}[{index}]", filled) for index, item in enumerate(value)]
         return items if isinstance(value, list) else tuple(items)
     if dataclasses.is_dataclass(type(value)):
         present = {name: item for name, item in fields(value).items() if item is not None}
-        return {name: _as_plain(item, f"{path}.{name}") for name, item in present.items()}
+        return {name: _as_plain(item, f"{path}.{name}", filled) for name, item in present.items()}
     raise TypeError(
         f"state_dict() holds only tensors, numbers, strings and their containers, but {path} is a "
         f"{type(value).__name__}. Leave it out, as with dataclasses.replace(result, aux=None)."

@@ -24,7 +24,12 @@ def hide_our_frames(error: BaseException) -> None:
         shown = None
         for entry in reversed(_worth_showing(list(_entries(linked.__traceback__)))):
             shown = TracebackType(shown, entry.tb_frame, entry.tb_lasti, entry.tb_lineno or 0)
-        linked.__traceback__ = shown
+        linked.with_traceback(shown)
+
+
+def came_from_users_code(error: BaseException) -> bool:
+    """Return whether the traceback has a frame that is not ours, torch's or Python's."""
+    return not all(_is_plumbing(entry.tb_frame) for entry in _entries(error.__traceback__))
 
 
 def _chain(error: BaseException) -> list[Exception]:

@@ -6,6 +6,8 @@ import sys
 
 import pytest
 import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
 from matplotlib.figure import Figure
 from torch import nn
 from torch.testing import assert_close
@@ -91,8 +93,8 @@ def test_gram_draws_cosines_from_any_of_its_inputs(case):
     net, x, layers = case
     flat = torch.cat(layers, 1)
     expected = torch.cosine_similarity(flat[:, None], flat, dim=-1)
-    for given in (dp.client_grads(loss, net, x), dp.client_stats(loss, net, x, gram=True)):
-        assert_close(numbers(dp.plot.gram(given).images[0].get_array()), expected)
+    for result in (dp.client_grads(loss, net, x), dp.client_stats(loss, net, x, gram=True)):
+        assert_close(numbers(dp.plot.gram(result).images[0].get_array()), expected)
     zero = dp.plot.gram(torch.tensor([[4.0, 0], [0, 0]], dtype=torch.bfloat16))
     assert zero.images[0].get_array().tolist() == [[1, 0], [0, 0]]
 
@@ -200,3 +202,105 @@ def test_long_names_that_differ_in_the_middle_get_different_labels(pattern):
     for found in (row_labels(dp.plot.norms(grads))[:-1], legend(dp.plot.rollout(grads))):
         assert len(set(found)) == 6
         assert max(map(len, found)) < 50
+
+
+def llama_names(layers=12):
+    parts = [f"self_attn.{name}_proj" for name in "qkvo"] + ["post_attention_layernorm"]
+    return [f"model.layers.{layer}.{part}" for layer in range(layers) for part in parts]
+
+
+def test_shortened_names_keep_what_they_name():
+    ax = dp.plot.norms({f"{name}.weight": torch.rand(4, 2) + 1 for name in llama_names(2)})
+    assert row_labels(ax)[4:6] == ["0.post_attention_layernorm", "1.self_attn.q_proj"]
+
+
+def test_many_layers_are_grouped_by_default_or_to_a_depth():
+    grads = {f"{name}.weight": torch.full((4, 1), 2.0) for name in llama_names()}
+    ax = dp.plot.norms(grads, depth=3)
+    assert row_labels(ax)[:-1] == [f"model.layers.{layer}" for layer in range(12)]
+    assert ax.lines[0].get_xydata()[0, 0] == pytest.approx(2 * math.sqrt(5))
+    assert len(row_labels(dp.plot.norms(grads))) == 25
+    assert row_labels(dp.plot.norms(grads, depth=1)) == ["model", "all layers"]
+
+
+def test_stats_and_factors_are_drawn_by_layer_like_dense_gradients(case):
+    net, x, layers = case
+    expected = torch.cat([grads.norm(dim=1) for grads in [*layers, torch.cat(layers, 1)]])
+    stats = dp.client_stats(loss, net, x, per_parameter=True)
+    for result in (stats, dp.client_grads(loss, net, x, factored=True)):
+        assert_close(numbers(dp.plot.norms(result, depth=1).lines[0].get_xydata()[:, 0]), expected)
+    with pytest.raises(ValueError, match="per_parameter=True"):
+        dp.plot.norms(dp.client_stats(loss, net, x), depth=1)
+    with pytest.raises(ValueError, match=r"result\[\[i\]\]"):
+        dp.plot.norms(dp.client_grads(loss, net, x)[0])
+
+
+def test_norms_marks_the_clip_of_the_call_on_a_log_axis(case):
+    net, x, layers = case
+    bound = torch.cat(layers, 1).norm(dim=1).sort().values[2:4].mean().item()
+    ax = dp.plot.norms(dp.client_stats(loss, net, x, clip=bound))
+    assert ax.get_yscale() == "log"
+    assert ax.lines[-1].get_ydata() == pytest.approx([bound, bound])
+    assert legend(ax)[-1] == f"clip {bound:.3g}: 50% above"
+    ax = dp.plot.norms(dp.client_grads(loss, net, x), clip=bound)
+    assert ax.lines[-1].get_xdata() == [bound, bound]
+
+
+def test_gram_sorts_the_clients_by_their_labels(rendered):
+    vectors = torch.nn.functional.normalize(torch.randn(5, 3))
+    ax = dp.plot.gram(vectors @ vectors.T, order=["b", NAME, "b", NAME, "b"])
+    ordered = vectors[[1, 3, 0, 2, 4]]
+    assert_close(numbers(ax.images[0].get_array()), ordered @ ordered.T)
+    assert (row_labels(ax), ax.get_yticks().tolist()) == ([NAME, "b"], [0.5, 3])
+    assert NAME in rendered(ax)
+    ax = dp.plot.gram(vectors @ vectors.T, order=torch.tensor([[10], [9], [10], [9], [9]]))
+    assert row_labels(ax) == ["9", "10"]
+    for order in ("label", [1, 2]):
+        with pytest.raises(ValueError, match="order"):
+            dp.plot.gram(torch.eye(3), order=order)
+
+
+@given(st.lists(st.integers(0, 4), min_size=1, max_size=31))
+@settings(max_examples=10)
+def test_gram_puts_each_cluster_in_one_run_and_a_nan_last(kinds):
+    vectors = torch.eye(5)[[0, *kinds]] + 0.02 * torch.randn(len(kinds) + 1, 5)
+    vectors[0] = math.nan
+    ax = dp.plot.gram(vectors @ vectors.T, order="cluster", ax=Figure().subplots())
+    *order, last = map(int, row_labels(ax))
+    assert (last, sorted(order)) == (0, list(range(1, len(kinds) + 1)))
+    runs = list(itertools.groupby(kinds[client - 1] for client in order))
+    assert len(runs) == len(set(kinds))
+
+
+def test_the_colours_of_many_clients_span_their_small_cosines():
+    vectors = torch.randn(100, 2500)
+    _, limit = dp.plot.gram(vectors @ vectors.T).images[0].get_clim()
+    assert 0.04 < limit < 0.06
+
+
+def test_losses_draws_each_member_and_names_the_best_and_the_diverged(rendered):
+    rates = [0.05, 0.2, 0.6, 30.0]
+    updaters = dp.stack([dp.updaters.SGD(rate) for rate in rates])
+    net = nn.Linear(1, 1, bias=False)
+    nn.init.ones_(net.weight)
+    sweep = dp.adapt(loss, net, updaters, dp.shared(torch.ones(1)), steps=20)
+    ax = dp.plot.losses(sweep)
+    for rate, curve in zip(rates[:3], ax.collections[0].get_segments(), strict=False):
+        expected = [(1 - 2 * rate) ** (2 * step) for step in range(20)]
+        assert curve[:, 1] == pytest.approx(expected, rel=1e-3)
+    assert [text.split(" ends")[0] for text in legend(ax)] == [
+        *("member 2", "member 1", "member 0", "diverged: member 3")
+    ]
+    assert ax.get_yscale() == "log"
+    assert ax.get_ylim()[1] < 1000
+    assert legend(dp.plot.losses(sweep, labels=rates))[:4] == ["0.05", "0.2", "0.6", "30"]
+    assert NAME in rendered(dp.plot.losses(sweep, labels=[NAME] * 4))
+
+
+@pytest.mark.parametrize("steps", [1, 3])
+@pytest.mark.parametrize("fill", [-1.0, 0.0, 2.0, math.nan])
+def test_losses_of_any_kind_are_drawn_with_a_colour_bar_for_many_labels(steps, fill, rendered):
+    ax = dp.plot.losses(torch.full((40, steps), fill), labels=torch.logspace(-4, 0, 40))
+    assert ax.figure.axes[1].get_xscale() == "log"
+    assert "step" in rendered(ax)
+    assert ax.get_yscale() == ("log" if fill > 0 else "linear")

@@ -1,7 +1,9 @@
 """Models and records in a terminal and in a notebook."""
 
 import ast
+import contextlib
 import dataclasses
+import io
 import math
 import re
 import warnings
@@ -40,7 +42,7 @@ def rows(value):
     _, *headings = texts(head)
 
     def walk(element, prefix):
-        line, *children = element if element.tag == "details" else [element]
+        line, children = element if element.tag == "details" else (element, [])
         label, *columns = texts(line)
         name = f"{prefix}.{label}".replace(".[", "[").removeprefix(".")
         yield name, dict(zip(headings, columns, strict=True))
@@ -102,6 +104,13 @@ def test_a_result_leads_with_quantiles_a_histogram_and_the_largest_clients(verb)
     assert counts == norms.log().histc(len(counts)).tolist()
     assert largest in str(result)
     assert "█" in str(result)
+
+
+def test_a_result_prints_to_a_stream_that_has_only_ascii():
+    found = dp.client_grads(loss, nn.Linear(3, 2), torch.randn(40, 4, 3))
+    with contextlib.redirect_stdout(io.TextIOWrapper(io.BytesIO(), "ascii")) as stream:
+        print(found, flush=True)
+    assert b"#" in stream.buffer.getvalue()
 
 
 def test_every_tensor_and_module_has_its_row_with_its_norms():
@@ -310,3 +319,32 @@ def test_names_stay_text(name):
             *("class", "style", "title", "open")
         }
         assert any(row.endswith(name) for row in rows(value))
+
+
+@pytest.mark.parametrize("members", [(), (5,)])
+@pytest.mark.parametrize("scale", [1.0, 1e12])
+def test_weights_that_are_kept_as_factors_show_their_norms_and_stay_factors(
+    members, scale, monkeypatch
+):
+    net = nn.Sequential(nn.Conv1d(2, 7, 3))
+    factors = dp.LowRank(scale * torch.randn(*members, 7, 2), scale * torch.randn(*members, 2, 6))
+    dense = net[0].weight.flatten(1).double() + factors.left.double() @ factors.right.double()
+    model = dp.functional(net).add({"0.weight": factors})
+    monkeypatch.setattr(dp.LowRank, "dense", None)
+    row = rows(model)["params.0.weight"]
+    assert row["norm"] == span(torch.linalg.matrix_norm(dense))
+    assert row["shape"] == str([*members, 7, 2, 3])
+    assert "base + rank 2" in str(model)
+    assert "left=" in treescope.render_to_text(model)
+
+
+@pytest.mark.accelerator
+def test_weights_after_factored_steps_show_the_norms_that_they_have_when_formed():
+    net = nn.Sequential(nn.Embedding(300, 128), nn.Linear(128, 256))
+    ids = torch.randint(300, (32, 3))
+    tasks = dp.maml(loss, net, dp.updaters.SGD(20.0, weight_decay=0.02), ids, ids, steps=2)
+    shown = rows(tasks)
+    for name in ("0.weight", "1.weight"):
+        row = shown[f"adapted.model.params.{name}"]
+        assert "base + rank" in row["notes"]
+        assert row["norm"] == span(torch.linalg.matrix_norm(tasks.adapted.model.params[name]))

@@ -6,6 +6,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.utils.data import DataLoader, TensorDataset
 
 import diffparams as dp
 
@@ -112,3 +113,24 @@ def test_the_client_whose_data_is_bad_is_named(name, culprit):
         CLIENT_VERBS[name](cross_entropy, network(), (x, y), chunk_size=16)
     noun = "task" if name == "maml" else "client"
     assert caught.value.__notes__ == [f"This happened for {noun} {culprit}."]
+
+
+@pytest.mark.cpu
+def test_an_example_of_a_loader_and_a_member_of_a_stack_are_named():
+    x, y = batches()
+    y[37, 0] = 9
+    loader = DataLoader(TensorDataset(x[:, 0], y[:, 0]), batch_size=16)
+    with pytest.raises(IndexError, match=r"for example 37\."):
+        dp.client_stats(cross_entropy, network(), dp.examples(loader))
+    with pytest.raises(IndexError, match=r"for client 37\."):
+        dp.adapt(cross_entropy, dp.stack([network()] * 40), SGD, (x, y))
+
+
+@pytest.mark.parametrize("name", ["client_grads", "client_stats", "evaluate"])
+def test_a_bare_loader_gets_advice_that_works(name):
+    x, y = batches()
+    loader = DataLoader(TensorDataset(x[:, 0], y[:, 0]), batch_size=16)
+    with pytest.raises(TypeError, match=r"examples\(batches\) .* clients\(batches\)"):
+        CLIENT_VERBS[name](cross_entropy, network(), loader)
+    assert len(CLIENT_VERBS[name](cross_entropy, network(), dp.examples(loader))) == 40
+    assert len(CLIENT_VERBS[name](cross_entropy, network(), dp.clients(loader))) == 3

@@ -78,17 +78,18 @@ def paths(tree_spec: TreeSpec) -> list[str]:
 def captions(names: Sequence[str], width: int) -> list[str]:
     """Shorten dotted names to about `width` characters, so that they still differ from each other.
 
-    Long names first lose the parts that all of them have, such as `base_model.model` in LoRA.
+    Long names first lose, from the left, as many as it takes of the parts that all of them have,
+    such as `base_model.model` in LoRA.
     """
     long_names = [name for name in names if len(name) > width]
     if not long_names:
         return [shortened(name, width) for name in names]
 
-    common_parts = set.intersection(*(set(name.split(".")) for name in long_names))
-    trimmed_names = []
-    for name in names:
-        parts = [part for part in name.split(".") if part not in common_parts or part.isdigit()]
-        trimmed_names.append(".".join(parts))
+    trimmed_names = list(names)
+    for part in long_names[0].split("."):
+        is_common = all(part in name.split(".") for name in long_names) and not part.isdigit()
+        if is_common and max(map(len, trimmed_names)) > width:
+            trimmed_names = [_without(part, name) for name in trimmed_names]
 
     for candidates in (trimmed_names, names):
         for allowed_width in (width, 2 * width):
@@ -96,6 +97,12 @@ def captions(names: Sequence[str], width: int) -> list[str]:
             if all(short_names) and len(set(short_names)) == len(names):
                 return short_names
     return [f"{shortened(name, width)} ({index})" for index, name in enumerate(names)]
+
+
+def _without(part: str, name: str) -> str:
+    """Return a dotted name without `part`, unless that is its last."""
+    *parents, last = name.split(".")
+    return ".".join([*(parent for parent in parents if parent != part), last])
 
 
 def whole_ticks(axis: Axis) -> None:

@@ -40,8 +40,9 @@ def losses(
 ) -> Axes:
     """Draw each member's loss at each step, and name the three that end lowest.
 
-    The scale is logarithmic unless a loss is negative. A curve ends with a cross where it stops
-    being finite, or at the upper edge if it explodes.
+    The scale is logarithmic unless a loss is negative. It ends at ten times the largest first loss.
+    A member has diverged if its loss stops being finite or ends above that, and a cross marks where
+    its curve leaves the picture.
 
     Args:
         result: `Adapted`, of one model or of a stack; `Tasks`, for their support losses; or a
@@ -63,7 +64,7 @@ def losses(
     if names is not None and len(set(names)) > _MOST_COLOURS and isinstance(names[0], str):
         raise ValueError(f"labels has over {_MOST_COLOURS} different texts, too many to colour.")
 
-    ax = axes(ax, 7.2, 3.6)
+    ax = axes(ax, 8.4, 3.8)
     colours = _colours(ax, names, len(curves))
     _draw_curves(ax, curves, colours.of_members)
     entries = colours.entries | _mark_lowest(ax, curves, noun, names)
@@ -173,12 +174,13 @@ def _set_scale(ax: Axes, curves: np.ndarray) -> None:
 
 
 def _mark_diverged(ax: Axes, curves: np.ndarray, noun: str) -> dict[Artist, str]:
-    """Put a cross on the last point of each curve that stops being finite."""
-    members = np.flatnonzero(np.isnan(curves).any(1))
+    """Put a cross on the last visible point of each curve that does not end in the picture."""
+    _, top = ax.get_ylim()
+    members = np.flatnonzero(~(curves[:, -1] <= top))
     if len(members) == 0:
         return {}
-    steps = np.maximum(np.isnan(curves[members]).argmax(1) - 1, 0)
-    _, top = ax.get_ylim()
+    is_visible = curves[members] <= top
+    steps = np.where(is_visible, np.arange(curves.shape[1]), 0).max(axis=1)
     heights = np.fmin(curves[members, steps], top)
     (marks,) = ax.plot(steps, heights, "rx", ms=5, clip_on=False, scalex=False, scaley=False)
-    return {marks: f"not finite: {wording.numbered(noun, members.tolist(), most=2)}"}
+    return {marks: f"diverged: {wording.numbered(noun, members.tolist(), most=2)}"}

@@ -26,6 +26,7 @@ from diffparams._tools.plots.axes import (
     readable,
     whole_ticks,
 )
+from diffparams._tools.plots.layers import layer_norms
 from diffparams._utils import wording
 from diffparams._utils.cells.measures import measure, row_norms
 
@@ -40,8 +41,6 @@ _MOST_ROWS = 80
 _MOST_DOTS = 1000
 _MOST_LABELS_OF_RANGES = 30
 _ROW_INCHES = 0.17
-_COMFORTABLE_ROWS = range(8, 49)
-"""Without `depth`, layers are grouped if that brings their number into this range."""
 
 
 def norms(
@@ -78,17 +77,17 @@ def norms(
     check_client_axis(result, "norms")
     bound = _bound(result, clip)
     if isinstance(result, ClientGrads):
-        return _draw_by_layer(_layer_norms(result.grads, depth), ax, bound)
-    if not isinstance(result, ClientStats | Round | Tensor):
-        return _draw_by_layer(_layer_norms(result, depth), ax, bound)
-
-    if depth is not None:
+        result = result.grads
+    elif isinstance(result, ClientStats | Round | Tensor) and depth is not None:
         if not isinstance(result, ClientStats) or result.parameter_norms is None:
             raise ValueError(
                 "depth needs the norm of each parameter's gradient. Pass the result of "
                 "client_grads(), or that of client_stats() with per_parameter=True."
             )
-        return _draw_by_layer(_layer_norms(result.parameter_norms, depth), ax, bound)
+        result = result.parameter_norms
+
+    if not isinstance(result, ClientStats | Round | Tensor):
+        return _draw_by_layer(layer_norms(_parameter_norms(result), depth), ax, bound)
     totals = result if isinstance(result, Tensor) else result.norms
     assert totals is not None
     return _draw_by_client(totals, ax, bound, "update" if isinstance(result, Round) else "gradient")
@@ -106,22 +105,6 @@ def _bound(result: object, clip: float | Tensor | None) -> float | None:
     return clip
 
 
-def _layer_norms(grads: Grads, depth: int | None) -> dict[str, Tensor]:
-    """Return the clients' norms for each group of parameters."""
-    parameter_norms = _parameter_norms(grads)
-    if depth is None:
-        groups = _default_groups(list(parameter_norms))
-    else:
-        groups = [_first_parts(name, depth) for name in parameter_norms]
-
-    layers: dict[str, Tensor] = {}
-    for layer, layer_norms in zip(groups, parameter_norms.values(), strict=True):
-        if layer in layers:
-            layer_norms = layer_norms.hypot(layers[layer])
-        layers[layer] = layer_norms
-    return layers
-
-
 def _parameter_norms(grads: Grads) -> dict[str, Tensor]:
     checked = named_grads.checked(grads, "plot.norms()'s gradients")
     tensors = [readable(named_grads.first_tensor(grad), "norms") for grad in checked.values()]
@@ -136,24 +119,6 @@ def _parameter_norms(grads: Grads) -> dict[str, Tensor]:
             raise ValueError(f"plot.norms() finds no norm for each client in {name!r}.")
         by_name[str(name)] = torch.from_numpy(grad_norms)
     return by_name
-
-
-def _first_parts(name: str, depth: int) -> str:
-    return ".".join(name.split(".")[:depth])
-
-
-def _default_groups(names: list[str]) -> list[str]:
-    """Return each parameter's module; or, if those are too many, the module that holds that."""
-    layers = [name.rpartition(".")[0] or name for name in names]
-    deepest = max(layer.count(".") for layer in layers) + 1
-    for depth in range(deepest, 0, -1):
-        groups = [_first_parts(layer, depth) for layer in layers]
-        if len(set(groups)) < _COMFORTABLE_ROWS.start:
-            break
-        layers = groups
-        if len(set(groups)) in _COMFORTABLE_ROWS:
-            break
-    return layers
 
 
 def _label_rows(ax: Axes, labels: list[str], room: int) -> None:
@@ -227,8 +192,9 @@ def _draw_dots(ax: Axes, table: Tensor) -> Line2D:
     x = torch.cat(rows)
     y = torch.cat([torch.full_like(row, number) for number, row in enumerate(rows)])
     is_crowded = len(x) > _MOST_DOTS
-    (dots,) = ax.plot(x, y, "o", color="grey", alpha=0.3, mew=0, ms=3 if is_crowded else 6)
-    dots.set_rasterized(is_crowded)
+    (dots,) = ax.plot(x, y, "o", color="grey", alpha=0.6, mew=0, ms=5)
+    if is_crowded:
+        dots.set(alpha=0.3, ms=3, rasterized=True)
     return dots
 
 

@@ -20,6 +20,7 @@ from diffparams._tools.plots.axes import (
     readable,
     whole_ticks,
 )
+from diffparams._tools.plots.layers import layer_norms
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -46,7 +47,7 @@ def record(
     Args:
         record: The result of `adapt` or `maml` with `record=True`, or its `Record`.
         depth: Join the parameters whose names agree in so many dotted parts. By default, those of
-            each submodule are joined.
+            each submodule are joined, and over 48 submodules are grouped.
         task: The task or member to draw. By default each cell shows the largest of all.
         ax: Three axes to draw on; by default those of a new figure.
 
@@ -69,7 +70,7 @@ def record(
         "sensitivity": record.sensitivity,
     }
     layers = {
-        title: _layer_norms(norms, depth, task)
+        title: _worst_norms(norms, depth, task)
         for title, norms in fields.items()
         if norms is not None
     }
@@ -104,20 +105,15 @@ def _record_of(result: object) -> Record:
     return result
 
 
-def _layer_norms(
+def _worst_norms(
     norms: Mapping[str, Tensor], depth: int | None, task: int | None
 ) -> dict[str, Tensor]:
     """Return the `[steps]` norms of each layer, of one task or else the largest of all."""
-    layers: dict[str, Tensor] = {}
-    for name, values in norms.items():
-        if depth is None:
-            layer = name.rpartition(".")[0] or name
-        else:
-            layer = ".".join(name.split(".")[:depth])
-        values = _of_task(readable(values, "record"), task).cpu().double()
-        if layer in layers:
-            values = values.hypot(layers[layer])
-        layers[layer] = values
+    drawn = {
+        name: _of_task(readable(values, "record"), task).cpu().double()
+        for name, values in norms.items()
+    }
+    layers = layer_norms(drawn, depth)
     return {layer: values.amax(0) for layer, values in layers.items()}
 
 

@@ -8,15 +8,25 @@ from __future__ import annotations
 
 import dataclasses
 import inspect
+import itertools
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Mapping
 from typing import Any
 
+import torch
+
+from diffparams._model import named_grads
 from diffparams._model.model import Model, spec_of
 from diffparams._model.result import Result
+from diffparams._ops.low_rank import LowRank
+from diffparams._tools.views.factors import FactoredParameter
+from diffparams._tools.views.models import not_finite_tensors
+from diffparams._utils import wording
+from diffparams._utils.cells.findings import Findings, findings
 from diffparams._utils.cells.leaves import Leaf, Section, leaves, sections
 from diffparams._utils.cells.measures import is_tensor
 from diffparams._utils.cells.shown import Shown
+from diffparams._utils.cells.tree import Node
 
 _MOST_PRINTED = 8
 """A dict with no more tensors than this shows their entries, as any dict does."""
@@ -65,31 +75,45 @@ def _sections_of_tensors(tensors: Tensors) -> list[Section]:
     return [tensors.section]
 
 
+@findings.register
+def _findings_of_tensors(tensors: Tensors, trees: Mapping[str, Node]) -> Findings:
+    title = f"dict of {wording.counted(len(tensors.section.leaves), 'tensor')}"
+    return Findings(title, facts=not_finite_tensors(*trees.values()), main=tensors.section.name)
+
+
 def _as_shown(value: object, namespace: dict[str, object]) -> Tensors | None:
-    """Return a long dict's cell, if it is keyed like a field of a variable that holds a result."""
+    """Return a long dict's cell, if it is like a field of a Model or a result in `namespace`."""
     if type(value) is not dict or len(value) <= _MOST_PRINTED:
         return None
-    for known in _sections_in(namespace):
-        if len(known.leaves) < len(value):
-            continue
-        own = list(leaves(value, stacked=False))
-        if [leaf.path for leaf in own] == [leaf.path for leaf in known.leaves]:
-            return Tensors(Section("dict", list(map(_with_axis_of, own, known.leaves))))
+    for variable in list(namespace.values()):
+        if issubclass(type(variable), Model | Result):
+            for section in sections(variable):
+                if matched := _matched(leaves(value, stacked=False), section.leaves):
+                    return Tensors(Section("all", matched))
     return None
 
 
-def _sections_in(namespace: dict[str, object]) -> Iterator[Section]:
-    for variable in list(namespace.values()):
-        if issubclass(type(variable), Model | Result):
-            yield from sections(variable)
+def _matched(own: Iterable[Leaf], known: list[Leaf]) -> list[Leaf] | None:
+    """Return the leaves if they have the `known` names and shapes, with any client axis or none."""
+    matched = []
+    for leaf, other in itertools.zip_longest(own, known):
+        if leaf is None or other is None or leaf.path != other.path:
+            return None
+        shape = _shape_of_one(leaf)
+        expected = _shape_of_one(other)
+        if shape is None or expected not in (shape, shape[1:]):
+            return None
+        matched.append(leaf._replace(stacked=shape != expected))
+    return matched
 
 
-def _with_axis_of(leaf: Leaf, known: Leaf) -> Leaf:
-    """Tell from a tensor of the same name whether `leaf` has a client axis."""
-    if not (is_tensor(leaf.value) and is_tensor(known.value)):
-        return leaf._replace(stacked=known.stacked)
-    axes_of_one = known.value.ndim - known.stacked
-    return leaf._replace(stacked=leaf.value.ndim > axes_of_one)
+def _shape_of_one(leaf: Leaf) -> torch.Size | None:
+    """Return a leaf's shape without the client axis, or None if it is no tensor and no factors."""
+    if isinstance(leaf.value, FactoredParameter):
+        return leaf.value.shape
+    if is_tensor(leaf.value) or isinstance(leaf.value, LowRank):
+        return named_grads.shape_of(leaf.value)[leaf.stacked :]
+    return None
 
 
 def _completions(line: str, namespace: dict[str, object]) -> dict[str, Any]:

@@ -77,10 +77,10 @@ def _findings_of_model(model: Model, trees: Mapping[str, Node]) -> Findings:
 
     norms = np.broadcast_to(all_norms[0] if all_norms[0] is not None else total, total.shape)
     return Findings(
-        title=f"Stack of {len(total):,} Models of {spec.class_name}",
+        title=f"Model of {spec.class_name}: {wording.counted(len(total), 'member')}",
         quantiles=facts.quantiles({"weight norm": norms}),
         facts=[
-            *facts.histogram(norms, "member"),
+            *facts.histogram("weight norm", norms, "member"),
             *facts.ranking("largest", norms, "member"),
             *facts.flagged("not finite", ~np.isfinite(total), "member", is_alarm=True),
             size._replace(text=f"{size.text}, in each"),

@@ -92,7 +92,7 @@ def _findings_of_round(result: Round, trees: Trees) -> Findings:
         lines = _scalars(loss=result.losses, norm=result.norms)
         return Findings("Round", facts=lines, main="model.params")
 
-    lines = _norm_facts(norms, losses, clip=as_array(result.clip))
+    lines = _norm_facts(norms, losses, clip=as_array(result.clip), quantity="update norm")
     lines += _dropped(result, result.dropped)
     return Findings(
         title=_title("Round", losses, "client"),
@@ -104,7 +104,7 @@ def _findings_of_round(result: Round, trees: Trees) -> Findings:
 
 @findings.register
 def _findings_of_tasks(result: Tasks, trees: Trees) -> Findings:
-    main = "adapted.model.params"
+    main = _weights("adapted.model", trees)
     losses = _rows(result, result.losses)
     support = as_array(result.adapted.losses)
     if losses is None or support is None:
@@ -119,7 +119,7 @@ def _findings_of_tasks(result: Tasks, trees: Trees) -> Findings:
             {"query loss": losses, **_first_and_last("support loss", support)}
         ),
         facts=[
-            *facts.histogram(losses, "task"),
+            *facts.histogram("query loss", losses, "task"),
             *facts.ranking("largest", losses, "task"),
             *_median_curve("median support loss", support),
             *facts.flagged("not finite", ~np.isfinite(losses), "task", is_alarm=True),
@@ -131,7 +131,7 @@ def _findings_of_tasks(result: Tasks, trees: Trees) -> Findings:
 
 @findings.register
 def _findings_of_adapted(result: Adapted, trees: Trees) -> Findings:
-    main = "model.params"
+    main = _weights("model", trees)
     losses = as_array(result.losses)
     if losses is None or losses.ndim not in (1, 2):
         return Findings("Adapted", main=main)
@@ -140,23 +140,28 @@ def _findings_of_adapted(result: Adapted, trees: Trees) -> Findings:
         lines = _run_facts("loss", losses)
         if main in trees:
             lines += not_finite_tensors(trees[main])
-        return Findings(f"Adapted in {steps}", facts=lines, main=main)
+        return Findings(f"Adapted: {steps}", facts=lines, main=main)
 
     lines = []
     if losses.size:
         last = losses[:, -1]
-        lines += facts.histogram(last, "member")
+        lines += facts.histogram("last loss", last, "member")
         lines += facts.ranking("lowest", last, "member", lowest=True)
         lines += facts.ranking("largest", last, "member")
         lines += _median_curve("median loss", losses)
         lines += facts.flagged("not finite", ~np.isfinite(losses.sum(1)), "member", is_alarm=True)
     return Findings(
-        title=f"{_title('Adapted', losses, 'member')} in {steps}",
+        title=f"{_title('Adapted', losses, 'member')}, {steps}",
         quantiles=facts.quantiles(_first_and_last("loss", losses)),
         facts=lines,
         main=main,
         noun="member",
     )
+
+
+def _weights(field: str, trees: Trees) -> str:
+    """Return the section of the trained weights, whether `field` is a Model or another pytree."""
+    return field if field in trees else f"{field}.params"
 
 
 def _rows(result: ClientResult, field: Tensor | None) -> Array | None:
@@ -167,7 +172,7 @@ def _rows(result: ClientResult, field: Tensor | None) -> Array | None:
 
 
 def _title(kind: str, losses: Array, noun: str) -> str:
-    return f"{kind} of {wording.counted(len(losses), noun)}"
+    return f"{kind}: {wording.counted(len(losses), noun)}"
 
 
 def _scalars(**named: object) -> list[Fact]:
@@ -175,10 +180,12 @@ def _scalars(**named: object) -> list[Fact]:
     return [line for line in lines if line.text]
 
 
-def _norm_facts(norms: Array, losses: Array, *, clip: Array | None = None) -> list[Fact]:
+def _norm_facts(
+    norms: Array, losses: Array, *, clip: Array | None = None, quantity: str = "gradient norm"
+) -> list[Fact]:
     """Return the histogram of the norms, and the clients that stand out."""
     bound = np.inf if clip is None or clip.ndim > 0 else float(clip)
-    lines = facts.histogram(norms, "client", marked_above=bound)
+    lines = facts.histogram(quantity, norms, "client", marked_above=bound)
     lines += facts.ranking("largest", norms, "client")
     if bound < np.inf:
         is_clipped = np.isfinite(norms) & (norms > bound)

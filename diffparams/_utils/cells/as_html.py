@@ -1,14 +1,14 @@
 """Lay out a `Cell` for a notebook: HTML without a script, in which `<details>` does the folding.
 
 Text takes the page's colour, and the few accents are readable on light and on dark ground. Every
-text that a user may have chosen goes through `_tag` or `html.escape`.
+text that a user may have chosen goes through `_tag` or `html.escape`. The style sheet undoes what
+sites such as MkDocs' make of `<details>`.
 """
 
 from __future__ import annotations
 
 import html
 from collections.abc import Iterator
-from typing import NamedTuple
 
 from diffparams._utils.cells.cell import Cell, Columns, Row
 from diffparams._utils.cells.findings import QUANTILES, Bar, Fact, Findings
@@ -26,18 +26,23 @@ vertical-align:text-bottom;border-bottom:1px solid #8888}
 .dp .dp-chart>i{width:7px;background:#4c8fd8}
 .dp .dp-chart>.dp-marked{background:#e0912f}
 .dp .dp-trees{margin-top:8px}
+.dp .dp-row{display:grid;grid-template-columns:var(--dp-columns);gap:0 2ch;overflow-wrap:anywhere}
+.dp .dp-row:hover{background:#8882}
 .dp .dp-head{border-bottom:1px solid #8888}
-.dp details,.dp details>summary{margin:0;padding:0;border:0}
+.dp details,.dp summary{margin:0!important;padding:0!important;border:0!important;font:inherit;
+background:none;box-shadow:none!important;min-height:0}
+.dp details>div{margin-bottom:0!important}
+.dp summary::before,.dp summary::after{display:none}
 .dp summary{cursor:pointer;list-style:none}
 .dp summary::-webkit-details-marker{display:none}
-.dp .dp-trees .dp-line:hover{background:#8882}
-.dp .dp-name{padding-left:2ch;text-indent:-2ch;box-sizing:border-box}
-.dp .dp-name::before{content:"";display:inline-block;width:2ch;text-indent:0;opacity:.7}
-.dp summary>.dp-name::before{content:"▸"}
-.dp details[open]>summary>.dp-name::before{content:"▾"}
+.dp .dp-row>:first-child{padding-left:2ch;text-indent:-2ch}
+.dp .dp-row>:first-child::before{content:"";display:inline-block;width:2ch;text-indent:0;opacity:.7}
+.dp summary.dp-row>:first-child::before{content:"▸"}
+.dp details[open]>summary.dp-row>:first-child::before{content:"▾"}
 .dp .dp-share{background:linear-gradient(#4c8fd866,#4c8fd866) 0/0 70% no-repeat}
 """.replace("\n", "")
 _INDENT = 2
+_GAP = 2
 _WIDEST_NAME = 48
 _WIDEST_COLUMN = 32
 _SHARE_WIDTH = 8
@@ -65,9 +70,9 @@ def _span(text: str, width: int, classes: str = "") -> str:
     return _tag("span", text, classes, style=f"width:{width}ch")
 
 
-def _line(spans: list[str], classes: str = "", tag: str = "div") -> str:
+def _line(spans: list[str], classes: str = "dp-line", tag: str = "div") -> str:
     # The spaces keep the columns apart where a viewer removes the style sheet.
-    return f'<{tag} class="dp-line {classes}">{" ".join(spans)}</{tag}>'
+    return f'<{tag} class="{classes}">{" ".join(spans)}</{tag}>'
 
 
 def _findings(findings: Findings) -> Iterator[str]:
@@ -106,12 +111,15 @@ def _trees(roots: list[Row]) -> str:
             widths[heading] = min(max(longest, len(heading)), _WIDEST_COLUMN) + 1
     if "share" in widths:
         widths["share"] = _SHARE_WIDTH
-    layout = _Layout(name_width=min(max(map(_name_width, roots)), _WIDEST_NAME) + 1, widths=widths)
 
-    headings = [_span(heading, width) for heading, width in widths.items()]
-    head = _line([_span("", layout.name_width), *headings], "dp-head dp-faint")
-    body = "".join(layout.tree(root, depth=0) for root in roots)
-    return f'<div class="dp-trees" style="width:max-content">{head}{body}</div>'
+    # The names take what the other columns leave, so those line up at any depth.
+    name_width = min(max(map(_name_width, roots)), _WIDEST_NAME) + 1
+    total = name_width + sum(_GAP + width for width in widths.values())
+    columns = " ".join(f"{width}ch" for width in widths.values())
+    head = _line([_tag("span", text) for text in ["", *widths]], "dp-row dp-head dp-faint")
+    body = "".join(_tree(root, list(widths)) for root in roots)
+    style = f"width:{total}ch;--dp-columns:1fr {columns}"
+    return f'<div class="dp-trees" style="{style}">{head}{body}</div>'
 
 
 def _name_width(row: Row) -> int:
@@ -119,30 +127,23 @@ def _name_width(row: Row) -> int:
     return _INDENT + max([len(row.label), *map(_name_width, row.children)])
 
 
-class _Layout(NamedTuple):
-    """The widths, in characters, of the names and of each column that is not empty."""
+def _tree(row: Row, headings: list[str]) -> str:
+    """Return a row, and folded below it those of its children."""
+    spans = [_tag("span", row.label, title=row.name)]
+    spans += [_column(row, heading) for heading in headings]
+    if not row.children:
+        return _line(spans, "dp-row")
+    summary = _line(spans, "dp-row", tag="summary")
+    children = "".join(_tree(child, headings) for child in row.children)
+    state = ' open=""' if row.is_open else ""
+    indented = f'<div style="margin-left:{_INDENT}ch">{children}</div>'
+    return f"<details{state}>{summary}{indented}</details>"
 
-    name_width: int
-    widths: dict[str, int]
 
-    def tree(self, row: Row, depth: int) -> str:
-        """Return a row, and folded below it those of its children."""
-        indent = min(depth * _INDENT, self.name_width // 2)
-        style = f"width:{self.name_width - indent}ch;margin-left:{indent}ch"
-        spans = [_tag("span", row.label, "dp-name", style=style, title=row.name)]
-        spans += [self._column(row, heading) for heading in self.widths]
-        if not row.children:
-            return _line(spans)
-        children = "".join(self.tree(child, depth + 1) for child in row.children)
-        state = ' open=""' if row.is_open else ""
-        return f"<details{state}>{_line(spans, tag='summary')}{children}</details>"
-
-    def _column(self, row: Row, heading: str) -> str:
-        text = getattr(row.columns, heading)
-        width = self.widths[heading]
-        if heading == "share" and row.share is not None:
-            style = f"width:{width}ch;background-size:{row.share:.0%} 70%"
-            return _tag("span", text, "dp-share", style=style)
-        if heading == "notes" and row.is_alarm:
-            return _span(text, width, "dp-alarm")
-        return _span(text, width, "dp-faint" if heading in ("shape", "notes") else "")
+def _column(row: Row, heading: str) -> str:
+    text = getattr(row.columns, heading)
+    if heading == "share" and row.share is not None:
+        return _tag("span", text, "dp-share", style=f"background-size:{row.share:.0%} 70%")
+    if heading == "notes" and row.is_alarm:
+        return _tag("span", text, "dp-alarm")
+    return _tag("span", text, "dp-faint" if text and heading in ("shape", "notes") else "")

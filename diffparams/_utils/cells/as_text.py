@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import math
+import sys
 from collections.abc import Iterator, Sequence
 
 from diffparams._utils.cells.cell import Cell, Columns, Row
 from diffparams._utils.cells.findings import QUANTILES, Fact, Findings
 
 _BLOCKS = " ▁▂▃▄▅▆▇█"
+_ASCII_BLOCKS = " .:-=+*%#"
 _OPEN_ROWS = 8
 """Text cannot unfold. It has all of the main section, and the others if they are this short."""
 
@@ -22,7 +24,7 @@ def as_text(cell: Cell) -> str:
         if is_main or len(list(root.walk())) <= _OPEN_ROWS:
             table += _rows(root, depth=0)
         else:
-            table.append([f"{root.label} …", *root.columns])
+            table.append([f"{root.label} ...", *root.columns])
     if cell.roots:
         used = [column for column in zip(*table, strict=True) if any(column[1:])]
         lines += ["", *_aligned(list(zip(*used, strict=True)))]
@@ -43,8 +45,11 @@ def _findings(findings: Findings) -> list[str]:
 def _fact(fact: Fact) -> str:
     if not fact.bars:
         return fact.text
+    # `print` raises if its stream lacks a character, as a redirected one does on Windows.
+    encoding = getattr(sys.stdout, "encoding", None) or "utf-8"
+    levels = _BLOCKS if encoding.lower().startswith("utf") else _ASCII_BLOCKS
     # Rounding up keeps a single client visible among thousands.
-    blocks = [_BLOCKS[math.ceil(bar.height * (len(_BLOCKS) - 1))] for bar in fact.bars]
+    blocks = [levels[math.ceil(bar.height * (len(levels) - 1))] for bar in fact.bars]
     return f"{fact.text} {''.join(blocks)} {fact.after}"
 
 

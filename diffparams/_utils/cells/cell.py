@@ -106,13 +106,13 @@ class _RowWriter(NamedTuple):
         if self.has_shares and node is not self.root:
             share = tree.share(node.measure.norms, self.root.measure.norms)
         alarm = self._alarm(node)
-        notes = alarm + [trait for trait in node.measure.traits if trait not in said]
+        traits = ", ".join(trait for trait in node.measure.traits if trait not in said)
         columns = Columns(
             shape=_shape(node),
             norm=self._norm(node),
             share="" if share is None else wording.percent(share),
             values=self._values(node),
-            notes=", ".join(notes),
+            notes="; ".join(filter(None, [alarm, traits])),
         )
         return Row(
             label=wording.shortened(name_of(node.label), _LONGEST_NAME),
@@ -123,13 +123,13 @@ class _RowWriter(NamedTuple):
             children=[self.row(child, said=node.measure.traits) for child in node.children],
         )
 
-    def _alarm(self, node: Node) -> list[str]:
+    def _alarm(self, node: Node) -> str:
         norms = node.measure.norms
         if norms is None or np.isfinite(norms).all():
-            return []
+            return ""
         if norms.ndim == 0:
-            return ["not finite"]
-        return [f"not finite: {who(~np.isfinite(norms), self.noun, most=2)}"]
+            return "not finite"
+        return f"not finite: {who(~np.isfinite(norms), self.noun, most=2)}"
 
     def _norm(self, node: Node) -> str:
         norms = node.measure.norms

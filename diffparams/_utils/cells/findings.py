@@ -68,7 +68,9 @@ def quantiles(named: Mapping[str, Array | None]) -> dict[str, list[str]]:
     return table
 
 
-def histogram(values: Array, noun: str, *, marked_above: float = np.inf) -> list[Fact]:
+def histogram(
+    quantity: str, values: Array, noun: str, *, marked_above: float = np.inf
+) -> list[Fact]:
     """Return a histogram of the finite values, unless they are all alike.
 
     Its bins are logarithmic, and it leaves zeros out, unless a value is negative.
@@ -77,7 +79,7 @@ def histogram(values: Array, noun: str, *, marked_above: float = np.inf) -> list
     is_log = not (values < 0).any()
     if is_log:
         values = values[values > 0]
-    if len(values) == 0 or wording.number(values.min()) == wording.number(values.max()):
+    if _are_alike(values):
         return []
 
     spaced = np.geomspace if is_log else np.linspace
@@ -88,8 +90,14 @@ def histogram(values: Array, noun: str, *, marked_above: float = np.inf) -> list
         title = f"{wording.span(low, high)}: {wording.counted(int(count), noun)}"
         is_marked = (low + high) / 2 > marked_above
         bars.append(Bar(count / counts.max(), title, is_marked))
-    label = "log histogram" if is_log else "histogram"
-    return [Fact(label, wording.number(edges[0]), bars, after=wording.number(edges[-1]))]
+    after = f"{wording.number(edges[-1])} ({quantity}{', log scale' if is_log else ''})"
+    return [Fact("histogram", wording.number(edges[0]), bars, after=after)]
+
+
+def _are_alike(values: Array) -> bool:
+    """Return whether the finite values, if there are any, all read the same."""
+    values = values[np.isfinite(values)]
+    return len(values) == 0 or wording.number(values.min()) == wording.number(values.max())
 
 
 def curve(label: str, values: Array) -> list[Fact]:
@@ -124,7 +132,7 @@ def ranking(label: str, values: Array, noun: str, *, lowest: bool = False) -> li
     """Name the few clients with the largest finite values, or with the `lowest`."""
     order = np.argsort(values if lowest else -values, kind="stable")
     leaders = order[np.isfinite(values[order])][:_RANKED]
-    if len(leaders) < 2:
+    if _are_alike(values):
         return []
     entries = [f"{noun} {index} ({wording.number(values[index])})" for index in leaders]
     return [Fact(label, ", ".join(entries))]
