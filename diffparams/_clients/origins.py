@@ -6,6 +6,8 @@ which therefore needs no gradient. But one that is NaN or far away would spoil t
 
 from __future__ import annotations
 
+from collections.abc import Iterable
+
 import torch
 from torch import Tensor
 
@@ -13,7 +15,7 @@ from diffparams._clients.client_updaters import first_member, stacked_tensors
 from diffparams._clients.rounds import RoundRequest
 from diffparams._clients.weighted_sum import as_column
 from diffparams._map import Job
-from diffparams._map.ranks import JointCall, from_first_rank
+from diffparams._map.ranks import JointCall, from_best_rank
 from diffparams._model.model import spec_and_tensors, spec_of
 from diffparams._utils.numerics import is_differentiable, is_readable
 
@@ -21,7 +23,7 @@ from diffparams._utils.numerics import is_differentiable, is_readable
 def choose_origins(call: JointCall | None, job: Job, request: RoundRequest) -> dict[int, Tensor]:
     """Return the origin of each stacked tensor of the job's model, by its slot.
 
-    It comes from clients that have a weight, on the first rank that has any.
+    It comes from clients that have a weight, on one rank that has any.
     """
     stacks = stacked_tensors(job.model)
     _, first_tensors = spec_and_tensors(first_member(job.model))
@@ -34,10 +36,14 @@ def choose_origins(call: JointCall | None, job: Job, request: RoundRequest) -> d
         first = has_weight.int().argmax(0, keepdim=True)
         origins = {slot: stack.index_select(0, first)[0] for slot, stack in stacks.items()}
         is_candidate = not is_readable(has_weight) or bool(has_weight.any())
+    flaws = [0.0] * len(origins) if is_candidate else None
     if is_candidate and request.nonfinite == "drop":
         origins |= _origins_despite_divergence(job, stacks, has_weight)
+        if call is not None:
+            # All of one rank's clients may be huge, and yet finite.
+            flaws = _sizes(origins.values())
 
-    chosen = from_first_rank(call, job, list(origins.values()), is_candidate=is_candidate)
+    chosen = from_best_rank(call, job, list(origins.values()), flaws)
     return dict(zip(origins, chosen, strict=True))
 
 
@@ -58,6 +64,17 @@ def _origins_despite_divergence(
             is_spoiled = origin.isnan()
         origins[slot] = origin.masked_fill(is_spoiled, 0)
     return origins
+
+
+def _sizes(origins: Iterable[Tensor]) -> list[float]:
+    """Return for each origin the sum of the magnitudes of its finite entries."""
+    sizes = []
+    for origin in origins:
+        size = torch.zeros((), dtype=torch.float32, device=origin.device)
+        if is_differentiable(origin) and not origin.is_sparse:
+            size = origin.abs().nan_to_num(posinf=0).sum(dtype=torch.float32)
+        sizes.append(size)
+    return torch.stack(sizes).nan_to_num().tolist()
 
 
 def _smallest_entries(stack: Tensor, has_weight: Tensor | None) -> Tensor:

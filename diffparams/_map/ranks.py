@@ -39,7 +39,7 @@ __all__ = [
     "ProcessGroup",
     "Summed",
     "combine_results",
-    "from_first_rank",
+    "from_best_rank",
     "join",
     "local_clients",
     "over_ranks",
@@ -110,21 +110,25 @@ def combine_results(
     return call.combine(result, result_type, model=job.model, has_weights=has_weights)
 
 
-def from_first_rank(
-    call: JointCall | None, job: Job, tensors: Sequence[Tensor], *, is_candidate: bool
+def from_best_rank(
+    call: JointCall | None, job: Job, tensors: Sequence[Tensor], flaws: Sequence[float] | None
 ) -> Sequence[Tensor]:
-    """Return the `tensors` of the first rank that `is_candidate`; over ranks, with no graph.
+    """Return each of `tensors` from the first rank with its least flaw; over ranks, with no graph.
 
-    Their shapes and dtypes must follow from those of the job's model.
+    Args:
+        tensors: Their shapes and dtypes must follow from those of the job's model.
+        flaws: A number for each tensor, or None on a rank that has none to offer.
     """
     if call is None:
         return tensors
     call.agree_with_graph({"model": job.model})
-    candidates = call.meet(is_candidate, again=True)
-    is_first = is_candidate and not any(candidates[: call.ranks.index])
-    if not is_first:
-        tensors = [torch.zeros_like(tensor) for tensor in tensors]
-    return call.ranks.all_reduce(tensors)
+    notes = call.meet(flaws, again=True)
+    offers = {rank: note for rank, note in enumerate(notes) if note is not None}
+    addends = []
+    for index, tensor in enumerate(tensors):
+        best = min(offers, key=lambda rank: offers[rank][index], default=None)
+        addends.append(tensor if best == call.ranks.index else torch.zeros_like(tensor))
+    return call.ranks.all_reduce(addends)
 
 
 def _run_over_ranks(

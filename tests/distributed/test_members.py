@@ -1,4 +1,5 @@
 import pytest
+import torch
 
 import diffparams as dp
 from tests.distributed.cases import CLIENTS, SPLITS, Net, cut, data, loss, same, share, taken_grads
@@ -23,3 +24,20 @@ def test_each_rank_trains_its_own_members(group, split):
     same(tasks.losses, all_tasks.losses)
     same(grads, all_grads)
     same(adapted.model.flat(), all_adapted.model.flat()[own])
+
+
+@pytest.mark.parametrize("value", [1e200, torch.nan])
+def test_a_round_drops_a_first_rank_whose_clients_have_all_diverged(group, value):
+    nets, batches = [Net() for _ in range(CLIENTS)], data()
+    for net in nets[:-1]:
+        torch.nn.init.constant_(net.last.weight, value)
+    models, sgd, own = dp.stack(nets), dp.updaters.SGD(0.1), share(group)
+
+    def square(net, batch):
+        return net(batch[0]).square().mean()
+
+    found = dp.federated_round(
+        square, models[own], sgd, cut(batches, own), nonfinite="drop", group=group
+    )
+    assert found.dropped.tolist() == [True] * 4 + [False]
+    same(found.model.flat(), dp.adapt(square, nets[-1], sgd, cut(batches, 4)).model.flat())
