@@ -12,7 +12,7 @@ from typing import Any, NoReturn, TypeVar
 import torch
 from torch import Tensor, nn
 
-from diffparams._model import binding, sharing
+from diffparams._model import binding, member_axes, sharing
 from diffparams._model.batches import shared
 from diffparams._model.module_copy import UserCall
 from diffparams._model.module_spec import ModuleSpec, Pin
@@ -104,13 +104,16 @@ class Model(Shown):
         """
         spec = self._module_spec
         params = self._named(spec.params)
-        if self.batch_shape and not all(stacked_flags(spec, list(params.values()))):
+        if not self.batch_shape:
+            return params
+        if not all(stacked_flags(spec, list(params.values()))):
             with torch.inference_mode(False), torch.enable_grad():
                 expanded = _expanded(list(params.values()), spec, self.batch_shape)
             # What a transform or a trace has made must not outlive it.
             if call_context.is_eager():
                 self._weights = with_tensors(self, params=expanded)._weights
-            return dict(zip(params, expanded, strict=True))
+            params = dict(zip(params, expanded, strict=True))
+        member_axes.mark(params.values())
         return params
 
     @property

@@ -14,6 +14,9 @@ from diffparams._utils.pytrees import PyTree
 
 Tensors = Mapping[str, Tensor]
 
+MEMBERS_KEY = ".members"
+"""The state's key for the members' numbers, if `init` was given the parameters of a stack."""
+
 
 class Updater(nn.Module):
     """A differentiable optimiser. Its own parameters and submodules are what meta-learning learns.
@@ -36,6 +39,14 @@ class Updater(nn.Module):
         >>> updater.net.bias.grad
         tensor([-3.])
     """
+
+    # The members of a stack of updaters may differ in their numbers.
+    _numbers_may_vary = True
+
+    @property
+    def _mixes_entries(self) -> bool:
+        """Whether the update of a weight may depend on other weights, as through a norm."""
+        return True
 
     def init(self, params: Tensors) -> PyTree:
         """Return the state before the first update: any pytree of tensors, by default empty."""
@@ -88,7 +99,7 @@ def check_state(updater: Updater, state: object, params: Tensors, shared: tuple[
         return
     by_parameter = {key: entry for key, entry in state.items() if not str(key).startswith(".")}
     check_names(by_parameter, params, "state")
-    others = state.keys() - by_parameter.keys()
+    others = state.keys() - by_parameter.keys() - {MEMBERS_KEY}
     if others != set(shared):
         raise ValueError(
             f"state has {sorted(others)} beside the entries of {next(iter(params), None)!r} and "

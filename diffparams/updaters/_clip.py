@@ -6,6 +6,7 @@ import math
 from collections.abc import Callable
 from typing import TypeGuard
 
+import torch
 from torch import Tensor
 
 from diffparams._model.model import named_tensors
@@ -14,6 +15,7 @@ from diffparams._utils.pytrees import PyTree
 from diffparams.updaters._base import Tensors, Updater, check_like_params
 from diffparams.updaters._formulas import squared_norm, to_dtype
 from diffparams.updaters._hypers import NON_NEGATIVE, Scalar, checked, is_mapping
+from diffparams.updaters._members import init_by_member, update_by_member
 from diffparams.updaters._rule import Rule
 
 
@@ -46,9 +48,11 @@ class Clip(Updater):
         self.inner = inner
         self.max_norm = checked(max_norm, "max_norm", NON_NEGATIVE)
 
+    @init_by_member
     def init(self, params: Tensors) -> PyTree:
         return self.inner.init(params)
 
+    @update_by_member
     def update(
         self, grads: Tensors, state: PyTree, params: Tensors, **extra: PyTree
     ) -> tuple[dict[str, Tensor], PyTree]:
@@ -85,7 +89,11 @@ class Clip(Updater):
             return None
         first, *others = [squared_norm(grad) for grad in grads.values()]
         norm = safe_sqrt(sum(others, first))
-        return (self.max_norm / (norm + 1e-6)).clamp(max=1)
+        bound = self.max_norm
+        if isinstance(bound, Tensor):
+            # One member of a stack may have an infinite bound, which would give a NaN gradient.
+            bound = torch.minimum(bound, 2 * norm.detach() + 1)
+        return (bound / (norm + 1e-6)).clamp(max=1)
 
 
 def is_built_in(updater: Updater) -> TypeGuard[Rule | Clip]:

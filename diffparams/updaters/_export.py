@@ -9,8 +9,8 @@ from typing import Any, cast
 import torch
 from torch import Tensor, nn
 
-from diffparams._model import patterns, trees
-from diffparams._model.model import functional
+from diffparams._model import binding, patterns, trees
+from diffparams._model.model import Model, check_single, functional, spec_and_tensors
 from diffparams._utils import pytrees
 from diffparams._utils.pytrees import PyTree
 from diffparams.updaters._adam import Adam, Adamax, AdamW, NAdam, RAdam
@@ -52,7 +52,9 @@ def torch_arguments(rule: type[Rule]) -> list[str]:
     ]
 
 
-def to_torch(updater: Updater, module: nn.Module, state: PyTree = None) -> torch.optim.Optimizer:
+def to_torch(
+    updater: Updater | Model, module: nn.Module, state: PyTree = None
+) -> torch.optim.Optimizer:
     """An optimiser that trains `module` in place, with copies of `updater` and `state`.
 
     A rule of `torch.optim` becomes torch's own class, with a parameter group for each distinct
@@ -62,7 +64,7 @@ def to_torch(updater: Updater, module: nn.Module, state: PyTree = None) -> torch
     first 1.
 
     Args:
-        updater: Any updater.
+        updater: Any updater, or one member of a stack of them.
         module: Its parameters that require grad are trained. To take over adapted weights, first
             call `module.load_state_dict(model.state_dict())`.
         state: The state to go on from; by default `updater.init(params)`.
@@ -78,6 +80,9 @@ def to_torch(updater: Updater, module: nn.Module, state: PyTree = None) -> torch
         >>> type(dp.updaters.to_torch(dp.updaters.Adam(), net))
         <class 'torch.optim.adam.Adam'>
     """
+    if isinstance(updater, Model):
+        check_single(updater, "to_torch()")
+        updater = cast(Updater, binding.private_copy(*spec_and_tensors(updater)))
     if not isinstance(updater, Updater):
         raise TypeError(f"updater must be an Updater, not {type(updater).__name__}.")
     check_module(module)

@@ -145,20 +145,19 @@ class PerParameter(nn.Module):
     def __init__(self, entries: Mapping[str, OptionValue]) -> None:
         super().__init__()
         self._is_schedule = any(map(callable, entries.values()))
-        paths: list[str | None] = []
-        constants: list[OptionValue] = []
+        paths = []
         for name, value in entries.items():
             if isinstance(value, (nn.Parameter, nn.Module)):
-                _register(self, _path(name), value)
-                paths.append(_path(name))
-                constants.append(None)
+                path = _path(name)
+                _register(self, path, value)
             else:
-                paths.append(None)
-                constants.append(value)
+                # As an attribute, a number can differ between the members of a stack.
+                path = _path(name).replace(".", "/")
+                vars(self)[path] = value
+            paths.append(path)
         # Tuples, unlike lists and dicts, let a module be taken apart once and remembered.
         self._names = tuple(entries)
         self._paths = tuple(paths)
-        self._constants = tuple(constants)
 
     def __getitem__(self, name: str) -> OptionValue:
         if name not in self._names:
@@ -166,10 +165,7 @@ class PerParameter(nn.Module):
         return self._at(self._names.index(name))
 
     def _at(self, index: int) -> OptionValue:
-        path = self._paths[index]
-        if path is None:
-            return self._constants[index]
-        return operator.attrgetter(path)(self)
+        return operator.attrgetter(self._paths[index])(self)
 
     def __iter__(self) -> Iterator[str]:
         return iter(self._names)

@@ -22,6 +22,7 @@ from diffparams.updaters._base import (
     shape_or_type,
 )
 from diffparams.updaters._formulas import scalar_dtype, to_dtype
+from diffparams.updaters._members import init_by_member, update_by_member
 from diffparams.updaters._sgd import SGD
 
 MEMORY_KEY = ".memory"
@@ -92,6 +93,7 @@ class Coordinatewise(Updater):
     def _is_recurrent(self) -> bool:
         return hasattr(type(self.net), "init")
 
+    @init_by_member
     def init(self, params: Tensors) -> dict[str, PyTree]:
         # An entry with no tensor, whose key lets `update` tell a state of other parameters.
         state: dict[str, PyTree] = {
@@ -102,6 +104,7 @@ class Coordinatewise(Updater):
             state[MEMORY_KEY] = init_memory(_joined(self, params))
         return state
 
+    @update_by_member
     def update(
         self, grads: Tensors, state: PyTree, params: Tensors, **extra: PyTree
     ) -> tuple[dict[str, Tensor], dict[str, PyTree]]:

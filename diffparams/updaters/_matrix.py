@@ -182,7 +182,7 @@ class Muon(Rule):
         if options.nesterov:
             ahead = average(velocity, grad, options.momentum)
         direction = orthogonal(
-            ahead, (options.ns_a, options.ns_b, options.ns_c), options.ns_steps, options.eps
+            ahead, (options.ns_a, options.ns_b, options.ns_c), int(options.ns_steps), options.eps
         )
         rows, columns = param.shape
         if options.adjust_lr_fn == "match_rms_adamw":

@@ -20,6 +20,7 @@ from diffparams._utils.pytrees import PyTree
 from diffparams.updaters._base import Tensors, Updater, check_like_params, check_slots, check_state
 from diffparams.updaters._formulas import average, scalar_dtype, to_dtype
 from diffparams.updaters._learned import Coordinatewise, add_changes, network_dtype
+from diffparams.updaters._members import init_by_member, update_by_member
 
 _BLOCK = 240
 """The most coordinates that go through one product, which then fits in the cache."""
@@ -156,6 +157,7 @@ class MLP(Updater):
     def _shapes(self, param: Tensor) -> dict[str, tuple[int, ...]]:
         return {"step": (), "momenta": (len(self.decays), *as_real(param).shape)}
 
+    @init_by_member
     def init(self, params: Tensors) -> dict[str, PyTree]:
         return {
             name: {
@@ -165,13 +167,14 @@ class MLP(Updater):
             for name, p in named_tensors(params, "params").items()
         }
 
+    @update_by_member
     def update(
         self, grads: Tensors, state: PyTree, params: Tensors, **extra: PyTree
     ) -> tuple[dict[str, Tensor], dict[str, PyTree]]:
         check_like_params(grads, named_tensors(params, "params"), "grads")
         check_state(self, state, params, ())
         features = {}
-        new_state = {}
+        new_state = dict(state)
         for name, param in params.items():
             check_slots(self, state[name], self._shapes(param), name)
             step = state[name]["step"]

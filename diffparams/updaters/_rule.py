@@ -40,6 +40,7 @@ from diffparams.updaters._hypers import (
     checked,
     is_schedule,
 )
+from diffparams.updaters._members import init_by_member, update_by_member
 
 Slots = dict[str, Tensor]
 """The state of one parameter, such as its `"exp_avg"` and its `"step"`."""
@@ -130,6 +131,11 @@ class Rule(Updater):
         """Apply the rule's formula to one real parameter. `maximize` has flipped `grad` already."""
         raise NotImplementedError
 
+    @property
+    def _mixes_entries(self) -> bool:
+        return not self._ELEMENTWISE
+
+    @init_by_member
     def init(self, params: Tensors) -> dict[str, PyTree]:
         return self._init(params, writable=True)
 
@@ -155,6 +161,7 @@ class Rule(Updater):
                 state[name][slot] = value
         return state
 
+    @update_by_member
     def update(
         self, grads: Tensors, state: PyTree, params: Tensors, **extra: PyTree
     ) -> tuple[dict[str, Tensor], dict[str, PyTree]]:

@@ -85,8 +85,11 @@ class SGD(Rule):
             return minus(param, options.lr, grad), {}
         push = grad
         if is_on(options.dampening):
-            # torch.optim does not dampen the first gradient.
-            push = torch.where(state["step"] == 0, grad, (1 - options.dampening) * grad)
+            # torch.optim dampens neither the first gradient, nor any if there is no momentum.
+            is_whole = state["step"] == 0
+            if isinstance(options.momentum, Tensor):
+                is_whole = is_whole | (options.momentum == 0)
+            push = torch.where(is_whole, grad, (1 - options.dampening) * grad)
         velocity = plus(push, options.momentum, state["momentum_buffer"])
         direction = velocity
         if options.nesterov:

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from diffparams._model import compare
 from diffparams._model.batches import checks, rows
+from diffparams._model.batches.varied_numbers import with_numbers_as_buffers
 from diffparams._model.model import Model, pin_frozen
 from diffparams._model.trees import TreeSpec, split, split_like
 from diffparams._torch.dynamo import opaque
@@ -22,6 +23,7 @@ def stack(trees: Iterable[PyTree]) -> PyTree:
     """Stack like modules, Models or batches along a new axis 0, keeping the graph.
 
     Modules become a Model. A frozen parameter that is one object in all inputs is not copied.
+    Updaters may differ in their numbers, which become the stack's `buffers`.
 
     Returns:
         One pytree or Model, each of whose tensors has the shape `[len(trees), ...]`.
@@ -34,6 +36,7 @@ def stack(trees: Iterable[PyTree]) -> PyTree:
     items = list(trees)
     if not items:
         raise ValueError("stack() got no trees, and needs at least one.")
+    items = with_numbers_as_buffers(items)
     first, tree_spec = split(items[0], as_models=True)
     table = [first]
     for index in range(1, len(items)):
