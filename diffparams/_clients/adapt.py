@@ -25,11 +25,11 @@ from diffparams._loops.training import (
 )
 from diffparams._map import ranks
 from diffparams._map.ranks import ProcessGroup
-from diffparams._model import sharing, trees
+from diffparams._model import sharing, tensor_models, trees
 from diffparams._model.batches import checks, shared
 from diffparams._model.batches.steps import UnreadSteps, read
 from diffparams._model.gradient import Loss, Objective
-from diffparams._model.model import Model, functional
+from diffparams._model.model import Model
 from diffparams._model.selection import Only, narrowed, widened
 from diffparams._model.taps.names import check_names
 from diffparams._model.verb import verb
@@ -41,7 +41,7 @@ from diffparams.updaters._base import Updater
 @verb
 def adapt(
     loss: Loss,
-    model: Model | nn.Module,
+    model: Model | nn.Module | PyTree,
     updater: Updater | Model,
     batch: PyTree,
     *,
@@ -75,7 +75,8 @@ def adapt(
 
     Args:
         loss: `loss(net, batch, *args) -> scalar`.
-        model: The initial Model or module, which is not changed.
+        model: The initial Model or module, which is not changed. Or a tensor or a pytree of
+            tensors, which the loss then gets as `net`, and whose names are key paths.
         updater: Makes new parameters from gradients.
         batch: A pytree that every step reuses, `per_step(batches)` or `steps(source)`. Any
             step's batch may be `micro_batches(...)`. For members, it has those along axis 0, as the
@@ -115,10 +116,10 @@ def adapt(
         ([0.5, 0.125], tensor([[0.2500]]))
     """
     with ranks.join(group, "adapt()", model) as call, CallContext(trains=True):
-        whole = functional(model)
+        whole = tensor_models.as_model(model)
         model = narrowed(whole, only)
         inner_loop = make_inner_loop(
-            loss,
+            tensor_models.loss_of(whole, loss),
             updater,
             args=args,
             steps=steps,
@@ -151,7 +152,7 @@ def adapt(
     if inner_loop.recorder is not None:
         recorded = inner_loop.recorder.finish(result.history, list(model.params))
     return Adapted(
-        model=widened(result.model, whole),
+        model=tensor_models.as_given(widened(result.model, whole)),
         state=when_read(result.state),
         losses=result.losses,
         aux=result.aux,

@@ -54,7 +54,7 @@ from diffparams._map import (
 )
 from diffparams._map.clients import Clients, paired
 from diffparams._map.ranks import Gathered, Local, ProcessGroup
-from diffparams._model import trees
+from diffparams._model import tensor_models, trees
 from diffparams._model.batches import checks
 from diffparams._model.batches.rows import in_order
 from diffparams._model.batches.steps import read_whole
@@ -103,7 +103,7 @@ class _TaskFields(NamedTuple):
 @verb
 def maml(
     loss: Loss,
-    model: Model | nn.Module,
+    model: Model | nn.Module | PyTree,
     updater: Updater | Model,
     support: PyTree,
     query: PyTree,
@@ -135,6 +135,7 @@ def maml(
     Args:
         loss: `loss(net, batch, *args)`, on one task's batch.
         model: The initial weights that all tasks share, or a `stack` with one model per task.
+            As in `adapt`, it may be a tensor or a pytree, which is never a stack.
         updater: Makes new parameters from gradients. A `stack` of them gives each task its own.
         support: A pytree with the tasks along axis 0; in `per_step`, with time along axis 1.
             Or `steps` or `micro_batches` of such pytrees. For tasks of unequal sizes,
@@ -172,7 +173,7 @@ def maml(
         (torch.Size([25]), torch.Size([1, 1]))
     """
     with ranks.join(group, "maml()", model) as call, CallContext(trains=True):
-        whole = functional(model)
+        whole = tensor_models.as_model(model)
         job, settings = describe_job(
             loss,
             narrowed(whole, only),
@@ -256,11 +257,15 @@ def describe_job(
     if not isinstance(backward, bool):
         raise TypeError(f"backward must be True or False, not {backward!r}.")
     model = functional(model)
+    checks.check_loss(loss, model)
+    loss = tensor_models.loss_of(model, loss)
+    if query_loss is not None:
+        checks.check_callable(query_loss, "query_loss", "(net, batch) -> scalar")
+        query_loss = tensor_models.loss_of(model, query_loss)
     # If the query loss has an `aux`, the support loss may be the same function, and have one too.
     # None accepts a loss of either kind.
     support_has_aux = None if has_aux else False
     objective = Objective(loss, args=args, has_aux=support_has_aux, taps=check_names(taps, "taps"))
-    checks.check_loss(loss, model)
     inner_loop = InnerLoop(
         objective=objective,
         updater=cast(Updater, updater),
@@ -311,8 +316,6 @@ def check_tasks(job: Job, settings: TaskSettings) -> tuple[Job, TaskSettings]:
     job = check_job(job._replace(batches=batches), name="support", unit="tasks")
 
     inner_loop = settings.inner_loop._replace(objective=job.objective)
-    if settings.query_loss is not None:
-        checks.check_callable(settings.query_loss, "query_loss", "(net, batch) -> scalar")
     length = inner_loop.steps
     if not has_unequal_tasks and not (support is NO_CLIENTS and query is NO_CLIENTS):
         length = count_inner_steps(support, inner_loop.steps, "support", axis=1)
@@ -395,6 +398,6 @@ def _as_fields(rows: TaskResult, initial: Model) -> _TaskFields:
 def _as_tasks(result: _TaskFields, whole: Model) -> Tasks:
     adapted = result.adapted
     if adapted is not None and adapted.model is not None:
-        model = widened(adapted.model, whole)
+        model = tensor_models.as_given(widened(adapted.model, whole))
         adapted = dataclasses.replace(adapted, model=model, state=when_read(adapted.state))
     return Tasks(losses=result.losses, aux=result.aux, adapted=adapted, taps=result.taps or {})

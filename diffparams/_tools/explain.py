@@ -32,7 +32,7 @@ from diffparams._map import (
 from diffparams._map.client_function import compiled_name, run_vectorised
 from diffparams._map.clients import Clients
 from diffparams._map.plan import Plan
-from diffparams._model import trees, vectorise
+from diffparams._model import tensor_models, trees, vectorise
 from diffparams._model.batches import rows
 from diffparams._model.batches.micro_batches import has_pieces
 from diffparams._model.gradient_terms import GradientTerms, gradient_terms
@@ -93,6 +93,8 @@ def explain(verb: Callable[..., object], /, *args: PyTree, **kwargs: PyTree) -> 
     if verb is unroll or (verb is adapt and not has_members):
         return _explain_one_loop(arguments)
 
+    if verb in (adapt, maml.maml):
+        arguments["model"] = tensor_models.as_model(arguments["model"])
     if arguments.get("only") is not None:
         arguments["model"] = narrowed(functional(arguments["model"]), arguments.pop("only"))
     background = arguments["compile"] == "background"
@@ -144,10 +146,11 @@ def _make_job(verb: Callable[..., object], arguments: Arguments) -> Job:
         job, _ = maml.check_tasks(*_call_with(maml.describe_job, arguments))
         return job
     if verb is adapt:
+        loss = tensor_models.loss_of(arguments["model"], arguments["loss"])
         job, _ = members.make_job(
             None,
-            _call_with(make_inner_loop, arguments),
-            functional(arguments["model"]),
+            _call_with(make_inner_loop, {**arguments, "loss": loss}),
+            arguments["model"],
             arguments["batch"],
             arguments["state"],
             client_args=arguments["client_args"],
