@@ -83,6 +83,13 @@ def assert_gradient(value, oracle, tensors, *, rtol=1e-6, atol=1e-8):
     torch.testing.assert_close(flat(grads) @ flat(direction), expected, rtol=rtol, atol=atol)
 
 
+def assert_stored_gradient(oracle, tensors, *, rtol=1e-6, atol=1e-8):
+    """The `.grad` that a backward pass has left on `tensors` is that of the function `oracle`."""
+    tensors = list(tensors)
+    linear = sum((tensor * tensor.grad).sum() for tensor in tensors)
+    assert_gradient(linear, oracle, tensors, rtol=rtol, atol=atol)
+
+
 def peak_bytes(run):
     """The most bytes that the CPU tensors made by `run()` hold at once."""
     with torch.autograd.profiler.profile(profile_memory=True) as profile:
