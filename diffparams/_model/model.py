@@ -467,9 +467,18 @@ def pinned(model: Model, slots: Collection[int]) -> Model:
     for slot in slots:
         tensor = tensors[slot]
         if not tensor.is_inference():
-            version = engine.version(tensor)
-            pins.append(Pin(position=slot, tensor=weakref.ref(tensor), version=version))
+            pins.append(_pin(spec, slot, tensor))
     return Model(spec.with_pins(pins), tensors, changes)
+
+
+def _pin(spec: ModuleSpec, slot: int, tensor: Tensor) -> Pin:
+    checksum = None
+    if spec.trainable_count <= slot < len(spec.sources):
+        source = spec.sources[slot]()
+        if source is not None and sharing.are_aliases(source, tensor):
+            checksum = sharing.checksum(source)
+    version = engine.version(tensor)
+    return Pin(position=slot, tensor=weakref.ref(tensor), version=version, checksum=checksum)
 
 
 def check_pins(model: Model) -> None:
@@ -479,6 +488,8 @@ def check_pins(model: Model) -> None:
     for pin in spec.pins:
         tensor = pin.tensor()
         if tensor is not tensors[pin.position] or engine.version(tensor) == pin.version:
+            continue
+        if pin.checksum is not None and sharing.has_checksum(tensor, pin.checksum):
             continue
         name = spec.names[pin.position]
         if pin.position in changes:

@@ -40,11 +40,17 @@ _USUAL_KIND = ParameterKind(cls=nn.Parameter, attributes={})
 
 
 class Pin(NamedTuple):
-    """A frozen parameter that a snapshot shares with its module, and its count of writes then."""
+    """A parameter that a snapshot or a result shares with its module.
+
+    Attributes:
+        version: Its count of writes at that time.
+        checksum: That of its values, if it is frozen. `load_state_dict` writes the same ones again.
+    """
 
     position: int
     tensor: weakref.ref[Tensor]
     version: int
+    checksum: Tensor | None
 
 
 class Part(NamedTuple):

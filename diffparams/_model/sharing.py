@@ -8,8 +8,13 @@ from collections.abc import Iterable, Sequence
 
 import torch
 from torch import Tensor, nn
+from torch.utils.weak import WeakIdKeyDictionary
 
-from diffparams._torch import functorch
+from diffparams._torch import engine, functorch
+
+_INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+_checksums = WeakIdKeyDictionary()
+"""For each tensor, its count of writes when it was last summed, and that checksum."""
 
 
 def overlapping(tensors: Sequence[Tensor]) -> list[tuple[int, int]]:
@@ -54,6 +59,33 @@ def writable(tensor: Tensor) -> Tensor:
     if tensor.layout == torch.strided and 0 in tensor.stride():
         return tensor.contiguous()
     return tensor
+
+
+def are_aliases(first: Tensor, second: Tensor) -> bool:
+    """Return whether two tensors have the same entries in memory, as `detach` gives them."""
+    if first is second:
+        return True
+    same_storage = functorch.storage_id(first) == functorch.storage_id(second)
+    return same_storage and first.shape == second.shape
+
+
+def checksum(tensor: Tensor) -> Tensor | None:
+    """Return the sum of the entries' bits, if they can be read. It is kept until the next write."""
+    if not _has_plain_memory(tensor) or tensor.itemsize not in _INTEGERS:
+        return None
+    version, total = _checksums.get(tensor, (None, None))
+    if version != engine.version(tensor):
+        with functorch.aside():
+            total = tensor.detach().view(_INTEGERS[tensor.itemsize]).sum()
+        _checksums[tensor] = engine.version(tensor), total
+    return total
+
+
+def has_checksum(tensor: Tensor, expected: Tensor) -> bool:
+    """Return whether the entries of `tensor` still have the `expected` checksum."""
+    total = checksum(tensor)
+    with functorch.aside():
+        return total is not None and torch.equal(total, expected.to(total.device))
 
 
 def _has_plain_memory(tensor: Tensor) -> bool:

@@ -11,9 +11,11 @@ from typing import ParamSpec, TypeVar
 import torch
 
 from diffparams._model import trees
+from diffparams._model.model import Model, pin_frozen
 from diffparams._torch import engine
 from diffparams._torch.dynamo import opaque
 from diffparams._utils import call_context
+from diffparams._utils.cells.shown import Shown
 from diffparams._utils.pytrees import PyTree
 
 Params = ParamSpec("Params")
@@ -54,10 +56,24 @@ def _decorate(
             if takes_gradients and torch.is_inference_mode_enabled():
                 call = signature.bind(*args, **kwargs)
                 with outside_inference_mode(call):
-                    return function(*call.args, **call.kwargs)
-            return function(*args, **kwargs)
+                    result = function(*call.args, **call.kwargs)
+            else:
+                result = function(*args, **kwargs)
+        _pin_models(result)
+        return result
 
     return call_verb
+
+
+def _pin_models(result: object) -> None:
+    """Have the Models in a new record raise once the module has changed their frozen weights."""
+    if not isinstance(result, Shown) or isinstance(result, Model):
+        return
+    for name, value in vars(result).items():
+        if isinstance(value, Model):
+            vars(result)[name] = pin_frozen(value)
+        else:
+            _pin_models(value)
 
 
 @contextlib.contextmanager

@@ -55,7 +55,14 @@ def stack(trees: Iterable[PyTree]) -> PyTree:
     # If the trees shared everything, nothing would show how many they are.
     if not any(tree_spec.mapped(stacked)):
         stacked = [torch.stack(column) for column in columns]
-    return tree_spec.fill(stacked)
+    return _filled_and_pinned(tree_spec, stacked)
+
+
+def _filled_and_pinned(tree_spec: TreeSpec, tensors: Sequence[Tensor]) -> PyTree:
+    """Return the tree, whose Models raise once a frozen weight that they share has changed."""
+    leaves, structure = pytrees.flatten(tree_spec.fill(tensors))
+    leaves = [pin_frozen(leaf) if isinstance(leaf, Model) else leaf for leaf in leaves]
+    return structure.unflatten(leaves)
 
 
 def _split_like_first(
@@ -126,9 +133,7 @@ def detach(tree: PyTree) -> PyTree:
             copies.append(tensor.detach())
         else:
             copies.append(tensor.detach().clone())
-    leaves, structure = pytrees.flatten(tree_spec.fill(copies))
-    leaves = [pin_frozen(leaf) if isinstance(leaf, Model) else leaf for leaf in leaves]
-    return structure.unflatten(leaves)
+    return _filled_and_pinned(tree_spec, copies)
 
 
 def ravel(tree: PyTree) -> tuple[Tensor, Callable[[Tensor], PyTree]]:
