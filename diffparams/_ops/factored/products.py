@@ -28,9 +28,9 @@ def linear(rows: Tensor, base: Tensor, change: Change, *, transposed: bool) -> T
         left = lowered(change.low_rank.left)
         right = lowered(change.low_rank.right)
         if transposed:
-            output = _add_product(output, torch.mm(rows, left), right)
+            output = _add_product(output, _project(rows, left), right)
         else:
-            output = _add_product(output, torch.mm(rows, right.t()), left.t())
+            output = _add_product(output, _project(rows, right.t()), left.t())
 
     if change.rows is not None:
         places = change.rows.ids.expand(rows.shape[0], -1)
@@ -40,6 +40,13 @@ def linear(rows: Tensor, base: Tensor, change: Change, *, transposed: bool) -> T
         else:
             output = output.scatter_add(1, places, torch.mm(rows, added.t()))
     return output
+
+
+def _project(rows: Tensor, factor: Tensor) -> Tensor:
+    """Return `rows @ factor`, as one matrix product for all clients if they share the rows."""
+    if functorch.is_batched(factor) and not functorch.is_batched(rows):
+        return torch.mm(factor.t(), rows.t()).t()
+    return torch.mm(rows, factor)
 
 
 def _add_product(output: Tensor, left: Tensor, right: Tensor) -> Tensor:
