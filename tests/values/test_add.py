@@ -1,5 +1,6 @@
 """`Model.add` gives what a module with the summed weights gives, and keeps a `LowRank` thin."""
 
+import copy
 import pickle
 
 import pytest
@@ -12,7 +13,7 @@ from torch.func import functional_call
 from torch.testing import assert_close
 
 import diffparams as dp
-from tests.oracles import flat
+from tests.oracles import flat, peak_bytes, plain_client_grads, plain_maml_losses, plain_training
 
 
 def mlp():
@@ -180,3 +181,108 @@ def test_a_change_takes_the_parameters_dtype():
 def test_add_names_what_is_wrong(changes, error, message):
     with pytest.raises(error, match=message):
         dp.functional(mlp()).add(changes)
+
+
+def edited_stack(name, *, frozen):
+    """Three members that differ by a `LowRank`, and the same as modules."""
+    net = mlp()
+    net.get_parameter(name).requires_grad_(not frozen)
+    change = low_rank(net.get_parameter(name), 3)
+    nets = [copy.deepcopy(net) for _ in range(3)]
+    for member, product in zip(nets, change.dense().detach(), strict=True):
+        member.state_dict()[name].add_(product)
+    return lambda: dp.functional(net).add({name: change}), nets
+
+
+@pytest.mark.parametrize("frozen", [False, True])
+@pytest.mark.parametrize(
+    "options",
+    [{"vmap": False}, {"chunk_size": 2}, pytest.param({"compile": True}, marks=pytest.mark.slow)],
+)
+def test_every_verb_takes_a_stack_with_factors(frozen, options):
+    models, nets = edited_stack("0.weight", frozen=frozen)
+    data = randn(3, 5, 3).detach(), randn(3, 5, 2).detach()
+    pairs = list(zip(nets, dp.unstack(data), strict=True))
+    sgd, optimizer = dp.updaters.SGD(0.1), lambda params: torch.optim.SGD(params, 0.1)
+
+    losses, grads = plain_client_grads(loss, nets, dp.unstack(data))
+    assert_close(dp.evaluate(loss, models(), data, **options), losses)
+    assert_close(dp.client_grads(loss, models(), data, **options).grads, grads)
+    only = dp.client_grads(loss, models(), data, only="2.*", **options).grads
+    assert_close(only, {name: grads[name] for name in ("2.weight", "2.bias")})
+    norms = torch.stack([flat([grad[i] for grad in grads.values()]).norm() for i in range(3)])
+    assert_close(dp.client_stats(loss, models(), data, **options).norms, norms)
+
+    scores = torch.cat([plain_maml_losses(loss, net, optimizer, [b], [b], 2) for net, b in pairs])
+    assert_close(dp.maml(loss, models(), sgd, data, data, steps=2, **options).losses, scores)
+    trained = [plain_training(loss, net, optimizer, [b] * 2)[0].state_dict() for net, b in pairs]
+    members = dp.adapt(loss, models(), sgd, data, steps=2, **options).model
+    assert_close([member.state_dict() for member in members], trained)
+    mean = dp.federated_round(loss, models(), sgd, data, steps=2, **options).model.state_dict()
+    assert_close(mean, {key: sum(state[key] for state in trained) / 3 for key in mean})
+
+
+def test_compiled_code_follows_a_closure_to_other_factors():
+    net, x = mlp().requires_grad_(False), randn(5, 3).detach()
+    held = {}
+    compiled = dp.compile(lambda x: held["model"](x))
+    for _ in range(2):
+        with torch.no_grad():
+            held["model"] = dp.functional(net).add({"0.weight": low_rank(net[0].weight)})
+        assert_close(compiled(x), held["model"](x))
+
+
+def test_a_loop_may_add_factors_to_its_carry():
+    net, x = mlp(), randn(5, 3)
+    changes = low_rank(net[0].weight, 4)
+
+    def step(model, change):
+        return model.add({"0.weight": change}), None
+
+    model, _ = dp.unroll(step, dp.functional(net), changes)
+    expected = functional_call(net, {"0.weight": net[0].weight + changes.dense().sum(0)}, x)
+    assert_close(derivatives(model(x), [changes.left]), derivatives(expected, [changes.left]))
+
+
+def squares(net, x):
+    return net(x).square().mean()
+
+
+USES = {
+    "call": lambda models, x: models(x).sum().backward(),
+    "shared": lambda models, x: models(dp.shared(x[0])),
+    "picked": lambda models, x: dp.take(dp.detach(models[1:]), range(90))(x[:90]),
+    "members": lambda models, x: [member(x[0]) for member in dp.unstack(models)],
+    "evaluate": lambda models, x: dp.evaluate(squares, models, x, chunk_size=60),
+    "compiled": lambda models, x: dp.evaluate(squares, models, x, compile=True),
+    "client_grads": lambda models, x: dp.client_grads(squares, models, x),
+    "only": lambda models, x: dp.client_stats(squares, models, x, only="bias"),
+    "maml": lambda models, x: dp.maml(squares, models, dp.updaters.SGD(0.1), x, x),
+    "adapt": lambda models, x: dp.adapt(squares, models, dp.updaters.SGD(0.1), x),
+    "shown": lambda models, x: (repr(models), models._repr_html_()),
+}
+
+
+@pytest.mark.cpu
+@pytest.mark.parametrize("use", USES)
+def test_no_member_gets_a_copy_of_the_weight(use):
+    net, x = nn.Linear(256, 256), torch.randn(100, 2, 256)
+    net.weight.requires_grad_(False)
+    change = dp.LowRank(torch.randn(100, 256, 1), torch.randn(100, 1, 256))
+    peak = peak_bytes(lambda: USES[use](dp.functional(net).add({"weight": change}), x))
+    assert peak < 25 * net.weight.nbytes
+
+
+@pytest.mark.cpu
+@pytest.mark.parametrize("compile", [False])
+def test_a_shared_input_is_not_copied_for_each_member(compile):
+    net, x = nn.Linear(2000, 2), torch.randn(20, 2000)
+    change = dp.LowRank(torch.randn(99, 2, 1), torch.randn(99, 1, 2000))
+
+    @torch.no_grad()
+    def run():
+        models = dp.functional(net).add({"weight": change})
+        return dp.evaluate(squares, models, dp.shared(x), compile=compile, chunk_size=50)
+
+    assert peak_bytes(run) < 25 * x.nbytes
+    assert_close(run(), (x @ (net.weight + change.dense()).mT + net.bias).square().mean((1, 2)))
