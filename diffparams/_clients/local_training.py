@@ -30,6 +30,7 @@ from diffparams._map.stages import Stages
 from diffparams._model import compare, sharing, trees
 from diffparams._model.batches import rows
 from diffparams._model.gradient import Objective, evaluate
+from diffparams._model.trees import TreeSpec
 from diffparams._model.vectorise import vmapped
 from diffparams._utils import call_context
 from diffparams._utils.fallbacks import Unsupported
@@ -195,17 +196,18 @@ def _train_in_stages(
     output_sums = None
     # The first stage copies the stack, and where no graph is kept the later ones write to the copy.
     may_overwrite = False
-    for places, batch in stages:
+    for places, batch, is_common in stages:
         stage_inputs, before = rows.select((inputs, state), places)
         after, outputs = train(
-            inner_loop,
+            inner_loop._replace(compile=False),
             stage_inputs._replace(batch=batch),
             before,
             vectorised=True,
             factored=factored,
             overwrite=may_overwrite,
+            any_count=inner_loop.compile and is_common,
         )
-        _check_same_structure(before, after)
+        _check_no_difference(*trees.split(before), *trees.split(after))
         output_sums = _add_outputs(output_sums, places, outputs, count=len(stages.steps))
         if may_overwrite and rows.as_slice(places) is not None:
             _copy_into(before, after)
@@ -222,16 +224,18 @@ def _add_outputs(
     sums: StepOutputs | None, places: list[int], outputs: StepOutputs, *, count: int
 ) -> StepOutputs:
     """Add the outputs of a stage's steps to the rows `places` of the `sums` of `count` clients."""
-    stage_sums = trees.map_tensors(lambda tensor: _to_floating(tensor).sum(1), outputs)
+    tensors, tree_spec = trees.split(outputs)
+    stage_sums = [_to_floating(tensor).sum(1) for tensor in tensors]
     if sums is None:
-        sums = trees.map_tensors(lambda t: t.new_zeros(count, *t.shape[1:]), stage_sums)
-    earlier = rows.select(sums, places)
-    _check_same_structure(earlier, stage_sums)
+        sums = tree_spec.fill([total.new_zeros(count, *total.shape[1:]) for total in stage_sums])
+    totals, sums_spec = trees.split(sums)
+    _check_no_difference(
+        [total[: len(places)] for total in totals], sums_spec, stage_sums, tree_spec
+    )
 
-    earlier_tensors, tree_spec = trees.split(earlier)
-    stage_tensors, _ = trees.split(stage_sums)
-    added = [old + new for old, new in zip(earlier_tensors, stage_tensors, strict=True)]
-    return rows.replaced(sums, places, tree_spec.fill(added))
+    index = rows.as_index(places, totals[0].device)
+    pairs = zip(totals, stage_sums, strict=True)
+    return sums_spec.fill([total.index_add(0, index.to(total.device), new) for total, new in pairs])
 
 
 def _copy_into(views: TrainState, new: TrainState) -> None:
@@ -248,10 +252,10 @@ def _copy_into(views: TrainState, new: TrainState) -> None:
         targets[index].copy_(source)
 
 
-def _check_same_structure(before: PyTree, after: PyTree) -> None:
+def _check_no_difference(
+    old_tensors: list[Tensor], old_spec: TreeSpec, new_tensors: list[Tensor], new_spec: TreeSpec
+) -> None:
     """Refuse a change of structure: one stack holds clients after unequal numbers of steps."""
-    old_tensors, old_spec = trees.split(before)
-    new_tensors, new_spec = trees.split(after)
     difference = compare.tree_spec_difference(old_spec, new_spec, "result")
     if not difference:
         difference = compare.tensor_difference(old_tensors, new_tensors, old_spec, "result")

@@ -40,7 +40,10 @@ class ClientGroup(NamedTuple):
     @property
     def has_unequal_steps(self) -> bool:
         """Whether the members do differ in the number or the shapes of their steps."""
-        return self.in_stages and len({member.kind() for member in self.members}) > 1
+        if not self.in_stages:
+            return False
+        first_kind = self.members[0].kind()
+        return any(member.kind() != first_kind for member in reversed(self.members))
 
     @property
     def has_tensor_subclasses(self) -> bool:

@@ -237,7 +237,8 @@ class _Runner(NamedTuple):
         clients = self.stack(plan.group, inputs)
         size = count
         is_real = None
-        if plan.compiled and chunk_sizes.may_add_copies():
+        # Clients that train in stages get their copies at each step.
+        if plan.compiled and chunk_sizes.may_add_copies() and not plan.group.has_unequal_steps:
             size = plan.chunk_size
             if size > count:
                 clients = rows.select(clients, rows.with_copies(count, size - count))

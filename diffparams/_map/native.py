@@ -7,6 +7,8 @@ planned before, and `rerun` goes straight to the loop.
 
 from __future__ import annotations
 
+from collections.abc import Callable
+
 import torch
 from torch import nn
 
@@ -33,12 +35,21 @@ def is_candidate(job: Job) -> bool:
         return False
     if options.chunk_size is not None or options.progress is not False:
         return False
-    if isinstance(job.batches, Clients) or job.subset is not None or job.model.batch_shape:
+    if isinstance(job.batches, Clients) or job.subset is not None:
         return False
-    _, changes = unformed(job.model)
-    if changes or torch.is_anomaly_enabled() or not cache.can_run_compiled():
+    return _may_run(job.model)
+
+
+def _may_run(model: Model) -> bool:
+    bases, changes = unformed(model)
+    if model.batch_shape or changes or torch.is_anomaly_enabled() or not cache.can_run_compiled():
         return False
-    return bool(bases_of(job.model)) and job.is_on_cpu and per_client.is_available()
+    return bool(bases) and bases[0].is_cpu and per_client.is_available()
+
+
+def suits_model(model: Model) -> bool:
+    """Return whether a native loop can run one step of this model, and should."""
+    return _may_run(model) and _is_small(model)
 
 
 def is_small_enough(job: Job) -> bool:
@@ -49,7 +60,12 @@ def is_small_enough(job: Job) -> bool:
         return False
     if steps > 1 and steps * len(spec.param_names) > thresholds.NATIVE_UPDATES:
         return False
-    weights = bases_of(job.model)[: spec.frozen.stop]
+    return _is_small(job.model)
+
+
+def _is_small(model: Model) -> bool:
+    spec = spec_of(model)
+    weights = bases_of(model)[: spec.frozen.stop]
     if sum(weight.nbytes for weight in weights) > thresholds.NATIVE_BYTES:
         return False
     return _CONVOLUTIONS.isdisjoint(spec.classes)
@@ -66,8 +82,22 @@ def run(
     """
     data = (job.batches, job.client_args, job.extras)
     factored = obstacle_to_factoring(job) is None
-    tensors, tree_spec = trees.split((data, job.model, function, factored, job.options.vmap))
-    # The data come first, and must be dense tensors that have the same clients along axis 0.
+    arguments = (data, job.model, function, factored, job.options.vmap)
+    name = compiled_name(job)
+    return run_stacked(_run_one_client, arguments, name, trace=trace, backward=backward)
+
+
+def run_stacked(
+    fn: Callable[..., PyTree],
+    arguments: tuple[PyTree, ...],
+    name: str,
+    *,
+    trace: bool = True,
+    backward: bool = False,
+) -> PyTree | None:
+    """Return `fn(*arguments)` from a native loop over the first argument's clients, or None."""
+    tensors, tree_spec = trees.split(arguments)
+    # That argument must hold dense tensors that have the same clients along axis 0.
     data_count = tree_spec.spec.child(0).num_leaves
     if data_count == 0 or any(tree_spec.leaves[:data_count]):
         return None
@@ -78,11 +108,11 @@ def run(
         if tensor.shape[:1] != client_axis or tensor.layout != torch.strided:
             return None
     return per_client.run(
-        _run_one_client,
+        fn,
         tensors,
         tree_spec,
         stacked=data_count,
-        name=compiled_name(job),
+        name=name,
         trace=trace,
         backward=backward,
     )

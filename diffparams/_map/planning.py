@@ -258,8 +258,10 @@ def _plan_group(job: Job, group: ClientGroup, *, count: int, group_count: int = 
     # Steps in place can take factored gradients or be compiled, but not both.
     must_pick_one = job.trains and compiled and factored
     prefers_factors = must_pick_one and _is_large_for_compiled_steps(job)
+    compiles_stages = compiled and group.has_unequal_steps
+    has_one_size = compiled and not prefers_factors and not compiles_stages
     size = chunk_sizes.vmap_chunk_size(
-        job, profile, count, factored=factored, compiled=compiled and not prefers_factors
+        job, profile, count, factored=factored, compiled=has_one_size
     )
     choice = _choose_vmap(job, group, profile, min(size, count), group_count, factored=factored)
     notes.insert(0, choice.reason)
@@ -271,10 +273,15 @@ def _plan_group(job: Job, group: ClientGroup, *, count: int, group_count: int = 
         notes.append(
             "compile=True has no effect: plain SGD on factors is quicker for a model of this size."
         )
+    elif compiles_stages:
+        notes.append(
+            "Steps are compiled for the commonest shape of batch, and for any other that "
+            f"{thresholds.COMPILED_CLIENTS} batches have."
+        )
     elif must_pick_one:
         factored = False
         notes.append("A compiled step is quicker here than plain SGD on factors.")
-    if compiled and chunk_sizes.may_add_copies() and count % size:
+    if has_one_size and chunk_sizes.may_add_copies() and count % size:
         notes.append(
             f"Copies of a client fill a chunk up to {size:,}, so that other numbers share its "
             "program."
@@ -291,6 +298,9 @@ def _plan_loop(
         notes.append("chunk_size has no effect in a loop, which holds one client at a time.")
     if compiled and profile is not None and (profile.recurrent or profile.attended):
         notes.append("compile=True has no effect here: compiled code would lose the fused kernels.")
+        compiled = False
+    if compiled and group.has_unequal_steps:
+        notes.append("compile=True has no effect on a loop over clients whose steps differ.")
         compiled = False
     size = chunk_sizes.loop_chunk_size(job)
     return GroupPlan(group, Execution.LOOP, size, compiled=compiled, reasons=tuple(notes))
@@ -314,8 +324,11 @@ def _why_uncompiled(group: ClientGroup, count: int, group_count: int) -> str | N
     """Return a sentence that says why `compile=True` has no effect on the group, if it has none."""
     if not cache.can_run_compiled():
         return UNCOMPILED_INSIDE
-    if group.has_unequal_steps:
-        return "compile=True has no effect on clients whose steps differ in number or shape."
+    if group.has_unequal_steps and not chunk_sizes.may_add_copies():
+        return (
+            "compile=True has no effect where a graph is kept of clients whose steps differ in "
+            "number or shape."
+        )
     if group_count > 1 and count < thresholds.COMPILED_CLIENTS:
         return (
             f"compile=True has no effect on a shape that fewer than {thresholds.COMPILED_CLIENTS} "

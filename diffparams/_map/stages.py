@@ -5,17 +5,22 @@ Each client takes its steps in their order. Clients are independent, so one may 
 
 from __future__ import annotations
 
+import collections
 import itertools
+import operator
 from collections.abc import Hashable, Iterator, Sequence
 from typing import NamedTuple
 
 import torch
 
+from diffparams._map import thresholds
 from diffparams._map.clients import Client
 from diffparams._model.batches.micro_batches import MicroBatches
 from diffparams._model.batches.per_step import PerStep
 from diffparams._model.batches.steps import ListedSteps
 from diffparams._utils.pytrees import PyTreeSpec
+
+_shape_and_dtype = operator.attrgetter("shape", "dtype")
 
 
 class Stage(NamedTuple):
@@ -25,11 +30,13 @@ class Stage(NamedTuple):
         places: The clients' places in their group.
         starts: For each of those clients, the number of its first step in the stage.
         steps: How many steps each of them takes.
+        shapes: What the batches of those steps have in common.
     """
 
     places: list[int]
     starts: list[int]
     steps: int
+    shapes: Hashable
 
 
 class _EqualSteps(NamedTuple):
@@ -51,14 +58,23 @@ class Stages:
         self._members = members
         self.steps = [step_count(member) for member in members]
 
-    def __iter__(self) -> Iterator[tuple[list[int], PerStep]]:
-        """Yield each stage's places in the group, and its batches, which are stacked only now."""
+    def __iter__(self) -> Iterator[tuple[list[int], PerStep, bool]]:
+        """Yield each stage's places in the group, and its batches, which are stacked only now.
+
+        A flag follows, which says whether their shape is common enough to be worth compiling.
+        """
         spec = step_spec(self._members[0])
-        for stage in schedule(self._members):
+        stages = list(schedule(self._members))
+        batch_counts: collections.Counter[Hashable] = collections.Counter()
+        for stage in stages:
+            batch_counts[stage.shapes] += len(stage.places) * stage.steps
+        enough = min(thresholds.COMPILED_CLIENTS, max(batch_counts.values()))
+        for stage in stages:
             if spec is None:
-                yield stage.places, self._stack_per_step(stage)
+                batches = self._stack_per_step(stage)
             else:
-                yield stage.places, self._stack_listed(stage, spec)
+                batches = self._stack_listed(stage, spec)
+            yield stage.places, batches, batch_counts[stage.shapes] >= enough
 
     def _stack_per_step(self, stage: Stage) -> PerStep:
         table = []
@@ -120,10 +136,12 @@ def schedule(members: Sequence[Client]) -> Iterator[Stage]:
         places = sorted(waiting.pop(shapes))
         due = [remaining[place].pop() for place in places]
         steps = min(equal.stop - equal.start for equal in due)
-        yield Stage(places=places, starts=[equal.start for equal in due], steps=steps)
+        yield Stage(
+            places=places, starts=[equal.start for equal in due], steps=steps, shapes=shapes
+        )
         for place, equal in zip(places, due, strict=True):
             if equal.start + steps < equal.stop:
-                remaining[place].append(equal._replace(start=equal.start + steps))
+                remaining[place].append(_EqualSteps(shapes, equal.start + steps, equal.stop))
             queue(place)
 
 
@@ -140,8 +158,8 @@ def _equal_steps(client: Client) -> list[_EqualSteps]:
         return [_EqualSteps(shapes=(), start=0, stop=count)]
 
     per_batch = len(client.tensors) // count
-    kinds = [(tensor.shape, tensor.dtype) for tensor in client.tensors]
-    batches = [tuple(kinds[at : at + per_batch]) for at in range(0, len(kinds), per_batch)]
+    kinds = list(map(_shape_and_dtype, client.tensors))
+    batches = zip(*(kinds[index::per_batch] for index in range(per_batch)), strict=True)
     sequences = []
     start = 0
     for shapes, equal in itertools.groupby(batches):

@@ -5,6 +5,7 @@ from __future__ import annotations
 import torch
 
 from diffparams._loops.scan import Loop, StepKind, scan
+from diffparams._loops.training.any_count import compiled_training_step
 from diffparams._loops.training.in_place import InPlaceStep, can_step_in_place
 from diffparams._loops.training.records import InnerLoop, StepOutputs, TrainInputs, TrainState
 from diffparams._loops.training.step import training_step, vmapped_training_step
@@ -28,6 +29,7 @@ def train(
     vectorised: bool = False,
     factored: bool = False,
     overwrite: bool = False,
+    any_count: bool = False,
 ) -> tuple[TrainState, StepOutputs]:
     """Return the state after all steps, and the steps' outputs along a time axis.
 
@@ -36,6 +38,7 @@ def train(
             `vmap` then runs inside each step, so the method and the compiler see plain tensors.
         factored: Whether the gradients of a stack may stay factored; see `can_use_factors`.
         overwrite: Whether steps that keep no graph may write to the tensors of `state`.
+        any_count: Compile the step of a stack so that other numbers of clients share its program.
     """
     if vectorised:
         time_axis = 1
@@ -58,7 +61,10 @@ def train(
     if recorder is not None:
         loop = recorder.watch(loop, inner_loop.method, stacked=vectorised)
     with explaining_lists(inputs.batch, "batch"):
-        if _steps_in_place(inner_loop, inputs, factored=factored):
+        if any_count:
+            loop = loop._replace(step=compiled_training_step, compile=False, kind=StepKind.TRUSTED)
+            state, outputs = run_loop(loop, inner_loop.method)
+        elif _steps_in_place(inner_loop, inputs, factored=factored):
             step = InPlaceStep(
                 inner_loop,
                 inputs,
