@@ -14,12 +14,12 @@ _MOST_CLIENTS_NAMED = 8
 
 def finite_rows(stacks: Iterable[Tensor]) -> Tensor:
     """Return, for each client, whether its row of every tensor in `stacks` is finite."""
-    flags = []
+    sums = []
     for stack in stacks:
         rows = stack.detach().reshape(len(stack), stack.shape[1:].numel())
         # A sum is finite only if its terms are, and is several times quicker than `isfinite`.
-        flags.append(rows.sum(1, dtype=wide_dtype(rows.dtype)).isfinite())
-    return torch.stack(flags).all(0)
+        sums.append(rows.sum(1, dtype=wide_dtype(rows.dtype)))
+    return torch.stack(sums).isfinite().all(0)
 
 
 def all_finite(tensors: Iterable[Tensor]) -> bool:
@@ -30,6 +30,8 @@ def all_finite(tensors: Iterable[Tensor]) -> bool:
 
 def check_finite(finite: Tensor, weights: Tensor | None, what: str) -> None:
     """Raise if a client whose weight is not zero is not `finite`. `what` names its result."""
+    if not is_readable(finite) or finite.all():
+        return
     spoiled = ~finite
     if weights is not None:
         spoiled = spoiled & (weights != 0)

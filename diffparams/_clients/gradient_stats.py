@@ -29,6 +29,9 @@ from diffparams._utils.numerics import as_real, safe_sqrt, wide_dtype
 from diffparams._utils.pytrees import PyTree
 
 _PARTS_PER_MERGE = 4
+_QUICKLY_FORMED_BYTES = 2**24
+"""An accelerator forms gradients of up to this size sooner than it launches the kernels that their
+factors would need."""
 
 
 class StatsRequest(NamedTuple):
@@ -262,6 +265,8 @@ def _compact_terms(gradients: GradientTerms, templates: Sequence[Tensor]) -> lis
     count = len(gradients.loss)
     compact: list[Compact | None] = []
     for addends, template in zip(gradients.terms, templates, strict=True):
+        if addends and not template.is_cpu and count * template.nbytes <= _QUICKLY_FORMED_BYTES:
+            addends = [terms.Dense(terms.dense(addends, template, count))]
         at_most_one = terms.compact(addends, template, count)
         compact.append(at_most_one[0] if at_most_one else None)
     return compact

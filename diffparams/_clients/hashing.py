@@ -14,8 +14,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-_ENTRIES_AT_ONCE = 2**20
-"""The places of at most about this many entries are in memory at a time."""
+from diffparams._ops import terms
+from diffparams._utils import memory
 
 
 class AxisHashes(NamedTuple):
@@ -67,7 +67,7 @@ class Hashes(NamedTuple):
     def bands(self, count: int) -> list[slice]:
         """Cut the rows into at least one band, of a size that suits `count` gradients at once."""
         entries_per_row = max(1, count * len(self.columns.places))
-        step = max(1, _ENTRIES_AT_ONCE // entries_per_row)
+        step = max(1, terms.block_entries(self.rows.places) // entries_per_row)
         height = max(1, len(self.rows.places))
         return [slice(start, start + step) for start in range(0, height, step)]
 
@@ -95,6 +95,6 @@ def _hash_axis(label: str, length: int, size: int, device: torch.device) -> Axis
     lowest_bits = words & np.uint64(1)
     signs = 1 - 2 * lowest_bits.astype(np.float32)
     return AxisHashes(
-        places=torch.from_numpy(places.astype(np.int64)).to(device),
-        signs=torch.from_numpy(signs).to(device),
+        places=memory.sent(torch.from_numpy(places.astype(np.int64)), device),
+        signs=memory.sent(torch.from_numpy(signs), device),
     )

@@ -15,8 +15,8 @@ from torch import Tensor
 
 from diffparams._ops import terms
 from diffparams._ops.factored.norms import squared_norms_with_base
-from diffparams._ops.terms import Compact, Dense
-from diffparams._utils.numerics import safe_sqrt
+from diffparams._ops.terms import Compact, Dense, SquaredNorms
+from diffparams._utils.numerics import records_derivatives, safe_sqrt
 
 Key = TypeVar("Key", bound=Hashable)
 
@@ -40,12 +40,15 @@ class Addend(NamedTuple, Generic[Key]):
     base: Tensor | None = None
     base_scales: Tensor | None = None
 
-    def squared_norms(self) -> Tensor:
-        """Return the squared norm of each client's values."""
+    def measure(self, norms: SquaredNorms[Key]) -> None:
+        """Add the squared norm of each client's values to `norms`, if they are clipped."""
+        if not self.clipped:
+            return
         term = terms.widen(self.term)
         if self.base is None or self.base_scales is None:
-            return terms.squared_norms(term)
-        return squared_norms_with_base(term, self.base_scales, self.base)
+            norms.add(self.key, term)
+        else:
+            norms.add_known(self.key, squared_norms_with_base(term, self.base_scales, self.base))
 
 
 class Measures(NamedTuple, Generic[Key]):
@@ -131,16 +134,18 @@ class WeightedSum(Generic[Key]):
             weights: Their weights.
             finite: For each client, whether all is finite that its norm does not cover.
         """
+        norms: SquaredNorms[Key] = SquaredNorms()
         if self._clip is None and not self._may_leave_out:
             scales: Scales[Key] = Scales(weights)
-            squared_norms: dict[Key, Tensor] = {}
             for addend in addends:
-                squared_norms |= _squared_norms([addend])
+                addend.measure(norms)
                 self.add(addend, scales)
-            return _measure(squared_norms, weights, finite), scales
+            return _measure(norms, weights, finite), scales
 
         addends = list(addends)
-        measures = _measure(_squared_norms(addends), weights, finite)
+        for addend in addends:
+            addend.measure(norms)
+        measures = _measure(norms, weights, finite)
         scales = self._weigh(measures, weights)
         for addend in addends:
             self.add(addend, scales)
@@ -177,11 +182,11 @@ class WeightedSum(Generic[Key]):
         clipped: Tensor | dict[Key, Tensor] | None = None
         if isinstance(self._clip, Tensor):
             clipped = clipped_weights(measures.norms, self._clip)
-        elif self._clip is not None:
-            clipped = {
-                key: clipped_weights(safe_sqrt(squared), self._clip[key])
-                for key, squared in measures.squared_norms.items()
-            }
+        elif self._clip is not None and measures.squared_norms:
+            keys = list(measures.squared_norms)
+            norms = safe_sqrt(torch.stack([measures.squared_norms[key] for key in keys]))
+            bounds = torch.stack([self._clip[key] for key in keys])
+            clipped = dict(zip(keys, clipped_weights(norms, bounds[:, None]), strict=True))
         return Scales(weights=weights, clipped=clipped, left_out=left_out)
 
 
@@ -200,16 +205,16 @@ def as_column(vector: Tensor, stack: Tensor) -> Tensor:
     return vector.view(-1, *ones)
 
 
-def _squared_norms(addends: Iterable[Addend[Key]]) -> dict[Key, Tensor]:
-    return {addend.key: addend.squared_norms() for addend in addends if addend.clipped}
-
-
-def _measure(
-    squared_norms: dict[Key, Tensor], weights: Tensor, finite: Tensor | None
-) -> Measures[Key]:
-    first, *others = squared_norms.values() or [torch.zeros_like(weights)]
-    squared = sum(others, first)
-    is_finite = squared.isfinite()
+def _measure(norms: SquaredNorms[Key], weights: Tensor, finite: Tensor | None) -> Measures[Key]:
+    squared_norms: dict[Key, Tensor] = {}
+    if norms.keys:
+        matrix = norms.matrix()
+        squared_norms = dict(zip(norms.keys, matrix.unbind(), strict=True))
+        squared = matrix.sum(0)
+    else:
+        squared = torch.zeros_like(weights)
+    # This is false for NaN too, and `isfinite` takes four kernels.
+    is_finite = squared < torch.inf
     if finite is not None:
         is_finite = is_finite & finite
     return Measures(norms=safe_sqrt(squared), squared_norms=squared_norms, finite=is_finite)
@@ -217,6 +222,8 @@ def _measure(
 
 def _clip_scales(norms: Tensor, bound: Tensor) -> Tensor:
     """Return `min(1, bound / norms)`."""
+    if not records_derivatives():
+        return (bound / norms).clamp(max=1)
     too_large = norms > bound
     # Choosing before the division keeps a zero norm and an infinite bound out of the derivative.
     return torch.where(too_large, bound, 1) / torch.where(too_large, norms, 1)

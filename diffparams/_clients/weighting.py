@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import numbers
 from collections.abc import Mapping, Sequence
+from typing import cast
 
 import torch
 from torch import Tensor
@@ -23,6 +24,11 @@ def as_tensor(value: object, templates: Sequence[Tensor]) -> Tensor:
     if isinstance(value, (list, tuple)) and any(isinstance(item, Tensor) for item in value):
         # `torch.as_tensor` would cut their graphs.
         return torch.stack([as_tensor(item, templates) for item in value])
+    if type(value) in (int, float):
+        # To copy it from the host would wait for the device.
+        return torch.full(
+            (), cast(float, value), dtype=_real_dtype(templates), device=templates[0].device
+        )
     return torch.as_tensor(value, dtype=_real_dtype(templates), device=templates[0].device)
 
 

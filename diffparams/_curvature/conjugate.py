@@ -40,7 +40,7 @@ def solve(
     squares = initial_squares
     is_active = squares > 0
     matrix_norm = squares.new_zeros(())
-    negative_curvature = None
+    negative_curvature = squares.new_zeros(())
     for _ in range(max_iter):
         is_active &= squares > wanted_squares
         if not is_active.any():
@@ -51,9 +51,10 @@ def solve(
         product = multiply(unit)
         curvature = vecdot(unit, product)
         matrix_norm = matrix_norm.maximum(product.norm(dim=1).max())
-        if (curvature < -(eps**0.75) * matrix_norm).any():
-            negative_curvature = curvature.min().item()
-            break
+        # An indefinite matrix stops every row, so that the host waits only once in an iteration.
+        lowest = curvature.min()
+        negative_curvature = torch.where(lowest < -(eps**0.75) * matrix_norm, lowest, 0)
+        is_active &= negative_curvature == 0
         # Along a direction in which the matrix is singular, no step lowers the residual.
         is_active &= curvature > eps * matrix_norm
 
@@ -69,5 +70,5 @@ def solve(
     return Solution(
         rows=solution * sizes,
         residual=relative_squares.max().sqrt().item(),
-        negative_curvature=negative_curvature,
+        negative_curvature=negative_curvature.item() or None,
     )

@@ -32,7 +32,7 @@ STACKED_CLIENTS = 256
 # Which weights stay factored through the steps.
 
 FACTORED_NUMBERS = 2**17
-FACTORED_NUMBERS_ON_DEVICE = 2**21
+FACTORED_NUMBERS_ON_DEVICE = 2**24
 """With fewer numbers in all clients' copies of a weight, its factors' further ops cost more."""
 FACTORED_SHARE = 0.75
 FACTORED_CONVOLUTION_SHARE = 0.4
@@ -45,7 +45,7 @@ MATCHES_PER_ROW = 64
 # What is worth compiling.
 
 COMPILED_CLIENTS = 32
-"""Among unequal clients, a shape is compiled if this many have it."""
+"""Among unequal clients, a shape is compiled if this many clients or steps have it."""
 UNCOMPILED_SGD_BYTES = 2**18
 """From this size of model, plain SGD on factors beats a compiled step, which copies the weights."""
 NATIVE_BYTES = 2**18

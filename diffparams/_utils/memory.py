@@ -11,6 +11,8 @@ from pathlib import Path
 import numpy as np
 import torch
 
+from diffparams._utils import call_context
+
 HUGE = 2**22
 """From so many bytes NumPy asks for huge pages. Torch does not, and faults once per 4 kB."""
 
@@ -51,6 +53,14 @@ def _container_limits() -> Iterator[int]:
             path = root / group.relative_to("/") / name
             if os.access(path, os.R_OK) and path.read_text().strip().isdigit():
                 yield int(path.read_text())
+
+
+def sent(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
+    """Return a small CPU tensor on `device`, without waiting until that is idle."""
+    if device.type == "cuda" and call_context.is_eager():
+        # A transform has no rule for pinning, and a trace no memory to pin.
+        tensor = tensor.pin_memory()
+    return tensor.to(device, non_blocking=True)
 
 
 def on_huge_pages(shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype) -> torch.Tensor:

@@ -41,8 +41,15 @@ def added(a: Tensor | None, b: Tensor | None) -> Tensor | None:
     return a + b
 
 
+def records_derivatives() -> bool:
+    """Return whether autograd, a transform or forward mode may follow what is computed now."""
+    return torch.is_grad_enabled() or functorch.forward_mode_active()
+
+
 def safe_sqrt(x: Tensor) -> Tensor:
     """Return `sqrt` with a derivative of zero at zero, where a dead unit would give NaN."""
+    if not records_derivatives():
+        return x.clamp(min=0).sqrt()
     zero = x <= 0
     return x.masked_fill(zero, 1).sqrt().masked_fill(zero, 0)
 

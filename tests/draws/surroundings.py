@@ -60,7 +60,6 @@ SMALL_LIMITS = {
     "_ops.terms.gram_matrix._BAND_ROWS": 5,
     "_ops.terms.kinds._MULTIPLICATIONS_WORTH_A_CALL": 1,
     "_ops.terms.structure.BLOCK_ENTRIES": 30,
-    "_clients.hashing._ENTRIES_AT_ONCE": 8,
     "_map.clients._READ_AHEAD_CLIENTS": 2,
     "_map.thresholds.SMALL_WEIGHTS": 0,
     "_map.thresholds.CACHE_BYTES": 4000,

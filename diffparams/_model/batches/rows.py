@@ -11,7 +11,7 @@ from torch import Tensor
 from diffparams._model import compare, trees
 from diffparams._model.batches.shared import is_repeated
 from diffparams._model.trees import TreeSpec
-from diffparams._utils import call_context
+from diffparams._utils import memory
 from diffparams._utils.pytrees import PyTree
 
 Positions = Sequence[int]
@@ -32,9 +32,7 @@ def as_slice(positions: Positions) -> slice | None:
 def as_index(positions: Positions, device: torch.device) -> Tensor:
     """Return the positions as a tensor on `device`."""
     # Indexing by a list would wait until the device is idle.
-    pinned = device.type == "cuda" and not call_context.is_tracing()
-    index = torch.tensor(positions, dtype=torch.int64, device="cpu", pin_memory=pinned)
-    return index.to(device, non_blocking=True)
+    return memory.sent(torch.tensor(positions, dtype=torch.int64, device="cpu"), device)
 
 
 def with_copies(count: int, added: int) -> Positions:

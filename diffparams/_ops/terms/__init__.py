@@ -8,9 +8,10 @@ tensor of a term has the clients along axis 0.
 from diffparams._ops.low_rank import LowRank
 from diffparams._ops.terms.gram_matrix import gram
 from diffparams._ops.terms.kinds import Compact, Dense, Patches, Rows, Term, Terms, Tied
-from diffparams._ops.terms.norms import squared_norms
+from diffparams._ops.terms.norms import SquaredNorms, squared_norms
 from diffparams._ops.terms.products import dots, weighted_squares, weighted_sums
 from diffparams._ops.terms.structure import (
+    block_entries,
     client_count,
     in_blocks,
     map_tensors,
@@ -27,11 +28,13 @@ __all__ = [
     "LowRank",
     "Patches",
     "Rows",
+    "SquaredNorms",
     "Term",
     "Terms",
     "Tied",
     "accumulate",
     "add_to",
+    "block_entries",
     "client_count",
     "compact",
     "dense",

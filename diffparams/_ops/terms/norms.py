@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Hashable
+from typing import Generic, TypeVar
+
 import torch
 from torch import Tensor
 
@@ -11,6 +14,8 @@ from diffparams._ops.terms.kinds import Dense, Patches, Rows, Term, Tied
 from diffparams._torch import functorch
 from diffparams._utils import call_context
 from diffparams._utils.numerics import without_repeats
+
+Key = TypeVar("Key", bound=Hashable)
 
 _ROUNDING_IN_EPS = 16
 """A sum of products is taken to be off by so many `eps` of the size of its addends."""
@@ -32,9 +37,48 @@ def squared_norms(term: Term) -> Tensor:
             return _of_tied(term)
 
 
+class SquaredNorms(Generic[Key]):
+    """Gathers the `squared_norms` of several terms, with one kernel for each dense one."""
+
+    def __init__(self) -> None:
+        self._roots: dict[Key, Tensor] = {}
+        self._squares: dict[Key, Tensor] = {}
+
+    def add(self, key: Key, term: Term) -> None:
+        """Measure a term, and keep nothing else of it."""
+        if isinstance(term, Dense) and not _has_graph(term.grad):
+            self._roots[key] = torch.linalg.vector_norm(_as_vectors(term.grad), dim=1)
+        else:
+            self.add_known(key, squared_norms(term))
+
+    def add_known(self, key: Key, squares: Tensor) -> None:
+        """Add squared norms that have been computed elsewhere."""
+        self._squares[key] = squares
+
+    @property
+    def keys(self) -> list[Key]:
+        """The keys of the terms, in the order of the rows of `matrix`."""
+        return [*self._roots, *self._squares]
+
+    def matrix(self) -> Tensor:
+        """Return the squared norms of at least one term, of shape `[terms, clients]`."""
+        rows = [squares[None] for squares in self._squares.values()]
+        if self._roots:
+            rows.insert(0, torch.stack(list(self._roots.values())).square())
+        return rows[0] if len(rows) == 1 else torch.cat(rows)
+
+
+def _as_vectors(tensor: Tensor) -> Tensor:
+    return tensor.reshape(tensor.shape[0], tensor.shape[1:].numel())
+
+
+def _has_graph(tensor: Tensor) -> bool:
+    return torch.is_grad_enabled() and functorch.needs_grad(tensor)
+
+
 def _of_tensor(tensor: Tensor) -> Tensor:
-    vectors = tensor.reshape(tensor.shape[0], tensor.shape[1:].numel())
-    if torch.is_grad_enabled() and functorch.needs_grad(vectors):
+    vectors = _as_vectors(tensor)
+    if _has_graph(vectors):
         # The second derivative of a norm is NaN at zero, though that of its square is not.
         return (vectors * vectors.conj()).real.sum(1)
     return torch.linalg.vector_norm(vectors, dim=1).square()

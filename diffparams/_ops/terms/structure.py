@@ -93,15 +93,19 @@ def merge_clients(term: Term, *, count: int, size: int) -> Term:
             return map_tensors(join_rows, term)
 
 
+def block_entries(tensor: Tensor) -> int:
+    """Return how many numbers a temporary that is made from `tensor` may have."""
+    if call_context.is_tracing() or not tensor.is_cpu:
+        return BLOCK_ENTRIES * _CPU_BLOCKS_PER_LAUNCH
+    return BLOCK_ENTRIES
+
+
 def in_blocks(term: AnyTerm, entries_per_client: int) -> Iterator[tuple[slice, AnyTerm]]:
     """Yield a few clients at a time, with their positions, to bound the size of temporaries.
 
     Args:
         entries_per_client: How many numbers the caller is about to make for each client.
     """
-    entries = BLOCK_ENTRIES
-    if call_context.is_tracing() or not tensors(term)[0].is_cpu:
-        entries *= _CPU_BLOCKS_PER_LAUNCH
-    step = max(1, entries // entries_per_client)
+    step = max(1, block_entries(tensors(term)[0]) // entries_per_client)
     for start in range(0, client_count(term), step):
         yield slice(start, start + step), select(term, start, start + step)
