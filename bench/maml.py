@@ -83,14 +83,14 @@ def loop(job: Job) -> Run:
                 value = loss(params, support)
                 grads = torch.autograd.grad(value, list(params.values()), create_graph=True)
                 pairs = zip(params.items(), grads, strict=True)
-                params = {name: param - job.lr * grad for (name, param), grad in pairs}
+                params = {name: param.add(grad, alpha=-job.lr) for (name, param), grad in pairs}
             (loss(params, query) / len(tasks)).backward()
         return peers.take_grads(job.net)
 
     return run
 
 
-def _query_loss(job: Job, loss: Any, grad: Any, params: Any, support: Any, query: Any) -> Any:
+def query_loss(job: Job, loss: Any, grad: Any, params: Any, support: Any, query: Any) -> Any:
     """One task's objective, in torch.func or in JAX."""
     for _ in range(job.steps):
         grads = grad(loss)(params, support)
@@ -102,7 +102,7 @@ _compiled = partial(torch.compile, fullgraph=True)
 
 
 def raw_vmap(job: Job, has_norms: bool, *, wrap: peers.Wrapper | None = None) -> Run:
-    task = partial(_query_loss, job, peers.stateless(job.loss, job.net), torch.func.grad)
+    task = partial(query_loss, job, peers.stateless(job.loss, job.net), torch.func.grad)
     vmap = partial(torch.func.vmap, in_dims=(None, 0, 0))
 
     def backward_outside() -> Result:
@@ -161,7 +161,7 @@ def with_jax(job: Job) -> Run:
 
     from bench import jax_twin
 
-    task = partial(_query_loss, job, jax_twin.loss(job.loss, job.net), jax.grad)
+    task = partial(query_loss, job, jax_twin.loss(job.loss, job.net), jax.grad)
     grad = jax.grad(lambda *args: jax.vmap(task, in_axes=(None, 0, 0))(*args).mean())
     batches = (jax_twin.batch(job.net, batch) for batch in (job.support, job.query))
     return jax_twin.jitted(grad, jax_twin.params(job.net), *batches)

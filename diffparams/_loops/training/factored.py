@@ -25,7 +25,6 @@ from diffparams._model.model import Model, bases_of, spec_of
 from diffparams._ops.factored import Change, FactoredValue
 from diffparams._ops.factored.value import (
     Part,
-    basis_of,
     coefficients_of,
     formed,
     with_coefficients,
@@ -241,11 +240,9 @@ def _carried(
             raise Unsupported("the loss applies a weight in another way than in its trial.")
         return [formed(value) for value in values]
 
-    order = [id(basis_of(part)) for part in factored[0].parts]
-    changes = []
-    for value in factored:
-        parts = sorted(value.parts, key=lambda part: order.index(id(basis_of(part))))
-        changes.append(FactoredValue.of(value.base, value.scale, parts).change())
+    weight, *momenta = factored
+    changes = [weight.change()]
+    changes += [momentum.change_beside(weight, changes[0]) for momentum in momenta]
     if is_fixed:
         return [_last_rows(change, size) for change in changes]
     return changes

@@ -56,7 +56,7 @@ def training_step(
     loss, probes = probe.tapped(objective.loss, objective.taps)
     changes = state.changes
     if changes:
-        probes = [FactorListener(changes.keys(), first_order=inner_loop.first_order)]
+        probes = [FactorListener(changes, first_order=inner_loop.first_order)]
     gradient = differentiate(
         loss,
         model,

@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 
 from torch import Tensor
 from torch.autograd.graph import GradientEdge, get_gradient_edge
 
 from diffparams._model.factoring.probe import TermProbe
 from diffparams._model.use_log import UseLog
+from diffparams._ops.factored import Change
 from diffparams._ops.terms import Dense, Term
-from diffparams._ops.uses import Use
+from diffparams._ops.uses import Lookup, Use
 from diffparams._torch import engine
 
 
@@ -21,12 +22,13 @@ class FactorListener(TermProbe):
     It needs no function mode, so the ops on other tensors cost nothing more.
 
     Args:
-        slots: The trainable parameters that have a change.
+        changes: Those of the trainable parameters, by their slots.
         first_order: Whether the terms are constants.
     """
 
-    def __init__(self, slots: Collection[int], *, first_order: bool) -> None:
-        self.slots = slots
+    def __init__(self, changes: Mapping[int, Change], *, first_order: bool) -> None:
+        self.slots: Collection[int] = changes.keys()
+        self._changes = changes
         self._first_order = first_order
 
     def watch(self, params: list[Tensor]) -> contextlib.AbstractContextManager[object]:
@@ -38,9 +40,10 @@ class FactorListener(TermProbe):
     def add_use(self, use: Use, output: Tensor) -> None:
         """Log a linear map or a lookup."""
         input = use.input
-        owner = engine.view_base(input)
-        if (input if owner is None else owner).grad_fn is None:
-            # It may be the user's data or a parameter, and will become a part of a result.
+        change = self._changes[use.slot]
+        earlier_rows = change.rows if isinstance(use.op, Lookup) else change.low_rank
+        if earlier_rows is None and _may_be_the_users(input):
+            # It becomes a part of a result, and is otherwise copied when it joins earlier rows.
             input = input.clone()
         if self._first_order:
             input = input.detach()
@@ -61,3 +64,9 @@ class FactorListener(TermProbe):
             if grad is not None:
                 addends[slot].append(Dense(grad))
         return addends
+
+
+def _may_be_the_users(tensor: Tensor) -> bool:
+    """Return whether `tensor` may share its memory with the data or a parameter."""
+    owner = engine.view_base(tensor)
+    return (tensor if owner is None else owner).grad_fn is None

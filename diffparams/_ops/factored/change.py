@@ -101,13 +101,20 @@ def scaled(tensor: Tensor, scale: Scalar) -> Tensor:
     return tensor if scale == 1 else tensor * scale
 
 
+def join(blocks: Sequence[Tensor]) -> Tensor:
+    """Return the matrix that has the rows of all `blocks`. One block is not copied."""
+    return blocks[0] if len(blocks) == 1 else torch.cat(list(blocks), dim=-2)
+
+
+def join_columns(blocks: Sequence[Tensor]) -> Tensor:
+    """Join left factors. Each column stays whole in memory, as it is a row of an activation."""
+    return blocks[0] if len(blocks) == 1 else join([block.mT for block in blocks]).mT
+
+
 def join_products(products: Sequence[LowRank]) -> LowRank:
     """Return the sum of `products`, whose rank is the sum of theirs."""
-    if len(products) == 1:
-        return products[0]
-    # The columns of `left` are copied whole, since each is a row of some gradient or input.
-    left = torch.cat([product.left.mT for product in products], dim=-2).mT
-    return LowRank(left, torch.cat([product.right for product in products], dim=-2))
+    left = join_columns([product.left for product in products])
+    return LowRank(left, join([product.right for product in products]))
 
 
 def join_rows(lookups: Sequence[Rows]) -> Rows:
@@ -115,7 +122,7 @@ def join_rows(lookups: Sequence[Rows]) -> Rows:
     if len(lookups) == 1:
         return lookups[0]
     ids = torch.cat([lookup.ids for lookup in lookups], dim=-1)
-    rows = torch.cat([lookup.rows for lookup in lookups], dim=-2)
+    rows = join([lookup.rows for lookup in lookups])
     return Rows(ids=ids, rows=rows, height=lookups[0].height)
 
 

@@ -7,7 +7,7 @@ op gets the formed tensor.
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import TypeAlias, TypeGuard
+from typing import TypeAlias, TypeGuard, TypeVar
 
 import torch
 from torch import Tensor
@@ -19,6 +19,8 @@ from diffparams._ops.factored.change import (
     Scalar,
     is_one,
     is_zero,
+    join,
+    join_columns,
     join_products,
     join_rows,
 )
@@ -30,6 +32,7 @@ from diffparams._utils import pytrees
 from diffparams._utils.pytrees import PyTree
 
 Part: TypeAlias = LowRank | Rows
+SomePart = TypeVar("SomePart", LowRank, Rows, Part)
 
 
 def basis_of(part: Part) -> Tensor:
@@ -50,7 +53,7 @@ def coefficients_of(part: Part) -> Tensor:
     return part.right if _is_tall(part) else part.left
 
 
-def with_coefficients(part: Part, coefficients: Tensor) -> Part:
+def with_coefficients(part: SomePart, coefficients: Tensor) -> SomePart:
     """Return the part that has the basis of `part`, and other coefficients."""
     if isinstance(part, Rows):
         return part._replace(rows=coefficients)
@@ -88,6 +91,20 @@ class FactoredValue(HollowTensor):
             low_rank=join_products(products) if products else None,
             rows=join_rows(lookups) if lookups else None,
         )
+
+    def change_beside(self, other: FactoredValue, others_change: Change) -> Change:
+        """Return `change()` of a value with the bases of `other`, which are joined already."""
+        by_basis = {id(basis_of(part)): coefficients_of(part) for part in self.parts}
+
+        def joined(template: SomePart | None) -> SomePart | None:
+            if template is None:
+                return None
+            parts = [part for part in other.parts if type(part) is type(template)]
+            blocks = [by_basis[id(basis_of(part))] for part in parts]
+            is_left = isinstance(template, LowRank) and not _is_tall(template)
+            return with_coefficients(template, join_columns(blocks) if is_left else join(blocks))
+
+        return Change(self.scale, joined(others_change.low_rank), joined(others_change.rows))
 
     def formed(self) -> Tensor:
         """Return the tensor for which this one stands."""
