@@ -133,6 +133,14 @@ def test_a_checkpointed_block_stays_vectorised_under_the_users_own_transform():
     assert_close(slope(checkpointed, batches), slope(squares, batches))
 
 
+def test_a_stack_with_a_checkpointed_block_stays_vectorised_in_inference_mode():
+    nets = [small().double() for _ in range(3)]
+    batches = data()
+    with torch.inference_mode():
+        actual, _ = dp.stack(nets).run(checkpointed, torch.stack(batches))
+    assert_close(actual, torch.stack(list(map(squares, nets, batches))).detach())
+
+
 def test_a_checkpointed_block_takes_buffers_that_have_a_graph():
     net = fresh(normalised)
     x = data()[0]

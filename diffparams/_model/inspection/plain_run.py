@@ -217,7 +217,8 @@ def _plain_autograd() -> Iterator[None]:
         # A checkpointed block of the model needs hooks, which the user's `torch.func.grad` bans.
         stack.enter_context(engine.allowing_checkpoints())
         stack.enter_context(torch.autograd.set_multithreading_enabled(mode=False))
-        stack.enter_context(torch.enable_grad())
+        # In inference mode nothing is recorded, but a Function would try to save its inputs.
+        stack.enter_context(torch.set_grad_enabled(not torch.is_inference_mode_enabled()))
         stack.enter_context(CallContext(differentiable=True))
         yield
 
