@@ -25,12 +25,20 @@ def make_model(case, tensors):
         for net, params in zip(case.nets, tensors["params"], strict=True):
             made = {name: params[name] * 1 for name in case.trainable}
             members.append(dp.functional(net).replace(params=made))
-    return dp.stack(members) if case.stacked_model else members[0]
+    model = dp.stack(members) if case.stacked_model else members[0]
+    if "changes" not in tensors:
+        return model
+    changes = {}
+    for name, change in tensors["changes"].items():
+        changes[name] = dp.LowRank(*change) if len(change) == 2 else change[0]
+    return dp.functional(model).add(changes)
 
 
 def make_updater(case, lr):
     if case.schedule:
         lr = halving
+    if case.slower_biases:
+        lr = {"*bias": lr / 2, "*": lr}
     if case.rule == "adamw":
         updater = dp.updaters.AdamW(lr, weight_decay=0.1, eps_root=0.01)
     elif case.rule == "nesterov":
@@ -46,7 +54,7 @@ def halving(step):
 
 def make_state(case, tensors):
     params = tensors["params"][0]
-    state = make_updater(case, 0.1).init({name: params[name].detach() for name in case.trainable})
+    state = make_updater(case, 0.1).init({name: params[name].detach() for name in case.chosen})
     rows = (case.count,) if case.stacked_state else ()
     state = tree_map(lambda t: (t + plain.STEPS_IN_STATE).expand(rows + t.shape), state)
     for name, moment in tensors["state"].items():
@@ -67,21 +75,35 @@ def over_time(case, batches):
     return batches[0] if case.time == "same" else dp.steps(batches)
 
 
+def joined(batches):
+    return tree_map(lambda *own: torch.cat(own), *batches)
+
+
 def over_clients(case, data, mark=over_time):
     def stack(*own):
         return torch.stack(own, -1).movedim(-1, 0) if case.strided else torch.stack(own)
 
     if case.form == "single":
         return mark(case, data[0])
+    if case.form == "shared":
+        return dp.shared(mark(case, data[0]))
     if case.form == "stacked":
         return mark(case, tree_map(stack, *data))
     items = [mark(case, own) for own in data]
+    if case.form == "examples":
+        return dp.examples(joined(items))
+    if case.form == "loaded examples":
+        return dp.examples(joined(items[start : start + 2]) for start in range(0, len(items), 2))
     return dp.clients(iter(items) if case.form == "generator" else items, separable=case.separable)
 
 
 def call(case, tensors, *further_data, **options):
     inputs = [over_clients(case, tensors["data"]), *further_data]
-    options |= case.options | {"args": tensors["args"], "has_aux": case.has_aux}
+    options |= case.options | {"args": tensors["args"]}
+    if case.has_aux:
+        options["has_aux"] = True
+    if case.only:
+        options["only"] = case.only
     if tensors["client_args"]:
         options["client_args"] = tensors["client_args"]
     if case.rule:
@@ -105,10 +127,33 @@ def tensors_of(case, model):
     return {"params": params, "buffers": dict(model.buffers)}
 
 
+def formed(grads):
+    return {name: g.dense() if isinstance(g, dp.LowRank) else g for name, g in grads.items()}
+
+
+def norms_in(record):
+    if record is None:
+        return None
+    return {name: getattr(record, name) for name in ("grad_norm", "update_norm", "weight_norm")}
+
+
+def run(case, tensors):
+    args = tensors["args"] if case.form == "single" else map(dp.shared, tensors["args"])
+    inputs = (over_clients(case, tensors["data"]), *args, *tensors["client_args"])
+    output, model = dp.functional(make_model(case, tensors)).run(case.loss, *inputs)
+    loss, aux = output if case.has_aux else (output, None)
+    return {"loss": loss, "aux": aux, "buffers": tensors_of(case, model)["buffers"]}
+
+
 def gradient(case, tensors):
     found = call(case, tensors)
     buffers = dict(found.model.buffers)
-    return {"loss": found.loss, "aux": found.aux, "buffers": buffers, "grads": found.grads}
+    return {"loss": found.loss, "aux": found.aux, "buffers": buffers, "grads": formed(found.grads)}
+
+
+def jacobian(case, tensors):
+    found = call(case, tensors)
+    return {"losses": found.losses, "grads": found.grads}
 
 
 def client_grads(case, tensors):
@@ -117,7 +162,7 @@ def client_grads(case, tensors):
         "loss": found.losses,
         "aux": found.aux,
         "buffers": found.buffers,
-        "grads": found.grads,
+        "grads": formed(found.grads),
         "norms": found.norms(),
         "sum": found.sum(weights=tensors.get("weights"), clip=tensors.get("clip")),
     }
@@ -129,7 +174,7 @@ def client_stats(case, tensors):
         case,
         tensors,
         weights=tensors.get("weights"),
-        clip=dict.fromkeys(case.trainable, clip) if case.clip_each else clip,
+        clip=dict.fromkeys(case.chosen, clip) if case.clip_each else clip,
         gram="gram" in case.statistics,
         per_parameter="per_parameter" in case.statistics,
         squares="squares" in case.statistics,
@@ -164,13 +209,15 @@ def curvature(case, tensors):
 
 def adapt(case, tensors):
     found = call(case, tensors)
-    return tensors_of(case, found.model) | {"losses": found.losses, "aux": found.aux}
+    results = {"losses": found.losses, "aux": found.aux, "record": norms_in(found.record)}
+    return results | tensors_of(case, found.model)
 
 
 def maml(case, tensors):
     query = over_clients(case, tensors["query"], mark=lambda case, batch: batch)
     found = call(case, tensors, query, backward=case.backward)
     results = {"losses": found.losses, "aux": found.aux, "support losses": found.adapted.losses}
+    results["record"] = norms_in(found.adapted.record)
     if case.backward:
         return results
     return results | tensors_of(case, found.adapted.model)
@@ -188,7 +235,7 @@ def federated_round(case, tensors):
     )
     rows = {"losses": found.losses, "aux": found.aux, "norms": found.norms, "kept": found.kept}
     if case.keep_clients:
-        rows["clients"] = dict(found.clients.params)
+        rows["clients"] = tensors_of(case, found.clients)["params"]
     healthy = [index for index in range(case.count) if index != case.sick_client]
     rows = tree_map(lambda own: None if own is None else own[healthy], rows)
     return rows | tensors_of(case, found.model) | {"local": found.local, "dropped": found.dropped}

@@ -14,12 +14,14 @@ from tests.draws import surroundings
 from tests.draws.models import Drawn, draw_model
 
 VERB_ODDS = {
+    "run": 2,
     "gradient": 1,
+    "jacobian": 1,
     "client_grads": 2,
     "client_stats": 3,
     "evaluate": 1,
     "curvature": 1,
-    "adapt": 2,
+    "adapt": 3,
     "maml": 4,
     "federated_round": 4,
 }
@@ -44,8 +46,11 @@ class Case:
         form: How the clients' data is passed.
         time: How a client's batches for its steps are passed.
         derivative: How the results are differentiated, if they are.
+        only: The names that the verb is given as `only`, if any.
+        stacked_changes: Whether what is added to the model has a row for each client.
         made_weights: Whether the verb gets computed weights, and so must keep a graph unasked.
         tensors: Every tensor that the call is made of. `data[i][t]` is client `i`'s step `t`.
+            Shared data has one client's.
         moving: The paths of the `tensors` that the results are differentiated by.
     """
 
@@ -55,8 +60,10 @@ class Case:
     training: bool = True
     dropout: float = 0.0
     frozen: tuple[str, ...] = ()
+    only: tuple[str, ...] = ()
     count: int = 1
     stacked_model: bool = False
+    stacked_changes: bool = False
     made_weights: bool = False
 
     loss: Callable[..., Any] = None
@@ -73,6 +80,7 @@ class Case:
     rule: str = ""
     max_norm: float = 0.0
     schedule: bool = False
+    slower_biases: bool = False
     first_order: bool = False
     proximal: float = 0.0
     method: str = "Reverse"
@@ -93,6 +101,7 @@ class Case:
     setting: str = "nothing"
     accelerators: bool = True
     small_limits: bool = False
+    eager_factors: bool = False
 
     tensors: dict[str, Any] = dataclasses.field(default_factory=dict)
     moving: tuple[str, ...] = ()
@@ -101,6 +110,15 @@ class Case:
     @property
     def trainable(self):
         return [name for name, p in self.model.net.named_parameters() if p.requires_grad]
+
+    @property
+    def chosen(self):
+        """The names of the parameters that the verb takes gradients by."""
+        return list(self.only) or self.trainable
+
+    @property
+    def is_stack(self):
+        return self.stacked_model or self.stacked_changes
 
     def __repr__(self):
         shown = {"model": self.model.parts}
@@ -123,7 +141,9 @@ def draw_case(seed):
     torch.manual_seed(seed)
     (verb,) = dice.choices(list(VERB_ODDS), VERB_ODDS.values())
     case = Case(seed=seed, verb=verb)
-    _draw_models(case, dice)
+    _draw_model(case, dice)
+    _draw_clients(case, dice)
+    _draw_changes(case, dice)
     _draw_surroundings(case, dice)
     _draw_loss(case, dice)
     _draw_data(case, dice)
@@ -147,7 +167,7 @@ def _uniform(*shape):
     return torch.rand(shape, dtype=torch.float64)
 
 
-def _draw_models(case, dice):
+def _draw_model(case, dice):
     case.dropout = 0.3 if dice.odds(0.15) else 0.0
     case.model = draw_model(dice, case.dropout)
     case.training = case.dropout > 0 or dice.odds(0.8)
@@ -156,17 +176,55 @@ def _draw_models(case, dice):
         case.frozen = tuple(name for name in case.trainable[:-1] if dice.odds(0.3))
     for name in case.frozen:
         net.get_parameter(name).requires_grad_(False)
+    if case.verb not in ("run", "evaluate") and dice.odds(0.2):
+        names = [name for name, _ in net.named_parameters()]
+        case.only = tuple(name for name in names if dice.odds(0.3) or name == case.trainable[-1])
 
-    if case.verb not in ("gradient", "adapt"):
-        case.form = dice.choice(["stacked", "stacked", "list", "ragged", "ragged", "generator"])
+
+def _draw_clients(case, dice):
+    needs_members = case.verb in ("run", "adapt")
+    if case.verb not in ("gradient", "jacobian") and not (needs_members and dice.odds(0.35)):
         case.count = 34 if dice.odds(0.01) else dice.choice([1, 2, 2, 3, 3, 5])
-        case.stacked_model = case.verb != "curvature" and dice.odds(0.2)
+        case.stacked_updater = case.verb in TRAINING_VERBS and dice.odds(0.15)
+        must_stack = needs_members and not case.stacked_updater
+        if must_stack or (case.verb != "curvature" and dice.odds(0.25)):
+            case.stacked_changes = dice.odds(0.5)
+            case.stacked_model = not case.stacked_changes or dice.odds(0.3)
+        forms = ["stacked", "stacked"]
+        if case.verb != "run":
+            forms += ["list", "ragged", "ragged", "generator"]
+        if case.verb != "run" and not case.model.has(*MIXES_EXAMPLES):
+            forms.append(dice.choice(["examples", "loaded examples"]))
+        if case.is_stack or case.stacked_updater:
+            forms += ["shared", "shared"]
+        case.form = dice.choice(forms)
+
+    net = case.model.net
     case.nets = [copy.deepcopy(net) for _ in range(case.count if case.stacked_model else 1)]
     for member in case.nets:
         for param in member.parameters():
             param.detach().add_(torch.randn_like(param) / 30)
     case.tensors["params"] = [dict(member.named_parameters()) for member in case.nets]
     case.tensors["buffers"] = [dict(member.named_buffers()) for member in case.nets]
+
+
+def _draw_changes(case, dice):
+    """Draw what `Model.add` gets: for some parameters, two factors or one tensor."""
+    if not (case.stacked_changes or dice.odds(0.15)):
+        return
+    params = case.tensors["params"][0]
+    names = [name for name in params if dice.odds(0.5)] or [next(iter(params))]
+    case.tensors["changes"] = {}
+    for name in names:
+        has_rows = case.stacked_changes and (name == names[0] or dice.odds(0.7))
+        rows = (case.count,) if has_rows else ()
+        shape = params[name].shape
+        if len(shape) > 1 and dice.odds(0.8):
+            rank = dice.choice([1, 2])
+            left, right = _normal(*rows, shape[0], rank), _normal(*rows, rank, shape[1:].numel())
+            case.tensors["changes"][name] = (left / 6, right / 6)
+        else:
+            case.tensors["changes"][name] = (_normal(*rows, *shape) / 30,)
 
 
 def _draw_surroundings(case, dice):
@@ -182,18 +240,20 @@ def _draw_surroundings(case, dice):
         case.setting = dice.choice(list(surroundings.SETTINGS))
     if case.derivative.startswith("func.") and case.setting in surroundings.NOT_UNDER_TRANSFORMS:
         case.setting = "nothing"
+    case.eager_factors = case.verb in TRAINING_VERBS and dice.odds(0.6)
     case.accelerators = dice.odds(0.9)
     case.small_limits = dice.odds(0.3) and not any("96" in part for part in case.model.parts)
 
 
 def _draw_loss(case, dice):
-    has_aux = case.has_aux = dice.odds(0.3)
+    has_aux = case.has_aux = case.verb != "jacobian" and dice.odds(0.3)
+    reduction = "none" if case.verb == "jacobian" else "mean"
     penalty = case.penalty = dice.odds(0.15)
 
     def loss(net, batch, *factors):
         x, y = batch.values() if isinstance(batch, dict) else batch
         logits = net(x)
-        value = F.cross_entropy(logits, y)
+        value = F.cross_entropy(logits, y, reduction=reduction)
         for factor in factors:
             value = value * factor.square().mean()
         if penalty:
@@ -211,20 +271,23 @@ def _draw_loss(case, dice):
 
 def _draw_data(case, dice):
     mixes_examples = case.training and case.model.has(*MIXES_EXAMPLES, "spectral norm")
+    is_examples = case.form.endswith("examples")
     is_ragged = case.form in ("ragged", "generator")
-    case.separable = case.form not in ("single", "stacked") and dice.odds(0.4)
+    case.separable = case.form in ("list", "ragged", "generator") and dice.odds(0.4)
     case.separable &= not mixes_examples
     case.strided = case.form == "stacked" and dice.odds(0.3)
     if case.verb in TRAINING_VERBS:
-        case.time = dice.choice(["same", "per_step", "steps"])
+        case.time = "same" if is_examples else dice.choice(["same", "per_step", "steps"])
         case.steps = dice.choice([1, 2, 2, 3])
-    if case.verb != "evaluate" and case.time != "per_step" and not case.separable:
+    takes_pieces = case.verb not in ("run", "evaluate", "jacobian") and case.time != "per_step"
+    if takes_pieces and not (case.separable or is_examples):
         case.piece_weights = dice.choice([(1.0, 2.0), (3.0, 0.0)]) if dice.odds(0.15) else ()
 
+    has_own_steps = is_ragged and case.verb == "federated_round"
     is_dict = dice.odds(0.2)
     # The statistics of two examples magnify rounding.
     fewest = 3 if case.model.has(*MIXES_EXAMPLES) else 1
-    common_size = dice.randint(fewest, 3)
+    common_size = 1 if is_examples else dice.randint(fewest, 3)
 
     def whole_batch(size):
         x, y = case.model.inputs(size), torch.randint(3, (size,))
@@ -242,30 +305,40 @@ def _draw_data(case, dice):
         own_size = size()
         if case.time == "same":
             return [batch(own_size)]
-        steps = dice.randint(1, 3) if is_ragged and case.verb != "maml" else case.steps
+        steps = dice.randint(1, 3) if has_own_steps else case.steps
         last_size = own_size + 1 if case.time == "steps" else own_size
         return [*(batch(own_size) for _ in range(steps - 1)), batch(last_size)]
 
-    case.tensors["data"] = [batches_of_a_client() for _ in range(case.count)]
+    count = 1 if case.form == "shared" else case.count
+    case.tensors["data"] = [batches_of_a_client() for _ in range(count)]
     if case.verb == "maml":
-        case.tensors["query"] = [whole_batch(size()) for _ in range(case.count)]
+        case.tensors["query"] = [whole_batch(size()) for _ in range(count)]
 
 
 def _draw_options(case, dice):
+    if case.verb == "run":
+        return
+    if case.verb in ("gradient", "client_grads") and not case.piece_weights and dice.odds(0.3):
+        case.options["factored"] = True
+    if case.verb in ("adapt", "maml") and dice.odds(0.15):
+        case.options["record"] = True
     if case.form != "single":
         case.options["vmap"] = dice.choice([None, None, True, False])
         case.options["chunk_size"] = dice.choice([None, None, None, 1, 2, 50])
-    if case.verb not in ("gradient", "curvature") and dice.odds(0.05):
+    if case.verb == "jacobian":
+        case.options["chunk_size"] = dice.choice([None, None, 1, 2])
+    if case.verb not in ("gradient", "jacobian", "curvature") and dice.odds(0.05):
         case.options["compile"] = True
-    takes_create_graph = case.verb in ("client_grads", "client_stats", "federated_round")
+    takes_weights = case.verb in ("client_grads", "client_stats", "federated_round")
+    takes_create_graph = takes_weights or case.verb == "jacobian"
     if takes_create_graph and case.derivative and not case.made_weights:
         case.options["create_graph"] = True
 
-    if takes_create_graph and dice.odds(0.5):
+    if takes_weights and dice.odds(0.5):
         case.tensors["weights"] = _uniform(case.count) + 0.1
         if case.count > 1 and dice.odds(0.4):
             case.tensors["weights"][dice.randrange(case.count)] = 0
-    if takes_create_graph and dice.odds(0.4):
+    if takes_weights and dice.odds(0.4):
         case.tensors["clip"] = torch.tensor(dice.choice([0.05, 0.7]), dtype=torch.float64)
         case.clip_each = case.verb == "client_stats" and dice.odds(0.3)
 
@@ -276,7 +349,7 @@ def _draw_options(case, dice):
     if case.verb == "curvature" or "dot" in case.statistics:
         rows = dice.choice([(), (9,) if case.verb == "client_stats" else (2,)])
         params = case.tensors["params"][0]
-        case.tensors["vectors"] = {k: _normal(*rows, *params[k].shape) for k in case.trainable}
+        case.tensors["vectors"] = {k: _normal(*rows, *params[k].shape) for k in case.chosen}
 
 
 def _draw_training(case, dice):
@@ -287,26 +360,29 @@ def _draw_training(case, dice):
     if dice.odds(0.4):
         case.method = dice.choice(["Checkpoint", "one slot", "stored on the CPU", "Truncate"])
 
-    if case.verb == "federated_round" and dice.odds(0.15):
-        case.stacked_updater = True
+    if case.stacked_updater:
         case.tensors["lr"] = 0.05 + _uniform(case.count) / 10
     elif dice.odds(0.4):
         case.tensors["lr"] = torch.tensor(0.1, dtype=torch.float64)
     else:
         case.schedule = dice.odds(0.3)
+    has_biases = {name.endswith("bias") for name in case.chosen} == {True, False}
+    case.slower_biases = has_biases and not case.schedule and dice.odds(0.15)
 
     if case.rule != "sgd" and not case.max_norm and dice.odds(0.4):
-        case.stacked_state = case.stacked_model
-        case.stacked_state |= case.verb == "federated_round" and dice.odds(0.5)
+        if case.verb == "maml":
+            case.stacked_state = case.is_stack
+        else:
+            case.stacked_state = case.form != "single" and dice.odds(0.5)
         rows = (case.count,) if case.stacked_state else ()
         params = case.tensors["params"][0]
-        case.tensors["state"] = {k: _uniform(*rows, *params[k].shape) for k in case.trainable}
+        case.tensors["state"] = {k: _uniform(*rows, *params[k].shape) for k in case.chosen}
     if case.verb == "maml" and case.derivative == "backward":
         case.backward = dice.odds(0.3)
 
 
 def _draw_local_tensors(case, dice):
-    if case.stacked_model or not dice.odds(0.3):
+    if case.is_stack or not dice.odds(0.3):
         return
     case.tensors["local"] = {}
     for name, tensor in (case.tensors["params"][0] | case.tensors["buffers"][0]).items():
@@ -321,8 +397,8 @@ def _draw_server(case, dice):
         return
     case.options["nonfinite"] = "drop"
     client = dice.randrange(case.count)
-    x = tree_leaves(case.tensors["data"][client][-1])[0]
-    if case.count > 2 and x.is_floating_point():
+    x = tree_leaves(case.tensors["data"][client % len(case.tensors["data"])][-1])[0]
+    if len(case.tensors["data"]) > 2 and x.is_floating_point():
         case.sick_client = client
         x.fill_(torch.nan)
 

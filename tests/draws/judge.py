@@ -39,7 +39,8 @@ def objective(case, results):
     """Return a fixed random sum of the results. In half the draws, most get no cotangent."""
     if case.backward:
         return results["['losses']"].mean()
-    constants = ("['buffers']", *(f"['local']['{name}']" for name in case.tensors["buffers"][0]))
+    local_buffers = [f"['local']['{name}']" for name in case.tensors["buffers"][0]]
+    constants = ("['buffers']", "['record']", *local_buffers)
     chosen = {}
     for name, result in results.items():
         is_left_out = case.seed % 2 and random.Random(f"{case.seed} {name}").random() < 0.7
@@ -194,12 +195,14 @@ def is_due(case, error):
     """Return whether `error` is a refusal that the manual announces for such a call."""
     has_hooks = case.setting in ("saved-tensor hooks", "save_on_cpu")
     is_replayed = case.method != "Reverse"
+    may_keep_graph = case.derivative or "changes" in case.tensors
     refusals = {
+        "factored=True": case.setting == "function mode",
         "saved-tensor hooks need plain autograd": has_hooks and case.options.get("vmap"),
         "would cut the tangents of Forward": has_hooks and case.method == "Forward",
         "Truncate has no forward-mode derivative": case.derivative == "func.jvp",
         "cannot be differentiated again. Use Reverse": is_replayed and case.derivative == "twice",
         "Compiled code has one plain": "compile" in case.options and case.derivative == "twice",
-        "counts in the norm of each update": case.derivative and "clip" in case.tensors,
+        "counts in the norm of each update": "clip" in case.tensors and may_keep_graph,
     }
     return any(applies and words in str(error) for words, applies in refusals.items())

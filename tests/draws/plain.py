@@ -40,6 +40,7 @@ class Trained(NamedTuple):
     buffers: dict
     losses: torch.Tensor
     aux: object
+    record: dict | None
 
 
 class LossModule(nn.Module):
@@ -68,14 +69,25 @@ def clip_factor(size, bound):
     return bound / size if bound is not None and size > bound else torch.ones_like(size)
 
 
+def own_change(change, shape, index):
+    """Return the tensor that a `change`, which may have a row for each client, stands for."""
+    if len(change) == 2:
+        product = change[0] @ change[1]
+        return (product[index] if product.ndim == 3 else product).reshape(shape)
+    return change[0][index] if change[0].ndim > len(shape) else change[0]
+
+
 def clients(case, tensors):
     for index in range(case.count):
         member = index if case.stacked_model else 0
         local = {name: rows[index] for name, rows in tensors.get("local", {}).items()}
-        batches = tensors["data"][index]
+        params = dict(tensors["params"][member])
+        for name, change in tensors.get("changes", {}).items():
+            params[name] = params[name] + own_change(change, params[name].shape, index)
+        batches = tensors["data"][0 if case.form == "shared" else index]
         yield Client(
             index=index,
-            params={k: local.get(k, t) for k, t in tensors["params"][member].items()},
+            params={k: local.get(k, t) for k, t in params.items()},
             buffers={k: local.get(k, t) for k, t in tensors["buffers"][member].items()},
             batches=batches * case.steps if case.time == "same" else batches,
             args=(*tensors["args"], *(rows[index] for rows in tensors["client_args"])),
@@ -99,26 +111,32 @@ def forward(case, params, buffers, batch, args):
     return Pass(loss, aux, {name: state[f"net.{name}"].detach() for name in buffers})
 
 
-def backward(case, params, buffers, batch, args):
-    """Return a `Pass` with the gradients of the parameters that the loss uses."""
-    variables = {}
-    for name in case.trainable:
-        variable = params[name].clone()
-        variables[name] = variable if variable.requires_grad else variable.requires_grad_()
-    result = forward(case, params | variables, buffers, batch, args)
+def as_variables(case, params):
+    """Return copies of the chosen parameters, by which a gradient is a partial one."""
+    copies = {name: params[name].clone() for name in case.chosen}
+    return {k: own if own.requires_grad else own.requires_grad_() for k, own in copies.items()}
+
+
+def used_gradients(case, loss, variables):
     grads = torch.autograd.grad(
-        result.loss,
+        loss,
         list(variables.values()),
         create_graph=not case.first_order,
         retain_graph=True,
         allow_unused=True,
     )
-    used = {name: grad for name, grad in zip(variables, grads, strict=True) if grad is not None}
-    return result._replace(grads=used)
+    return {name: grad for name, grad in zip(variables, grads, strict=True) if grad is not None}
+
+
+def backward(case, params, buffers, batch, args):
+    """Return a `Pass` with the gradients of the parameters that the loss uses."""
+    variables = as_variables(case, params)
+    result = forward(case, params | variables, buffers, batch, args)
+    return result._replace(grads=used_gradients(case, result.loss, variables))
 
 
 def with_zeros(case, grads, params):
-    return {name: grads.get(name, torch.zeros_like(params[name])) for name in case.trainable}
+    return {name: grads.get(name, torch.zeros_like(params[name])) for name in case.chosen}
 
 
 def client_passes(case, tensors):
@@ -209,7 +227,7 @@ def train(case, tensors, client):
         moment = moment[client.index] if case.stacked_state else moment
         states[name] = {"step": STEPS_IN_STATE, "first": moment, "second": moment**2}
 
-    params, buffers, losses, aux = client.params, client.buffers, [], []
+    params, buffers, losses, aux, record = client.params, client.buffers, [], [], []
     for batch in client.batches:
         loss, own_aux, buffers, grads = backward(case, params, buffers, batch, client.args)
         if case.proximal:
@@ -219,16 +237,27 @@ def train(case, tensors, client):
                 loss = loss + case.proximal / 2 * drift.square().sum()
                 pull = case.proximal * (drift.detach() if case.first_order else drift)
                 grads[name] = grads[name] + pull
+        measured = {"grad_norm": with_zeros(case, grads, params), "weight_norm": params}
         if case.max_norm:
             factor = (case.max_norm / (norm(grads.values()) + 1e-6)).clamp(max=1)
             grads = {name: factor * grad for name, grad in grads.items()}
         params = dict(params)
         for name, grad in grads.items():
             lr = learning_rate(case, tensors, client, states[name]["step"])
+            if case.slower_biases and name.endswith("bias"):
+                lr = lr / 2
             params[name] = update(case, lr, params[name], grad, states[name])
         losses.append(loss)
         aux.append(own_aux)
-    return Trained(params, buffers, torch.stack(losses), stack(aux))
+        measured["update_norm"] = {k: params[k] - measured["weight_norm"][k] for k in params}
+        record.append(
+            {
+                field: {k: own[k].detach().norm() for k in case.chosen}
+                for field, own in measured.items()
+            }
+        )
+    record = stack(record) if "record" in case.options else None
+    return Trained(params, buffers, torch.stack(losses), stack(aux), record)
 
 
 def squash(update, *client_args):
@@ -238,9 +267,33 @@ def squash(update, *client_args):
     return sent, sum((change.sum() for change in update.values()), torch.zeros((), dtype=float))
 
 
+def one_or_all(case, rows):
+    return rows[0] if case.form == "single" else stack(rows)
+
+
+def forward_passes(case, tensors):
+    return [
+        forward(case, client.params, client.buffers, client.batches[0], client.args)
+        for client in clients(case, tensors)
+    ]
+
+
+def run(case, tensors):
+    return one_or_all(case, forward_passes(case, tensors))._asdict()
+
+
 def gradient(case, tensors):
     passes = client_passes(case, tensors)
     return tree_map(lambda rows: None if rows is None else rows[0], passes._asdict())
+
+
+def jacobian(case, tensors):
+    (client,) = clients(case, tensors)
+    variables = as_variables(case, client.params)
+    params = client.params | variables
+    losses = forward(case, params, client.buffers, client.batches[0], client.args).loss
+    rows = [with_zeros(case, used_gradients(case, loss, variables), params) for loss in losses]
+    return {"losses": losses, "grads": stack(rows)}
 
 
 def client_grads(case, tensors):
@@ -272,17 +325,15 @@ def client_stats(case, tensors):
 
 
 def evaluate(case, tensors):
-    passes = []
-    for client in clients(case, tensors):
-        passes.append(forward(case, client.params, client.buffers, client.batches[0], client.args))
-    losses, aux, _, _ = stack(passes)
+    losses, aux, _, _ = stack(forward_passes(case, tensors))
     return {"losses": losses, "aux": aux}
 
 
 def curvature(case, tensors):
-    grads = client_passes(case, tensors).grads
+    leaves = {name: param.detach().requires_grad_() for name, param in tensors["params"][0].items()}
+    grads = client_passes(case, tensors | {"params": [leaves]}).grads
     shape = query_shape(case, tensors["vectors"])
-    params = [tensors["params"][0][name] for name in grads]
+    params = [leaves[name] for name in grads]
     products = []
     for slopes in dots(case, grads, tensors["vectors"]).reshape(case.count, -1).T:
         if case.kind == "fisher":
@@ -295,16 +346,18 @@ def curvature(case, tensors):
 
 
 def adapt(case, tensors):
-    (client,) = clients(case, tensors)
-    return train(case, tensors, client)._asdict()
+    rows = [train(case, tensors, client)._asdict() for client in clients(case, tensors)]
+    return one_or_all(case, rows)
 
 
 def maml(case, tensors):
     rows = []
-    for client, query in zip(clients(case, tensors), tensors["query"], strict=True):
+    for client in clients(case, tensors):
+        query = tensors["query"][0 if case.form == "shared" else client.index]
         trained = train(case, tensors, client)
         loss, aux, _, _ = forward(case, trained.params, trained.buffers, query, client.args)
         rows.append({"losses": loss, "aux": aux, "support losses": trained.losses})
+        rows[-1]["record"] = trained.record
         if not case.backward:
             rows[-1] |= {"params": trained.params, "buffers": trained.buffers}
     return stack(rows)
@@ -322,7 +375,7 @@ def federated_round(case, tensors):
         end = trained.params | trained.buffers
         local.append({name: end[name] for name in local_names})
 
-        changes = {k: end[k] - start[k] for k in case.trainable if k not in local_names}
+        changes = {k: end[k] - start[k] for k in case.chosen if k not in local_names}
         kept = None
         if case.transform:
             changes, kept = squash(changes, *client.args[len(tensors["args"]) :])
@@ -337,11 +390,12 @@ def federated_round(case, tensors):
         aux = tree_map(lambda steps: None if steps is None else steps.mean(0), trained.aux)
         rows.append({"losses": trained.losses.mean(), "aux": aux, "norms": size, "kept": kept})
         if case.keep_clients:
-            rows[-1]["clients"] = {name: end[name] for name in case.trainable}
+            rows[-1]["clients"] = trained.params
 
     dropped = torch.tensor([index == case.sick_client for index in range(case.count)])
     weights = client_weights(case, tensors)[~dropped]
-    server = tensors["params"][0] | tensors["buffers"][0]
+    without_local = next(clients(case, tensors | {"local": {}}))
+    server = without_local.params | without_local.buffers
     for name, sent in stack(sent_models).items():
         if name not in local_names:
             server[name] = torch.tensordot(weights / weights.sum(), sent.double(), 1)

@@ -68,6 +68,14 @@ SMALL_LIMITS = {
     "updaters._lean._SLICE_ON_CPU": 3,
 }
 """With these, a tiny model takes the paths of a large one: tiles, bands, slices and chunks."""
+EAGER_FACTORS = {
+    "_map.thresholds.FACTORED_NUMBERS": 0,
+    "_map.thresholds.SPARED_TO_BEAT_IN_PLACE": 0,
+    "_map.thresholds.FACTORED_SHARE": 10**6,
+    "_map.thresholds.FACTORED_CONVOLUTION_SHARE": 10**6,
+    "_map.thresholds.MATCHES_PER_ROW": 10**6,
+}
+"""With these, the inner steps of a tiny model stay factored wherever they can."""
 
 
 @contextlib.contextmanager
@@ -75,7 +83,8 @@ def library_settings(case):
     with contextlib.ExitStack() as stack:
         if not case.accelerators:
             stack.enter_context(mock.patch.dict(os.environ, DIFFPARAMS_ACCELERATORS="0"))
-        for path, value in SMALL_LIMITS.items() if case.small_limits else ():
+        limits = SMALL_LIMITS if case.small_limits else {}
+        for path, value in (limits | EAGER_FACTORS if case.eager_factors else limits).items():
             module, _, name = path.rpartition(".")
             module = importlib.import_module(f"diffparams.{module}")
             stack.enter_context(mock.patch.object(module, name, value))

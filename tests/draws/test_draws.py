@@ -16,7 +16,8 @@ DRAWS = int(os.environ.get("DRAWS", "100"))
 
 
 @pytest.mark.cpu
-@pytest.mark.filterwarnings("ignore:diffparams.*saved-tensor hooks")
+# Hooks send the clients to a loop, and so do the tangents of running statistics under `Forward`.
+@pytest.mark.filterwarnings("ignore:diffparams.*(saved-tensor hooks|inplace arithmetic)")
 @pytest.mark.filterwarnings("ignore:Anomaly Detection", "ignore:diffparams. the loop diverges")
 # A smaller seed is no simpler case, so there is nothing to shrink.
 @settings(max_examples=DRAWS, phases=[Phase.generate])
