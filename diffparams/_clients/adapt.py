@@ -8,7 +8,7 @@ from typing import cast
 from torch import Tensor, nn
 
 from diffparams._clients import members
-from diffparams._clients.client_updaters import is_stack
+from diffparams._clients.client_updaters import fitted_to, is_stack
 from diffparams._clients.members import AdaptedFields
 from diffparams._compile.background import Compile
 from diffparams._loops.method import DEFAULT_METHOD, Method
@@ -133,6 +133,7 @@ def adapt(
             record=record,
         )
         checks.check_loss(loss, model)
+        batch = _read_batches(batch)
         if is_stack(model) or is_stack(updater):
             job, request = members.make_job(
                 call,
@@ -206,11 +207,8 @@ def _refuse_for_one(**options: object) -> None:
 
 
 def _train_one(inner_loop: InnerLoop, model: Model, batch: PyTree, state: PyTree) -> AdaptedFields:
-    inner_loop.check()
-    if isinstance(inner_loop.updater, Model):
-        inner_loop = inner_loop.with_updater(inner_loop.updater)
     batch, state = shared.unmarked((batch, state))
-    batch = _read_batches(batch)
+    inner_loop, state = fitted_to(model, inner_loop, state)
     checks.check_devices(
         model=model,
         updater=inner_loop.updater,
@@ -241,6 +239,8 @@ def _train_one(inner_loop: InnerLoop, model: Model, batch: PyTree, state: PyTree
 
 def _read_batches(batch: PyTree) -> PyTree:
     """Read a loader that was passed in `steps()`, and refuse one that has no batch."""
+    if isinstance(batch, shared.Shared):
+        return shared.shared(_read_batches(batch.value))
     batches = read(batch)
     if isinstance(batch, UnreadSteps) and batch.length is None and len(batches) == 0:
         raise ValueError(

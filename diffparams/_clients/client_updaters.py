@@ -6,6 +6,7 @@ gradients by shared inputs are summed. `dealt_out` then hands its members to the
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from typing import NamedTuple, cast
 
 from torch import Tensor
@@ -14,9 +15,10 @@ from diffparams._loops.training import InnerLoop, TrainInputs, initial_state
 from diffparams._map import NO_CLIENTS, ClientInputs, Job, expect_stacked
 from diffparams._model import trees
 from diffparams._model.batches import checks, shared
-from diffparams._model.model import Model, spec_and_tensors, stacked_flags
+from diffparams._model.model import Model, spec_and_tensors, spec_of, stacked_flags
 from diffparams._utils.pytrees import PyTree
 from diffparams.updaters._base import Updater
+from diffparams.updaters._hypers import without_entries
 
 
 class ClientUpdater(NamedTuple):
@@ -45,16 +47,39 @@ def is_stack(value: object) -> bool:
     return isinstance(value, Model) and bool(value.batch_shape)
 
 
+def fitted_to(model: Model, inner_loop: InnerLoop, state: PyTree) -> tuple[InnerLoop, PyTree]:
+    """Check the settings, and return them and the updater's `state` as the steps need them.
+
+    A single updater becomes a module. Entries for parameters that `only` has left out are removed.
+    """
+    inner_loop.check()
+    updater: Updater | Model = inner_loop.updater
+    spec = spec_of(model)
+    left_out = spec.names[spec.params.stop : spec.trainable_count]
+    if left_out:
+        updater = without_entries(updater, left_out, spec.param_names)
+        state = _state_without(state, set(left_out))
+    if isinstance(updater, Model) and not updater.batch_shape:
+        return inner_loop.with_updater(updater), state
+    return inner_loop._replace(updater=cast(Updater, updater)), state
+
+
+def _state_without(state: PyTree, names: set[str]) -> PyTree:
+    if isinstance(state, shared.Shared):
+        return shared.shared(_state_without(state.value, names))
+    if not isinstance(state, Mapping) or names.isdisjoint(state):
+        return state
+    return {key: entry for key, entry in state.items() if key not in names}
+
+
 def sort_updaters(inner_loop: InnerLoop, model: Model, state: PyTree) -> SortedUpdaters:
     """Check the settings of the inner loop, and find out what each client has for itself."""
-    inner_loop.check()
+    inner_loop, state = fitted_to(model, inner_loop, state)
     updaters = None
     if is_stack(inner_loop.updater):
         _, tensors = spec_and_tensors(model)
         updaters = cast(Model, inner_loop.updater).to(tensors[0].device)
         inner_loop = inner_loop._replace(updater=cast(Updater, updaters))
-    elif isinstance(inner_loop.updater, Model):
-        inner_loop = inner_loop.with_updater(inner_loop.updater)
 
     if isinstance(state, shared.Shared):
         return SortedUpdaters(inner_loop, shared.unmarked(state), ClientUpdater(updaters))

@@ -7,7 +7,6 @@ import functools
 from collections.abc import Iterable
 from typing import NamedTuple, cast
 
-import torch
 from torch import Tensor, nn
 
 from diffparams._clients.backward import ChunkedBackward, backward_from, check_can_fill_grads
@@ -23,6 +22,7 @@ from diffparams._clients.tasks import (
     adapt_and_score,
     adapt_and_score_stack,
     check_scored_once,
+    needs_vmap_inside,
 )
 from diffparams._compile.background import Compile
 from diffparams._loops.method import DEFAULT_METHOD, Method, Reverse
@@ -339,11 +339,7 @@ def _vmaps_each_step(job: Job, settings: TaskSettings, length: int | None) -> bo
 
     Otherwise all of a task runs inside one `vmap`, in which the initial weights stay shared.
     """
-    if type(settings.inner_loop.method) is not Reverse:
-        return True
-    if settings.inner_loop.recorder is not None:
-        return True
-    if job.options.progress or torch.is_anomaly_enabled():
+    if needs_vmap_inside(settings.inner_loop, job.options):
         return True
     return job.options.compile and length != 1
 

@@ -9,10 +9,12 @@ import torch
 
 from diffparams._clients.client_updaters import dealt_out, expect_updaters, sort_updaters
 from diffparams._clients.local_training import Trained, describe_steps, run_client, run_stack
+from diffparams._clients.tasks import needs_vmap_inside
 from diffparams._loops.methods.forward import Forward
 from diffparams._loops.methods.implicit import Implicit
 from diffparams._loops.training import History, InnerLoop, alike, last_step, model_and_state
 from diffparams._map import (
+    NO_CLIENTS,
     Chunk,
     ClientInputs,
     Job,
@@ -20,6 +22,7 @@ from diffparams._map import (
     Purpose,
     check_job,
     expand_shared,
+    expect_count,
     make_plan,
     map_clients,
     memory,
@@ -81,27 +84,32 @@ def make_job(
         ),
         extras=extras,
     )
+    if extras.updater is not None and not model.batch_shape and job.batches is not NO_CLIENTS:
+        job = expect_count(job, len(extras.updater), "the updater")
     try:
         job = check_job(job, name="batch", unit="members")
         job = expect_updaters(job, inner_loop, shared_state, "members")
     except ValueError as error:
-        if "batch" in str(error):
+        if str(error).startswith("batch"):
             error.args = (f"{error} To give all members the same batch, pass shared(batch).",)
         raise
     inner_loop = inner_loop._replace(objective=job.objective, compile=False, progress=False)
     job = describe_steps(job, inner_loop, shared_state, "batch", in_stages=False)
-    return _apart_under_method(job, inner_loop), MembersRequest(inner_loop, shared_state)
+    return _place_vmap(job, inner_loop), MembersRequest(inner_loop, shared_state)
 
 
-def _apart_under_method(job: Job, inner_loop: InnerLoop) -> Job:
-    """Give each member a loop of its own, if the method would mix those that share one.
-
-    `Implicit` judges convergence by one norm. `Forward` would carry each member's tangents through
-    all the others, and from one that diverges bring NaN back.
-    """
-    if not (torch.is_grad_enabled() and isinstance(inner_loop.method, Forward | Implicit)):
-        return job
+def _place_vmap(job: Job, inner_loop: InnerLoop) -> Job:
+    """Put `vmap` around the whole loop, not inside each step, where that is right or quicker."""
     options = job.options
+    if not torch.is_grad_enabled():
+        # Only a stack can step in place.
+        return job
+    if not isinstance(inner_loop.method, Forward | Implicit):
+        vmap_inside = options.compile or needs_vmap_inside(inner_loop, options)
+        return job._replace(steps=job.steps._replace(vmap_inside=vmap_inside))
+
+    # These would mix the members of one loop. `Implicit` judges convergence by one norm. `Forward`
+    # carries each member's tangents through all the others, and gets NaN from one that diverges.
     if options.vmap is False or (options.compile and not options.vmap):
         return job._replace(options=options._replace(vmap=False))
     return job._replace(

@@ -11,8 +11,9 @@ from torch import Tensor
 from diffparams._clients.client_updaters import train_inputs
 from diffparams._compile.function import compiled
 from diffparams._loops import training
+from diffparams._loops.method import Reverse
 from diffparams._loops.training import History, InnerLoop, TrainInputs, TrainState
-from diffparams._map import ClientInputs
+from diffparams._map import ClientInputs, Options
 from diffparams._map.factor_plan import FactorPlan
 from diffparams._model import trees
 from diffparams._model.batches import checks
@@ -150,6 +151,13 @@ def adapt_and_score_stack(
         taps=training.last_step(outputs.taps, axis=1),
         history=outputs.history,
     )
+
+
+def needs_vmap_inside(inner_loop: InnerLoop, options: Options) -> bool:
+    """Return whether the loop over the steps must see plain tensors, and so stay outside `vmap`."""
+    if type(inner_loop.method) is not Reverse or inner_loop.recorder is not None:
+        return True
+    return options.progress or torch.is_anomaly_enabled()
 
 
 def check_scored_once(query: PyTree) -> None:

@@ -250,26 +250,28 @@ def held_tensors(batches: PyTree) -> list[Tensor]:
     return [tensor for client in batches.listed for tensor in client.tensors]
 
 
-def client_count(model: Model, batches: PyTree, name: str, unit: str) -> int | None:
+def client_count(
+    model: Model, batches: PyTree, name: str, unit: str, expected: tuple[int, str] | None = None
+) -> int | None:
     """Return the number of clients, which may be 0, or None if it takes reading a generator.
 
     Args:
         name: What messages call the batches.
         unit: What messages call the clients.
+        expected: Their number and the argument that says so, if that is not the model.
     """
     stack_shape = model.batch_shape
     if len(stack_shape) > 1:
         raise ValueError(
             f"model has the batch shape {stack_shape}, but only one axis can hold {unit}."
         )
-    expected = None
     if stack_shape:
         expected = (stack_shape[0], "the model")
     if isinstance(batches, Clients):
         if batches.count is not None:
             check_count(batches.count, expected)
-        if stack_shape:
-            return stack_shape[0]
+        if expected is not None:
+            return expected[0]
         return batches.count
 
     tensors, tree_spec = trees.split(batches)

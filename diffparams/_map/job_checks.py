@@ -54,8 +54,8 @@ def check_job(
             "A gradient takes one batch per client: per_step() is for federated_round()."
         )
     count = _count_clients(job, batches, name, unit, may_be_empty=may_be_empty)
-    expected = None
-    if count is not None:
+    expected = job.expected
+    if expected is None and count is not None:
         expected = ClientCount(count, source="the model" if job.model.batch_shape else name)
     job = job._replace(
         objective=objective,
@@ -113,7 +113,7 @@ def _count_clients(
 ) -> int | None:
     if job.batches is NO_CLIENTS:
         return 0
-    count = client_count(job.model, batches, name, unit)
+    count = client_count(job.model, batches, name, unit, job.expected)
     if count == 0 and isinstance(batches, Clients):
         raise ValueError(f"{name} has no {unit}.")
     if count == 0 and (job.model.batch_shape or not may_be_empty):

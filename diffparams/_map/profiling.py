@@ -107,6 +107,8 @@ def rows_of_weights(
 def _shapes_for_one_gradient(job: Job, group: ClientGroup, data: PyTree) -> list[torch.Size] | None:
     """Return the shapes of one client's batch and `client_args`, or None if it takes no step."""
     if isinstance(data, ListedSteps):
+        if not data.batches:
+            return None
         data = data.batches[0]
     leading_axes = 0
     if not group.members:

@@ -16,7 +16,6 @@ from torch import Tensor, nn
 from diffparams._model import member_axes
 from diffparams._model.gradient import Loss
 from diffparams._model.model import Model, functional, spec_and_tensors, spec_of
-from diffparams._model.module_spec import TRAINABLE_NAMES
 from diffparams._torch import modules as torch_modules
 from diffparams._utils import pytrees
 from diffparams._utils.numerics import is_differentiable
@@ -30,15 +29,14 @@ class Tensors(nn.Module):
         tree: The pytree. In a copy of the module it holds the copy's tensors, as any list does.
     """
 
-    def __init__(self, tree: PyTree, tensors: dict[str, Tensor]) -> None:
+    def __init__(self, tree: PyTree, params: dict[str, nn.Parameter]) -> None:
         super().__init__()
-        self.tree = tree
-        self._names = tuple(tensors)
+        # Assigning a lone Parameter would register it.
+        vars(self)["tree"] = tree
+        self._names = tuple(params)
         # A key may be any string, and an attribute may not, so the slots are numbered.
-        slots = {str(number): tensor for number, tensor in enumerate(tensors.values())}
-        vars(self)[torch_modules.PARAMETERS] = slots
-        trainable = [slot for slot, tensor in slots.items() if is_differentiable(tensor)]
-        vars(self)[TRAINABLE_NAMES] = frozenset(trainable)
+        for number, param in enumerate(params.values()):
+            self.register_parameter(str(number), param)
 
     def named_parameters(self, *_: object, **__: object) -> Iterator[tuple[str, nn.Parameter]]:
         """Yield the tensors with their key paths."""
@@ -63,10 +61,7 @@ def as_model(model: PyTree) -> Model:
     tensors = _named_tensors(model, leaves, _key_paths(structure))
 
     # The spec outlives the call in caches, so it is made from tensors that have no memory.
-    blanks = {
-        name: torch.empty(tensor.shape, dtype=tensor.dtype, device="meta")
-        for name, tensor in tensors.items()
-    }
+    blanks = {name: _blank(tensor) for name, tensor in tensors.items()}
     unplaced = iter(blanks.values())
     blank_leaves = [next(unplaced) if isinstance(leaf, Tensor) else leaf for leaf in leaves]
     spec = spec_of(functional(Tensors(structure.unflatten(blank_leaves), blanks)))
@@ -101,6 +96,11 @@ def as_given(model: Model) -> PyTree:
         pairs = zip(tensors, spec.shapes, strict=True)
         tensors = [tensor.expand(*members, *shape) for tensor, shape in pairs]
     return spec.build(tensors)[0].tree
+
+
+def _blank(tensor: Tensor) -> nn.Parameter:
+    empty = torch.empty(tensor.shape, dtype=tensor.dtype, device="meta")
+    return nn.Parameter(empty, requires_grad=is_differentiable(tensor))
 
 
 def _holds_a_tree(model: Model) -> bool:

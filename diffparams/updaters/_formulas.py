@@ -6,6 +6,8 @@ import torch
 from torch import Tensor
 
 from diffparams._ops.factored import FactoredValue
+from diffparams._torch import functorch
+from diffparams._utils import call_context
 from diffparams._utils.numerics import as_real, safe_sqrt, wide_dtype, widen
 from diffparams.updaters._hypers import Options, Scalar, is_on
 
@@ -65,11 +67,13 @@ def smooth_root(square: Tensor, options: Options, correction: Tensor | None = No
         correction: The bias correction by which the result has still to be divided. `eps_root` is
             scaled by its square, so that it is added to the corrected `square`.
     """
-    if not is_on(options.eps_root):
+    if is_on(options.eps_root):
+        scale = 1 if correction is None else correction.square()
+        square = square + options.eps_root * scale
+    if torch.is_grad_enabled() or functorch.forward_mode_active() or call_context.is_tracing():
         return safe_sqrt(square)
-    if correction is None:
-        return safe_sqrt(square + options.eps_root)
-    return safe_sqrt(square + options.eps_root * correction.square())
+    # With no derivative to guard, this takes two passes over memory in place of six.
+    return square.relu().sqrt_()
 
 
 def squared_norm(x: Tensor) -> Tensor:

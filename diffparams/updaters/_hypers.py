@@ -2,22 +2,26 @@
 
 from __future__ import annotations
 
+import dataclasses
 import inspect
+import itertools
 import math
 import numbers
 import operator
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from types import SimpleNamespace
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from diffparams._model import binding, patterns
+from diffparams._model.model import Model, functional, spec_and_tensors
 from diffparams._ops.watch import Arguments, Keywords, TorchFunction
 from diffparams.updaters import _spent
 
+Module = TypeVar("Module", bound=nn.Module | Model)
 Scalar = float | Tensor
 Hyper = Scalar | Mapping[str, Any] | Callable[[Tensor], Any]
 """A number or 0-d tensor; a mapping from parameter names or patterns; or a function of the step."""
@@ -109,7 +113,7 @@ def _check_tensor(value: Tensor, name: str, *, allow_axes: bool) -> None:
     if value.ndim and not allow_axes:
         raise ValueError(
             f"{name} must be a 0-d tensor, but has shape {tuple(value.shape)}. "
-            "For one value per run, vmap a function that builds the updater."
+            "For one value per run, pass a stack() of updaters, with one for each value."
         )
     if value.is_complex():
         raise TypeError(f"{name} must be real, not {value.dtype}.")
@@ -188,6 +192,30 @@ class PerParameter(nn.Module):
 
 _TAKEN = frozenset(dir(PerParameter({})))
 """The attributes of a `PerParameter`. A model may well have a layer called `keys` or `values`."""
+
+
+def without_entries(
+    updater: Module, left_out: Sequence[str], kept: Sequence[str]
+) -> Module | Model:
+    """Return an updater whose mappings lack the keys that match `left_out` parameters alone."""
+    spec, tensors = spec_and_tensors(functional(updater))
+    if PerParameter not in spec.classes:
+        return updater
+
+    def is_needed(key: str) -> bool:
+        return bool(patterns.matching(key, kept)) or not patterns.matching(key, left_out)
+
+    parts = []
+    for part in spec.parts:
+        if part.cls is PerParameter:
+            needed = list(map(is_needed, part.atoms["_names"]))
+            lists = {
+                name: tuple(itertools.compress(part.atoms[name], needed))
+                for name in ("_names", "_paths")
+            }
+            part = part._replace(atoms=part.atoms | lists)
+        parts.append(part)
+    return Model(dataclasses.replace(spec, parts=parts), tensors)
 
 
 def _register(owner: nn.Module, path: str, value: nn.Parameter | nn.Module) -> None:

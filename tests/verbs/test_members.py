@@ -250,3 +250,36 @@ def test_maml_gives_each_task_its_own_updater(options, steps):
     assert_gradient(run(**options).losses.mean(), oracle, [rates, *case.model.parameters()])
     run(**options, backward=True)
     assert_close(rates.grad, torch.autograd.grad(run().losses.mean(), rates)[0])
+
+
+@pytest.mark.parametrize("options", [{}, {"vmap": False}, {"compile": True}], ids=str)
+@pytest.mark.parametrize("batch", [None, dp.shared(None)], ids=["none", "shared"])
+def test_a_sweep_needs_no_data(batch, options):
+    updaters = stack_of_sgd([0.125, 0.25], momentum=0)
+    runs = dp.adapt(lambda w, _: w**2, torch.ones(()), updaters, batch, steps=2, **options)
+    assert runs.model.tolist() == [0.75**2, 0.5**2]
+
+
+def test_members_refuse_an_empty_loader_unless_no_step_is_meant():
+    case = CASES["mlp"]()
+    given = (case.loss, case.model, stack_of_sgd(RATES))
+    loader = torch.utils.data.DataLoader(torch.ones(3, 4), batch_size=4, drop_last=True)
+    with pytest.raises(ValueError, match="gave no batch"):
+        dp.adapt(*given, dp.shared(dp.steps(loader)))
+    assert dp.adapt(*given, dp.shared(dp.steps(loader, length=0))).losses.shape == (3, 0)
+
+
+@pytest.mark.parametrize("graph", [False, True])
+def test_members_with_their_own_numbers_keep_large_weights_factored(graph):
+    net = nn.Sequential(nn.Linear(300, 300), nn.Tanh(), nn.Linear(300, 1)).double()
+    x = torch.randn(2, 300, dtype=torch.float64)
+    settings = [(0.01, 0.0), (0.02, 0.5), (0.03, 0.9), (0.04, 0.2)]
+    updaters = dp.stack([dp.updaters.SGD(lr, m, weight_decay=m) for lr, m in settings])
+    given = (lambda net, x: net(x).square().mean(), net, updaters, dp.shared(x))
+    with torch.set_grad_enabled(graph):
+        assert "factors of rank 6" in str(dp.explain(dp.adapt, *given, steps=3))
+        adapted = dp.adapt(*given, steps=3)
+    for member, (lr, m) in zip(adapted.model, settings, strict=True):
+        optimizer = functools.partial(torch.optim.SGD, lr=lr, momentum=m, weight_decay=m)
+        expected, _ = plain_training(given[0], net, optimizer, [x] * 3)
+        assert_close(member.state_dict(), expected.state_dict())

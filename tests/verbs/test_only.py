@@ -308,3 +308,25 @@ def test_a_mapping_must_match_and_cover_the_parameters(rates, message):
     case = CASES["mlp"]()
     with pytest.raises(ValueError, match=message):
         dp.adapt(case.loss, case.model, dp.updaters.SGD(rates), case.batch(4, 0))
+
+
+@pytest.mark.parametrize("compile", [False, True])
+def test_rates_and_a_state_may_have_entries_for_the_parameters_left_out(compile):
+    case = CASES["mlp"]()
+    batch = case.batch(5, 0)
+    updater = dp.updaters.SGD({"0.*": 9.0, "*": 0.3}, momentum=0.5)
+    state = updater.init(dp.functional(case.model).params)
+    options = {"steps": 2, "only": "2.*", "state": state, "compile": compile}
+    expected, _ = plain_training(case.loss, training_only(case.model, HEAD), sgd, [batch] * 2)
+
+    adapted = dp.adapt(case.loss, case.model, updater, batch, **options)
+    assert_close(adapted.model.state_dict(), expected.state_dict())
+    members = dp.adapt(case.loss, case.model, dp.stack([updater] * 2), dp.shared(batch), **options)
+    assert_close(members.model[1].state_dict(), expected.state_dict())
+
+    learned, batches = dp.updaters.MetaSGD(case.model), dp.stack([batch] * 2)
+    tasks = dp.maml(case.loss, case.model, learned, batches, batches, only="2.*", compile=compile)
+    tasks.losses.sum().backward()
+    assert learned.lr["2.bias"].grad.any()
+    with pytest.raises(ValueError, match="matches no parameter"):
+        dp.adapt(case.loss, case.model, dp.updaters.SGD({"7.*": 1, "*": 1}), batch, only="2.*")

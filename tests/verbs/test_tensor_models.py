@@ -187,3 +187,16 @@ def test_a_loss_that_is_a_module_gets_its_gradient(options):
 def test_what_cannot_be_a_model_is_refused(model, error, message):
     with pytest.raises(error, match=message):
         dp.adapt(lambda net, _: net, model(), SGD, None)
+
+
+def test_a_large_matrix_stays_factored_through_the_steps():
+    weight, x = (randn(300, 300) / 20).requires_grad_(), randn(4, 2, 300)
+
+    def loss(weight, x):
+        return (x @ weight).tanh().square().mean()
+
+    given = (loss, weight, SGD, x, -x)
+    assert "factors of rank 4" in str(dp.explain(dp.maml, *given, steps=2))
+    found, expected = (dp.maml(*given, steps=2, vmap=vmap) for vmap in (None, False))
+    assert_close(found.adapted.model, expected.adapted.model)
+    assert_close(*(torch.autograd.grad(tasks.losses.sum(), weight) for tasks in (found, expected)))
