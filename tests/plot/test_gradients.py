@@ -214,6 +214,14 @@ def test_shortened_names_keep_what_they_name():
     assert row_labels(ax)[4:6] == ["0.post_attention_layernorm", "1.self_attn.q_proj"]
 
 
+def test_a_head_beside_lora_does_not_keep_the_names_long():
+    lora = "base_model.model.bert.encoder.layer.{}.attention.self.query.lora_{}.default"
+    names = [lora.format(layer, side) for layer in range(3) for side in "AB"]
+    names.append("base_model.model.classifier.modules_to_save.default")
+    labels = row_labels(dp.plot.norms({f"{name}.weight": torch.ones(4, 2) for name in names}))
+    assert labels[5] == "2.lora_B.default"
+
+
 def test_many_layers_are_grouped_by_default_or_to_a_depth():
     grads = {f"{name}.weight": torch.full((4, 1), 2.0) for name in llama_names()}
     ax = dp.plot.norms(grads, depth=3)

@@ -78,7 +78,7 @@ def paths(tree_spec: TreeSpec) -> list[str]:
 def captions(names: Sequence[str], width: int) -> list[str]:
     """Shorten dotted names to about `width` characters, so that they still differ from each other.
 
-    Long names first lose, from the left, as many as it takes of the parts that all of them have,
+    Long names first lose, from the left, as many as it takes of the parts that most of them have,
     such as `base_model.model` in LoRA.
     """
     long_names = [name for name in names if len(name) > width]
@@ -86,8 +86,9 @@ def captions(names: Sequence[str], width: int) -> list[str]:
         return [shortened(name, width) for name in names]
 
     trimmed_names = list(names)
-    for part in long_names[0].split("."):
-        is_common = all(part in name.split(".") for name in long_names) and not part.isdigit()
+    for part in max(long_names, key=len).split("."):
+        holders = sum(part in name.split(".") for name in long_names)
+        is_common = holders > 0.75 * len(long_names) and not part.isdigit()
         if is_common and max(map(len, trimmed_names)) > width:
             trimmed_names = [_without(part, name) for name in trimmed_names]
 

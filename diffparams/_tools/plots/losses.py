@@ -183,4 +183,4 @@ def _mark_diverged(ax: Axes, curves: np.ndarray, noun: str) -> dict[Artist, str]
     steps = np.where(is_visible, np.arange(curves.shape[1]), 0).max(axis=1)
     heights = np.fmin(curves[members, steps], top)
     (marks,) = ax.plot(steps, heights, "rx", ms=5, clip_on=False, scalex=False, scaley=False)
-    return {marks: f"diverged: {wording.numbered(noun, members.tolist(), most=2)}"}
+    return {marks: f"diverged: {wording.numbered(noun, members.tolist(), most=1)}"}
