@@ -80,6 +80,7 @@ class Job(NamedTuple):
         allows_native: Whether one client's program could give that client's whole result.
         refuses_data_grad: Whether a generator's batch that requires grad is an error, because the
             caller has gradients on and the job keeps no graph.
+        unit: What messages call the clients. The checks fill it in.
     """
 
     purpose: Purpose
@@ -96,6 +97,7 @@ class Job(NamedTuple):
     graphs_per_chunk: int | None = None
     allows_native: bool = False
     refuses_data_grad: bool = False
+    unit: str = "clients"
 
     @property
     def client_count(self) -> int | None:

@@ -39,11 +39,7 @@ def explaining_failures(job: Job, group: ClientGroup, positions: Positions) -> I
 
 
 def _name_clients(job: Job, positions: Positions) -> str:
-    noun = "client"
-    if job.purpose is Purpose.ADAPT_AND_SCORE:
-        noun = "task"
-    elif isinstance(job.batches, LoadedExamples):
-        noun = "example"
+    noun = "example" if isinstance(job.batches, LoadedExamples) else job.unit.removesuffix("s")
     first = f"This happened for {noun} {positions[0]}"
     if len(positions) == 1:
         return f"{first}."

@@ -63,6 +63,7 @@ def check_job(
         client_args=client_args,
         extras=extras,
         expected=expected,
+        unit=unit,
     )
     for index, tree in enumerate(client_args):
         job = expect_stacked(job, tree, f"client_args[{index}]", unit)

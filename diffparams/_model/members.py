@@ -55,7 +55,9 @@ def run_each(
         return _stackable(outcome.output), outcome.buffers if keep_buffers else []
 
     key = (id(fn), spec_of(stack))
-    output, buffers = vectorise.vmap_or_loop(run_member, stack, arguments, key=key, unit="members")
+    output, buffers = vectorise.vmap_or_loop(
+        run_member, stack, arguments, key=key, unit="members", names_failures=True
+    )
     if keep_buffers:
         return output, with_tensors(stack, buffers=buffers)
     return output, stack

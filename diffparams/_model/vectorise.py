@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import contextlib
-import functools
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable
 from typing import NamedTuple
 
 import torch
@@ -35,19 +33,9 @@ class ClientInputs(NamedTuple):
     extras: PyTree = None
 
 
-class VmapCall(NamedTuple):
-    """A call of `torch.func.vmap` on flat lists of tensors.
-
-    Attributes:
-        run: Makes the call, and returns its flat outputs.
-        unflatten: Builds the function's stacked result from those.
-    """
-
-    run: Callable[[], list[Tensor]]
-    unflatten: Callable[[list[Tensor]], PyTree]
-
-
-def vmapped(fn: Callable[..., PyTree], inputs: PyTree, *shared: PyTree) -> PyTree:
+def vmapped(
+    fn: Callable[..., PyTree], inputs: PyTree, *shared: PyTree, randomness: str = "different"
+) -> PyTree:
     """Stack `fn(inputs[i], *shared)` over the clients `i`, each with its own random numbers.
 
     Unlike `torch.func.vmap`, it takes and returns Models, modules and Python values. Every tensor
@@ -56,15 +44,6 @@ def vmapped(fn: Callable[..., PyTree], inputs: PyTree, *shared: PyTree) -> PyTre
     Raises:
         Unsupported: `fn` raised an error, which it might not raise in a loop.
     """
-    with vmap_call(fn, inputs, *shared) as call:
-        return call.unflatten(call.run())
-
-
-@contextlib.contextmanager
-def vmap_call(
-    fn: Callable[..., PyTree], inputs: PyTree, *shared: PyTree, randomness: str = "different"
-) -> Iterator[VmapCall]:
-    """Prepare `vmapped` for a caller that runs it, and so keeps the user's tracebacks shorter."""
     tensors, input_spec = trees.split(inputs, keep_factors=True)
     tensors, mapped = _select_mapped(tensors, input_spec)
     output_specs = []
@@ -77,10 +56,8 @@ def vmap_call(
 
     run_all_clients = torch.func.vmap(run_one_client, randomness=randomness)
     try:
-        yield VmapCall(
-            run=functools.partial(run_all_clients, *[tensors[index] for index in mapped]),
-            unflatten=lambda outputs: output_specs[0].fill(outputs),
-        )
+        outputs = run_all_clients(*[tensors[index] for index in mapped])
+        return output_specs[0].fill(outputs)
     except (torch.OutOfMemoryError, MemoryError):
         raise
     except Exception as error:
@@ -141,6 +118,7 @@ def vmap_or_loop(
     vmap: bool | None = None,
     randomness: str = "different",
     unit: str = "clients",
+    names_failures: bool = False,
 ) -> PyTree:
     """Stack `fn(*inputs[i])` over `i`, for a small function that needs no plan.
 
@@ -149,17 +127,24 @@ def vmap_or_loop(
         vmap: True vectorises or raises, and False loops. None loops if `vmap` fails.
         randomness: As in `torch.func.vmap`.
         unit: What the warning about a loop calls the rows.
+        names_failures: Whether the rows are numbered as the user's, so that an error may name one.
     """
     with call_context.CallContext():
         reason = None
         if vmap is not False and not vmap_has_failed(key):
             try:
-                with vmap_call(lambda row: fn(*row), inputs, randomness=randomness) as call:
-                    return call.unflatten(call.run())
+                return vmapped(lambda row: fn(*row), inputs, randomness=randomness)
             except Unsupported as error:
                 reason = record_vmap_failure(error, key)
 
-        results = [([index], fn(*row)) for index, row in enumerate(rows.each(inputs))]
+        results = []
+        for index, row in enumerate(rows.each(inputs)):
+            try:
+                results.append(([index], fn(*row)))
+            except Exception as error:
+                if names_failures:
+                    error.add_note(f"This happened for {unit.removesuffix('s')} {index}.")
+                raise
         if reason is not None:
             report_fallback(reason, required=vmap is True, unit=unit)
     return rows.stacked(results, "result")

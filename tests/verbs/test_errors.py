@@ -34,6 +34,7 @@ CALLS = CLIENT_VERBS | {
     "adapt": lambda loss, net, data: dp.adapt(loss, net, SGD, data),
     "checkpointed": checkpointed,
     "check": dp.check,
+    "jacobian": dp.jacobian,
     "explain": lambda *call: dp.explain(dp.client_grads, *call),
     "curvature": lambda loss, net, data: dp.curvature(loss, net, data).matvec(net.state_dict()),
     "compile": lambda loss, net, data: dp.compile(loss)(net, data),
@@ -122,8 +123,10 @@ def test_an_example_of_a_loader_and_a_member_of_a_stack_are_named():
     loader = DataLoader(TensorDataset(x[:, 0], y[:, 0]), batch_size=16)
     with pytest.raises(IndexError, match=r"for example 37\."):
         dp.client_stats(cross_entropy, network(), dp.examples(loader))
-    with pytest.raises(IndexError, match=r"for client 37\."):
+    with pytest.raises(IndexError, match=r"for member 37\."):
         dp.adapt(cross_entropy, dp.stack([network()] * 40), SGD, (x, y))
+    with pytest.raises(IndexError, match=r"for member 37\."):
+        dp.stack([network()] * 40).run(cross_entropy, (x, y))
 
 
 @pytest.mark.parametrize("name", ["client_grads", "client_stats", "evaluate"])

@@ -82,8 +82,8 @@ def leaves(
 
 
 def path_of(name: object) -> Path:
-    """Split a dotted name."""
-    return tuple(str(name).split("."))
+    """Split a dotted name. The empty one, which stands for a root, gets quotes to be seen by."""
+    return tuple((str(name) or '""').split("."))
 
 
 def name_of(path: Path) -> str:
