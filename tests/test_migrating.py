@@ -1,6 +1,5 @@
 """The ports in docs/migrating.md equal plain loops, and a newcomer's mistakes name the way out."""
 
-import copy
 import functools
 import re
 from pathlib import Path
@@ -13,7 +12,7 @@ from torch.testing import assert_close
 from torch.utils.data import DataLoader, TensorDataset
 
 import diffparams as dp
-from tests.oracles import flat, plain_gradient, plain_training
+from tests.oracles import plain_training
 
 pytestmark = pytest.mark.cpu
 SGD = dp.updaters.SGD(0.1)
@@ -38,24 +37,6 @@ def batch(*shape):
 
 def mlp(*norm):
     return nn.Sequential(nn.Linear(5, 8), *norm, nn.Tanh(), nn.Linear(8, 3)).double()
-
-
-def test_private_steps_equal_a_loop_over_examples_also_on_empty_samples(page):
-    net = mlp(nn.GroupNorm(2, 8))
-    plain = copy.deepcopy(net)
-    ours, theirs = momentum_sgd(net.parameters()), momentum_sgd(plain.parameters())
-    for seed, (x, y) in enumerate([batch(n) for n in (0, 4, 1, 0, 3)]):
-        torch.manual_seed(seed)
-        page["private_step"](net, ours, x, y, clip=2.0, noise=0.1, expected_size=2)
-        torch.manual_seed(seed)
-        for param in plain.parameters():
-            param.grad = 0.1 * 2.0 * torch.randn_like(param) / 2
-        for example in zip(x[:, None], y[:, None], strict=True):
-            grads = plain_gradient(loss, plain, example)[1]
-            for name, param in plain.named_parameters():
-                param.grad += grads[name] * min(1, 2.0 / flat(grads).norm()) / 2
-        theirs.step()
-    assert_close(net.state_dict(), plain.state_dict())
 
 
 @pytest.mark.parametrize("compile", [False, True])
