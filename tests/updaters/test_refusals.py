@@ -64,7 +64,7 @@ def rates(value):
         (lambda: SGD(float("nan")), ValueError, "lr must be at least 0"),
         (lambda: SGD("0.1"), TypeError, "lr must be a number"),
         (lambda: SGD(nn.Linear(1, 1).parameters()), TypeError, "not generator"),
-        (lambda: SGD(torch.ones(3)), ValueError, "0-d tensor.*vmap"),
+        (lambda: SGD(torch.ones(3)), ValueError, "0-d tensor.*stack"),
         (lambda: SGD(momentun=0.9), TypeError, "no argument 'momentun'"),
         (lambda: SGD(nesterov=True), ValueError, "needs a momentum"),
         (lambda: SGD(momentum=rates(0), nesterov=True), ValueError, "needs a momentum"),
