@@ -36,10 +36,8 @@ def plus(x: Tensor, factor: Scalar, y: Tensor) -> Tensor:
 
 def minus(x: Tensor, factor: Scalar, y: Tensor) -> Tensor:
     """Return `x - factor * y`, in one pass over memory if `factor` is a number."""
-    if isinstance(factor, Tensor):
-        # The backward pass of a difference would negate all of `y`'s gradient.
-        return plus(x, -factor, y)
-    return torch.sub(x, y, alpha=factor)
+    # The backward pass of a difference would negate all of `y`'s gradient.
+    return plus(x, -factor, y)
 
 
 def decayed(
