@@ -28,7 +28,7 @@ from diffparams._map.separability import NonfiniteExamples
 from diffparams._model import vectorise
 from diffparams._model.batches import rows
 from diffparams._model.batches.rows import Positions
-from diffparams._model.vectorise import ClientInputs, vmapped
+from diffparams._model.vectorise import ClientInputs, vmap_call
 from diffparams._utils import call_context
 from diffparams._utils.fallbacks import FallbackReason, Unsupported
 from diffparams._utils.pytrees import PyTree
@@ -93,7 +93,14 @@ def map_clients(
                 elif chunk_plan.compiled:
                     yield runner.as_one_program(chunk_plan, inputs)
                 else:
-                    yield runner.vectorised(chunk_plan, inputs)
+                    # A helper here would deepen the stack that a debugger shows above the loss.
+                    planned = function._replace(factors=chunk_plan.factors)
+                    one_client = planned.bind(factored=chunk_plan.factored)
+                    with vmap_call(one_client, runner.stack(group, inputs), *args) as call:
+                        results = call.unflatten(call.run())
+                    yield runner.finish(group.positions, results, inputs.extras)
+                    # The next chunk needs their memory.
+                    del call, results
             continue
         except Unsupported as error:
             reason = vectorise.record_vmap_failure(error, key=id(job.objective.loss))
@@ -201,12 +208,6 @@ class _Runner(NamedTuple):
         nonfinite.add(group.members, examples.loss)
         for positions, results in packing.client_gradients(self.job, group.members, examples):
             yield self.finish(positions, results, rows.select(self.job.extras, positions))
-
-    def vectorised(self, plan: GroupPlan, inputs: ClientInputs) -> Chunk:
-        """Run a chunk under `vmap`, uncompiled."""
-        one_client = self.function._replace(factors=plan.factors).bind(factored=plan.factored)
-        results = vmapped(one_client, self.stack(plan.group, inputs), *self.function.args)
-        return self.finish(plan.group.positions, results, inputs.extras)
 
     def as_one_program(self, plan: GroupPlan, inputs: ClientInputs) -> Chunk:
         """Run a chunk and its epilogue as one compiled program."""

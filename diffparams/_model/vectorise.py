@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable
+import contextlib
+import functools
+from collections.abc import Callable, Hashable, Iterator
 from typing import NamedTuple
 
 import torch
@@ -33,9 +35,19 @@ class ClientInputs(NamedTuple):
     extras: PyTree = None
 
 
-def vmapped(
-    fn: Callable[..., PyTree], inputs: PyTree, *shared: PyTree, randomness: str = "different"
-) -> PyTree:
+class VmapCall(NamedTuple):
+    """A call of `torch.func.vmap` on flat lists of tensors.
+
+    Attributes:
+        run: Makes the call, and returns its flat outputs.
+        unflatten: Builds the function's stacked result from those.
+    """
+
+    run: Callable[[], list[Tensor]]
+    unflatten: Callable[[list[Tensor]], PyTree]
+
+
+def vmapped(fn: Callable[..., PyTree], inputs: PyTree, *shared: PyTree) -> PyTree:
     """Stack `fn(inputs[i], *shared)` over the clients `i`, each with its own random numbers.
 
     Unlike `torch.func.vmap`, it takes and returns Models, modules and Python values. Every tensor
@@ -44,6 +56,15 @@ def vmapped(
     Raises:
         Unsupported: `fn` raised an error, which it might not raise in a loop.
     """
+    with vmap_call(fn, inputs, *shared) as call:
+        return call.unflatten(call.run())
+
+
+@contextlib.contextmanager
+def vmap_call(
+    fn: Callable[..., PyTree], inputs: PyTree, *shared: PyTree, randomness: str = "different"
+) -> Iterator[VmapCall]:
+    """Prepare `vmapped` for a caller that runs it, and so keeps the stack above the loss short."""
     tensors, input_spec = trees.split(inputs, keep_factors=True)
     tensors, mapped = _select_mapped(tensors, input_spec)
     output_specs = []
@@ -56,8 +77,10 @@ def vmapped(
 
     run_all_clients = torch.func.vmap(run_one_client, randomness=randomness)
     try:
-        outputs = run_all_clients(*[tensors[index] for index in mapped])
-        return output_specs[0].fill(outputs)
+        yield VmapCall(
+            run=functools.partial(run_all_clients, *[tensors[index] for index in mapped]),
+            unflatten=lambda outputs: output_specs[0].fill(outputs),
+        )
     except (torch.OutOfMemoryError, MemoryError):
         raise
     except Exception as error:
@@ -133,7 +156,8 @@ def vmap_or_loop(
         reason = None
         if vmap is not False and not vmap_has_failed(key):
             try:
-                return vmapped(lambda row: fn(*row), inputs, randomness=randomness)
+                with vmap_call(lambda row: fn(*row), inputs, randomness=randomness) as call:
+                    return call.unflatten(call.run())
             except Unsupported as error:
                 reason = record_vmap_failure(error, key)
 
