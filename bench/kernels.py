@@ -72,12 +72,14 @@ def _round(subject: Subject) -> dict[str, Run]:
     return {name: build(*job) for name, build in forms.items()}
 
 
-def _adam(subject: Subject) -> dict[str, Run]:
+def _training(subject: Subject, rule: str, **options: float) -> dict[str, Run]:
+    """Compare `adapt` with no graph and `torch.optim`, as the loop."""
+    updater = getattr(dp.updaters, rule)(**options)
     batch, worker = subject.batch(), copy.deepcopy(subject.net)
-    train = partial(dp.adapt, subject.loss, subject.net, dp.updaters.Adam(), batch, steps=STEPS)
+    train = partial(dp.adapt, subject.loss, subject.net, updater, batch, steps=STEPS)
 
     def loop() -> nn.Module:
-        optimizer = torch.optim.Adam(worker.parameters(), foreach=True)
+        optimizer = getattr(torch.optim, rule)(worker.parameters(), foreach=True, **options)
         for _ in range(STEPS):
             subject.loss(worker, batch).backward()
             optimizer.step()
@@ -94,7 +96,8 @@ JOBS: dict[str, Callable[[Subject], dict[str, Run]]] = {
     "sketch": partial(_stats, sketch=dp.Sketch(4096)),
     "maml": _meta_gradient,
     "round": _round,
-    "adam": _adam,
+    "adam": partial(_training, rule="Adam"),
+    "momentum": partial(_training, rule="SGD", momentum=0.9),
 }
 
 

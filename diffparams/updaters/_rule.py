@@ -7,19 +7,19 @@ subclass's `_step` on each parameter: through `_lean`, if the parameter is large
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Hashable, Mapping
 from typing import ClassVar
 
 import torch
 from torch import Tensor
 
-from diffparams._model import patterns, trees
+from diffparams._model import compare, patterns, trees
 from diffparams._model.model import named_tensors
 from diffparams._torch import functorch
 from diffparams._utils import call_context
 from diffparams._utils.numerics import as_real
 from diffparams._utils.pytrees import PyTree
-from diffparams.updaters import _lean
+from diffparams.updaters import _flat, _lean
 from diffparams.updaters._base import (
     Tensors,
     Updater,
@@ -196,6 +196,12 @@ class Rule(Updater):
         """
         by_parameter = self._checked_options(state, params)
         remark_if_coarse(grads)
+        for names in self._groups_to_join(by_parameter, state, params):
+            options = by_parameter[names[0]]
+            stepped = self._joined_formula(names, grads, state, params, options, scale)
+            for name, (param, slots) in zip(names, stepped, strict=True):
+                params[name], state[name] = param, slots
+                del by_parameter[name]
         counts = {name: state[name]["step"] + 1 for name in by_parameter if "step" in state[name]}
         all_coefs = self._all_coefficients(counts, by_parameter, params)
 
@@ -219,6 +225,57 @@ class Rule(Updater):
             state[name] = {slot: slots[slot] for slot in state[name]}
         if STEP_KEY in state:
             state[STEP_KEY] = state[STEP_KEY] + 1
+
+    def _groups_to_join(
+        self, by_parameter: dict[str, Options], state: dict[str, Slots], params: Tensors
+    ) -> list[list[str]]:
+        """Return the groups of parameters that take their step as one vector each."""
+        # A linear rule has too few kernels to pay for the joining.
+        if self._LINEAR or not self._ELEMENTWISE:
+            return []
+        alike: dict[Hashable, list[str]] = {}
+        for name, options in by_parameter.items():
+            param = params[name]
+            if not _flat.is_worth_joining(param):
+                continue
+            slots = [value for slot, value in state[name].items() if slot != "step"]
+            forms = compare.forms([param, *slots])
+            if len(set(forms)) == 1 and state[name]["step"].device == param.device:
+                alike.setdefault((id(options), param.dtype, param.device), []).append(name)
+        return [
+            group
+            for names in alike.values()
+            for group in _flat.in_groups(names, [params[name].numel() for name in names])
+        ]
+
+    def _joined_formula(
+        self,
+        names: list[str],
+        grads: dict[str, Tensor],
+        state: dict[str, Slots],
+        params: Tensors,
+        options: Options,
+        scale: Tensor | None,
+    ) -> list[Stepped]:
+        """Run `_formula` once for a group of `_groups_to_join`, and remove their gradients."""
+        layout = _flat.Layout([params[name].shape for name in names])
+        param = layout.join(params[name] for name in names)
+        grad = layout.join(grads.pop(name) for name in names)
+        slots = {
+            slot: layout.join(state[name][slot] for name in names)
+            for slot in state[names[0]]
+            if slot != "step"
+        }
+        counts = torch.stack([state[name]["step"] for name in names]) + 1
+        coefs = tuple(map(layout.spread, self._coefficients_in(param.dtype, counts, options)))
+        param, slots = self._formula(param, grad, slots, options, coefs, scale)
+
+        columns = {slot: layout.split(vector) for slot, vector in slots.items()}
+        columns["step"] = list(counts.unbind())
+        return [
+            (new_param, {slot: columns[slot][index] for slot in state[name]})
+            for index, (name, new_param) in enumerate(zip(names, layout.split(param), strict=True))
+        ]
 
     def _formula(
         self,

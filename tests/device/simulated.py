@@ -20,7 +20,7 @@ aten = torch.ops.aten
 waits = []
 """The ops at which the host would have waited for the device."""
 launches = collections.deque(maxlen=10**6)
-"""The latest ops that would have launched a kernel. A `_foreach` op counts as one."""
+"""The latest ops that would have launched a kernel."""
 generator = torch.Generator()
 _generators = {}
 
@@ -151,14 +151,26 @@ def _launch(op, args, kwargs):
         return op(*args, **kwargs)
 
 
+def _kernel_count(op, args):
+    if not op.__name__.startswith("_foreach_"):
+        return int(op.overloadpacket not in _NO_KERNEL)
+    # CUDA has one kernel only for lists whose tensors are laid out alike.
+    lists = [arg for arg in args if isinstance(arg, list) and isinstance(arg[0], torch.Tensor)]
+    layouts = {tuple(map(_strides, tensors)) for tensors in lists}
+    return 1 if len(layouts) == 1 else len(args[0])
+
+
+def _strides(tensor):
+    return tuple(step for step, size in zip(tensor.stride(), tensor.shape, strict=True) if size > 1)
+
+
 def _run(op, *args, **kwargs):
     if op in _NO_NUMBERS and not isinstance(args[1], torch.Tensor):
         op = op.overloadpacket.Scalar
     if op is aten._efficientzerotensor.default:
         op = aten.zeros.default
     _check(op, args, kwargs)
-    if op.overloadpacket not in _NO_KERNEL:
-        launches.append(op)
+    launches.extend([op] * _kernel_count(op, args))
     originals = {}
 
     def down(value):

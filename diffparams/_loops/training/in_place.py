@@ -18,8 +18,8 @@ from diffparams._model.gradient_terms import GradientTerms, gradient_terms
 from diffparams._model.model import spec_of, with_tensors
 from diffparams._model.vectorise import ClientInputs, vmapped
 from diffparams._ops import terms
-from diffparams._ops.terms import Terms
-from diffparams._torch import functorch
+from diffparams._ops.terms import Dense, Patches, Terms
+from diffparams._torch import foreach, functorch
 from diffparams._utils import call_context
 from diffparams._utils.pytrees import PyTree
 from diffparams.updaters._hypers import is_on
@@ -92,11 +92,14 @@ class InPlaceStep:
         outputs = StepOutputs(losses=gradient.loss, aux=gradient.aux, taps=gradient.taps)
         outputs = trees.map_tensors(self._unaliased, outputs)
 
-        for index, param_terms in enumerate(addends):
-            # As in `torch.optim`, an unused parameter keeps its value and its momentum.
-            if param_terms:
-                self._make_writable(state, index)
-                self._descend(state, index, param_terms)
+        # As in `torch.optim`, an unused parameter keeps its value and its momentum.
+        used = {index: param_terms for index, param_terms in enumerate(addends) if param_terms}
+        if self._momentum and state.params[0].is_cpu:
+            # Each parameter's three passes then find it in the cache.
+            for index, param_terms in used.items():
+                self._descend(state, {index: param_terms})
+        else:
+            self._descend(state, used)
         return state._replace(buffers=buffers), outputs
 
     def _gradient(self, state: TrainState, batch: PyTree) -> GradientTerms:
@@ -119,24 +122,48 @@ class InPlaceStep:
     def _unaliased_terms(self, addends: Terms) -> Terms:
         return [terms.map_tensors(self._unaliased, term) for term in addends]
 
-    def _make_writable(self, state: TrainState, index: int) -> None:
+    def _make_writable(self, state: TrainState, index: int, addends: Terms) -> Terms:
+        """Copy a parameter and its momentum if that is due, and return the terms left to add."""
         if self._is_writable[index]:
-            return
+            return addends
         self._is_writable[index] = True
-        state.params[index] = state.params[index].clone()
-        self._written_storages.add(functorch.storage_id(state.params[index]))
+        param = state.params[index]
         if self._momentum:
             slots = state.updater_state[self._names[index]]
             slots["momentum_buffer"] = slots["momentum_buffer"].clone()
+        if not self._momentum and isinstance(addends[0], Dense | Patches):
+            # The copy and the first addition are one pass.
+            first, *addends = addends
+            copy = torch.add(param, first.dense(), alpha=-self._lr, out=torch.empty_like(param))
+        else:
+            copy = param.clone()
+        state.params[index] = copy
+        self._written_storages.add(functorch.storage_id(copy))
+        return addends
 
-    def _descend(self, state: TrainState, index: int, addends: Terms) -> None:
-        param = state.params[index]
+    def _descend(self, state: TrainState, addends: dict[int, Terms]) -> None:
+        """Update the parameters that have these terms, by their indices."""
+        gradients = [self._make_writable(state, *item) for item in addends.items()]
+        params = [state.params[index] for index in addends]
         if not self._momentum:
-            for term in addends:
-                terms.add_to(term, param, alpha=-self._lr)
+            _add_terms(params, gradients, alpha=-self._lr)
             return
-        velocity = state.updater_state[self._names[index]]["momentum_buffer"]
-        velocity.mul_(self._momentum)
+        slots = [state.updater_state[self._names[index]] for index in addends]
+        velocities = [slot["momentum_buffer"] for slot in slots]
+        foreach.mul_(velocities, self._momentum)
+        _add_terms(velocities, gradients, alpha=1)
+        foreach.add_(params, velocities, alpha=-self._lr)
+
+
+def _add_terms(targets: list[Tensor], gradients: list[Terms], *, alpha: float) -> None:
+    """Add `alpha` times each gradient to its target. The dense ones share a kernel."""
+    dense_targets = []
+    dense_grads = []
+    for target, addends in zip(targets, gradients, strict=True):
         for term in addends:
-            terms.add_to(term, velocity)
-        param.sub_(velocity, alpha=self._lr)
+            if isinstance(term, Dense) and len(addends) == 1:
+                dense_targets.append(target)
+                dense_grads.append(term.grad)
+            else:
+                terms.add_to(term, target, alpha=alpha)
+    foreach.add_(dense_targets, dense_grads, alpha=alpha)
