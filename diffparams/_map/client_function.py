@@ -10,7 +10,8 @@ from torch import Tensor
 
 from diffparams._map.client_job import Job, Purpose
 from diffparams._map.factor_plan import FactorPlan
-from diffparams._model.batches import checks
+from diffparams._model import trees
+from diffparams._model.batches import checks, shared
 from diffparams._model.gradient_terms import GradientTerms, share_data
 from diffparams._model.vectorise import ClientInputs, vmapped
 from diffparams._torch import engine
@@ -51,11 +52,27 @@ class ClientFunction(NamedTuple):
         return self.fn
 
 
+def with_shared_batch(clients: ClientInputs) -> ClientInputs:
+    """Return a chunk for `run_vectorised`, whose batch has `shared` where that was expanded."""
+    batch = shared.marked(clients.batch)
+    if batch is clients.batch:
+        return clients
+    marked = clients._replace(batch=batch)
+    tensors, tree_spec = trees.split(shared.sealed(marked), keep_factors=True)
+    # Something must still tell `vmap` the number of clients.
+    return marked if any(tree_spec.mapped(tensors)) else clients
+
+
 def run_vectorised(
     function: ClientFunction, clients: ClientInputs, is_real: Tensor | None, factored: bool
 ) -> tuple[PyTree, PyTree]:
     """Return the rows and the totals of a stacked chunk. This is what a compiled chunk traces."""
-    rows = vmapped(function.bind(factored=factored), clients, *function.args)
+    one_client = function.bind(factored=factored)
+
+    def run_one_client(client: ClientInputs) -> PyTree:
+        return one_client(shared.unsealed(client), *function.args)
+
+    rows = vmapped(run_one_client, shared.sealed(clients))
     if isinstance(rows, GradientTerms):
         rows = share_data(rows, clients.batch)
     return run_epilogue(function, rows, clients.extras, is_real)

@@ -19,6 +19,7 @@ from diffparams._map.client_function import (
     compiled_name,
     run_epilogue,
     run_vectorised,
+    with_shared_batch,
 )
 from diffparams._map.client_job import Job, Purpose
 from diffparams._map.failures import explaining_failures
@@ -213,7 +214,9 @@ class _Runner(NamedTuple):
         """Run a chunk and its epilogue as one compiled program."""
         chunk = self._fill(plan, inputs)
         function = self.function._replace(factors=plan.factors)
-        arguments = (function, chunk.clients, chunk.is_real, plan.factored)
+        # A program would copy a shared batch for each client, and repeat the work on it.
+        clients = with_shared_batch(chunk.clients)
+        arguments = (function, clients, chunk.is_real, plan.factored)
         results, totals = compiled(run_vectorised, *arguments, name=compiled_name(self.job))
         return chunk.without_copies(results, totals)
 

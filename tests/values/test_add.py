@@ -274,7 +274,7 @@ def test_no_member_gets_a_copy_of_the_weight(use):
 
 
 @pytest.mark.cpu
-@pytest.mark.parametrize("compile", [False])
+@pytest.mark.parametrize("compile", [False, True])
 def test_a_shared_input_is_not_copied_for_each_member(compile):
     net, x = nn.Linear(2000, 2), torch.randn(20, 2000)
     change = dp.LowRank(torch.randn(99, 2, 1), torch.randn(99, 1, 2000))

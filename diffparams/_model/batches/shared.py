@@ -87,4 +87,6 @@ def marked(tree: PyTree) -> PyTree:
     def mark(tensor: Tensor) -> Tensor | Shared:
         return Shared(tensor[0]) if is_repeated(tensor) else tensor
 
+    if not any(map(is_repeated, pytrees.nodes_of_type(tree, Tensor))):
+        return tree
     return pytrees.map_nodes(mark, tree, Tensor)
