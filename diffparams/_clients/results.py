@@ -236,6 +236,9 @@ class RankGrads(ClientGrads):
 
     _group: ProcessGroup
 
+    def __repr__(self) -> str:
+        return repr(self._without_group())
+
     def _without_group(self) -> ClientGrads:
         return ClientGrads(
             grads=self.grads, losses=self.losses, buffers=self.buffers, aux=self.aux, taps=self.taps

@@ -45,6 +45,8 @@ def test_rows_are_local_and_sums_are_those_of_a_plain_loop(group, split):
     assert isinstance(found, dp.ClientGrads)
     assert repr(found).startswith("ClientGrads(")
     assert "last.weight" in found._repr_html_()
+    same(found[:].to(found.losses.device).sum(), found.sum())
+    assert "_group" not in found.state_dict()
 
 
 def test_a_mapped_or_detached_result_still_sums_over_the_group(group):

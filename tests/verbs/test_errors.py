@@ -77,6 +77,7 @@ def test_a_typo_shows_the_users_line_once_and_at_most_four_of_our_frames(name):
     assert "".join(traceback.format_exception(caught.value)).count("in typo") == 1
 
 
+@pytest.mark.cpu
 def test_an_op_that_fails_shows_the_frames_of_a_plain_call():
     def too_narrow(net, batch):
         return net(batch[0][..., :5]).sum()
