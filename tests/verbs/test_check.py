@@ -231,7 +231,7 @@ def test_what_only_some_verbs_refuse_is_a_problem_and_no_error():
         return value + squares(net, x)
 
     report = dp.check(freezing, Through(torch.tanh), torch.randn(5, 3))
-    assert report.problems[0].startswith("There is no second derivative: requires_grad_")
+    assert report.problems[0].startswith("There is no second derivative: The code uses the")
     report = dp.check(squares, nn.Embedding(4, 3, max_norm=9.0), torch.tensor([1, 2]))
     assert report.problems[-1].startswith("Training raises: max_norm")
 
