@@ -188,7 +188,7 @@ def _start(
     job: Job, out: ClientGrads | None
 ) -> tuple[RowCollector | FactorCollector, Iterable[Chunk]]:
     """Return the collector for the job's chunks, and the chunks, which run as they are read."""
-    isolates_failures = torch.is_grad_enabled() and call_context.is_eager()
+    isolates_failures = nonfinite_policy.can_isolate_failures()
     if isolates_failures:
         job = nonfinite_policy.repeatable(job)
     plan = make_plan(job)

@@ -23,7 +23,9 @@ from diffparams._model import trees
 from diffparams._model.batches import rows
 from diffparams._model.batches.rows import Part, Positions
 from diffparams._model.gradient_terms import GradientTerms
+from diffparams._torch import functorch
 from diffparams._torch.engine import FunctionContext
+from diffparams._utils import call_context
 from diffparams._utils.numerics import is_differentiable, is_readable
 
 Key = TypeVar("Key", bound=Hashable)
@@ -104,6 +106,14 @@ def repeatable(job: Job) -> Job:
     return job
 
 
+def can_isolate_failures() -> bool:
+    """Return whether a backward pass may follow, and Python can see which clients are finite."""
+    if not torch.is_grad_enabled() or call_context.is_tracing():
+        return False
+    levels = functorch.transforms()
+    return levels.vmap == levels.jvp == 0
+
+
 def with_failures_isolated(
     chunks: Iterable[Chunk], run_again: Callable[[Positions], Iterable[Chunk]]
 ) -> Iterator[Chunk]:
@@ -158,9 +168,13 @@ class _SpoilsIfUsed(torch.autograd.Function):
     """Stands for a failed client's graph: sends NaN to `anchor` unless its own gradient is zero."""
 
     @staticmethod
-    def forward(ctx: FunctionContext, anchor: Tensor, tensor: Tensor) -> Tensor:
-        ctx.dtype = anchor.dtype
+    def forward(anchor: Tensor, tensor: Tensor) -> Tensor:
         return tensor.clone()
+
+    @staticmethod
+    def setup_context(ctx: FunctionContext, inputs: tuple[Tensor, Tensor], output: Tensor) -> None:
+        anchor, _ = inputs
+        ctx.dtype = anchor.dtype
 
     @staticmethod
     def backward(ctx: FunctionContext, grad: Tensor) -> tuple[Tensor, None]:

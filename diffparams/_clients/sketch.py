@@ -10,8 +10,8 @@ from torch import Tensor
 
 from diffparams._clients import hashing
 from diffparams._clients.results import ClientGrads
+from diffparams._model import named_grads
 from diffparams._model.batches import checks
-from diffparams._model.model import named_tensors
 from diffparams._utils.numerics import as_real, widen
 
 _LARGEST_SIZE = 2**28
@@ -60,12 +60,13 @@ class Sketch:
         if isinstance(grads, ClientGrads):
             grads = grads.grads
             axes = max(axes, 1)
-        if not named_tensors(grads, "grads"):
+        if not named_grads.checked(grads, "grads"):
             raise ValueError("grads is empty.")
 
-        leading = next(iter(grads.values())).shape[:axes]
+        leading = named_grads.shape_of(next(iter(grads.values())))[:axes]
         sketches = []
-        for name, grad in grads.items():
+        for name, given in grads.items():
+            grad = named_grads.formed(given)
             if grad.ndim < axes or grad.shape[:axes] != leading:
                 raise ValueError(
                     f"grads[{name!r}] has shape {tuple(grad.shape)}, but with axes={axes} all "

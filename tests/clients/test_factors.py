@@ -230,6 +230,27 @@ def test_accumulate_and_a_kernel_take_factored_gradients():
     assert_close(kernel, rows @ as_matrix(plain_client_grads(loss, net, second)[1]).T)
 
 
+def test_a_sketch_and_curvature_take_factored_gradients():
+    net, data = mlp(), batch(3, 2)
+    factors, dense = (dp.client_grads(loss, net, data, factored=flag) for flag in (True, False))
+    sketch, fisher = dp.Sketch(16), dp.curvature(loss, net, data, kind="fisher")
+    assert_close(sketch(factors), sketch(dense))
+    assert_close(fisher.matvec(factors.grads), fisher.matvec(dense.grads))
+
+
+@pytest.mark.parametrize("only", ["2.weight", "*.weight"])
+def test_a_model_that_was_edited_by_factors_gives_factors_again(only):
+    net, data = mlp(), batch(4)
+    edit = dp.gradient(loss, net, data, factored=True).grads["0.weight"]
+    model = dp.functional(net).add({"0.weight": edit})
+    grads = dp.gradient(loss, model, data, factored=True, only=only).grads
+    assert ranks(grads) == dict.fromkeys(grads, 4)
+    with torch.no_grad():
+        net[0].weight += edit.dense()
+    expected = plain_gradient(loss, net, data)[1]
+    assert_close(formed(grads), {name: expected[name] for name in grads})
+
+
 def test_what_cannot_hold_factors_is_refused():
     net, data = mlp(), batch(2, 2)
     dense, factors = (dp.client_grads(loss, net, data, factored=flag) for flag in (False, True))

@@ -39,7 +39,7 @@ class Doubled(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx, grad):
-        return torch.tensor(grad.tolist(), dtype=grad.dtype) * 2
+        return torch.tensor(grad.tolist(), dtype=grad.dtype, device=grad.device) * 2
 
 
 def hooked(net, x):

@@ -63,3 +63,20 @@ def test_a_gradient_that_does_go_through_it_is_nan():
     net, (data, _) = mlp(), with_a_bad_client()
     dp.client_grads(loss, net, dp.stack(data), create_graph=True).losses.sum().backward()
     assert net[0].weight.grad.isnan().any()
+
+
+def test_nor_does_it_reach_the_gradient_of_a_transform_or_of_a_stack():
+    net, (data, good) = mlp(), with_a_bad_client()
+    model = dp.functional(net)
+
+    def value(params, stacked=False):
+        clients = model.replace(params=params)
+        if stacked:
+            clients = dp.stack([clients] * 4)
+        found = dp.client_grads(loss, clients, dp.stack(data))
+        return flat(found.sum(weights=[1, 0, 1, 1])).square().sum()
+
+    total = flat(dp.client_grads(loss, net, dp.stack(good), create_graph=True).sum())
+    expected = flat(torch.autograd.grad(total.square().sum(), list(net.parameters())))
+    assert_close(flat(torch.func.grad(value)(model.params)), expected)
+    assert_close(flat(torch.func.jacrev(value)(model.params, True)), expected)

@@ -260,3 +260,13 @@ def test_a_dropped_client_is_known_on_every_rank(group):
     stats = dp.client_stats(loss, net, cut((x, y), share(group)), group=group, nonfinite="drop")
     assert stats.dropped.tolist() == [False] * 4 + [True]
     same(stats.sum, dp.client_stats(loss, net, (x[:-1], y[:-1])).sum)
+
+
+@pytest.mark.parametrize("split", SPLITS)
+def test_each_rank_may_pass_the_examples_of_its_own_loader(group, split):
+    net, examples = nn.Linear(3, 2), data(CLIENTS)
+    dataset = torch.utils.data.TensorDataset(*cut(examples, share(group, split)))
+    own = dp.examples(torch.utils.data.DataLoader(dataset, batch_size=2))
+    stats = dp.client_stats(loss, net, own, clip=1.0, group=group)
+    alone = dp.client_stats(loss, net, dp.examples(examples), clip=1.0)
+    same((stats.norms, stats.sum), (alone.norms, alone.sum))
