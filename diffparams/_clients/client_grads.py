@@ -42,7 +42,6 @@ from diffparams._model.taps.names import check_names
 from diffparams._model.verb import verb
 from diffparams._ops.low_rank import LowRank
 from diffparams._torch import functorch
-from diffparams._utils import call_context
 from diffparams._utils.pytrees import PyTree
 
 

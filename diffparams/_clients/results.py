@@ -22,6 +22,7 @@ from diffparams._model.taps.probe import Records
 from diffparams._ops import terms
 from diffparams._ops.terms import Compact, Dense, LowRank
 from diffparams._torch import engine
+from diffparams._torch.dynamo import opaque
 from diffparams._utils import pytrees
 from diffparams._utils.numerics import safe_sqrt
 from diffparams._utils.pytrees import PyTree, record
@@ -66,6 +67,7 @@ class ClientGrads(ClientResult):
     aux: PyTree
     taps: Records
 
+    @opaque
     def flat(self) -> Tensor:
         """Return the gradients as `[clients, parameters]`, in the order of `ravel(model)`.
 
@@ -79,6 +81,7 @@ class ClientGrads(ClientResult):
             return shared
         return torch.cat([_as_rows(grad) for grad in grads], dim=1)
 
+    @opaque
     def norms(self) -> Tensor:
         """Return each client's Euclidean norm over all parameters, as `[clients]`."""
         if self.losses.ndim == 0:
@@ -87,6 +90,7 @@ class ClientGrads(ClientResult):
             squares = [terms.squared_norms(_wide_term(grad)) for grad in self.grads.values()]
         return safe_sqrt(torch.stack(squares).sum(0))
 
+    @opaque
     def gram(self) -> Tensor:
         """Return the inner products between the clients' gradients, as `[clients, clients]`."""
         self._check_several("gram")
@@ -101,6 +105,7 @@ class ClientGrads(ClientResult):
         norms = torch.where(norms > 0, norms, 1)
         return self.gram() / norms[:, None] / norms
 
+    @opaque
     def sum(
         self, *, weights: Weights = None, clip: float | Tensor | None = None
     ) -> dict[str, Tensor]:
@@ -116,6 +121,7 @@ class ClientGrads(ClientResult):
         sums = self._add_up("sum", weights, clip)
         return self._as_result(sums.grads, sums.unused, clip)
 
+    @opaque
     def mean(
         self, *, weights: Weights = None, clip: float | Tensor | None = None
     ) -> dict[str, Tensor]:

@@ -251,6 +251,18 @@ def test_a_model_that_was_edited_by_factors_gives_factors_again(only):
     assert_close(formed(grads), {name: expected[name] for name in grads})
 
 
+@pytest.mark.slow
+@pytest.mark.cpu
+def test_the_results_methods_run_inside_torch_compile():
+    net, data = mlp(), batch(3)
+
+    def summary(data):
+        found = dp.client_grads(loss, net, dp.examples(data), factored=True)
+        return found.flat(), found.cosine(), found.mean(clip=1.0)
+
+    assert_close(torch.compile(summary, backend="eager")(data), summary(data))
+
+
 def test_what_cannot_hold_factors_is_refused():
     net, data = mlp(), batch(2, 2)
     dense, factors = (dp.client_grads(loss, net, data, factored=flag) for flag in (False, True))
