@@ -246,3 +246,12 @@ def test_each_member_of_a_stack_is_recorded(options):
     )
     sum(loss(model, data) for model in dp.unstack(adapted.model)).backward()
     assert_record(adapted.record, dp.stack([plain_record(net, [data] * 2, data) for net in nets]))
+
+
+def test_a_tensor_is_recorded_as_a_model_is():
+    start = torch.tensor([3.0, 4.0], requires_grad=True)
+    half = dp.updaters.SGD(0.25)
+    adapted = dp.adapt(lambda w, _: w.square().sum(), start, half, None, steps=2, record=True)
+    adapted.model[0].backward()
+    assert [norms.tolist() for norms in adapted.record.weight_norm.values()] == [[5, 2.5]]
+    assert [norms.tolist() for norms in adapted.record.sensitivity.values()] == [[0.25, 0.5]]
