@@ -41,3 +41,21 @@ def test_a_round_drops_a_first_rank_whose_clients_have_all_diverged(group, value
     )
     assert found.dropped.tolist() == [True] * 4 + [False]
     same(found.model.flat(), dp.adapt(square, nets[-1], sgd, cut(batches, 4)).model.flat())
+
+
+@pytest.mark.parametrize("split", SPLITS)
+def test_the_ranks_add_up_the_gradients_by_tensors_that_only_leaves_out(group, split):
+    tensors = {
+        "inner": torch.ones(3, requires_grad=True),
+        "outer": torch.ones((), requires_grad=True),
+    }
+    x, sgd = torch.randn(CLIENTS, 3), dp.updaters.SGD(0.1)
+
+    def wave(tensors, x):
+        return (tensors["inner"] * x * tensors["outer"]).sin().sum()
+
+    def gradients(own, **options):
+        dp.maml(wave, tensors, sgd, x[own], x[own], only="inner", **options).losses.sum().backward()
+        return taken_grads(*tensors.values())
+
+    same(gradients(share(group, split), group=group), gradients(slice(None)))

@@ -269,6 +269,7 @@ def test_members_refuse_an_empty_loader_unless_no_step_is_meant():
     assert dp.adapt(*given, dp.shared(dp.steps(loader, length=0))).losses.shape == (3, 0)
 
 
+@pytest.mark.cpu
 @pytest.mark.parametrize("graph", [False, True])
 def test_members_with_their_own_numbers_keep_large_weights_factored(graph):
     net = nn.Sequential(nn.Linear(300, 300), nn.Tanh(), nn.Linear(300, 1)).double()
@@ -283,3 +284,14 @@ def test_members_with_their_own_numbers_keep_large_weights_factored(graph):
         optimizer = functools.partial(torch.optim.SGD, lr=lr, momentum=m, weight_decay=m)
         expected, _ = plain_training(given[0], net, optimizer, [x] * 3)
         assert_close(member.state_dict(), expected.state_dict())
+
+
+@pytest.mark.parametrize("graph", [False, True])
+@pytest.mark.parametrize(
+    "updater", [dp.updaters.SGD(0.1), dp.updaters.Adam(0.1)], ids=["SGD", "Adam"]
+)
+def test_members_that_share_everything_draw_their_own_dropout(updater, graph):
+    net, x = nn.Sequential(nn.Linear(4, 64), nn.Dropout()), dp.shared(torch.randn(5, 4))
+    with torch.set_grad_enabled(graph):
+        runs = dp.adapt(lambda net, x: net(x).square().sum(), net, dp.stack([updater] * 3), x)
+    assert len(runs.losses.unique()) == 3

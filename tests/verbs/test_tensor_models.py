@@ -189,6 +189,7 @@ def test_what_cannot_be_a_model_is_refused(model, error, message):
         dp.adapt(lambda net, _: net, model(), SGD, None)
 
 
+@pytest.mark.cpu
 def test_a_large_matrix_stays_factored_through_the_steps():
     weight, x = (randn(300, 300) / 20).requires_grad_(), randn(4, 2, 300)
 

@@ -1,10 +1,11 @@
-"""One step of SGD where no graph is kept, which adds the gradient's terms to the weights in place.
+"""A step that keeps no graph, and so may write to the weights; and its form for SGD.
 
 A factored term goes into its weight by one matrix product, so that gradient is never formed.
 """
 
 from __future__ import annotations
 
+import abc
 import functools
 from typing import cast
 
@@ -22,6 +23,7 @@ from diffparams._ops.terms import Dense, Patches, Terms
 from diffparams._torch import foreach, functorch
 from diffparams._utils import call_context
 from diffparams._utils.pytrees import PyTree
+from diffparams.updaters._base import Updater
 from diffparams.updaters._hypers import is_on
 from diffparams.updaters._sgd import SGD
 
@@ -42,13 +44,13 @@ def can_use_factors(inner_loop: InnerLoop) -> bool:
     return can_step_in_place(inner_loop) and not inner_loop.updater.momentum
 
 
-class InPlaceStep:
+class InPlaceStep(abc.ABC):
     """The step of one run of `scan`, for one client or for a stack of them.
 
-    It copies a parameter and its momentum before it first writes to them.
+    It copies a parameter and its state before it first writes to them.
 
     Args:
-        inner_loop: Settings for which `can_step_in_place` holds.
+        inner_loop: Settings that the subclass can run.
         state: The state that the first step will get.
         vectorised: Whether `inputs` and `state` are stacks.
         factored: Whether the gradients of a stack may stay factored.
@@ -65,13 +67,7 @@ class InPlaceStep:
         factored: bool,
         overwrite: bool,
     ) -> None:
-        sgd = cast(SGD, inner_loop.updater)
         self._names = spec_of(inputs.model).param_names
-        named_params = dict(zip(self._names, state.params, strict=True))
-        sgd._checked_options(state.updater_state, named_params)
-
-        self._lr = cast(float, sgd.lr)
-        self._momentum = cast(float, sgd.momentum)
         self._client_gradient = functools.partial(
             gradient_terms, objective=inner_loop.objective, factored=factored
         )
@@ -81,6 +77,15 @@ class InPlaceStep:
         self._written_storages: set[int] = set()
         if overwrite:
             self._written_storages.update(map(functorch.storage_id, state.params))
+        self._prepare(inner_loop.updater, state)
+
+    @abc.abstractmethod
+    def _prepare(self, updater: Updater, state: TrainState) -> None:
+        """Read the updater's options, and raise if the first `state` does not fit them."""
+
+    @abc.abstractmethod
+    def _update(self, state: TrainState, addends: dict[int, Terms]) -> None:
+        """Update the parameters whose gradients have these terms, by their indices."""
 
     def __call__(self, state: TrainState, batch: PyTree) -> tuple[TrainState, StepOutputs]:
         """Take one step on `batch`, or on the batch of all steps if that is None."""
@@ -92,14 +97,9 @@ class InPlaceStep:
         outputs = StepOutputs(losses=gradient.loss, aux=gradient.aux, taps=gradient.taps)
         outputs = trees.map_tensors(self._unaliased, outputs)
 
-        # As in `torch.optim`, an unused parameter keeps its value and its momentum.
+        # As in `torch.optim`, an unused parameter keeps its value and its state.
         used = {index: param_terms for index, param_terms in enumerate(addends) if param_terms}
-        if self._momentum and state.params[0].is_cpu:
-            # Each parameter's three passes then find it in the cache.
-            for index, param_terms in used.items():
-                self._descend(state, {index: param_terms})
-        else:
-            self._descend(state, used)
+        self._update(state, used)
         return state._replace(buffers=buffers), outputs
 
     def _gradient(self, state: TrainState, batch: PyTree) -> GradientTerms:
@@ -111,7 +111,8 @@ class InPlaceStep:
         model = with_tensors(self._inputs.model, params=params, buffers=buffers)
         client = ClientInputs(model=model, batch=batch, client_args=self._inputs.client_args)
         if self._vectorised:
-            return vmapped(self._client_gradient, client)
+            # In the first step, the updaters may be all that has a client axis.
+            return vmapped(self._client_gradient, client._replace(extras=self._inputs.updater))
         return self._client_gradient(client)
 
     def _unaliased(self, tensor: Tensor) -> Tensor:
@@ -121,6 +122,24 @@ class InPlaceStep:
 
     def _unaliased_terms(self, addends: Terms) -> Terms:
         return [terms.map_tensors(self._unaliased, term) for term in addends]
+
+
+class SgdStep(InPlaceStep):
+    """The step for settings of which `can_step_in_place` holds."""
+
+    def _prepare(self, updater: Updater, state: TrainState) -> None:
+        sgd = cast(SGD, updater)
+        sgd._checked_options(state.updater_state, dict(zip(self._names, state.params, strict=True)))
+        self._lr = cast(float, sgd.lr)
+        self._momentum = cast(float, sgd.momentum)
+
+    def _update(self, state: TrainState, addends: dict[int, Terms]) -> None:
+        if self._momentum and state.params[0].is_cpu:
+            # Each parameter's three passes then find it in the cache.
+            for index, param_terms in addends.items():
+                self._descend(state, {index: param_terms})
+        else:
+            self._descend(state, addends)
 
     def _make_writable(self, state: TrainState, index: int, addends: Terms) -> Terms:
         """Copy a parameter and its momentum if that is due, and return the terms left to add."""
@@ -142,7 +161,6 @@ class InPlaceStep:
         return addends
 
     def _descend(self, state: TrainState, addends: dict[int, Terms]) -> None:
-        """Update the parameters that have these terms, by their indices."""
         gradients = [self._make_writable(state, *item) for item in addends.items()]
         params = [state.params[index] for index in addends]
         if not self._momentum:

@@ -6,7 +6,8 @@ import torch
 
 from diffparams._loops.scan import Loop, StepKind, scan
 from diffparams._loops.training.any_count import compiled_training_step
-from diffparams._loops.training.in_place import InPlaceStep, can_step_in_place
+from diffparams._loops.training.in_place import InPlaceStep, SgdStep, can_step_in_place
+from diffparams._loops.training.in_place_adam import AdamStep, is_plain_adam
 from diffparams._loops.training.records import InnerLoop, StepOutputs, TrainInputs, TrainState
 from diffparams._loops.training.step import training_step, vmapped_training_step
 from diffparams._loops.unroll import run_loop
@@ -60,12 +61,13 @@ def train(
     loop = _training_loop(inner_loop, inputs, state, length, time_axis=time_axis)
     if recorder is not None:
         loop = recorder.watch(loop, inner_loop.method, stacked=vectorised)
+    step_in_place = _step_in_place(inner_loop, inputs, state, factored=factored)
     with explaining_lists(inputs.batch, "batch"):
         if any_count:
             loop = loop._replace(step=compiled_training_step, compile=False, kind=StepKind.TRUSTED)
             state, outputs = run_loop(loop, inner_loop.method)
-        elif _steps_in_place(inner_loop, inputs, factored=factored):
-            step = InPlaceStep(
+        elif step_in_place is not None:
+            step = step_in_place(
                 inner_loop,
                 inputs,
                 state,
@@ -111,13 +113,20 @@ def last_step(taps: Records, *, axis: int) -> Records:
     return trees.map_tensors(lambda tensor: tensor.select(axis, -1), taps)
 
 
-def _steps_in_place(inner_loop: InnerLoop, inputs: TrainInputs, *, factored: bool) -> bool:
+def _step_in_place(
+    inner_loop: InnerLoop, inputs: TrainInputs, state: TrainState, *, factored: bool
+) -> type[InPlaceStep] | None:
+    """Return the kind of step that writes to the weights, if there is one that may run."""
     if inner_loop.recorder is not None or inner_loop.factors is not None:
-        return False
-    if inputs.updater is not None or not can_step_in_place(inner_loop):
-        return False
+        return None
     # The search for the step that diverges compares each state with the one before.
-    return factored or not (inner_loop.compile or torch.is_anomaly_enabled())
+    if not factored and (inner_loop.compile or torch.is_anomaly_enabled()):
+        return None
+    if inputs.updater is None and can_step_in_place(inner_loop):
+        return SgdStep
+    if is_plain_adam(inner_loop, state):
+        return AdamStep
+    return None
 
 
 def _training_loop(

@@ -75,8 +75,9 @@ def _needs_buffer(values: Sequence[object]) -> bool:
 
 
 def _as_like_tensors(values: Sequence[float | Tensor]) -> list[Tensor]:
-    """Return the values as tensors of one dtype, with the numbers on the device of the others."""
-    device = next((value.device for value in values if isinstance(value, Tensor)), "cpu")
+    """Return the values as tensors of one dtype, on the CPU unless one of them is elsewhere."""
+    elsewhere = [value for value in values if isinstance(value, Tensor) and not value.is_cpu]
+    device = elsewhere[0].device if elsewhere else torch.device("cpu")
     tensors = []
     for value in values:
         if not isinstance(value, Tensor):
@@ -84,7 +85,7 @@ def _as_like_tensors(values: Sequence[float | Tensor]) -> list[Tensor]:
             value = torch.tensor(value, dtype=dtype, device=device)
         tensors.append(value)
     common = functools.reduce(torch.promote_types, (tensor.dtype for tensor in tensors))
-    return [tensor.to(common) for tensor in tensors]
+    return [tensor.to(device, common) for tensor in tensors]
 
 
 def _set_buffer(module: nn.Module, name: str, tensor: Tensor) -> None:
