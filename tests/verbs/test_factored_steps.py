@@ -487,3 +487,14 @@ def test_the_zoo_has_the_meta_gradients_of_dense_weights(name):
         tasks = dp.maml(case.loss, net, SGD(0.1, momentum=0.5), support, query, steps=2, **options)
         results.append(derivatives(tasks.losses.sum(), oracles.trainable(net).values(), 1))
     assert_close(*results)
+
+
+def test_a_first_order_proximal_term_can_be_replayed():
+    net, support, query = mlp(), data(TASKS, ROWS), data(TASKS, 3)
+    grads = []
+    for options in ({"vmap": True, "method": Checkpoint()}, {"vmap": False}):
+        options |= {"steps": 3, "first_order": True, "proximal": 0.3}
+        tasks = dp.maml(mse, net, SGD(0.1), support, query, **options)
+        value = tasks.losses.sum() + tasks.adapted.losses.sum()
+        grads.append(torch.autograd.grad(value, list(net.parameters())))
+    assert_close(*grads)

@@ -95,8 +95,12 @@ def _obstacle(inner_loop: InnerLoop, sgd: SGD, model: Model, state: PyTree) -> s
         return "the steps continue from a given state"
     if has_trainable_changes(model):
         return "the steps continue from weights that have factors"
-    if inner_loop.first_order and is_on(inner_loop.proximal) and is_on(sgd.weight_decay):
-        return "a first-order proximal term with weight decay needs them"
+    # Its distance must be detached, which takes constant factors and an unscaled base. A replayed
+    # or compiled step makes variables of all factors.
+    has_variable_factors = type(inner_loop.method) is Checkpoint or inner_loop.compile
+    is_detached = inner_loop.first_order and is_on(inner_loop.proximal)
+    if is_detached and (has_variable_factors or is_on(sgd.weight_decay)):
+        return "a first-order proximal term needs them here"
     return None
 
 
