@@ -20,6 +20,7 @@ from diffparams._model.vectorise import ClientInputs
 from diffparams._ops import terms
 from diffparams._utils import numerics
 from diffparams._utils.fallbacks import Unsupported
+from diffparams._utils.random_state import RandomState
 
 
 class _Totals(NamedTuple):
@@ -95,7 +96,9 @@ class NonfiniteExamples:
 
 def _is_confirmed(job: Job, client: Client) -> bool:
     """Compare a client with the mean of its examples. Return False if noise hides the answer."""
+    random_state = RandomState.capture([job.device])
     whole = _whole_gradient(job, client)
+    is_random = random_state.has_moved()
     for (name, before), after in zip(job.model.buffers.items(), whole.buffers, strict=True):
         if not torch.equal(before, after[0]) and not before.isnan().any():
             raise _broken_promise(client, f"its forward pass changes the buffer {name!r}")
@@ -104,6 +107,9 @@ def _is_confirmed(job: Job, client: Client) -> bool:
     from_examples = _add_up(job, packing.example_gradients(job, [client]))
     if _agree(job, from_examples, expected) or not expected.loss.isfinite():
         return True
+    if is_random:
+        # A second run may draw the same few masks, and so would not show that.
+        return False
     second_run = _add_up(job, _whole_gradient(job, client))
     if _agree(job, second_run, expected):
         raise _broken_promise(client, "its loss or gradient is not the mean of its examples'")

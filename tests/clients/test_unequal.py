@@ -114,6 +114,14 @@ def test_the_precision_of_convolutions_excuses_no_broken_promise_without_any(req
         dp.client_grads(nearly_a_mean, nn.Linear(3, 2), clients)
 
 
+def test_dropout_of_few_units_is_separable_whatever_it_draws():
+    net = nn.Sequential(nn.Linear(3, 1), nn.Dropout())
+    clients = dp.clients([torch.randn(2, 3)] * 2, separable=True)
+    for seed in range(20):
+        torch.manual_seed(seed)
+        assert dp.client_grads(lambda net, x: net(x).mean(), net, clients).losses.shape == (2,)
+
+
 def test_dropout_and_frozen_statistics_are_separable():
     net, data = mlp(nn.Dropout(), nn.BatchNorm1d(12).eval()), batches(3, 4)
     found = dp.client_grads(loss, net, dp.clients(data, separable=True))
