@@ -97,6 +97,12 @@ def over_clients(case, data, mark=over_time):
     return dp.clients(iter(items) if case.form == "generator" else items, separable=case.separable)
 
 
+def client_args(case, tensors):
+    if case.shared_client_args:
+        return tuple(map(dp.shared, tensors["client_args"]))
+    return tensors["client_args"]
+
+
 def call(case, tensors, *further_data, **options):
     inputs = [over_clients(case, tensors["data"]), *further_data]
     options |= case.options | {"args": tensors["args"]}
@@ -105,7 +111,7 @@ def call(case, tensors, *further_data, **options):
     if case.only:
         options["only"] = case.only
     if tensors["client_args"]:
-        options["client_args"] = tensors["client_args"]
+        options["client_args"] = client_args(case, tensors)
     if case.rule:
         if case.stacked_updater:
             inputs.insert(0, dp.stack([make_updater(case, lr) for lr in tensors["lr"]]))
@@ -139,7 +145,7 @@ def norms_in(record):
 
 def run(case, tensors):
     args = tensors["args"] if case.form == "single" else map(dp.shared, tensors["args"])
-    inputs = (over_clients(case, tensors["data"]), *args, *tensors["client_args"])
+    inputs = (over_clients(case, tensors["data"]), *args, *client_args(case, tensors))
     output, model = dp.functional(make_model(case, tensors)).run(case.loss, *inputs)
     loss, aux = output if case.has_aux else (output, None)
     return {"loss": loss, "aux": aux, "buffers": tensors_of(case, model)["buffers"]}

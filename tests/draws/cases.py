@@ -26,6 +26,8 @@ VERB_ODDS = {
     "federated_round": 4,
 }
 TRAINING_VERBS = ("adapt", "maml", "federated_round")
+TRANSFORMS = ("func.grad", "func.jvp", "func.vmap")
+VMAP_OPTIONS = (None, None, True, False)
 STATISTICS = ("gram", "per_parameter", "squares", "dot", "sketch")
 MIXES_EXAMPLES = ("batch norm", "checkpointed batch norm", "instance norm", "running mean")
 FUSED_NORMS = (*MIXES_EXAMPLES[:3], "layer norm", "group norm", "transformer")
@@ -49,6 +51,8 @@ class Case:
         only: The names that the verb is given as `only`, if any.
         stacked_changes: Whether what is added to the model has a row for each client.
         made_weights: Whether the verb gets computed weights, and so must keep a graph unasked.
+        eager_factors: Whether the inner steps are to stay factored. Most of the options that would
+            make them dense are then left out.
         tensors: Every tensor that the call is made of. `data[i][t]` is client `i`'s step `t`.
             Shared data has one client's.
         moving: The paths of the `tensors` that the results are differentiated by.
@@ -69,6 +73,7 @@ class Case:
     loss: Callable[..., Any] = None
     has_aux: bool = False
     penalty: bool = False
+    shared_client_args: bool = False
 
     form: str = "single"
     time: str = "same"
@@ -141,6 +146,7 @@ def draw_case(seed):
     torch.manual_seed(seed)
     (verb,) = dice.choices(list(VERB_ODDS), VERB_ODDS.values())
     case = Case(seed=seed, verb=verb)
+    case.eager_factors = verb in TRAINING_VERBS and dice.odds(0.5)
     _draw_model(case, dice)
     _draw_clients(case, dice)
     _draw_changes(case, dice)
@@ -188,7 +194,7 @@ def _draw_clients(case, dice):
         case.stacked_updater = case.verb in TRAINING_VERBS and dice.odds(0.15)
         must_stack = needs_members and not case.stacked_updater
         if must_stack or (case.verb != "curvature" and dice.odds(0.25)):
-            case.stacked_changes = dice.odds(0.5)
+            case.stacked_changes = dice.odds(0.1 if case.eager_factors else 0.5)
             case.stacked_model = not case.stacked_changes or dice.odds(0.3)
         forms = ["stacked", "stacked"]
         if case.verb != "run":
@@ -210,7 +216,7 @@ def _draw_clients(case, dice):
 
 def _draw_changes(case, dice):
     """Draw what `Model.add` gets: for some parameters, two factors or one tensor."""
-    if not (case.stacked_changes or dice.odds(0.15)):
+    if not (case.stacked_changes or dice.odds(0.05 if case.eager_factors else 0.2)):
         return
     params = case.tensors["params"][0]
     names = [name for name in params if dice.odds(0.5)] or [next(iter(params))]
@@ -231,16 +237,18 @@ def _draw_surroundings(case, dice):
     if dice.odds(0.15):
         case.grad_mode = dice.choice(["no_grad", "inference_mode"])
     elif case.verb != "curvature" and dice.odds(0.85 if case.verb in ("adapt", "maml") else 0.55):
-        case.derivative = dice.choice(["backward"] * 6 + ["twice", "func.grad", "func.jvp"])
+        case.derivative = dice.choice(["backward"] * 7 + ["twice", *TRANSFORMS])
         if case.derivative == "twice" and (case.dropout or case.model.has(*FUSED_NORMS)):
             case.derivative = "backward"
+        if case.derivative == "func.vmap" and case.dropout:
+            case.derivative = "func.grad"
         is_transform = case.derivative.startswith("func.")
         case.made_weights = is_transform or case.verb == "evaluate" or dice.odds(0.2)
     if dice.odds(0.5):
         case.setting = dice.choice(list(surroundings.SETTINGS))
-    if case.derivative.startswith("func.") and case.setting in surroundings.NOT_UNDER_TRANSFORMS:
+    has_transform = case.derivative in TRANSFORMS or case.model.has("slope")
+    if has_transform and case.setting in surroundings.NOT_UNDER_TRANSFORMS:
         case.setting = "nothing"
-    case.eager_factors = case.verb in TRAINING_VERBS and dice.odds(0.6)
     case.accelerators = dice.odds(0.9)
     case.small_limits = dice.odds(0.3) and not any("96" in part for part in case.model.parts)
 
@@ -266,7 +274,9 @@ def _draw_loss(case, dice):
     case.tensors["args"] = (1 + _normal(2) / 5,) if dice.odds(0.3) else ()
     case.tensors["client_args"] = ()
     if case.form != "single" and dice.odds(0.3):
-        case.tensors["client_args"] = (1 + _normal(case.count, 2) / 5,)
+        case.shared_client_args = case.is_stack and dice.odds(0.3)
+        rows = () if case.shared_client_args else (case.count,)
+        case.tensors["client_args"] = (1 + _normal(*rows, 2) / 5,)
 
 
 def _draw_data(case, dice):
@@ -320,14 +330,14 @@ def _draw_options(case, dice):
         return
     if case.verb in ("gradient", "client_grads") and not case.piece_weights and dice.odds(0.3):
         case.options["factored"] = True
-    if case.verb in ("adapt", "maml") and dice.odds(0.15):
+    if case.verb in ("adapt", "maml") and not case.eager_factors and dice.odds(0.3):
         case.options["record"] = True
     if case.form != "single":
-        case.options["vmap"] = dice.choice([None, None, True, False])
+        case.options["vmap"] = dice.choice([None, True] if case.eager_factors else VMAP_OPTIONS)
         case.options["chunk_size"] = dice.choice([None, None, None, 1, 2, 50])
     if case.verb == "jacobian":
         case.options["chunk_size"] = dice.choice([None, None, 1, 2])
-    if case.verb not in ("gradient", "jacobian", "curvature") and dice.odds(0.05):
+    if case.verb not in ("gradient", "jacobian", "curvature") and dice.odds(0.06):
         case.options["compile"] = True
     takes_weights = case.verb in ("client_grads", "client_stats", "federated_round")
     takes_create_graph = takes_weights or case.verb == "jacobian"
@@ -353,10 +363,11 @@ def _draw_options(case, dice):
 
 
 def _draw_training(case, dice):
-    case.rule = dice.choice(["sgd", "sgd", "momentum", "nesterov", "adamw"])
-    case.max_norm = 0.5 if dice.odds(0.15) else 0.0
-    case.first_order = dice.odds(0.2)
-    case.proximal = 0.3 if dice.odds(0.2) else 0.0
+    linear_rules = ["sgd", "momentum", "nesterov"]
+    case.rule = dice.choice(linear_rules + ["sgd" if case.eager_factors else "adamw"] * 2)
+    case.max_norm = 0.5 if dice.odds(0.2) else 0.0
+    case.first_order = dice.odds(0.25)
+    case.proximal = 0.3 if dice.odds(0.25) else 0.0
     if dice.odds(0.4):
         case.method = dice.choice(["Checkpoint", "one slot", "stored on the CPU", "Truncate"])
 
@@ -369,7 +380,7 @@ def _draw_training(case, dice):
     has_biases = {name.endswith("bias") for name in case.chosen} == {True, False}
     case.slower_biases = has_biases and not case.schedule and dice.odds(0.15)
 
-    if case.rule != "sgd" and not case.max_norm and dice.odds(0.4):
+    if case.rule != "sgd" and not (case.max_norm or case.eager_factors) and dice.odds(0.5):
         if case.verb == "maml":
             case.stacked_state = case.is_stack
         else:

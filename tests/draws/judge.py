@@ -1,5 +1,6 @@
 """Run a `Case` through the library and through the plain loop, and list what differs."""
 
+import functools
 import random
 import zlib
 
@@ -112,6 +113,12 @@ def found_results(case):
             objective_and_results, (moving,), (tangents,), has_aux=True
         )
         return results | {"slope": slope}
+    elif case.derivative == "func.vmap":
+        # The first of two runs has other values, and the second the drawn ones.
+        pairs = {path: torch.stack([0.9 * tensor, tensor]) for path, tensor in moving.items()}
+        both = torch.func.vmap(functools.partial(run_library, case), randomness="different")(pairs)
+        results = {name: pair[1] for name, pair in both.items()}
+        return results | derivatives_by_autograd(case, results)
     elif case.backward:
         results = run_library(case)
         grads = {path: taken_grad(tensor) for path, tensor in moving.items()}
@@ -200,6 +207,8 @@ def is_due(case, error):
         "factored=True": case.setting == "function mode",
         "saved-tensor hooks need plain autograd": has_hooks and case.options.get("vmap"),
         "would cut the tangents of Forward": has_hooks and case.method == "Forward",
+        "cannot take a state out of torch.func.vmap": case.derivative == "func.vmap",
+        "must see which clients are finite": case.derivative == "func.vmap",
         "Truncate has no forward-mode derivative": case.derivative == "func.jvp",
         "cannot be differentiated again. Use Reverse": is_replayed and case.derivative == "twice",
         "Compiled code has one plain": "compile" in case.options and case.derivative == "twice",

@@ -90,6 +90,14 @@ class CancelledNoise(nn.Module):
         return (h * noise).tanh().atanh() / noise
 
 
+class Slope(nn.Linear):
+    """Takes a gradient in its forward pass, as a physics-informed network does."""
+
+    def forward(self, h):
+        energy = torch.func.grad(lambda h: F.linear(h, self.weight, self.bias).tanh().sum())
+        return h + energy(h)
+
+
 class SelfAttention(nn.Linear):
     def __init__(self, width, *, is_causal, dropout):
         super().__init__(width, 3 * width)
@@ -155,6 +163,8 @@ def _mlp(rng, dropout):
 
     layers = {
         "linear": lambda: nn.Sequential(linear(), nn.Tanh()),
+        "in place": lambda: nn.Sequential(linear(), nn.SiLU(inplace=True)),
+        "slope": lambda: Slope(width, width),
         "twice": lambda: Twice(width, width),
         "batch norm": lambda: nn.BatchNorm1d(width),
         "layer norm": lambda: nn.LayerNorm(width),

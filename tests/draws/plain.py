@@ -85,12 +85,15 @@ def clients(case, tensors):
         for name, change in tensors.get("changes", {}).items():
             params[name] = params[name] + own_change(change, params[name].shape, index)
         batches = tensors["data"][0 if case.form == "shared" else index]
+        own_args = tensors["client_args"]
+        if not case.shared_client_args:
+            own_args = [rows[index] for rows in own_args]
         yield Client(
             index=index,
             params={k: local.get(k, t) for k, t in params.items()},
             buffers={k: local.get(k, t) for k, t in tensors["buffers"][member].items()},
             batches=batches * case.steps if case.time == "same" else batches,
-            args=(*tensors["args"], *(rows[index] for rows in tensors["client_args"])),
+            args=(*tensors["args"], *own_args),
         )
 
 

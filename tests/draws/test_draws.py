@@ -19,6 +19,7 @@ DRAWS = int(os.environ.get("DRAWS", "100"))
 # Hooks send the clients to a loop, and so do the tangents of running statistics under `Forward`.
 @pytest.mark.filterwarnings("ignore:diffparams.*(saved-tensor hooks|inplace arithmetic)")
 @pytest.mark.filterwarnings("ignore:Anomaly Detection", "ignore:diffparams. the loop diverges")
+@pytest.mark.filterwarnings("ignore:torch.searchsorted.*non-contiguous")
 # A smaller seed is no simpler case, so there is nothing to shrink.
 @settings(max_examples=DRAWS, phases=[Phase.generate])
 @given(st.integers(0, 2**32 - 1))
