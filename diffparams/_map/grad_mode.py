@@ -101,7 +101,10 @@ def _parameter_shapes(tree_spec: trees.TreeSpec) -> Iterator[torch.Size | None]:
             yield None
         elif isinstance(leaf, trees.Opened):
             parameter_count = leaf.module_spec.frozen.stop
-            yield from leaf.module_spec.shapes[:parameter_count]
+            changed_slots = () if leaf.factors is None else leaf.factors.tree_spec.spec.entries()
+            for slot, shape in enumerate(leaf.module_spec.shapes[:parameter_count]):
+                # A weight with factors added is made, as their sum would be.
+                yield None if slot in changed_slots else shape
             yield from [None] * (leaf.size - parameter_count)
 
 

@@ -14,6 +14,7 @@ from diffparams._map.shared_inputs import expand_shared
 from diffparams._model import trees
 from diffparams._model.batches import checks
 from diffparams._model.batches.per_step import PerStep
+from diffparams._model.batches.shared import Shared
 from diffparams._model.batches.steps import read_whole
 from diffparams._model.model import bases_of
 from diffparams._model.taps.names import check_names
@@ -38,7 +39,7 @@ def check_job(
         args=checks.check_args(job.objective.args),
         taps=check_names(job.objective.taps, "taps"),
     )
-    client_args = checks.check_args(job.client_args, "client_args")
+    given_args = checks.check_args(job.client_args, "client_args")
     _check_function(job)
     _check_options(job.options)
     if not job.trains and isinstance(job.batches, DataLoader | Iterator):
@@ -47,7 +48,7 @@ def check_job(
             f"makes each row of its batches one, and clients({name}) each batch."
         )
 
-    inputs = (read_whole(job.batches), client_args, job.extras)
+    inputs = (read_whole(job.batches), given_args, job.extras)
     batches, client_args, extras = expand_shared(inputs, job.model)
     if job.purpose is Purpose.GRADIENT and isinstance(batches, PerStep):
         raise TypeError(
@@ -66,7 +67,9 @@ def check_job(
         unit=unit,
     )
     for index, tree in enumerate(client_args):
-        job = expect_stacked(job, tree, f"client_args[{index}]", unit)
+        # A shared value may well hold no tensor.
+        if not isinstance(given_args[index], Shared):
+            job = expect_stacked(job, tree, f"client_args[{index}]", unit)
     _check_devices(job, name)
     return job
 

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import torch
+
 from diffparams._map.client_job import NO_CLIENTS
 from diffparams._map.clients import Clients
 from diffparams._model import trees
@@ -35,6 +37,8 @@ def expanded(tree: PyTree, count: int) -> PyTree:
     def expand(node: Shared) -> PyTree:
         value = read_whole(shared.unmarked(node))
         tensors, tree_spec = trees.split(value, as_models=True)
+        if any(tensor.layout != torch.strided for tensor in tensors):
+            raise TypeError("A sparse tensor cannot be shared() in a verb. Pass it in args.")
         return tree_spec.fill([tensor.expand(count, *tensor.shape) for tensor in tensors])
 
     return pytrees.map_nodes(expand, tree, Shared)

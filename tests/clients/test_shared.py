@@ -102,3 +102,11 @@ def test_a_write_to_a_shared_batch_reaches_neither_the_caller_nor_another_member
 def test_something_must_count_the_clients():
     with pytest.raises(ValueError, match="nothing says how many clients"):
         dp.client_grads(loss, mlp(), dp.shared(batch()))
+
+
+def test_a_number_may_be_shared_and_a_sparse_tensor_is_pointed_to_args():
+    net, x = mlp(), batch(3)[0]
+    scaled = dp.evaluate(lambda net, x, scale: scale * net(x), net, x, client_args=[dp.shared(2.0)])
+    assert_close(scaled, 2 * net(x))
+    with pytest.raises(TypeError, match="Pass it in args"):
+        dp.evaluate(loss, net, (x, dp.shared(torch.eye(2).to_sparse())))

@@ -286,3 +286,13 @@ def test_a_shared_input_is_not_copied_for_each_member(compile):
 
     assert peak_bytes(run) < 25 * x.nbytes
     assert_close(run(), (x @ (net.weight + change.dense()).mT + net.bias).square().mean((1, 2)))
+
+
+def test_evaluate_keeps_the_graph_to_a_weight_with_constant_factors():
+    net, x = mlp(), randn(3, 5, 3).detach()
+    change = dp.detach(low_rank(net[0].weight, 3))
+    values = dp.evaluate(squares, dp.functional(net).add({"0.weight": change}), x)
+    weights = net[0].weight + change.dense()
+    outputs = torch.stack([functional_call(net, {"0.weight": weights[i]}, x[i]) for i in range(3)])
+    expected = outputs.square().mean((1, 2))
+    assert_close(derivatives(values, [net[0].weight]), derivatives(expected, [net[0].weight]))
