@@ -121,10 +121,13 @@ def train_client(
     inner_loop: InnerLoop,
     shared_state: PyTree,
     *,
+    factors: FactorPlan | None = None,
     compile_steps: bool = False,
 ) -> Trained:
     """Train a round's client. Its outputs are means over the steps, and its last step's taps."""
-    state, outputs = run_client(client, inner_loop, shared_state, compile_steps=compile_steps)
+    state, outputs = run_client(
+        client, inner_loop, shared_state, factors=factors, compile_steps=compile_steps
+    )
     if len(outputs.losses) == 0:
         outputs = _evaluate_untrained(client, inner_loop.objective)
     return Trained(state=state, outputs=_mean_over_steps(outputs, axis=0))

@@ -116,7 +116,10 @@ def _most_clients(
     if factors is not None:
         if job.is_on_cpu:
             # Each chunk reads the shared weights, and makes a gradient or a sum of their size.
-            budget = min(budget, max(thresholds.CACHE_BYTES, job.trainable_bytes))
+            # A loop would hold a copy of them in each of its graphs.
+            copies = max(thresholds.FACTORED_WEIGHT_READS, job.graphs_per_chunk or 0)
+            pays_for_weights = copies * job.weight_count * job.dtype.itemsize
+            budget = min(budget, max(thresholds.CACHE_BYTES, pays_for_weights))
         client_bytes = _numbers_with_factors(job, profile, factors) * job.dtype.itemsize
         return max(1, int(budget // max(client_bytes, 1)))
     if job.is_on_cpu:
@@ -133,11 +136,13 @@ def _most_clients(
 def _numbers_with_factors(job: Job, profile: Profile, factors: FactorPlan) -> float:
     """Return `_numbers_per_client` for steps in which some weights stay factored."""
     shapes = spec_of(job.model).shapes
-    own = profile.trainable - factors.spared_numbers(shapes) + factors.factor_numbers(shapes)
+    dense = profile.trainable - factors.spared_numbers(shapes)
+    largest = factors.factor_numbers(shapes)
     if job.graphs_per_chunk:
-        return job.graphs_per_chunk * (profile.activations + own)
-    # A step holds the old weights, the new and the gradients.
-    return profile.activations + 3 * own
+        # The factors grow from nothing.
+        return job.graphs_per_chunk * (profile.activations + dense + largest / 2)
+    # A step holds the old weights and the new ones.
+    return profile.activations + 2 * (dense + largest)
 
 
 def _numbers_per_client(job: Job, profile: Profile, *, factored: bool) -> float:

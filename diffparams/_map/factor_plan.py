@@ -14,7 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from diffparams._map import profiling, thresholds
-from diffparams._map.client_job import Job
+from diffparams._map.client_job import Job, Purpose
 from diffparams._map.grouping import ClientGroup
 from diffparams._model.gradient_terms import factoring_obstacle
 from diffparams._model.inspection import WeightRows
@@ -70,21 +70,15 @@ class FactorChoice(NamedTuple):
     reasons: tuple[str, ...] = ()
 
 
-def choose_factors(
-    job: Job, group: ClientGroup, count: int, *, compiled: bool, in_place: bool
-) -> FactorChoice:
-    """Decide weight by weight, for `count` clients like the group's first under `vmap`.
-
-    Args:
-        in_place: Whether the steps could instead add factored gradients to dense weights in place.
-    """
+def choose_factors(job: Job, group: ClientGroup, count: int, *, compiled: bool) -> FactorChoice:
+    """Decide weight by weight, for `count` clients like the group's first under `vmap`."""
     if not job.trains or job.options.vmap is False:
         return FactorChoice(None)
     slots = _large_matrices(job, count)
     steps = profiling.step_count(job, group) if slots else None
     if not steps:
         return FactorChoice(None)
-    is_fixed = job.steps.replayed or (compiled and job.steps.vmap_inside)
+    is_fixed = job.steps.replayed or (compiled and not _fit_in_one_program(job, steps))
     obstacle = job.steps.dense_because or factoring_obstacle()
     if obstacle is None and group.has_unequal_steps:
         obstacle = "the clients' steps differ in number or shape"
@@ -94,15 +88,18 @@ def choose_factors(
         return FactorChoice(None, (f"Each client has dense weights: {obstacle}.",))
 
     spec = spec_of(job.model)
+    # Dense steps would be in place, which they cannot be beside factored ones or after them.
+    in_place = job.purpose is Purpose.TRAIN and not torch.is_grad_enabled()
+    share = thresholds.FACTORED_SHARE_IN_PLACE if in_place else thresholds.FACTORED_SHARE
     rows = profiling.rows_of_weights(job, group, slots)
     sizes: list[FactorSize | None] = [None] * spec.params.stop
     names = collections.defaultdict(list)
     for slot in slots:
         fate = "Dense, as the loss reads more of them than linear maps and lookups do"
         if slot in rows:
-            kept = _steps_that_pay(rows[slot], spec.shapes[slot], steps)
+            kept = _steps_that_pay(rows[slot], spec.shapes[slot], steps, share)
             fate = "Dense, as their factors would not be much smaller"
-            if kept == steps or (kept > 0 and not is_fixed):
+            if kept == steps or (kept > 0 and not is_fixed and not in_place):
                 sizes[slot] = FactorSize(rows=rows[slot], steps=kept)
                 fate = _fate_of_factored(rows[slot], kept, steps)
         names[fate].append(spec.names[slot])
@@ -115,6 +112,15 @@ def choose_factors(
     if in_place and spared_bytes < thresholds.SPARED_TO_BEAT_IN_PLACE * job.trainable_bytes:
         return FactorChoice(None, ("Each client has dense weights, most of which it needs.",))
     return FactorChoice(plan, reasons)
+
+
+def _fit_in_one_program(job: Job, steps: int) -> bool:
+    """Return whether the steps are so few that a program of them all compiles quickly."""
+    if not job.steps.vmap_inside:
+        return True
+    updates = steps * len(spec_of(job.model).param_names)
+    is_short = steps <= thresholds.NATIVE_STEPS and updates <= thresholds.WRITTEN_OUT_UPDATES
+    return is_short and not job.options.progress
 
 
 def _large_matrices(job: Job, count: int) -> tuple[int, ...]:
@@ -139,9 +145,10 @@ def _numbers_per_step(rows: WeightRows, shape: torch.Size) -> int:
     return rows.mapped * (shape[0] + width) + rows.looked_up * width
 
 
-def _steps_that_pay(rows: WeightRows, shape: torch.Size, steps: int) -> int:
-    """Return for how many of the `steps` the weight's factors are cheaper than the weight."""
-    share = thresholds.FACTORED_SHARE if len(shape) == 2 else thresholds.FACTORED_CONVOLUTION_SHARE
+def _steps_that_pay(rows: WeightRows, shape: torch.Size, steps: int, share: float) -> int:
+    """Return for how many of the `steps` the weight's factors stay within a `share` of its size."""
+    if len(shape) > 2:
+        share *= thresholds.CONVOLUTION_DISCOUNT
     if rows.mapped or rows.looked_up:
         steps = min(steps, int(share * shape.numel() / _numbers_per_step(rows, shape)))
     if rows.looked_up:

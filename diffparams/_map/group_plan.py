@@ -43,6 +43,11 @@ class GroupPlan(NamedTuple):
     reasons: tuple[str, ...] = ()
     factors: FactorPlan | None = None
 
+    @property
+    def is_written_out(self) -> bool:
+        """Whether all steps are one program, as compiled steps are whose factors grow."""
+        return self.compiled and self.factors is not None and not self.factors.is_fixed
+
 
 @dataclasses.dataclass(frozen=True)
 class JobPlan:

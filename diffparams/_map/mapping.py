@@ -89,7 +89,7 @@ def map_clients(
             with explaining_failures(job, group, group.positions):
                 if chunk_plan.execution is Execution.PACKED:
                     yield from runner.packed(group, nonfinite)
-                elif job.steps.vmap_inside:
+                elif job.steps.vmap_inside and not chunk_plan.is_written_out:
                     yield runner.by_step(chunk_plan, inputs)
                 elif chunk_plan.compiled:
                     yield runner.as_one_program(chunk_plan, inputs)

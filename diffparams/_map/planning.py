@@ -233,7 +233,7 @@ def _plan_group(job: Job, group: ClientGroup, *, count: int, group_count: int = 
     if job.options.vmap is not False and call_context.is_eager():
         profile = profiling.profile_group(job, group, count)
 
-    factors, about_weights = choose_factors(job, group, count, compiled=compiled, in_place=factored)
+    factors, about_weights = choose_factors(job, group, count, compiled=compiled)
     if factors is not None:
         size = chunk_sizes.vmap_chunk_size(
             job, profile, count, factored=False, compiled=compiled, factors=factors

@@ -17,6 +17,8 @@ MOST_CPU_BYTES = 2**27
 """A large model's chunks may outgrow the cache, up to this size."""
 WEIGHT_READS = 4
 """A chunk reads all the weights, so it may hold this many times their size to pay for that."""
+FACTORED_WEIGHT_READS = 2
+"""The same for steps on factored weights, whose chunks then take about the memory of a loop."""
 MOST_DEVICE_BYTES = 2**38
 """A device that reports more memory than this is taken to have this much."""
 MEMORY_DIVISOR = 32
@@ -34,9 +36,12 @@ STACKED_CLIENTS = 256
 FACTORED_NUMBERS = 2**17
 FACTORED_NUMBERS_ON_DEVICE = 2**24
 """With fewer numbers in all clients' copies of a weight, its factors' further ops cost more."""
-FACTORED_SHARE = 0.75
-FACTORED_CONVOLUTION_SHARE = 0.4
-"""A weight's factors may grow to this share of its size. A convolution's must first be unfolded."""
+FACTORED_SHARE = 1.0
+"""A weight's factors may grow to this share of its size."""
+FACTORED_SHARE_IN_PLACE = 0.45
+"""The same where dense weights would be changed in place, which costs far less than copies."""
+CONVOLUTION_DISCOUNT = 0.5
+"""A convolution's factors may be only so much of that, since its input must be unfolded."""
 SPARED_TO_BEAT_IN_PLACE = 0.5
 """Steps in place are quicker, unless factors spare the clients this share of the weights."""
 MATCHES_PER_ROW = 64
@@ -56,6 +61,8 @@ NATIVE_CLIENTS = 32
 NATIVE_STEPS = 5
 NATIVE_UPDATES = 32
 """The most steps, and steps times parameters, in one client's program. Each adds compile time."""
+WRITTEN_OUT_UPDATES = 64
+"""The same for factored steps, which in one program need no rows of zeros."""
 
 # What is worth vectorising on a CPU, for a small job. `cost_model.py` decides for the others.
 

@@ -72,7 +72,7 @@ EAGER_FACTORS = {
     "_map.thresholds.FACTORED_NUMBERS": 0,
     "_map.thresholds.SPARED_TO_BEAT_IN_PLACE": 0,
     "_map.thresholds.FACTORED_SHARE": 10**6,
-    "_map.thresholds.FACTORED_CONVOLUTION_SHARE": 10**6,
+    "_map.thresholds.FACTORED_SHARE_IN_PLACE": 10**6,
     "_map.thresholds.MATCHES_PER_ROW": 10**6,
 }
 """With these, the inner steps of a tiny model stay factored wherever they can."""

@@ -25,6 +25,8 @@ TASKS, ROWS, WIDTH = 3, 2, 24
 
 @pytest.fixture(autouse=True)
 def _small_weights_pay(monkeypatch):
+    monkeypatch.setattr(thresholds, "FACTORED_SHARE", 0.75)
+    monkeypatch.setattr(thresholds, "FACTORED_SHARE_IN_PLACE", 0.75)
     monkeypatch.setattr(thresholds, "FACTORED_NUMBERS", WIDTH * WIDTH)
     monkeypatch.setattr(thresholds, "FACTORED_NUMBERS_ON_DEVICE", WIDTH * WIDTH)
 
@@ -33,7 +35,7 @@ def _small_weights_pay(monkeypatch):
 def any_rank_pays(monkeypatch):
     for name in ("FACTORED_NUMBERS", "FACTORED_NUMBERS_ON_DEVICE", "SPARED_TO_BEAT_IN_PLACE"):
         monkeypatch.setattr(thresholds, name, 0)
-    for name in ("FACTORED_SHARE", "FACTORED_CONVOLUTION_SHARE", "MATCHES_PER_ROW"):
+    for name in ("FACTORED_SHARE", "FACTORED_SHARE_IN_PLACE", "MATCHES_PER_ROW"):
         monkeypatch.setattr(thresholds, name, 10**6)
 
 
@@ -188,7 +190,7 @@ def test_linear_rules_stay_factored_and_match_torch_optim(options, method, forme
     clip=st.booleans(),
     proximal=st.sampled_from([0, 0.5]),
     first_order=st.booleans(),
-    way=st.sampled_from([{}, {"method": Checkpoint()}, {"compile": True}, {"chunk_size": 2}]),
+    way=st.sampled_from([{}, {"method": Checkpoint()}, {"chunk_size": 2}]),
 )
 @pytest.mark.slow
 def test_any_linear_update_matches_dense_weights(
@@ -334,9 +336,11 @@ def test_a_rate_for_each_entry_makes_that_weight_alone_dense():
     assert_like_dense(dp.maml, *arguments, wrt=[rates], steps=2, method=Checkpoint())
 
 
-@pytest.mark.parametrize("steps", [1, 3])
-def test_compiled_steps_stay_factored(steps, formed, monkeypatch):
+@pytest.mark.parametrize("in_one_program", [False, True])
+def test_compiled_steps_stay_factored(in_one_program, formed, monkeypatch):
+    steps = 2
     monkeypatch.setattr(thresholds, "NATIVE_BYTES", 0)
+    monkeypatch.setattr(thresholds, "NATIVE_STEPS", steps if in_one_program else 1)
     net, support, query = mlp(), data(TASKS, ROWS), data(TASKS, 3)
     arguments = (mse, net, SGD(0.1), support, query)
     plan = dp.explain(dp.maml, *arguments, steps=steps, compile=True)
@@ -345,6 +349,10 @@ def test_compiled_steps_stay_factored(steps, formed, monkeypatch):
     expected = differentiable_loop(mse, net, each(support), each(query), steps)
     params = list(net.parameters())
     assert_close(derivatives(losses.sum(), params, 1), derivatives(expected.sum(), params, 1))
+    arguments = (mse, net, SGD(0.1, momentum=0.5, weight_decay=0.1), support)
+    assert dp.explain(dp.federated_round, *arguments, steps=steps, compile=True).compiled
+    rounds = [dp.federated_round(*arguments, steps=steps, compile=on) for on in (True, False)]
+    assert_close(*(result.model.params for result in rounds))
     assert formed == []
 
 

@@ -21,9 +21,14 @@ from diffparams._torch import engine, functorch
 
 def linear(rows: Tensor, base: Tensor, change: Change, *, transposed: bool) -> Tensor:
     """Return `rows @ weight.T`, or `rows @ weight` if `transposed`."""
-    matrix = lowered(base if base.ndim == 2 else base.flatten(1))
-    output = scaled(torch.mm(rows, matrix if transposed else matrix.t()), change.scale)
+    matrix = lowered(base)
+    output = torch.mm(rows, matrix if transposed else matrix.t())
+    return with_change(output, rows, change, transposed=transposed)
 
+
+def with_change(output: Tensor, rows: Tensor, change: Change, *, transposed: bool) -> Tensor:
+    """Return `linear`, given the `output` of the base alone."""
+    output = scaled(output, change.scale)
     if change.low_rank is not None:
         left = lowered(change.low_rank.left)
         right = lowered(change.low_rank.right)
@@ -86,15 +91,6 @@ def has_patches(op: Convolution) -> bool:
     return not op.transposed and op.groups == 1 and len(op.stride) <= 2
 
 
-def output_grid(images: Tensor, op: Convolution, kernel: Sequence[int]) -> list[int]:
-    """Return the sizes of a convolution's output, after its images and its channels."""
-    axes = zip(images.shape[2:], kernel, op.stride, op.padding, op.dilation, strict=True)
-    return [
-        (size + 2 * padding - dilation * (width - 1) - 1) // stride + 1
-        for size, width, stride, padding, dilation in axes
-    ]
-
-
 def patches(images: Tensor, op: Convolution, kernel: Sequence[int]) -> Tensor:
     """Return what the kernel sees at each place of each image, as the rows of a matrix."""
     if images.ndim == 3:
@@ -105,15 +101,20 @@ def patches(images: Tensor, op: Convolution, kernel: Sequence[int]) -> Tensor:
     return columns.mT.flatten(0, 1)
 
 
-def convolve(images: Tensor, base: Tensor, change: Change, op: Convolution) -> Tensor:
-    """Return any convolution. The rows of the right factor are the kernels of a thin one."""
-    output = scaled(op(images, lowered(base), None), change.scale)
+def convolved_with_change(
+    output: Tensor, images: Tensor, change: Change, op: Convolution, shape: Sequence[int]
+) -> Tensor:
+    """Return any convolution by a weight of this `shape`, given the `output` of its base.
+
+    The rows of the right factor are the kernels of a thin convolution.
+    """
+    output = scaled(output, change.scale)
     if change.low_rank is None:
         return output
 
     # Each group has its own rows of the left factor, and all of the right one.
     left = lowered(change.low_rank.left).unflatten(0, (op.groups, -1))
-    kernels = lowered(change.low_rank.right).repeat(op.groups, 1).unflatten(1, base.shape[1:])
+    kernels = lowered(change.low_rank.right).repeat(op.groups, 1).unflatten(1, shape[1:])
     if op.transposed:
         return output + op(_mix_channels(left.mT, images), kernels, None)
     return output + _mix_channels(left, op(images, kernels, None))

@@ -148,16 +148,21 @@ class _Source:
 
     def _convolve(self, images: Tensor, op: Convolution) -> Tensor | None:
         needs_patches = self._listener is not None
-        if products.has_patches(op):
-            channels, _, *kernel = self.base.shape
-            grid = products.output_grid(images, op, kernel)
-            # So few patches take no more memory than the weight would.
-            if needs_patches or images.shape[0] * math.prod(grid) <= channels:
-                output = self._linear(products.patches(images, op, kernel), Linear(False))
-                return output.view(-1, *grid, channels).movedim(-1, 1).contiguous()
-        if needs_patches:
+        if needs_patches and not products.has_patches(op):
             return None
-        return products.convolve(images, self.base, self.change, op)
+        # The convolution's own kernel is quicker than a product with the patches.
+        output = op(images, lowered(self.base), None)
+        count, channels, *grid = output.shape
+        # So few patches take no more memory than the weight would.
+        has_few_patches = products.has_patches(op) and count * math.prod(grid) <= channels
+        if not (needs_patches or has_few_patches):
+            return products.convolved_with_change(output, images, self.change, op, self.base.shape)
+
+        patches = products.patches(images, op, self.base.shape[2:])
+        rows = output.movedim(1, -1).reshape(-1, channels)
+        rows = products.with_change(rows, patches, self.change, transposed=False)
+        rows = self._reported(Linear(transposed=False), patches, rows)
+        return rows.view(count, *grid, channels).movedim(-1, 1).contiguous()
 
     def _reported(self, op: Linear | Lookup, input: Tensor, output: Tensor) -> Tensor:
         listener = self._listener

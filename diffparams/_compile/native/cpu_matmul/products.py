@@ -16,9 +16,9 @@ from diffparams._torch import faking, inductor
 aten = torch.ops.aten
 
 C_TYPES = {torch.float32: "float", torch.float64: "double"}
-_MAX_SHORT_SIDE = 96
+_MAX_SHORT_SIDE = 256
 """With every side longer than this, BLAS is at its best."""
-_MAX_RIGHT_BYTES = 2**18
+_MAX_RIGHT_BYTES = 2**20
 """Our kernel does not block its right operand, which must stay in the second-level cache."""
 _MULTIPLICATIONS_PER_THREAD = 2**19
 
