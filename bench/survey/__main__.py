@@ -105,17 +105,28 @@ def python_calls(run: Run) -> int:
     return sum(entry.callcount for entry in profile.getstats())
 
 
-def table(findings: Sequence[Finding]) -> str:
-    """Return a Markdown table, with the largest gap for its target first."""
+def table(findings: Sequence[Finding], *, counts_calls: bool) -> str:
+    """Return a Markdown table with a line for each job, the largest gap for its target first."""
 
     def excess(finding: Finding) -> float:
         return finding.gap / SIZES[finding.choice.size].target
 
-    lines = [["job", "over plain torch", "target", "ms", "plain torch", "Python calls"]]
+    by_job: dict[str, dict[str, Finding]] = {}
     for finding in sorted(findings, key=excess, reverse=True):
-        choice, gap, seconds, plain, calls = finding
-        target = str(SIZES[choice.size].target)
-        lines.append([choice.name, f"{gap:.2f}", target, f"{seconds * 1e3:.3g}", plain, str(calls)])
+        by_job.setdefault(finding.choice.job, {})[finding.choice.size] = finding
+    sizes = [size for size in SIZES if any(size in row for row in by_job.values())]
+
+    def cells(finding: Finding | None) -> list[str]:
+        if finding is None:
+            return [""] * (3 + counts_calls)
+        figures = [f"{finding.gap:.2f}", f"{finding.seconds * 1e3:.3g}", finding.plain]
+        return figures + [str(finding.python_calls)] * counts_calls
+
+    lines = [["job"]]
+    for size in sizes:
+        lines[0] += [f"{size}: ratio", "our ms", "plain torch", *["Python calls"] * counts_calls]
+    for job, row in by_job.items():
+        lines.append([job, *(cell for size in sizes for cell in cells(row.get(size)))])
     return report.markdown(lines)
 
 
@@ -125,7 +136,8 @@ def _parser() -> argparse.ArgumentParser:
     add("patterns", nargs="*", default=["*"], help=f"parts of: {', '.join(JOBS)} (default: all)")
     add("--sizes", nargs="+", choices=SIZES, default=["small", "large"], help="the models")
     add("--compiled", action="store_true", help="pass compile=True, to the jobs that take it")
-    add("--seconds", type=float, default=0.4, help="to time each row (default: 0.4)")
+    add("--calls", action="store_true", help="also count the Python calls, which do not vary")
+    add("--seconds", type=float, default=0.3, help="to time each row (default: 0.3)")
     add("--device", default="cpu", type=torch.device, help="a torch device (default: cpu)")
     return parser
 
@@ -147,7 +159,7 @@ def main(argv: Sequence[str] | None = None) -> int:
             failures.append(f"- {choice.name} failed: {type(error).__name__}: {error}")
         else:
             findings += [finding] if finding else []
-    print(table(findings), *failures, sep="\n")
+    print(table(findings, counts_calls=options.calls), *failures, sep="\n")
     return int(bool(failures))
 
 

@@ -76,6 +76,49 @@ def grads_of_unequal_clients(subject: Subject) -> Comparison:
     return Comparison(ours, {"loop": loop})
 
 
+@job("client_grads+shared/stack")
+def grads_on_a_shared_batch(subject: Subject) -> Comparison:
+    batch = subject.batch()
+    models = dp.detach(dp.stack([copy.deepcopy(subject.net) for _ in range(subject.clients)]))
+    each = torch.func.vmap(torch.func.grad(subject.loss_at), in_dims=(0, None))
+    plain = {"vmap": functools.partial(each, models.params, batch)}
+    return Comparison(_client_grads(subject, models, dp.shared(batch)), plain)
+
+
+@job("Model/stack-call")
+def call_of_stack(subject: Subject) -> Comparison:
+    x, _ = subject.batch(subject.clients)
+    models = dp.stack([copy.deepcopy(subject.net) for _ in range(subject.clients)])
+    each = torch.func.vmap(functools.partial(torch.func.functional_call, subject.net))
+    return Comparison(lambda: models(x), {"vmap": functools.partial(each, models.params, x)})
+
+
+@job("client_stats+examples/batch", compiles=True)
+def clipped_sum_of_examples(subject: Subject) -> Comparison:
+    batch = subject.batch()
+    arguments = (subject.net, tuple(tensor[:, None] for tensor in batch), subject.loss)
+
+    def ours(**options: Any) -> Params:
+        return clipped_sums.ours(subject.net, dp.examples(batch), subject.loss, **options)()
+
+    plain = {"loop": clipped_sums.loop(*arguments), "vmap": clipped_sums.raw_vmap(*arguments)}
+    return Comparison(ours, plain)
+
+
+@job("jacobian/module")
+def jacobian(subject: Subject) -> Comparison:
+    net, (x, _) = subject.net, subject.batch()
+
+    def outputs(net: Any, x: Tensor) -> Tensor:
+        return net(x).flatten()[:8]
+
+    def outputs_at(params: Params) -> Tensor:
+        return outputs(functools.partial(torch.func.functional_call, net, params), x)
+
+    plain = functools.partial(torch.func.jacrev(outputs_at), peers.detached_params(net))
+    return Comparison(lambda: dp.jacobian(outputs, net, x).grads, {"jacrev": plain})
+
+
 @job("client_stats/clip", compiles=True)
 def clipped_sum(subject: Subject) -> Comparison:
     arguments = (subject.net, subject.batch(subject.clients), subject.loss)

@@ -157,7 +157,7 @@ class ChunkedBackward:
 def backward_from(inputs: Sequence[Tensor], grads: Sequence[Tensor]) -> None:
     """Run `torch.autograd.backward(inputs, grads)`. If that raises, no `.grad` has changed."""
     leaves = list(dict.fromkeys(graphs.leaves(inputs)))
-    run = functools.partial(torch.autograd.backward, inputs, grads)
+    run = functools.partial(engine.backward, inputs, grads)
     _add_to_grads(_with_grads_aside(run, leaves, [None] * len(leaves)))
 
 

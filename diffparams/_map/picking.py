@@ -34,9 +34,10 @@ def take(tree: PyTree, ids: Iterable[int] | Tensor) -> PyTree:
     """
     tensors, tree_spec = trees.split(tree, as_models=True, keep_factors=True)
     positions = _check_ids(ids, _count_clients(tree, tensors, tree_spec))
+    indices = rows.index_per_device(positions, tensors)
     for index, is_stacked in enumerate(tree_spec.mapped(tensors)):
         if is_stacked:
-            tensors[index] = tensors[index][rows.as_index(positions, tensors[index].device)]
+            tensors[index] = tensors[index][indices[tensors[index].device]]
     return tree_spec.fill(tensors)
 
 
@@ -78,17 +79,18 @@ def _check_new_tensors(
 ) -> None:
     """Check that the tensors of `part` fit `count` rows of those of `tree`."""
     stacked = tree_spec.mapped(tensors)
-    paths = tree_spec.paths("part")
-    for old, new, is_stacked, path in zip(tensors, new_tensors, stacked, paths, strict=True):
+    for index, (old, new, is_stacked) in enumerate(zip(tensors, new_tensors, stacked, strict=True)):
         needed = tuple(old.shape)
         if is_stacked:
             needed = (count, *old.shape[1:])
         if new.shape != needed or not torch.can_cast(new.dtype, old.dtype):
+            path = tree_spec.paths("part")[index]
             raise ValueError(
                 f"{path} is {new.dtype} with shape {tuple(new.shape)}, but for {count} ids "
                 f"it must be {old.dtype} with shape {needed}."
             )
         if not is_stacked and new is not old and not torch.equal(new, old):
+            path = tree_spec.paths("part")[index]
             raise ValueError(f"{path} differs from that of tree, whose clients all share it.")
 
 

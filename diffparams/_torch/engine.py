@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, TypeAlias
 
 import torch
@@ -52,6 +52,20 @@ def will_run(node: Node) -> bool:
     except RuntimeError:
         # It declines to answer just when `torch.autograd.grad` was asked for this leaf.
         return True
+
+
+def backward(tensors: Sequence[Tensor], grads: Sequence[Tensor]) -> None:
+    """Run `torch.autograd.backward`, without its Python check of each gradient's shape.
+
+    The engine checks them too.
+    """
+    name = "autograd.graph._engine_run_backward"
+    if torch.overrides.has_torch_function(tensors) or not private.trusted(name):
+        torch.autograd.backward(tensors, grads)
+        return
+    torch.autograd.graph._engine_run_backward(
+        tuple(tensors), tuple(grads), False, False, (), allow_unreachable=True, accumulate_grad=True
+    )
 
 
 def view_base(tensor: Tensor) -> Tensor | None:

@@ -141,13 +141,13 @@ def reachable(roots: Iterable[object], limit: int = 100_000) -> Iterator[Any]:
     seen: dict[int, object] = {}
     while pending and len(seen) < limit:
         value = pending.popleft()
-        if id(value) in seen or objects.is_atom(value):
+        if value is None or id(value) in seen or objects.is_atom(value):
             continue
         seen[id(value)] = value
         yield value
         if isinstance(value, types.BuiltinMethodType):
             pending.append(value.__self__)
-        elif not isinstance(value, torch.nn.Module):
+        elif not isinstance(value, (torch.nn.Module, types.ModuleType)):
             pending.extend(itertools.islice(_references(value, None).values, limit))
 
 

@@ -39,6 +39,6 @@ def test_the_worst_gap_comes_first_and_a_wrong_row_fails_alone(monkeypatch, caps
     monkeypatch.setattr(machine, "confine", lambda *_: None)
     assert command.main(["--sizes", "small", "--seconds", "0"]) == 1
     _, _, first, second, failure = capsys.readouterr().out.splitlines()
-    assert first.startswith("| slow/small")
-    assert second.startswith("| quick/small")
+    assert first.startswith("| slow ")
+    assert second.startswith("| quick ")
     assert failure.startswith("- wrong/small failed")

@@ -393,3 +393,12 @@ def test_a_withheld_gradient_shows_whether_a_function_gets_zeros(materializes):
     assert torch.autograd.grad(first + second, x) == (5,)
     absent_gradients.check_probe_ended(node)
     assert seen == [materializes]
+
+
+def test_the_engine_runs_hooks_fills_grads_and_checks_shapes():
+    leaf = torch.ones(2, requires_grad=True)
+    leaf.register_hook(lambda grad: 10 * grad)
+    engine.backward([leaf, 2 * leaf], [torch.ones(2), torch.ones(2)])
+    assert leaf.grad.tolist() == [30, 30]
+    with pytest.raises(RuntimeError, match="shape"):
+        engine.backward([leaf], [torch.ones(3)])

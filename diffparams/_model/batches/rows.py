@@ -48,7 +48,7 @@ def select(tree: PyTree, positions: Positions) -> PyTree:
         return tree
     consecutive = as_slice(positions)
     if consecutive is None:
-        indices = _index_per_device(positions, tensors)
+        indices = index_per_device(positions, tensors)
         selected = [_pick(tensors[i], indices[tensors[i].device]) for i in mapped]
     else:
         selected = [tensors[i][consecutive] for i in mapped]
@@ -97,7 +97,7 @@ def replaced(tree: PyTree, positions: Positions, part: PyTree, *, in_place: bool
     """Return a stacked pytree with `part` in place of `select(tree, positions)`."""
     tensors, tree_spec = trees.split(tree)
     new_rows, _ = trees.split(part)
-    indices = _index_per_device(positions, tensors)
+    indices = index_per_device(positions, tensors)
     write = Tensor.index_copy_ if in_place else Tensor.index_copy
     for i in _mapped_indices(tensors, tree_spec):
         old = tensors[i]
@@ -184,6 +184,7 @@ def _mapped_indices(tensors: list[Tensor], tree_spec: TreeSpec) -> list[int]:
     return [index for index, is_mapped in enumerate(tree_spec.mapped(tensors)) if is_mapped]
 
 
-def _index_per_device(positions: Positions, tensors: list[Tensor]) -> dict[torch.device, Tensor]:
+def index_per_device(positions: Positions, tensors: list[Tensor]) -> dict[torch.device, Tensor]:
+    """Return `as_index(positions)` for each device of `tensors`."""
     devices = {tensor.device for tensor in tensors}
     return {device: as_index(positions, device) for device in devices}
