@@ -7,7 +7,7 @@ import torch
 from diffparams._loops.scan import Loop, StepKind, scan
 from diffparams._loops.training.any_count import compiled_training_step
 from diffparams._loops.training.in_place import InPlaceStep, SgdStep, can_step_in_place
-from diffparams._loops.training.in_place_adam import AdamStep, is_plain_adam
+from diffparams._loops.training.in_place_rules import RuleStep, has_rule_in_place
 from diffparams._loops.training.records import InnerLoop, StepOutputs, TrainInputs, TrainState
 from diffparams._loops.training.step import training_step, vmapped_training_step
 from diffparams._loops.unroll import run_loop
@@ -61,7 +61,7 @@ def train(
     loop = _training_loop(inner_loop, inputs, state, length, time_axis=time_axis)
     if recorder is not None:
         loop = recorder.watch(loop, inner_loop.method, stacked=vectorised)
-    step_in_place = _step_in_place(inner_loop, inputs, state, factored=factored)
+    step_in_place = _step_in_place(inner_loop, inputs, factored=factored)
     with explaining_lists(inputs.batch, "batch"):
         if any_count:
             loop = loop._replace(step=compiled_training_step, compile=False, kind=StepKind.TRUSTED)
@@ -114,7 +114,7 @@ def last_step(taps: Records, *, axis: int) -> Records:
 
 
 def _step_in_place(
-    inner_loop: InnerLoop, inputs: TrainInputs, state: TrainState, *, factored: bool
+    inner_loop: InnerLoop, inputs: TrainInputs, *, factored: bool
 ) -> type[InPlaceStep] | None:
     """Return the kind of step that writes to the weights, if there is one that may run."""
     if inner_loop.recorder is not None or inner_loop.factors is not None:
@@ -124,8 +124,8 @@ def _step_in_place(
         return None
     if inputs.updater is None and can_step_in_place(inner_loop):
         return SgdStep
-    if is_plain_adam(inner_loop, state):
-        return AdamStep
+    if has_rule_in_place(inner_loop, inputs.model):
+        return RuleStep
     return None
 
 

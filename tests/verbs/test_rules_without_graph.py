@@ -1,4 +1,4 @@
-"""Adam steps in place where no graph is kept. That must not show in any result or argument."""
+"""Adam and SGD step in place where no graph is kept. That must show in no result or argument."""
 
 import functools
 
@@ -12,7 +12,7 @@ import diffparams as dp
 from tests.oracles import plain_training
 from tests.zoo import CASES
 
-settings = st.fixed_dictionaries(
+adams = st.fixed_dictionaries(
     {
         "lr": st.sampled_from([0.01, 0.1]),
         "betas": st.sampled_from([(0.9, 0.999), (0.0, 0.5), (0.9, 0.5)]),
@@ -21,15 +21,31 @@ settings = st.fixed_dictionaries(
     }
 )
 
+sgds = st.fixed_dictionaries(
+    {
+        "lr": st.sampled_from([0.01, 0.1]),
+        "momentum": st.sampled_from([0.0, 0.5, 0.9]),
+        "weight_decay": st.sampled_from([0.0, 0.5]),
+    }
+)
+nesterovs = sgds.filter(lambda sgd: sgd["momentum"]).map(lambda sgd: sgd | {"nesterov": True})
 
+
+@pytest.mark.parametrize(
+    ("name", "settings"),
+    [("Adam", adams), ("AdamW", adams), ("SGD", sgds), ("SGD", nesterovs)],
+    ids=["Adam", "AdamW", "SGD", "Nesterov"],
+)
 @given(
-    name=st.sampled_from(["Adam", "AdamW"]),
-    members=st.lists(settings, min_size=2, max_size=3),
+    data=st.data(),
     kind=st.sampled_from(["mlp", "cnn", "unused_params", "tied_weights"]),
     vmap=st.booleans(),
 )
 @torch.no_grad()
-def test_members_take_torchs_steps_and_leave_their_arguments_alone(name, members, kind, vmap):
+def test_members_take_torchs_steps_and_leave_their_arguments_alone(
+    name, settings, data, kind, vmap
+):
+    members = data.draw(st.lists(settings, min_size=2, max_size=3))
     case = CASES[kind]()
     batch = case.batch(4, 0)
     updaters = dp.stack([getattr(dp.updaters, name)(**options) for options in members])
