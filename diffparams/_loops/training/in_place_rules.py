@@ -1,4 +1,4 @@
-"""One step of Adam, AdamW or SGD on dense gradients, in place, where no graph is kept.
+"""One step of Adam, AdamW or SGD on dense gradients, in place, on a CPU and with no graph.
 
 Adam's rule in `updaters` makes ten tensors of a parameter's size in each step, and this makes one.
 Unlike in `SgdStep`, each member of a stack may have its own numbers.
@@ -42,7 +42,8 @@ def has_rule_in_place(inner_loop: InnerLoop, model: Model) -> bool:
     if any(is_on(options.get(name, 0)) for name in _RARE_OPTIONS):
         return False
     params = bases_of(model)[spec_of(model).params]
-    return all(param.dtype in (torch.float32, torch.float64) for param in params)
+    # An accelerator reuses freed memory cheaply, and there the rule launches fewer kernels.
+    return all(param.is_cpu and param.dtype in (torch.float32, torch.float64) for param in params)
 
 
 class RuleStep(InPlaceStep):
