@@ -82,7 +82,7 @@ def compare_with_loop(
         profile = dataclasses.replace(profile, trainable=profile.trainable - int(spared_numbers))
     if separate_weights:
         reason = "each client has its own weights, which a chunk would copy"
-        spent[reason] = _cost_of_separate_weights(profile, in_stages=in_stages)
+        spent[reason] = _cost_of_separate_weights(profile, moves=in_stages and not factored)
     if loses_fused_lstm:
         cells = 2 * _PER_RECURRENT_STEP * profile.cells / together
         spent["vmap would lose the fused LSTM"] = _PER_LSTM_MULTIPLY * profile.recurrent + cells
@@ -130,10 +130,11 @@ def _costs(
     }
 
 
-def _cost_of_separate_weights(profile: Profile, *, in_stages: bool) -> float:
+def _cost_of_separate_weights(profile: Profile, *, moves: bool) -> float:
     copying = _PER_CLIENT_WEIGHT * profile.trainable
-    if in_stages:
-        # Each stage moves its clients' weights out of the stack and back.
+    if moves:
+        # Each stage moves its clients' weights out of the stack and back. Steps on factored
+        # gradients mostly write to the stack itself.
         copying *= 2
     return copying + _PER_CLIENT_WEIGHT_AND_RECURRENT_STEP * profile.cells * profile.dense
 

@@ -41,7 +41,8 @@ def keeps_graph(
         return False
     if create_graph or call_context.keeps_graphs() or functorch.transforms_active():
         return True
-    if _needs_graph(*trees.split(functional(model), keep_factors=True)):
+    model = functional(model)
+    if _needs_graph(*trees.split(model, keep_factors=True)):
         return True
     if isinstance(batches, Clients):
         if any(_needs_graph(client.tensors, client.tree_spec) for client in batches.listed or ()):
@@ -50,7 +51,7 @@ def keeps_graph(
         return True
     if any(tensor.requires_grad for tensor in trees.tensors_in((loss, others))):
         return True
-    return _closes_over_variable(loss, functional(model))
+    return _closes_over_variable(loss, model)
 
 
 def _closes_over_variable(loss: object, model: Model) -> bool:
@@ -113,11 +114,10 @@ def _is_made(weight: Tensor, shape: torch.Size) -> bool:
 
     A parameter of another shape, such as a table with a row for each client, is not the module's.
     """
-    sources = [weight]
-    if weight.grad_fn is not None:
-        for node in graphs.nodes([weight]):
-            op_name, _, _ = node.name().partition("Backward")
-            if node.next_functions and op_name not in _REARRANGING_OPS:
-                return True
-        sources = list(graphs.leaves([weight]))
-    return not all(isinstance(leaf, nn.Parameter) and leaf.shape == shape for leaf in sources)
+    if weight.grad_fn is None:
+        return not (isinstance(weight, nn.Parameter) and weight.shape == shape)
+    for node in graphs.nodes([weight]):
+        op_name, _, _ = node.name().partition("Backward")
+        if node.next_functions and op_name not in _REARRANGING_OPS:
+            return True
+    return any(_is_made(leaf, shape) for leaf in graphs.leaves([weight]))

@@ -143,7 +143,7 @@ def _is_final(mode: Rewrites, weights: FactoredWeights) -> bool:
     """Return whether the run that has just ended had all that it needed."""
     if mode.has_factored_weights and not weights.is_valid():
         mode.want(formed_weights=True)
-    return mode.wanted == mode.needs
+    return mode.wanted is mode.needs or mode.wanted == mode.needs
 
 
 def passes_of_caller() -> int:

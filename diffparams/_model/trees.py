@@ -210,6 +210,7 @@ class TreeSpec(NamedTuple):
 
 # The commonest trees, on which a scalar step would otherwise spend its time.
 _TENSOR_CLASSES = frozenset({Tensor, nn.Parameter})
+_OPENED_CLASSES = (Model, nn.Module)
 _ONE_TENSOR = TreeSpec(spec=pytrees.flatten(0)[1], leaves=(None,))
 _NOTHING = TreeSpec(spec=pytrees.flatten(None)[1], leaves=())
 
@@ -254,16 +255,16 @@ def _split_leaves(
         if isinstance(value, Tensor):
             tensors.append(value)
             leaves.append(None)
-        elif isinstance(value, Model) or (as_models and isinstance(value, nn.Module)):
+        elif not isinstance(value, _OPENED_CLASSES):
+            leaves.append(Constant(value))
+        elif isinstance(value, Model) or as_models:
             held, leaf = _split_model(functional(value), keep_factors=keep_factors)
             tensors += held
             leaves.append(leaf)
-        elif isinstance(value, nn.Module):
+        else:
             module_spec, held = take_apart(value)
             tensors += held
             leaves.append(Opened(module_spec, size=len(held), is_model=False))
-        else:
-            leaves.append(Constant(value))
     return tensors, TreeSpec(spec, tuple(leaves))
 
 
