@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-import functools
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from typing import NamedTuple
 
 import torch
@@ -14,6 +13,7 @@ from diffparams._model import trees
 from diffparams._model.batches import rows
 from diffparams._model.batches.shared import is_repeated
 from diffparams._model.model import Model
+from diffparams._torch import functorch
 from diffparams._utils import call_context
 from diffparams._utils.fallbacks import FallbackReason, Unsupported, raise_interruption
 from diffparams._utils.pytrees import PyTree
@@ -69,18 +69,29 @@ def vmap_call(
     tensors, mapped = _select_mapped(tensors, input_spec)
     output_specs = []
 
-    def run_one_client(*client_tensors: Tensor) -> list[Tensor]:
-        client_inputs = input_spec.fill(trees.put(tensors, mapped, client_tensors))
-        outputs, output_spec = trees.split(fn(client_inputs, *shared))
+    def inputs_with(client_tensors: Iterable[Tensor]) -> PyTree:
+        return input_spec.fill(trees.put(tensors, mapped, client_tensors))
+
+    def flattened(result: PyTree) -> list[Tensor]:
+        outputs, output_spec = trees.split(result)
         output_specs.append(output_spec)
         return outputs
 
-    run_all_clients = torch.func.vmap(run_one_client, randomness=randomness)
+    def run() -> list[Tensor]:
+        stacked = [tensors[index] for index in mapped]
+        axes = {tensor.shape[:1] for tensor in stacked}
+        if len(axes) != 1 or () in axes or not functorch.has_vmap_levels():
+            # torch's own function also has the errors for axes that do not fit.
+            return torch.func.vmap(
+                lambda *own: flattened(fn(inputs_with(own), *shared)), randomness=randomness
+            )(*stacked)
+        # That function's pytrees would make a small call of a stack a fifth slower.
+        with functorch.vmap_level(stacked[0].shape[0], randomness) as level:
+            result = fn(inputs_with(map(level.wrap, stacked)), *shared)
+            return [level.unwrap(output) for output in flattened(result)]
+
     try:
-        yield VmapCall(
-            run=functools.partial(run_all_clients, *[tensors[index] for index in mapped]),
-            unflatten=lambda outputs: output_specs[0].fill(outputs),
-        )
+        yield VmapCall(run=run, unflatten=lambda outputs: output_specs[0].fill(outputs))
     except (torch.OutOfMemoryError, MemoryError):
         raise
     except Exception as error:

@@ -262,6 +262,40 @@ def through_vjp(
     return map_tensors(lambda _: next(plain), results[0])
 
 
+class VmapLevel(NamedTuple):
+    """A level of `torch.func.vmap` over axis 0, without that function's pytrees."""
+
+    level: int
+    size: int
+
+    def wrap(self, tensor: Tensor) -> Tensor:
+        return _functorch._add_batch_dim(tensor, 0, self.level)
+
+    def unwrap(self, tensor: Tensor) -> Tensor:
+        return _functorch._remove_batch_dim(tensor, self.level, self.size, 0)
+
+
+@contextlib.contextmanager
+def vmap_level(size: int, randomness: str) -> Iterator[VmapLevel]:
+    """Enter a new level, for tensors whose axis 0 has this `size`."""
+    torch._functorch.vmap.lazy_load_decompositions()
+    depth = _functorch.get_dynamic_layer_stack_depth()
+    try:
+        yield VmapLevel(_functorch._vmap_increment_nesting(size, randomness), size)
+    finally:
+        _leave_levels(depth, "vmap")
+
+
+def has_vmap_levels() -> bool:
+    """Whether `vmap_level` may be used."""
+    return private.trusted(
+        "_functorch.vmap.lazy_load_decompositions",
+        "_C._functorch._vmap_increment_nesting",
+        "_C._functorch._add_batch_dim",
+        "_C._functorch._remove_batch_dim",
+    )
+
+
 def in_legacy_vmap() -> bool:
     """Return whether `is_grads_batched` or `vectorize` is mapping the running backward pass."""
     return torch._C._dispatch_tls_is_dispatch_key_included(legacy_vmap_key())

@@ -402,3 +402,21 @@ def test_the_engine_runs_hooks_fills_grads_and_checks_shapes():
     assert leaf.grad.tolist() == [30, 30]
     with pytest.raises(RuntimeError, match="shape"):
         engine.backward([leaf], [torch.ones(3)])
+
+
+@pytest.mark.parametrize("randomness", ["same", "different"])
+def test_a_vmap_level_does_what_the_public_vmap_does(randomness):
+    def one(x, y):
+        return [torch.nn.functional.mse_loss(x, y), torch.ones(2), torch.rand(())]
+
+    x, y = torch.randn(3, 2, requires_grad=True), torch.randn(3, 2)
+    torch.manual_seed(0)
+    expected = torch.func.vmap(one, randomness=randomness)(x, y)
+    torch.manual_seed(0)
+    with functorch.vmap_level(3, randomness) as level:
+        found = [level.unwrap(output) for output in one(level.wrap(x), level.wrap(y))]
+    torch.testing.assert_close(found, expected)
+    assert found[0].requires_grad
+    with pytest.raises(ZeroDivisionError), functorch.vmap_level(3, randomness):
+        raise ZeroDivisionError
+    assert not functorch.transforms_active()
