@@ -383,7 +383,7 @@ class ForwardAndBackward:
     ) -> Grads:
         if not value.requires_grad:
             raise loss_io.unused_error(self.name)
-        with engine.without_autocast():
+        with engine.without_autocast(), self._tangents_if_wanted():
             grads = self.pull_back(gradient_pass, value, targets)
         for index, grad in enumerate(grads):
             if grad is not None and grad.is_sparse:
@@ -395,6 +395,12 @@ class ForwardAndBackward:
         if self.first_order:
             return derivatives.detached(grads)
         return grads
+
+    def _tangents_if_wanted(self) -> contextlib.AbstractContextManager[object]:
+        """Keep tangents out of a constant gradient. Some kernels, as of dropout, take none."""
+        if self.first_order and functorch.forward_mode_active():
+            return functorch.forward_grad(enabled=False)
+        return contextlib.nullcontext()
 
 
 def _on_this_thread() -> contextlib.AbstractContextManager[object]:

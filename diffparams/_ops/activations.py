@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from diffparams._ops.mode import Rewrites, rewrites
-from diffparams._torch import engine
+from diffparams._torch import engine, functorch
 
 
 @rewrites(F.hardsigmoid)
@@ -33,6 +33,23 @@ def _mish(mode: Rewrites, input: Tensor, inplace: bool = False) -> Tensor | NotI
         return input * F.softplus(input).tanh()
     original = input.clone()
     return input.copy_(original * F.softplus(original).tanh())
+
+
+@rewrites(F.dropout)
+def _dropout(
+    mode: Rewrites, input: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False
+) -> Tensor | NotImplementedType:
+    """Avoid an accelerator's kernel, whose rule crashes under a `vmap` of tangents in another."""
+    is_nested = functorch.forward_mode_active() and functorch.transforms().vmap > 1
+    if inplace or not (is_nested and training and 0 < p < 1):
+        return NotImplemented
+    is_kept = torch.rand(input.shape, dtype=torch.float32, device=input.device) >= p
+    return input * is_kept / (1 - p)
+
+
+@rewrites(torch.dropout)
+def _native_dropout(mode: Rewrites, input: Tensor, p: float, train: bool) -> object:
+    return _dropout(mode, input, p, train)
 
 
 @rewrites(F.glu)

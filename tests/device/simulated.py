@@ -32,6 +32,7 @@ _HOST_OPERANDS = {aten._ctc_loss.Tensor, aten._ctc_loss_backward.Tensor}
 _BINARY = {"add", "sub", "rsub", "mul", "div", "floor_divide", "remainder", "fmod", "pow", "xlogy"}
 _BINARY |= {"maximum", "minimum", "clamp_min", "clamp_max", "eq", "ne", "lt", "le", "gt", "ge"}
 _BINARY |= {f"{kind}_{op}" for kind in ("bitwise", "logical") for op in ("and", "or", "xor")}
+_HOST_GENERATOR = torch.default_generator
 _NO_NUMBERS = {aten.remainder.Tensor, aten.bitwise_and.Tensor, aten.bitwise_or.Tensor}
 _WAITING = {aten._linalg_check_errors.default, aten._linalg_eigh.default, aten._linalg_svd.default}
 _NO_KERNEL = {aten.empty, aten.empty_strided, aten.resize_, aten._local_scalar_dense}
@@ -135,13 +136,14 @@ def _is_random(op):
 
 @contextlib.contextmanager
 def _own_generator():
-    state = torch.get_rng_state()
-    torch.set_rng_state(generator.get_state())
+    # The library would take a call of `torch.set_rng_state` for the user's.
+    state = _HOST_GENERATOR.get_state()
+    _HOST_GENERATOR.set_state(generator.get_state())
     try:
         yield
     finally:
-        generator.set_state(torch.get_rng_state())
-        torch.set_rng_state(state)
+        generator.set_state(_HOST_GENERATOR.get_state())
+        _HOST_GENERATOR.set_state(state)
 
 
 def _launch(op, args, kwargs):

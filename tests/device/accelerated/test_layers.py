@@ -85,6 +85,33 @@ def test_dropout_between_recurrent_layers_draws_from_torchs_generator(device, mo
     assert set(rates) == {0.5}
 
 
+def test_forward_mode_goes_through_a_first_order_step_with_dropout(device):
+    net = nn.Sequential(nn.Linear(3, 4), nn.Dropout(), nn.Linear(4, 1))
+    x = torch.randn(5, 3)
+
+    def trained(rate):
+        torch.manual_seed(0)
+        sgd = dp.updaters.SGD(rate)
+        return dp.adapt(lambda net, x: net(x).sum(), net, sgd, x, first_order=True).model.flat()
+
+    rate = torch.tensor(0.5)
+    weights, tangent = torch.func.jvp(trained, (rate,), (torch.ones(()),))
+    assert_close(rate * tangent, weights - oracles.flat(net.parameters()))
+
+
+def test_members_with_dropout_take_the_forward_method(device):
+    net = dp.detach(nn.Sequential(nn.Linear(3, 40), nn.Dropout(0.25)))
+    rates = torch.tensor([0.5, 2.0], requires_grad=True)
+    updaters = dp.stack([dp.updaters.SGD(rate) for rate in rates])
+    x = torch.randn(2, 50, 3)
+    options = {"method": dp.methods.Forward(), "vmap": True}
+    trained = dp.adapt(lambda net, x: net(x).sum() / 50, net, updaters, x, **options).model
+    changes = trained.params["0.bias"] - net.params["0.bias"]
+    (grads,) = torch.autograd.grad(changes.sum(), rates)
+    assert_close(rates * grads, changes.sum(1))
+    assert_close(grads / 40, -torch.ones(2), rtol=0.1, atol=0)
+
+
 def test_a_recurrent_layers_weights_are_not_moved(device, monkeypatch):
     net, asked = Recurrent(nn.LSTM).to(device), []
     monkeypatch.setattr(nn.RNNBase, "flatten_parameters", lambda layer: asked.append(layer))
