@@ -17,6 +17,13 @@ def test_the_tests_that_need_a_device_pass_on_the_simulated_one(device):
         pytest.skip("they run in this process")
     chosen = [] if os.environ["DIFFPARAMS_BACKEND"] == "inductor" else ["-k", QUICK]
     options = ["-q", "--tb=short", "-p", "no:cacheprovider", "--device", "sim", *chosen]
-    command = [sys.executable, "-m", "pytest", *options, HERE / "accelerated"]
+    command = [
+        sys.executable,
+        "-m",
+        "pytest",
+        *options,
+        HERE / "accelerated",
+        HERE.parent / "draws",
+    ]
     done = subprocess.run(command, cwd=HERE.parent.parent, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr

@@ -28,7 +28,8 @@ def by_path(tree):
 
 def direction(name, like):
     generator = torch.Generator().manual_seed(zlib.crc32(name.encode()))
-    return torch.randn(like.shape, generator=generator, dtype=torch.float64)
+    noise = torch.randn(like.shape, generator=generator, dtype=torch.float64, device="cpu")
+    return noise.to(like.device)
 
 
 def projection(tensors):

@@ -30,15 +30,20 @@ def _switched(switch, during, after):
         switch(after)
 
 
+def _autocast_device():
+    """The simulated device has no autocast."""
+    return "cuda" if torch.get_default_device().type == "cuda" else "cpu"
+
+
 SETTINGS = {
     "nothing": contextlib.nullcontext,
     # This also fills new memory with NaN.
     "deterministic": lambda: _switched(torch.use_deterministic_algorithms, True, False),
     "default float64": lambda: _switched(torch.set_default_dtype, torch.float64, torch.float32),
-    "default device": lambda: torch.device("cpu"),
+    "default device": lambda: torch.device(torch.get_default_device()),
     "anomaly": lambda: torch.autograd.set_detect_anomaly(True, check_nan=False),
     # It leaves float64 alone, so the results stay exact.
-    "autocast": lambda: torch.autocast("cpu"),
+    "autocast": lambda: torch.autocast(_autocast_device()),
     "function mode": FunctionRelay,
     "dispatch mode": DispatchRelay,
     "saved-tensor hooks": lambda: torch.autograd.graph.saved_tensors_hooks(
@@ -70,6 +75,7 @@ SMALL_LIMITS = {
 """With these, a tiny model takes the paths of a large one: tiles, bands, slices and chunks."""
 EAGER_FACTORS = {
     "_map.thresholds.FACTORED_NUMBERS": 0,
+    "_map.thresholds.FACTORED_NUMBERS_ON_DEVICE": 0,
     "_map.thresholds.SPARED_TO_BEAT_IN_PLACE": 0,
     "_map.thresholds.FACTORED_SHARE": 10**6,
     "_map.thresholds.FACTORED_SHARE_IN_PLACE": 10**6,

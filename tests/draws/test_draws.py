@@ -15,7 +15,6 @@ from tests.draws import cases, judge
 DRAWS = int(os.environ.get("DRAWS", "100"))
 
 
-@pytest.mark.cpu
 # Hooks send the clients to a loop, and so do the tangents of running statistics under `Forward`.
 @pytest.mark.filterwarnings("ignore:diffparams.*(saved-tensor hooks|inplace arithmetic)")
 @pytest.mark.filterwarnings("ignore:Anomaly Detection", "ignore:diffparams. the loop diverges")
