@@ -361,6 +361,10 @@ def _choose_vmap(
         return Choice(
             vectorise=False, reason="Stacking the batches would lose their tensor classes."
         )
+    if size == group.size == 1 and profile is None and factors is None and not job.options.compile:
+        return Choice(
+            vectorise=False, reason="One client has nobody to share the cost of vmap with."
+        )
     if not job.is_on_cpu:
         return _choose_on_accelerator(profile, size, has_factors=factors is not None)
 
