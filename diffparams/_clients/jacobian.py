@@ -35,6 +35,9 @@ from diffparams._utils.fallbacks import FallbackReason
 from diffparams._utils.pytrees import PyTree
 
 _MISMATCH = "on first use, one row was not that of a plain backward pass."
+_FEWEST_ROWS_ON_A_CPU = 128
+"""Rows of which fewer fit in a CPU's cache are bound by arithmetic, and run in a loop."""
+_MOST_SEED_ENTRIES = 2**24
 _verified: Cache[bool] = Cache(maxsize=1024)
 """The graphs whose backward pass is right under `vmap`, by their inspection and their size."""
 
@@ -100,7 +103,12 @@ def _rows_at_once(call: LossCall) -> int | None:
         batches=trees.map_tensors(lambda tensor: tensor[None], call.batch),
         expected=ClientCount(1, "batch"),
     )
-    return queries_at_once(job)
+    fitting = queries_at_once(job)
+    if not job.is_on_cpu:
+        return fitting
+    # On a CPU, `vmap` saves only the time per op, and loses the fused kernels.
+    is_recurrent = any(issubclass(cls, nn.RNNBase) for cls in spec_of(call.model).classes)
+    return 1 if is_recurrent or fitting < _FEWEST_ROWS_ON_A_CPU else fitting
 
 
 def _checked_rows(call: LossCall, chunk_size: int | None) -> Differentiated:
@@ -125,9 +133,11 @@ class _RowPasses(ForwardAndBackward):
     name = "fn"
 
     def __init__(self, call: LossCall, inspection: Inspection, chunk_size: int | None) -> None:
-        # A kernel that is right for just one plain backward pass, as that of `cdist` is, may be
-        # wrong for many at once. The ops that are chosen for a second derivative are not.
-        needs = dataclasses.replace(needs_for_gradient(inspection, call.model), second_order=True)
+        needs = needs_for_gradient(inspection, call.model)
+        if chunk_size != 1:
+            # A kernel that is right for a plain backward pass, as that of `cdist` is, may be wrong
+            # for many at once. The ops that are chosen for a second derivative are not.
+            needs = dataclasses.replace(needs, second_order=True)
         super().__init__(call, has_aux=False, first_order=False, probes=(), needs=needs)
         self._chunk_size = chunk_size
         self._inspection = inspection
@@ -158,31 +168,33 @@ class _RowPasses(ForwardAndBackward):
         """Yield the gradients of a few of the `entries` at a time."""
         options = {"create_graph": self.create_graph, "retain_graph": True}
 
-        def of_entry(entry: Tensor) -> Grads:
-            grads = gradient_pass.gradients(entry, targets, **options)
+        def of_entry(index: int) -> Grads:
+            grads = gradient_pass.gradients(entries[index], targets, **options)
             return map_present(lambda grad: grad.to_dense()[None], grads)
 
         def of_one_seed(seeds: Sequence[Tensor | None]) -> Grads:
             grads = torch.autograd.grad(entries, targets, seeds, allow_unused=True, **options)
             return map_present(Tensor.to_dense, grads)
 
+        count = len(entries)
+        size = min(self._chunk_size or count, max(1, _MOST_SEED_ENTRIES // count))
         # The user's Python in the backward pass gets plain tensors.
-        if self._inspection.reads_graph or gradient_pass.has_functions:
-            yield from map(of_entry, entries)
+        if size == 1 or self._inspection.reads_graph or gradient_pass.has_functions:
+            yield from map(of_entry, range(count))
             return
 
         graph = (self._inspection, engine.next_node_number() - gradient_pass.first_node)
-        positions = torch.arange(len(entries), device=entries.device)
-        for chosen in positions.split(self._chunk_size or len(entries)):
+        positions = torch.arange(count, device=entries.device)
+        for chosen in positions.split(size):
             seeds = (chosen[:, None] == positions).to(entries.dtype)
             chunk = cotangents.mapped(of_one_seed, [seeds], unit="rows")
             if len(chosen) > 1 and call_context.is_eager() and not _verified.get(graph):
                 # This is the first chunk, since no later one is longer.
-                if not _ends_with(chunk, of_entry(entries[len(chosen) - 1])):
+                if not _ends_with(chunk, of_entry(len(chosen) - 1)):
                     vectorise.report_fallback(
                         FallbackReason(_MISMATCH, self.call.loss), unit="rows"
                     )
-                    yield from map(of_entry, entries)
+                    yield from map(of_entry, range(count))
                     return
                 _verified[graph] = True
             yield chunk

@@ -64,11 +64,12 @@ CASES = {
 }
 
 
+@pytest.mark.parametrize("chunk_size", [1, 5])
 @pytest.mark.parametrize("name", CASES)
-def test_it_takes_what_a_training_loop_takes(name):
+def test_it_takes_what_a_training_loop_takes(name, chunk_size):
     make_net, fn = CASES[name]
     net, x = make_net().double(), torch.randn(4, 10).double()
-    found = dp.jacobian(fn, net, x)
+    found = dp.jacobian(fn, net, x, chunk_size=chunk_size)
     for module in net.modules():
         module.sparse = False
     assert_close(found.flat(), plain_rows(fn(net, x), net))
