@@ -8,7 +8,7 @@ import torch
 from torch.testing import assert_close
 
 import diffparams as dp
-from diffparams._compile.native.cpu_loop import blocks
+from diffparams._compile.native.cpu_loop import blocks, sweep
 from diffparams._model import trees
 from diffparams.methods import Checkpoint, Reverse, Truncate
 
@@ -135,3 +135,21 @@ def test_a_faulty_block_gives_way_to_single_steps(part, fault, monkeypatch):
         found = with_gradients(dp.unroll(step, carry, xs, args=args, compile=True))
     assert len(caught) == 1
     assert_close(found, with_gradients(plain(step, carry, xs, args, 20)))
+
+
+@pytest.mark.parametrize("length", [4, 5])
+def test_large_steps_that_save_nothing_take_turns_in_two_buffers(length, monkeypatch):
+    monkeypatch.setattr(sweep, "_LARGE_STEP_BYTES", 0)
+    written = []
+
+    def noting(self, inputs, outputs, run=sweep.Kernels.run_into):
+        written.append(outputs[0].data_ptr())
+        run(self, inputs, outputs)
+
+    monkeypatch.setattr(sweep.Kernels, "run_into", noting)
+    _, carry, (drive, gate), args = problem(length)
+    xs = (drive.t().contiguous().t(), gate)
+    with torch.no_grad():
+        found = dp.unroll(step, carry, xs, args=args, compile=True)
+        assert_close(found, plain(step, carry, xs, args, length))
+    assert (len(written), len(set(written))) == (length, 2)

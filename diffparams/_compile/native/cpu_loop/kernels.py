@@ -107,12 +107,16 @@ class Kernels:
 
     def _run_once(self, inputs: list[Tensor]) -> Sequence[Tensor]:
         outputs = empty(self.outputs)
+        self.run_into(inputs, outputs)
+        return outputs
+
+    def run_into(self, inputs: list[Tensor], outputs: list[Tensor]) -> None:
+        """Run once, and write to `outputs`, which `empty` has made. It has no fallback."""
         self._run(_addresses(inputs + outputs), 1)
         if not self._is_checked:
             if not all(map(_is_near, outputs, self.graph.forward(*inputs))):
                 check_equal(outputs, self._wrapped(list(inputs)))
             self._is_checked = True
-        return outputs
 
     def _run(self, table: bytes | int, rows: int) -> int:
         """Run the first of the `rows` in `table`, or more, and return how many were done."""

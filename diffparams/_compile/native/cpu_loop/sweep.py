@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 
 import torch
 from torch import Tensor
@@ -14,7 +15,7 @@ from diffparams._compile.native.cpu_loop.blocks import (
     StepBlock,
     capacity,
 )
-from diffparams._compile.native.cpu_loop.kernels import Kernels, check_equal
+from diffparams._compile.native.cpu_loop.kernels import Kernels, check_equal, empty
 from diffparams._compile.program import laid_out
 from diffparams._compile.sweep import CompiledSweep, LoopInputs, SavedSteps, SweepGradients
 from diffparams._utils.progress import ProgressBar
@@ -35,12 +36,39 @@ class BlockSweep(CompiledSweep):
         first_x = laid_out([x[0] for x in inputs.xs])
         kernels = self.program.forward_runner(inputs._replace(xs=first_x).flat())
         step_by_step = super()._sweep_forwards
-        if not (isinstance(kernels, Kernels) and _blocks_pay(kernels, inputs.xs, length)):
+        if not isinstance(kernels, Kernels):
             return step_by_step(inputs, length, tape)
-        return CPU_LOOP.attempt(
-            lambda: self._forwards_in_blocks(kernels, inputs, length, tape),
-            lambda: step_by_step(inputs, length, tape),
-        )
+        if _blocks_pay(kernels, inputs.xs, length):
+            natively = functools.partial(self._forwards_in_blocks, kernels, inputs, length, tape)
+        elif tape is None and length >= FEWEST_STEPS:
+            natively = functools.partial(self._forwards_in_turns, kernels, inputs, length)
+        else:
+            return step_by_step(inputs, length, tape)
+        return CPU_LOOP.attempt(natively, lambda: step_by_step(inputs, length, tape))
+
+    def _forwards_in_turns(
+        self, kernels: Kernels, inputs: LoopInputs[Tensor], length: int
+    ) -> list[Tensor]:
+        """Take large steps that save nothing, in two sets of buffers that they use in turn.
+
+        With new tensors for each step, the system would take their pages back and clear them anew.
+        """
+        output_sets = [empty(kernels.outputs), empty(kernels.outputs)]
+        x_buffers = [x.new_empty(x.shape[1:]) for x in inputs.xs]
+        first_ys = output_sets[0][self.carry_count : self.program.output_count]
+        ys = [y.new_empty(length, *y.shape) for y in first_ys]
+        carry = list(inputs.carry)
+        with ProgressBar(length, "forward", shown=self.progress) as bar:
+            for time in range(length):
+                rows = zip(inputs.xs, x_buffers, strict=True)
+                x = [_contiguous_in(buffer, stack[time]) for stack, buffer in rows]
+                outputs = output_sets[time % 2]
+                kernels.run_into([*carry, *x, *inputs.shared], outputs)
+                carry = outputs[: self.carry_count]
+                for stack, y in zip(ys, outputs[self.carry_count :], strict=False):
+                    stack[time] = y
+                bar.update()
+        return carry + ys
 
     def _forwards_in_blocks(
         self,
@@ -180,6 +208,11 @@ class BlockSweep(CompiledSweep):
             else:
                 expected = torch.stack([row[index] for row in rows])
             check_equal([actual[index]], [expected])
+
+
+def _contiguous_in(buffer: Tensor, tensor: Tensor) -> Tensor:
+    """Return `tensor` if it is contiguous, or else `buffer` with its values."""
+    return tensor if tensor.is_contiguous() else buffer.copy_(tensor)
 
 
 def _blocks_pay(kernels: Kernels, xs: list[Tensor], length: int) -> bool:
