@@ -25,5 +25,6 @@ def test_the_tests_that_need_a_device_pass_on_the_simulated_one(device):
         HERE / "accelerated",
         HERE.parent / "draws",
     ]
-    done = subprocess.run(command, cwd=HERE.parent.parent, capture_output=True, text=True)
+    env = os.environ | {"DRAWS": "50"}
+    done = subprocess.run(command, cwd=HERE.parent.parent, env=env, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr

@@ -4,6 +4,7 @@ A failure shows its seed, and `judge.faults(cases.draw_case(seed))` repeats it.
 """
 
 import os
+import warnings
 
 import pytest
 from hypothesis import Phase, given, note, reject, settings
@@ -15,8 +16,7 @@ from tests.draws import cases, judge
 DRAWS = int(os.environ.get("DRAWS", "100"))
 
 
-# Hooks send the clients to a loop, and so do the tangents of running statistics under `Forward`.
-@pytest.mark.filterwarnings("ignore:diffparams.*(saved-tensor hooks|inplace arithmetic)")
+@pytest.mark.filterwarnings("ignore:diffparams.*saved-tensor hooks")
 @pytest.mark.filterwarnings("ignore:Anomaly Detection", "ignore:diffparams. the loop diverges")
 @pytest.mark.filterwarnings("ignore:torch.searchsorted.*non-contiguous")
 # A smaller seed is no simpler case, so there is nothing to shrink.
@@ -27,7 +27,11 @@ def test_a_drawn_call_gives_what_a_plain_loop_gives(seed):
     case = cases.draw_case(seed)
     note(repr(case))
     try:
-        faults = judge.faults(case)
+        with warnings.catch_warnings():
+            if case.method == "Forward":
+                # torch cannot map or trace the tangents of some writes in place.
+                warnings.filterwarnings("ignore", "diffparams.*runs (in a loop|uncompiled)")
+            faults = judge.faults(case)
     except judge.NothingToCompare:
         reject()
     except RuntimeError as error:
