@@ -16,8 +16,8 @@ from diffparams._utils.numerics import as_real, without_repeats
 
 _MULTIPLICATIONS_PER_ENTRY = 16
 """To write an entry and read it again costs about as much as so many multiplications."""
-_QUERY_BLOCK_ENTRIES = 4 * structure.BLOCK_ENTRIES
-"""Queries are taken so many at a time that their product with a factor has about this size."""
+_BLOCKS_FOR_QUERIES = 4
+"""Queries are taken so many at a time that their product with a factor fills so many blocks."""
 
 
 def dots(term: Compact, queries: Tensor | LowRank) -> Tensor:
@@ -148,7 +148,8 @@ def _transpose(term: LowRank) -> LowRank:
 
 
 def _queries_per_block(factor: Tensor) -> int:
-    return max(1, _QUERY_BLOCK_ENTRIES // max(1, factor.numel()))
+    entries = _BLOCKS_FOR_QUERIES * structure.block_entries(factor)
+    return max(1, entries // max(1, factor.numel()))
 
 
 def _as_vectors(tensor: Tensor) -> Tensor:
