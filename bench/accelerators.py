@@ -20,7 +20,7 @@ from diffparams._utils import accelerators
 T = TypeVar("T")
 
 JOBS = {
-    "factored": ["clipped/ours", "mlp/ours", "federated-mlp/ours"],
+    "factored": ["clipped/ours", "mlp/ours", "federated-mlp/ours", "paper-mlp/ours"],
     "cpu_matmul": ["workers/ours-compiled"],
     "cpu_loop": ["maml1/ours-compiled", "maml5/ours-compiled", "unroll-adam/ours-compiled"],
     "bare_steps": ["rollout/ours"],

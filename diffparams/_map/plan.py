@@ -15,7 +15,7 @@ class Plan:
 
     Attributes:
         vectorised: Whether clients run together under `vmap`, and not in a loop.
-        factored: Whether the gradients of weights stay products of thin factors where they can.
+        factored: Whether gradients, or the changes that steps make, stay products of thin factors.
         compiled: Whether the work runs as compiled code.
         chunk_size: How many clients run at a time, with any copies that fill a compiled chunk. It
             is 1 in a loop.

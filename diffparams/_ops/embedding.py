@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from diffparams._ops.mode import Rewrites, rewrites
+from diffparams._ops.uses import rows_of
 from diffparams._utils import call_context
 
 
@@ -23,8 +24,7 @@ def _look_up(
 ) -> Tensor:
     """Return `F.embedding` from ops that every transform gets right."""
     flat_ids = ids.reshape(-1)
-    # With stacked weights, `F.embedding` takes an id past the end from the next client's weight.
-    rows = weight.index_select(0, flat_ids).reshape(*ids.shape, weight.shape[1])
+    rows = rows_of(weight, flat_ids).reshape(*ids.shape, weight.shape[1])
     if max_norm is not None:
         # The kernel shortens the rows in the weight itself, outside autograd.
         norms = torch.linalg.vector_norm(rows.detach(), norm_type, -1, keepdim=True)

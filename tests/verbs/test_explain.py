@@ -133,8 +133,9 @@ def test_bad_arguments_raise_as_in_the_verb():
 def test_a_compile_that_has_no_effect_does_not_shrink_the_chunks():
     net, sgd = nn.Sequential(nn.Linear(784, 200), nn.Linear(200, 10)), dp.updaters.SGD(0.1)
     batches = torch.randn(50, 10, 784), torch.randint(10, (50, 10))
+    # After so many steps, the weights themselves are not worth keeping as factors.
     plain, asked = (
-        dp.explain(dp.federated_round, loss, net, sgd, batches, compile=flag)
+        dp.explain(dp.federated_round, loss, net, sgd, batches, steps=20, compile=flag)
         for flag in (False, True)
     )
     assert (asked.vectorised, asked.compiled, asked.chunk_size) == (True, False, plain.chunk_size)

@@ -18,9 +18,27 @@ from diffparams._torch import functorch
 from diffparams.methods import Checkpoint, Truncate
 from diffparams.updaters import SGD, Adam, Clip
 from tests import oracles, zoo
+from tests.models import probe
+from tests.models.layers import LAYERS
 
 pytestmark = pytest.mark.accelerator
 TASKS, ROWS, WIDTH = 3, 2, 24
+_MATRIX_LAYERS = (
+    "Linear",
+    "Conv",
+    "Embedding",
+    "RNN",
+    "LSTM",
+    "GRU",
+    "Multihead",
+    "TransformerDecoderL",
+)
+WITH_MATRICES = [
+    entry
+    for entry in LAYERS
+    if entry.name.startswith(_MATRIX_LAYERS)
+    and not (entry.random or entry.expected or "max_norm" in entry.options)
+]
 
 
 @pytest.fixture(autouse=True)
@@ -506,3 +524,43 @@ def test_a_first_order_proximal_term_can_be_replayed():
         value = tasks.losses.sum() + tasks.adapted.losses.sum()
         grads.append(torch.autograd.grad(value, list(net.parameters())))
     assert_close(*grads)
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("any_rank_pays")
+@pytest.mark.filterwarnings("ignore:diffparams")
+@pytest.mark.parametrize("entry", WITH_MATRICES, ids=str)
+def test_every_layer_has_the_meta_gradients_of_dense_weights(entry):
+    layer = probe.Probe(entry)
+    arguments = (probe.loss, layer.net, SGD(0.05), layer.batches, layer.batches)
+    results = [
+        derivatives(dp.maml(*arguments, steps=2, vmap=vmap).losses.sum(), layer.params, 1)
+        for vmap in (None, False)
+    ]
+    assert_close(*results)
+
+
+@pytest.mark.cpu
+def test_a_table_that_only_leaves_out_gets_one_gradient_for_all_tasks():
+    net, ids = nn.Sequential(nn.Embedding(5000, 16), nn.Linear(16, 2)), torch.randint(50, (20, 3))
+
+    def run():
+        tasks = dp.maml(
+            lambda net, x: net(x).sin().sum(), net, SGD(0.1), ids, ids, only="1.*", vmap=True
+        )
+        tasks.losses.sum().backward()
+
+    run()
+    assert oracles.peak_bytes(run) < 6 * net[0].weight.nbytes
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("any_rank_pays")
+def test_pefts_adapters_adapt_in_factors(formed):
+    peft = pytest.importorskip("peft")
+    config = peft.LoraConfig(r=4, target_modules=["0", "2"], init_lora_weights=False)
+    arguments = (mse, peft.get_peft_model(mlp(), config).double(), SGD(0.1))
+    arguments += (data(TASKS, ROWS), data(TASKS, 3))
+    dp.maml(*arguments, steps=2).losses.sum().backward()
+    assert formed == []
+    assert_like_dense(dp.maml, *arguments, steps=2)

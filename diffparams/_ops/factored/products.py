@@ -15,7 +15,7 @@ from torch import Tensor
 
 from diffparams._ops.autocast import lowered
 from diffparams._ops.factored.change import Change, scaled
-from diffparams._ops.uses import Convolution
+from diffparams._ops.uses import Convolution, rows_of
 from diffparams._torch import engine, functorch
 
 
@@ -63,21 +63,13 @@ def _add_product(output: Tensor, left: Tensor, right: Tensor) -> Tensor:
 
 def look_up(ids: Tensor, base: Tensor, change: Change) -> Tensor:
     """Return the rows of the weight that the vector `ids` names."""
-    output = scaled(_rows_of(base, ids), change.scale)
+    output = scaled(rows_of(base, ids), change.scale)
     if change.low_rank is not None:
-        output = output + _exact_mm(_rows_of(change.low_rank.left, ids), change.low_rank.right)
+        output = output + _exact_mm(rows_of(change.low_rank.left, ids), change.low_rank.right)
     if change.rows is not None:
         matches = ids[:, None] == change.rows.ids
         output = output + _exact_mm(matches.to(output.dtype), change.rows.rows)
     return output
-
-
-def _rows_of(table: Tensor, ids: Tensor) -> Tensor:
-    if functorch.is_batched(table):
-        # With stacked tables, `embedding` would take an id past the end from the next client's.
-        return table.index_select(0, ids)
-    # `index_select` would give each client a gradient of the whole table.
-    return torch.embedding(table, ids)
 
 
 def _exact_mm(left: Tensor, right: Tensor) -> Tensor:

@@ -6,7 +6,7 @@ gradient, which is what factored gradients and K-FAC are made of.
 """
 
 from diffparams._ops.uses.finder import GRAPH_ACCESS, UseFinder
-from diffparams._ops.uses.use import Convolution, Linear, Lookup, Op, Use, channels_last
+from diffparams._ops.uses.use import Convolution, Linear, Lookup, Op, Use, channels_last, rows_of
 
 __all__ = [
     "GRAPH_ACCESS",
@@ -17,4 +17,5 @@ __all__ = [
     "Use",
     "UseFinder",
     "channels_last",
+    "rows_of",
 ]

@@ -321,6 +321,18 @@ def _parse_embedding(
     return _parse_lookup(finder, weight, input, padding_idx)
 
 
+def _parse_native_embedding(
+    finder: UseFinder,
+    weight: object = None,
+    indices: object = None,
+    *rest: object,
+    **options: object,
+) -> Use | None:
+    if rest or options:
+        return None
+    return _parse_lookup(finder, weight, indices)
+
+
 def _parse_index_select(
     finder: UseFinder, input: object = None, dim: object = None, index: object = None
 ) -> Use | None:
@@ -355,6 +367,7 @@ _PARSERS: dict[object, Callable[..., Use | None]] = {
     F.conv_transpose2d: functools.partial(_parse_convolution, 2, transposed=True),
     F.conv_transpose3d: functools.partial(_parse_convolution, 3, transposed=True),
     F.embedding: _parse_embedding,
+    torch.embedding: _parse_native_embedding,
     torch.index_select: _parse_index_select,
     Tensor.index_select: _parse_index_select,
     Tensor.__getitem__: _parse_subscript,

@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from diffparams._ops.watch import Arguments, Keywords
+from diffparams._torch import functorch
 
 _SHARED_PARAMETERS = ("input", "weight", "bias", "stride", "padding")
 
@@ -133,6 +134,15 @@ class Use(NamedTuple):
         if self.unbatched:
             return result_grad[None]
         return result_grad
+
+
+def rows_of(table: Tensor, ids: Tensor) -> Tensor:
+    """Return the rows of `table` that the vector `ids` names, by the op that suits `vmap`."""
+    if functorch.is_batched(table):
+        # With stacked tables, `embedding` would take an id past the end from the next client's.
+        return table.index_select(0, ids)
+    # `index_select` would give each client a gradient of the whole table.
+    return torch.embedding(table, ids)
 
 
 def channels_last(images: Tensor) -> Tensor:
