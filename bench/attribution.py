@@ -130,7 +130,7 @@ def queries(updater: dp.Updater, steps: int = 80, size: int = 64) -> Workload:
 
 WORKLOADS: dict[str, Callable[[], Workload]] = {
     "tied": partial(features, tied),
-    "distilgpt2": partial(features, distilgpt2),
+    "distilgpt2-texts": partial(features, distilgpt2),
     "squares": squares,
     "queries-sgd": partial(queries, dp.updaters.SGD(0.01, momentum=0.9)),
     "queries-adam": partial(queries, dp.updaters.Adam(eps_root=1e-6)),

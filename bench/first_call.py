@@ -63,7 +63,8 @@ def seconds(program: str, folder: str, runs: int = 3) -> float:
 def main() -> None:
     with tempfile.TemporaryDirectory() as cache, tempfile.TemporaryDirectory() as other:
         base, jax = seconds("import torch", cache), seconds(JAX, cache)
-        print(f"import torch: {base:.1f} s. JAX: {jax:.1f} s.")
+        print("| case | s | over JAX's time |\n|---|---:|---:|")
+        print(f"| `import torch` | {base:.1f} | |\n| JAX, with its import | {jax:.1f} | 1 |")
         for name, tasks, option, folder, runs in [
             ("empty cache", 25, True, cache, 1),
             ("warm cache", 25, True, cache, 3),
@@ -71,7 +72,7 @@ def main() -> None:
             ("in the background, empty cache", 25, "background", other, 1),
         ]:
             own = seconds(OURS.format(tasks=tasks, compile=option), folder, runs) - base
-            print(f"{name}: {own:.1f} s, {own / jax:.1f} times JAX's", flush=True)
+            print(f"| {name} | {own:.1f} | {own / jax:.1f} |", flush=True)
 
 
 if __name__ == "__main__":

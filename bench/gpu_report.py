@@ -45,9 +45,11 @@ JOBS = [
     Job("mlp", (UNCOMPILED, COMPILED, CUDA_GRAPHS), (20, "loop")),
     Job("maml5", (UNCOMPILED, COMPILED, CUDA_GRAPHS), (100, "higher")),
     Job("language-bf16", (UNCOMPILED,)),
+    Job("paper-mlp-5", (UNCOMPILED,)),
     Job("federated", (UNCOMPILED, COMPILED)),
     Job("clipped", (UNCOMPILED,)),
     Job("cnn", (UNCOMPILED,)),
+    Job("llama-short", (UNCOMPILED,)),
 ]
 COMMANDS = {
     "Vectorised and looped, over a plain loop's time": (
@@ -163,6 +165,7 @@ class Report:
         self._path = folder / "report.md"
         self._packages = packages
         self._cores = len(os.sched_getaffinity(0))
+        self._threads = 1 if device == "cpu" else min(4, self._cores)
         self._timings: list[Timing] = []
         self._tests: list[str] = []
         self._sections: list[str] = []
@@ -203,7 +206,7 @@ class Report:
 
     def _bench(self, job: Job, contenders: str, *, seconds: float, deadline: float) -> Outcome:
         arguments = ["-m", "bench", job.workload, "--only", f"{BASELINES},{contenders}", "--json"]
-        arguments += ["--device", self._device, "--threads", str(min(4, self._cores))]
+        arguments += ["--device", self._device, "--threads", str(self._threads)]
         return self._runner.run([*arguments, "--tf32", "--seconds", str(seconds)], deadline)
 
     def _time(self, contenders: str, *, until: float) -> None:
@@ -223,7 +226,8 @@ class Report:
 
     def _test(self, title: str, paths: Sequence[str], *, until: float) -> None:
         print(f"Running {title.lower()}", file=sys.stderr)
-        arguments = ["-m", "pytest", "-v", "--tb=short", "--color=no", "--device", self._device]
+        device = "sim" if self._device == "cpu" else self._device
+        arguments = ["-m", "pytest", "-v", "--tb=short", "--color=no", "--device", device]
         if self._cores >= 4 and not missing(["xdist"]):
             arguments += ["-p", "xdist.plugin", "-n", str(min(6, self._cores // 2))]
         outcome = self._runner.run(
@@ -240,7 +244,7 @@ class Report:
         outcome = self._runner.run(arguments, self._after(until))
         self.is_fine &= not outcome.status
         ending = [] if outcome.status == 0 else [f"({outcome.failure})"]
-        self._sections += [f"## {title}", "", "```text", outcome.output.strip(), *ending, "```", ""]
+        self._sections += [f"## {title}", "", outcome.output.strip(), "", *ending, ""]
         self._write()
 
     def _write(self) -> str:
@@ -269,7 +273,7 @@ class Report:
 def _options(argv: Sequence[str] | None) -> Any:
     parser = argparse.ArgumentParser(prog="python -m bench.gpu_report", description=__doc__)
     add = parser.add_argument
-    add("--device", default="cuda", help="cuda, cuda:N, or cpu for a rehearsal (default: cuda)")
+    add("--device", default="cuda", help="cuda, cuda:N, or cpu to rehearse (default: cuda)")
     add("--seconds", type=float, default=510, help="the time for everything (default: 510)")
     add("--output", type=Path, default=ROOT / "build" / "gpu-report", help="a folder for the files")
     options = parser.parse_args(argv)

@@ -114,7 +114,8 @@ def count(job: str, model: str, form: str) -> Counts | None:
     run = JOBS[job](MODELS[model].subject(torch.device("sim", 0))).get(form)
     if run is None:
         return None
-    with warnings.catch_warnings(action="ignore"):
+    # The device's thread for backward passes could outlive Python, and abort the process.
+    with warnings.catch_warnings(action="ignore"), torch.autograd.set_multithreading_enabled(False):
         run()
         simulated.launches.clear()
         simulated.waits.clear()

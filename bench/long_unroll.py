@@ -41,11 +41,12 @@ def main() -> None:
     torch.set_num_threads(1)
     hypergradient(16)
     before = peak_megabytes()
+    print("| steps | ms per step | growth of peak memory, MB |\n|---:|---:|---:|")
     for steps in sorted(map(int, sys.argv[1:])) or (1_000, 10_000, 100_000):
         start = time.process_time()
-        grad = hypergradient(steps)
+        assert hypergradient(steps).isfinite()
         each, extra = (time.process_time() - start) / steps, peak_megabytes() - before
-        print(f"{steps:,} steps: {each * 1e3:.2f} ms each, peak +{extra:.0f} MB, d/dlr {grad:.4g}")
+        print(f"| {steps:,} | {each * 1e3:.2f} | {extra:.0f} |", flush=True)
 
 
 if __name__ == "__main__":

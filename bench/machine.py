@@ -82,11 +82,21 @@ def _high_water_mark() -> int:
     return 1024 * int(re.findall(r"VmHWM:\s*(\d+) kB", Path("/proc/self/status").read_text())[0])
 
 
+def name() -> str:
+    """The processor and torch's release, in words."""
+    vectors = torch.backends.cpu.get_cpu_capability().replace("AVX512", "AVX-512")
+    return f"{_processor()} with {vectors}, and torch {torch.__version__.partition('+')[0]}"
+
+
+def _processor() -> str:
+    names = re.findall(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
+    return names[0] if names else platform.machine()
+
+
 def describe(device: torch.device) -> dict[str, Any]:
     """What the figures depend on."""
-    names = re.findall(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
     return {
-        "cpu": names[0] if names else platform.machine(),
+        "cpu": _processor(),
         "device": torch.cuda.get_device_name(device) if device.type == "cuda" else str(device),
         "threads": torch.get_num_threads(),
         "clock": "CPU time" if uses_cpu_time(device) else "wall time",

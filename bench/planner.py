@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import diffparams as dp
-from bench import harness, machine
+from bench import harness, machine, report
 from bench.architectures import NAMED, OTHERS, Case
 from bench.workload import Contender, Result, Run, Workload
 
@@ -156,10 +156,13 @@ def _measure(
     plan, found = dp.explain(job.ours.func, *job.ours.args), workload(job, choices)
     loop, *ours = harness.measure(found, list(found.contenders), device, seconds)
     cells = [f"chunks of {plan.chunk_size}" if plan.vectorised else "loop"]
-    cells.append(f"{loop.seconds * 1e3:.0f} ms, {loop.peak_bytes / 1e6:.0f} MB")
+    cells.append(f"{loop.peak_bytes / 1e6:.0f}")
+    cells.append(f"{(ours[0].peak_bytes or 0) / 1e6:.0f}")
     for row in ours:
-        ratio = f"{loop.speedup(row):.2f}x" if row.samples else f"{row.status}: {row.note}"
-        cells.append(f"{row.name}: {ratio}, {(row.peak_bytes or 0) / 1e6:.0f} MB")
+        star = "\\*" * (len(row.samples) < 3)
+        cells.append(
+            f"{loop.speedup(row):.2f}{star}" if row.samples else f"{row.status}: {row.note}"
+        )
     return cells, all(row.status == "ok" for row in ours)
 
 
@@ -184,7 +187,10 @@ def main(argv: Sequence[str] | None = None) -> int:
     if options.memory:
         machine.free_at_once()
     choices = [None, True, False] if options.both else [None]
-    print("Times are over the loop's. Peak memory includes the result, and in maml the graph.")
+    times = ["our time over the loop's", *(f"with `vmap={vmap}`" for vmap in choices[1:])]
+    report.print_table(
+        [["model", "job", "plan", "the loop's MB", "our MB", *times]], text_columns=3
+    )
     for name in names:
         torch.manual_seed(0)
         case = _on(device, known[name]())
@@ -195,7 +201,7 @@ def main(argv: Sequence[str] | None = None) -> int:
             except Exception as error:
                 cells, is_right = [f"failed: {type(error).__name__}: {error}"], False
             right &= is_right
-            print(" | ".join([f"{name:22} {verb:5}", *cells]), flush=True)
+            print(f"| {' | '.join([name, verb, *cells])} |", flush=True)
     return int(not right)
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import math
+from collections.abc import Iterable
 from typing import Any
 
 from bench.harness import Row
@@ -65,6 +66,14 @@ def markdown(lines: list[list[str]]) -> str:
         "| " + " | ".join([first.ljust(widths[0]), *map(str.rjust, rest, widths[1:])]) + " |"
         for first, *rest in [lines[0], rule, *lines[1:]]
     )
+
+
+def print_table(lines: Iterable[list[str]], *, text_columns: int = 1) -> None:
+    """Print a header and then each line as it comes. The later columns are set to the right."""
+    for index, cells in enumerate(lines):
+        print(f"| {' | '.join(cells)} |", flush=True)
+        if index == 0:
+            print("|---" * text_columns + "|---:" * (len(cells) - text_columns) + "|")
 
 
 def _figure(value: float | None, scale: float = 1.0, *, spec: str | None = None) -> str:

@@ -88,7 +88,11 @@ def epochs(
     def change(params: Result) -> Result:
         return {"all": torch.cat([(params[name] - p).flatten() for name, p in initial.items()])}
 
-    builders = {"loop": partial(_loop, case, data, momentum, clip), "ours": lambda: ours}
+    builders = {
+        "loop": partial(_loop, case, data, momentum, clip),
+        "ours": lambda: ours,
+        "ours-compiled": lambda: partial(ours, compile=True),
+    }
     if clip is None:
         builders["ours-scaffold"] = scaffold
         users = [list(map(torch.cat, zip(*batches, strict=True))) for batches in data]

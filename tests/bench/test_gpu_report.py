@@ -59,7 +59,7 @@ def test_a_rehearsal_goes_on_past_a_failed_row(tmp_path, monkeypatch):
     assert "| workers | ours | " in report
     assert "x, missed); as quick as JAX (not measured)." in report
     assert " passed.\n- The other tests: none ran, exit status 4" in report
-    assert "mlp-64x4               maml" in report
+    assert "| mlp-64x4 | maml | " in report
     assert "no workload 'absent'" in (tmp_path / "report.log").read_text()
 
 
