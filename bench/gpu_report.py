@@ -218,7 +218,8 @@ class Report:
             now = time.monotonic()
             deadline = now + share * (self._after(until) - now)
             outcome = self._bench(job, contenders, seconds=1.5, deadline=deadline)
-            self.is_fine &= not outcome.status or contenders == CUDA_GRAPHS
+            is_peers_fault = contenders == CUDA_GRAPHS or "ModuleNotFoundError" in outcome.failure
+            self.is_fine &= not outcome.status or is_peers_fault
             for timing in timings_of(job.workload, contenders, outcome):
                 if contenders == UNCOMPILED or timing.contender not in BASELINES.split(","):
                     self._timings.append(timing)

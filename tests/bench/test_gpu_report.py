@@ -132,3 +132,15 @@ def test_a_target_is_met_only_by_ours_over_its_own_baseline(baseline, speedup, o
 
 def test_its_workloads_exist():
     assert {job.workload for job in gpu_report.JOBS} <= discover().keys()
+
+
+@pytest.mark.slow
+def test_the_benchmark_starts_without_any_peer():
+    peers = ["higher", "torchopt", "opacus", "jax", "transformers", "peft", "sklearn", "matplotlib"]
+    script = f"""
+import sys
+sys.modules.update(dict.fromkeys({peers}))
+from bench import planner, survey, workload
+assert workload.discover()
+"""
+    subprocess.run([sys.executable, "-c", script], cwd=gpu_report.ROOT, check=True)
