@@ -19,13 +19,11 @@ from diffparams._model.inspection import (
     LossCall,
     Profile,
     WeightRows,
-    job_key,
     profile,
     weight_rows,
 )
 from diffparams._model.model import Model, spec_of
 from diffparams._model.vectorise import ClientInputs
-from diffparams._torch import engine
 from diffparams._utils.pytrees import PyTree
 
 
@@ -100,8 +98,7 @@ def rows_of_weights(
         client = first_client(job, group)
         return LossCall(loss, client.model, client.batch, (*args, *client.client_args))
 
-    key = (job_key(loss, job.model, args), engine.any_autocast(), *(shapes or ()))
-    return weight_rows(key, slots, sample)
+    return weight_rows(loss, job.model, args, shapes or (), sample, slots=slots)
 
 
 def _shapes_for_one_gradient(job: Job, group: ClientGroup, data: PyTree) -> list[torch.Size] | None:

@@ -289,6 +289,19 @@ def test_a_loss_that_leaves_the_path_of_its_trial_is_still_right():
     assert_like_dense(dp.maml, *arguments, steps=2)
 
 
+def test_the_plan_for_one_module_does_not_depend_on_another_of_its_class():
+    class Wrapped(nn.Linear):
+        def forward(self, x):
+            return F.linear(x, self.wrap(self.weight))[:, :2]
+
+    batch, plans = data(TASKS, ROWS), []
+    for wrap in (lambda weight: weight.tanh(), lambda weight: weight.contiguous()):
+        net = Wrapped(WIDTH, WIDTH).double()
+        net.wrap = wrap
+        plans.append(dp.explain(dp.maml, mse, net, SGD(0.1), batch, batch).factored)
+    assert plans == [False, True]
+
+
 def own_gradient(net, batch):
     x = batch[0].clone().requires_grad_()
     (slope,) = torch.autograd.grad(net(x).sum(), x, create_graph=True)

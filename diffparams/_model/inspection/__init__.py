@@ -5,7 +5,7 @@ from diffparams._model.inspection.effects import without_effects
 from diffparams._model.inspection.function_trial import FunctionTrial
 from diffparams._model.inspection.plain_run import LossCall
 from diffparams._model.inspection.sizes import LinearMap, Profile
-from diffparams._model.inspection.trial import Computed, Inspection, inspect, job_key, profile
+from diffparams._model.inspection.trial import Computed, Inspection, inspect, profile
 from diffparams._model.inspection.weight_rows import WeightRows, weight_rows
 
 __all__ = [
@@ -18,7 +18,6 @@ __all__ = [
     "Profile",
     "WeightRows",
     "inspect",
-    "job_key",
     "profile",
     "weight_rows",
     "without_effects",

@@ -214,7 +214,7 @@ def inspect(call: LossCall) -> Inspection:
 
 @recording.unrecorded
 def _new_inspection(call: LossCall) -> Inspection:
-    inspection = Inspection(source=_source_of(spec_of(call.model)))
+    inspection = Inspection(source=source_of(spec_of(call.model)))
     with functorch.aside():
         plain_call = PlainCall.for_client(call, 0)
         run = _try_plain(plain_call, backward=False)
@@ -281,19 +281,19 @@ def _new_profile(call: LossCall) -> Profile:
         plain_call = PlainCall.for_client(call, 0)
         run = run_plain(plain_call)
         if _inspections.get(key) is None and not plain_call.tensors[0].is_meta:
-            inspection = Inspection(source=_source_of(spec))
+            inspection = Inspection(source=source_of(spec))
             inspection.learn_first(plain_call, run)
             _inspections[key] = inspection
     return run.seen.profile
 
 
 def _key(loss: Callable[..., Any], spec: ModuleSpec, args: tuple[PyTree, ...]) -> Hashable:
-    source = _source_of(spec)
+    source = source_of(spec)
     owner = None if source is None else id(source())
     return (kind_of(users_loss(loss)), hash(spec), owner, _trains(), *map(kind_of, args))
 
 
-def _source_of(spec: ModuleSpec) -> weakref.ref[Tensor] | None:
+def source_of(spec: ModuleSpec) -> weakref.ref[Tensor] | None:
     """Return a parameter that identifies the module, if an equal spec may behave differently."""
     if (spec.is_plain and not spec.has_history) or not spec.sources or spec.sources[0]() is None:
         return None

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import collections
 import contextlib
-from collections.abc import Callable, Collection, Hashable, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import NamedTuple
 
 import torch
@@ -16,11 +16,12 @@ from torch import Tensor
 
 from diffparams._model import binding, loss_io, trees
 from diffparams._model.inspection.plain_run import LossCall, PlainCall
-from diffparams._model.inspection.trial import inspect
+from diffparams._model.inspection.trial import inspect, job_key, source_of
+from diffparams._model.model import Model, spec_of
 from diffparams._model.vectorise import vmapped
 from diffparams._ops.factored import Change
 from diffparams._ops.uses import Lookup, Use
-from diffparams._torch import functorch
+from diffparams._torch import engine, functorch
 from diffparams._utils import call_context, recording
 from diffparams._utils.cache import Cache
 from diffparams._utils.fallbacks import Unsupported
@@ -38,15 +39,23 @@ _known: Cache[Mapping[int, WeightRows]] = Cache(maxsize=4096)
 
 
 def weight_rows(
-    key: Hashable, slots: tuple[int, ...], sample: Callable[[], LossCall]
+    loss: Callable[..., object],
+    model: Model,
+    args: tuple[PyTree, ...],
+    shapes: Sequence[torch.Size],
+    sample: Callable[[], LossCall],
+    *,
+    slots: tuple[int, ...],
 ) -> Mapping[int, WeightRows]:
     """Return the rows of those weights at `slots` that the loss does not need formed.
 
     Args:
-        key: All that decides the result, apart from `slots`.
+        args, shapes: As in `profile`.
         sample: Returns one client's call, if a trial is needed.
     """
-    rows = _known.get((key, slots))
+    job = (job_key(loss, model, args), source_of(spec_of(model)), engine.any_autocast())
+    key = (job, slots, *shapes)
+    rows = _known.get(key)
     if rows is not None:
         return rows
     if call_context.is_tracing():
@@ -56,7 +65,7 @@ def weight_rows(
     rows = {}
     if not inspect(call).reads_graph:
         rows = recording.recordable(_count, call, slots)
-    _known[key, slots] = rows
+    _known[key] = rows
     return rows
 
 

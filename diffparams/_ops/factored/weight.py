@@ -371,6 +371,15 @@ def _convert(
     return None
 
 
+def _like(func: TorchFunction, weight: Tensor, *args: object, **options: object) -> object:
+    """Make a new tensor, for which only the weight's dtype and device matter."""
+    return func(_template(weight), *map(_template, args), **options)
+
+
+def _contiguous(_: TorchFunction, weight: FactoredWeight) -> Tensor | None:
+    return None if weight._view.is_transposed else weight
+
+
 def _template(value: Any) -> Any:
     """Return a tensor with the dtype and the device of a FactoredWeight, or any other value."""
     if type(value) is not FactoredWeight:
@@ -393,6 +402,8 @@ _RULES: dict[TorchFunction, Callable[..., object]] = {
     **dict.fromkeys(_getters("T", "mT"), _transpose),
     **dict.fromkeys([Tensor.chunk, Tensor.split], _split),
     **dict.fromkeys([Tensor.to, Tensor.type_as, Tensor.float, Tensor.double], _convert),
+    **dict.fromkeys([Tensor.new_zeros, Tensor.new_ones, Tensor.new_full], _like),
+    Tensor.contiguous: _contiguous,
     REQUIRES_GRAD: _requires_grad,
 }
 _BY_THE_WEIGHT_ITSELF = GRAPH_ACCESS | {Tensor.retain_grad, *_getters("grad", "data", "is_leaf")}
