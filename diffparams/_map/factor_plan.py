@@ -42,7 +42,7 @@ class FactorPlan(NamedTuple):
         sizes: For each trainable parameter, the size of its factors, or None if it is dense.
         steps: The number of steps. A weight whose size has fewer is formed on the way.
         is_fixed: Whether the factors have their last size from the start, with rows of zeros. A
-            compiled or a replayed step needs that.
+            compiled or a replayed step needs that, and so do clients that train in stages.
     """
 
     sizes: tuple[FactorSize | None, ...]
@@ -78,12 +78,11 @@ def choose_factors(job: Job, group: ClientGroup, count: int, *, compiled: bool) 
     steps = profiling.step_count(job, group) if slots else None
     if not steps:
         return FactorChoice(None)
-    is_fixed = job.steps.replayed or (compiled and not _fit_in_one_program(job, steps))
+    is_compiled_by_step = compiled and not _fit_in_one_program(job, steps)
+    is_fixed = job.steps.replayed or group.has_unequal_steps or is_compiled_by_step
     obstacle = job.steps.dense_because or factoring_obstacle()
-    if obstacle is None and group.has_unequal_steps:
-        obstacle = "the clients' steps differ in number or shape"
-    if obstacle is None and is_fixed and not profiling.has_equal_steps(job, group):
-        obstacle = "a compiled or replayed step needs to know the rows of all steps"
+    if obstacle is None and is_fixed and profiling.has_larger_steps(job, group):
+        obstacle = "factors of a fixed size would have no room for a batch larger than the first"
     if obstacle is not None:
         return FactorChoice(None, (f"Each client has dense weights: {obstacle}.",))
 

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+import operator
 from collections.abc import Mapping
 
 import torch
@@ -67,10 +69,14 @@ def profile_group(job: Job, group: ClientGroup, count: int) -> Profile | None:
 
 
 def step_count(job: Job, group: ClientGroup) -> int | None:
-    """Return how many steps the group's first client takes, or None if that is not known."""
+    """Return how many steps the group's first client takes, or None if that is not known.
+
+    A step whose batch is larger than the first counts as several.
+    """
     data = batch_sets(job, group)[0]
     if isinstance(data, ListedSteps):
-        return len(data)
+        sizes = [sum(tensor.numel() for tensor in trees.tensors_in(batch)) for batch in data]
+        return max(len(data), math.ceil(sum(sizes) / max(sizes[0], 1)))
     if isinstance(data, PerStep):
         time_axis = 0 if group.members else 1
         return next((tensor.shape[time_axis] for tensor in trees.tensors_in(data)), None)
@@ -79,12 +85,19 @@ def step_count(job: Job, group: ClientGroup) -> int | None:
     return 1 if job.steps.length is None else job.steps.length
 
 
-def has_equal_steps(job: Job, group: ClientGroup) -> bool:
-    """Return whether all steps of the group's first client have batches of the same shapes."""
-    data = batch_sets(job, group)[0]
-    if not isinstance(data, ListedSteps):
-        return True
-    return len({tuple(tensor.shape for tensor in trees.tensors_in(batch)) for batch in data}) == 1
+def has_larger_steps(job: Job, group: ClientGroup) -> bool:
+    """Return whether a later batch of the group is longer than its first one along some axis."""
+    sources = [batch_sets(job, group)[0]]
+    if not isinstance(sources[0], ListedSteps):
+        return False
+    if group.has_unequal_steps:
+        sources = [member.batch for member in group.members]
+    first, *later = [_sizes(batch) for source in sources for batch in source]
+    return any(len(sizes) != len(first) or any(map(operator.gt, sizes, first)) for sizes in later)
+
+
+def _sizes(batch: PyTree) -> list[int]:
+    return [size for tensor in trees.tensors_in(batch) for size in tensor.shape]
 
 
 def rows_of_weights(

@@ -481,6 +481,35 @@ def test_gradients_through_a_round_match_dense_weights(options):
     )
 
 
+@pytest.mark.parametrize("create_graph", [False, True])
+def test_clients_with_unequal_steps_stay_factored(create_graph, formed):
+    net, sizes = mlp(), [(2, 2, 1), (2,), (2, 1), (1, 2, 2)]
+    batches = [[data(rows) for rows in own] for own in sizes]
+    options = {"lr": 0.1, "momentum": 0.5, "weight_decay": 0.1}
+    arguments = (mse, net, SGD(**options), dp.clients([dp.steps(own) for own in batches]))
+    plan = dp.explain(dp.federated_round, *arguments, create_graph=create_graph, vmap=True)
+    assert "plus factors of rank 6" in " ".join(plan.reasons)
+    mean = dp.federated_round(*arguments, create_graph=create_graph, vmap=True).model.flat()
+    assert formed == []
+
+    def plain():
+        optimizer = functools.partial(torch.optim.SGD, **options)
+        nets = [oracles.plain_training(mse, net, optimizer, own)[0] for own in batches]
+        return torch.stack([oracles.flat(own.parameters()) for own in nets]).mean(0)
+
+    assert_close(mean, plain())
+    if create_graph:
+        oracles.assert_gradient(mean.sin().sum(), lambda: plain().sin().sum(), net.parameters())
+
+
+def test_steps_of_growing_batches_stay_factored(formed):
+    arguments = (mse, mlp(), SGD(0.1), dp.steps([data(TASKS, rows) for rows in (1, 3, 2)]))
+    dp.maml(*arguments, data(TASKS, 3))
+    assert formed == []
+    assert_like_dense(dp.maml, *arguments, data(TASKS, 3))
+    assert not dp.explain(dp.maml, *arguments, data(TASKS, 3), method=Checkpoint()).factored
+
+
 def test_a_round_drops_a_client_whose_factors_are_not_finite():
     batches = data(TASKS, ROWS)
     batches[0][1, 0, 0] = torch.nan
