@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import dataclasses
 from collections.abc import Iterable, Mapping
 from typing import Literal, NamedTuple, cast
@@ -169,7 +170,8 @@ def federated_round(
         {'weight': tensor([[1.5000]])}
     """
     with join(group, "federated_round()", model) as call:
-        whole = functional(model)
+        # A read of a stack's `params`, as by `transform`, changes which tensors its members share.
+        whole = copy.copy(functional(model))
         model = narrowed(whole, only)
         keep_graph = keeps_graph(create_graph, loss, model, batches, local, state)
         drops_graph = torch.is_grad_enabled() and not keep_graph

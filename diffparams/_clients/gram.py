@@ -5,12 +5,14 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
 from diffparams._model.batches.rows import Positions, ordering
 from diffparams._ops import terms
 from diffparams._ops.terms import Compact, Dense
-from diffparams._torch import engine
+from diffparams._torch import engine, functorch
+from diffparams._utils.numerics import is_readable
 
 
 class ChunkTerms(NamedTuple):
@@ -43,17 +45,29 @@ def gram_matrix(
             chunks.append(chunk)
             order += [offset + position for position in chunk.positions]
 
+    # A later backward pass would multiply a failed client's NaNs into the others' gradients.
+    failed = ~norms.isfinite()
+    sets_aside = functorch.needs_grad(norms) and is_readable(failed) and bool(failed.any())
+
     total = norms.new_zeros(len(norms), len(norms))
     with engine.without_autocast():
         for index, template in enumerate(templates):
             if any(chunk.terms[index] is not None for chunk in chunks):
                 pieces = [_term_or_zeros(chunk, index, template) for chunk in chunks]
+                if sets_aside:
+                    pieces = [terms.map_tensors(_finite_part, piece) for piece in pieces]
                 total = total + terms.gram(pieces, template)
 
     indices = ordering(order, total.device)
-    if indices is None:
-        return total
-    return total[indices][:, indices]
+    if indices is not None:
+        total = total[indices][:, indices]
+    if sets_aside:
+        total = total.masked_fill(failed[:, None] | failed, torch.nan)
+    return total
+
+
+def _finite_part(tensor: Tensor) -> Tensor:
+    return tensor.masked_fill(~tensor.isfinite(), 0)
 
 
 def _term_or_zeros(chunk: ChunkTerms, index: int, template: Tensor) -> Compact:

@@ -56,9 +56,15 @@ def test_a_nan_client_of_weight_zero_leaves_the_gradient_of_the_sum_alone(vmap, 
     assert stats.norms.isnan().tolist() == [False, False, True, False, False]
     assert_close(stats.gram.diagonal()[others], stats.norms[others].square())
     gradients = (
-        torch.autograd.grad(t.sin().sum(), net.weight) for t in (flat(stats.sum), expected)
+        torch.autograd.grad(t.sin().sum(), net.weight, retain_graph=True)
+        for t in (flat(stats.sum), expected)
     )
     assert_close(*gradients)
+
+    assert stats.gram[2].isnan().all()
+    products = stats.gram[others][:, others].sum()
+    expected = plain_sum(net, x[others], [1] * 4, clip=1e9).square().sum()
+    assert_close(*(torch.autograd.grad(t, net.weight) for t in (products, expected)))
 
 
 @pytest.mark.parametrize("name", ["batches", "weights", "clip"])

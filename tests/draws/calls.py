@@ -189,18 +189,10 @@ def client_stats(case, tensors):
         if "sketch" in case.statistics
         else None,
     )
-    names = (
-        "losses",
-        "aux",
-        "norms",
-        "sum",
-        "gram",
-        "parameter_norms",
-        "squares",
-        "dots",
-        "sketch",
-    )
-    return {name: getattr(found, name) for name in names}
+    rows = found if case.sick_client is None else found[case.healthy]
+    names = ("losses", "aux", "norms", "gram", "parameter_norms", "dots", "sketch")
+    totals = {"sum": found.sum, "squares": found.squares}
+    return totals | {name: getattr(rows, name) for name in names}
 
 
 def evaluate(case, tensors):
@@ -242,6 +234,5 @@ def federated_round(case, tensors):
     rows = {"losses": found.losses, "aux": found.aux, "norms": found.norms, "kept": found.kept}
     if case.keep_clients:
         rows["clients"] = tensors_of(case, found.clients)["params"]
-    healthy = [index for index in range(case.count) if index != case.sick_client]
-    rows = tree_map(lambda own: None if own is None else own[healthy], rows)
+    rows = tree_map(lambda own: None if own is None else own[case.healthy], rows)
     return rows | tensors_of(case, found.model) | {"local": found.local, "dropped": found.dropped}

@@ -122,6 +122,10 @@ class Case:
         return list(self.only) or self.trainable
 
     @property
+    def healthy(self):
+        return [index for index in range(self.count) if index != self.sick_client]
+
+    @property
     def is_stack(self):
         return self.stacked_model or self.stacked_changes
 
@@ -159,7 +163,10 @@ def draw_case(seed):
     if verb in ("federated_round", "evaluate"):
         _draw_local_tensors(case, dice)
     if verb == "federated_round":
-        _draw_server(case, dice)
+        case.keep_clients = dice.odds(0.4)
+        case.transform = dice.odds(0.25)
+    if verb in ("federated_round", "client_stats") and dice.odds(0.25):
+        _draw_sick_client(case, dice)
     if case.derivative:
         _draw_moving_tensors(case, dice)
     return case
@@ -401,11 +408,7 @@ def _draw_local_tensors(case, dice):
             case.tensors["local"][name] = tensor.detach() + _uniform(case.count, *tensor.shape) / 30
 
 
-def _draw_server(case, dice):
-    case.keep_clients = dice.odds(0.4)
-    case.transform = dice.odds(0.25)
-    if not dice.odds(0.25):
-        return
+def _draw_sick_client(case, dice):
     case.options["nonfinite"] = "drop"
     client = dice.randrange(case.count)
     x = tree_leaves(case.tensors["data"][client % len(case.tensors["data"])][-1])[0]

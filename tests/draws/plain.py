@@ -143,16 +143,18 @@ def with_zeros(case, grads, params):
 
 
 def client_passes(case, tensors):
-    """Return one `Pass` whose tensors have a client axis."""
+    """Return one `Pass` whose tensors have a row for each healthy client."""
     passes = []
     for client in clients(case, tensors):
+        if client.index == case.sick_client:
+            continue
         own = backward(case, client.params, client.buffers, client.batches[0], client.args)
         passes.append(own._replace(grads=with_zeros(case, own.grads, client.params)))
     return stack(passes)
 
 
 def client_weights(case, tensors):
-    return tensors.get("weights", torch.ones(case.count, dtype=float))
+    return tensors.get("weights", torch.ones(case.count, dtype=float))[case.healthy]
 
 
 def norms_and_sum(grads, weights, clip):
@@ -173,8 +175,8 @@ def query_shape(case, vectors):
 
 def dots(case, grads, vectors):
     shape = query_shape(case, vectors)
-    products = rows_of(grads, case.count) @ rows_of(vectors, shape.numel()).T
-    return products.reshape(case.count, *shape)
+    products = rows_of(grads, len(case.healthy)) @ rows_of(vectors, shape.numel()).T
+    return products.reshape(-1, *shape)
 
 
 def sketch(grads, count):
@@ -315,7 +317,7 @@ def client_stats(case, tensors):
 
     results = {"losses": losses, "aux": aux, "norms": norms, "sum": total}
     if "gram" in case.statistics:
-        results["gram"] = rows_of(grads, case.count) @ rows_of(grads, case.count).T
+        results["gram"] = rows_of(grads, len(case.healthy)) @ rows_of(grads, len(case.healthy)).T
     if "per_parameter" in case.statistics:
         results["parameter_norms"] = {name: own_norms for name, (own_norms, _) in apart.items()}
     if "squares" in case.statistics:
@@ -323,7 +325,7 @@ def client_stats(case, tensors):
     if "dot" in case.statistics:
         results["dots"] = dots(case, grads, tensors["vectors"])
     if "sketch" in case.statistics:
-        results["sketch"] = sketch(grads, case.count)
+        results["sketch"] = sketch(grads, len(case.healthy))
     return results
 
 
@@ -396,7 +398,7 @@ def federated_round(case, tensors):
             rows[-1]["clients"] = trained.params
 
     dropped = torch.tensor([index == case.sick_client for index in range(case.count)])
-    weights = client_weights(case, tensors)[~dropped]
+    weights = client_weights(case, tensors)
     without_local = next(clients(case, tensors | {"local": {}}))
     server = without_local.params | without_local.buffers
     for name, sent in stack(sent_models).items():

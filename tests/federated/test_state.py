@@ -87,3 +87,16 @@ def test_take_and_put_copy_any_stack_and_keep_the_graph():
 def test_a_bad_id_or_part_is_named(call, error, words):
     with pytest.raises(error, match=words):
         call({"w": torch.zeros(4, 2)})
+
+
+def test_reading_a_stack_during_its_round_leaves_the_mean_alone():
+    heads = {"2.bias": torch.randn(2, 3, dtype=torch.float64)}
+    stack = dp.functional(mlp()).replace(params=heads)
+
+    def reading(update):
+        assert stack.params.keys() == update.keys()
+        return update, None
+
+    sgd = dp.updaters.SGD(0.0)
+    result = dp.federated_round(loss, stack, sgd, batch(2, 4), transform=reading, vmap=False)
+    assert_close(result.model.flat(), stack.flat().mean(0))
