@@ -317,8 +317,9 @@ class Sums(NamedTuple):
 def to_sums(totals: Mapping[TotalKey, Tensor], weight: Tensor) -> Sums:
     """Sort the `totals` of an `Average` by what they add up."""
     by_quantity: dict[Quantity, dict[int, Tensor]] = {quantity: {} for quantity in Quantity}
-    for (quantity, slot), total in totals.items():
-        by_quantity[quantity][slot] = total
+    # All ranks need one order, whichever weights each has kept factored.
+    for quantity, slot in sorted(totals, key=lambda key: key[1]):
+        by_quantity[quantity][slot] = totals[quantity, slot]
     return Sums(
         changes=by_quantity[Quantity.CHANGE], values=by_quantity[Quantity.VALUE], weight=weight
     )

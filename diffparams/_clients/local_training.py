@@ -218,7 +218,8 @@ def _train_in_stages(
             state = rows.replaced(state, places, after, in_place=may_overwrite)
             may_overwrite = call_context.is_eager() and not torch.is_grad_enabled()
 
-    steps = rows.as_index(stages.steps, state.params[0].device)
+    assert output_sums is not None
+    steps = rows.as_index(stages.steps, output_sums.losses.device)
     means = trees.map_tensors(lambda total: total / as_column(steps, total), output_sums)
     return Trained(state=state, outputs=means)
 

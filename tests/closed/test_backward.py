@@ -197,8 +197,9 @@ def test_a_write_through_data_is_hidden_from_autograd_as_in_torch():
     net, x = fresh(small), data()[0]
     (grad,) = torch.autograd.grad(loss(net, x), net[2].weight, create_graph=True)
     with pytest.warns(UserWarning, match="write through .data"):
-        found = dp.client_grads(loss, net, x[None], create_graph=True).grads["2.weight"]
-    assert_close(*(torch.autograd.grad(g.square().sum(), net[0].bias) for g in (found, grad)))
+        found = dp.client_grads(loss, net, torch.stack([x, x]), create_graph=True)
+    pair = (found.grads["2.weight"][1], grad)
+    assert_close(*(torch.autograd.grad(g.square().sum(), net[0].bias) for g in pair))
 
 
 def normed(x: torch.Tensor, w: torch.Tensor, b: torch.Tensor) -> torch.Tensor:

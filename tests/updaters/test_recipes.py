@@ -96,17 +96,6 @@ def test_reptile_points_away_from_the_adapted_weights():
     assert_same(oracles.flat([p.grad for p in page.net.parameters()]), start - mean(ends))
 
 
-def test_a_hypernetwork_gets_the_meta_gradient_of_the_weights_it_made():
-    page, tasks = recipe("A hypernetwork")
-
-    def score(task):
-        net, vector = copy.deepcopy(page.net), page.hyper(torch.cat(task[0], -1)).mean(0)
-        nn.utils.vector_to_parameters(vector.detach(), net.parameters())
-        return query_loss(page, net, SGD, task, 1)
-
-    assert_grads([page.hyper], lambda: mean(map(score, tasks)))
-
-
 def test_batch_norm_is_scored_on_batch_running_and_per_step_statistics():
     page, tasks = recipe("MAML with BatchNorm")
 

@@ -481,15 +481,15 @@ def test_gradients_through_a_round_match_dense_weights(options):
     )
 
 
-@pytest.mark.parametrize("create_graph", [False, True])
-def test_clients_with_unequal_steps_stay_factored(create_graph, formed):
+@pytest.mark.parametrize("asked", [{}, {"create_graph": True}, {"compile": True}])
+def test_clients_with_unequal_steps_stay_factored(asked, formed):
     net, sizes = mlp(), [(2, 2, 1), (2,), (2, 1), (1, 2, 2)]
     batches = [[data(rows) for rows in own] for own in sizes]
     options = {"lr": 0.1, "momentum": 0.5, "weight_decay": 0.1}
     arguments = (mse, net, SGD(**options), dp.clients([dp.steps(own) for own in batches]))
-    plan = dp.explain(dp.federated_round, *arguments, create_graph=create_graph, vmap=True)
+    plan = dp.explain(dp.federated_round, *arguments, **asked, vmap=True)
     assert "plus factors of rank 6" in " ".join(plan.reasons)
-    mean = dp.federated_round(*arguments, create_graph=create_graph, vmap=True).model.flat()
+    mean = dp.federated_round(*arguments, **asked, vmap=True).model.flat()
     assert formed == []
 
     def plain():
@@ -498,7 +498,7 @@ def test_clients_with_unequal_steps_stay_factored(create_graph, formed):
         return torch.stack([oracles.flat(own.parameters()) for own in nets]).mean(0)
 
     assert_close(mean, plain())
-    if create_graph:
+    if "create_graph" in asked:
         oracles.assert_gradient(mean.sin().sum(), lambda: plain().sin().sum(), net.parameters())
 
 

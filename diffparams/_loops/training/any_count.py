@@ -13,6 +13,7 @@ from diffparams._loops.step_checks import pure_step
 from diffparams._loops.training.records import InnerLoop, StepOutputs, TrainInputs, TrainState
 from diffparams._loops.training.step import vmapped_training_step
 from diffparams._map import native
+from diffparams._model import trees
 from diffparams._model.batches import checks, rows
 from diffparams._model.model import Model
 from diffparams._utils.fallbacks import Unsupported
@@ -36,7 +37,7 @@ def compiled_training_step(
             if result is not None:
                 return result
 
-    count = len(states.params[0])
+    count = len(trees.tensors_in(batches)[0])
     size = _GROWTH
     while size < count:
         size *= _GROWTH
