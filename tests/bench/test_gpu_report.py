@@ -2,7 +2,7 @@ import subprocess
 import sys
 import time
 import zipfile
-from importlib import metadata
+from importlib.metadata import distribution
 from pathlib import Path
 
 import pytest
@@ -89,7 +89,7 @@ def test_a_stage_is_killed_at_its_deadline_with_its_children(tmp_path):
 @pytest.mark.slow
 def test_a_missing_module_is_installed_from_the_bundle_and_an_absent_wheel_fails_alone(tmp_path):
     # Importing pip here would change how Inductor later imports setuptools.
-    (tmp_path / "pip-0.whl").symlink_to(metadata.distribution("pip").locate_file(""))
+    (tmp_path / "pip-0.whl").symlink_to(distribution("pip").locate_file(""))
     with zipfile.ZipFile(tmp_path / "higher-1-py3-none-any.whl", "w") as wheel:
         wheel.writestr("higher.py", "")
         metadata = "Metadata-Version: 2.1\nName: higher\nVersion: 1\nRequires-Dist: torch\n"
