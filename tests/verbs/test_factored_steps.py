@@ -214,7 +214,8 @@ def test_linear_rules_stay_factored_and_match_torch_optim(options, method, forme
 def test_any_linear_update_matches_dense_weights(
     momentum, decay, rate, clip, proximal, first_order, way
 ):
-    first_order = first_order and not (proximal and decay)
+    # With either of these, a first-order proximal term makes the weights dense.
+    first_order = first_order and not (proximal and (decay or "method" in way))
     net, rates = mlp(), torch.full((6,), 0.1).double().requires_grad_()
 
     class Schedule(nn.Module):
