@@ -41,7 +41,7 @@ def _dropout(
 ) -> Tensor | NotImplementedType:
     """Avoid an accelerator's kernel, whose rule crashes under a `vmap` of tangents in another."""
     is_nested = functorch.forward_mode_active() and functorch.transforms().vmap > 1
-    if inplace or not (is_nested and training and 0 < p < 1):
+    if input.is_cpu or inplace or not (is_nested and training and 0 < p < 1):
         return NotImplemented
     is_kept = torch.rand(input.shape, dtype=torch.float32, device=input.device) >= p
     return input * is_kept / (1 - p)

@@ -124,7 +124,13 @@ def test_exact_methods_equal_reverse_across_the_zoo(name, method):
 @pytest.mark.slow
 @pytest.mark.parametrize("method", EXACT, ids=repr)
 @pytest.mark.parametrize(
-    ("name", "compile"), [("batch_norm", False), ("dropout", False), ("raw_mm", True)]
+    ("name", "compile"),
+    [
+        ("batch_norm", False),
+        # On an accelerator, forward mode draws its masks with another kernel.
+        pytest.param("dropout", False, marks=pytest.mark.cpu),
+        ("raw_mm", True),
+    ],
 )
 def test_exact_methods_equal_reverse_in_maml(name, compile, method):
     check_like_reverse(name, method, compile=compile, tasks=2)
