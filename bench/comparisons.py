@@ -24,12 +24,14 @@ class Table(NamedTuple):
         columns: For each title, a pattern of contenders, of which the quickest counts. Without
             columns, each contender has a line, with its memory and its error.
         as_time: Give a contender's time over the baseline's, and not its speed-up.
+        memory: Add the peak memory of the first column's contender, over the baseline's.
         seconds: How long each workload is timed, unless the command line says otherwise.
     """
 
     workloads: Sequence[str]
     columns: Mapping[str, str] | None = None
     as_time: bool = False
+    memory: bool = False
     threads: int = 1
     seconds: float = 2
 
@@ -52,6 +54,7 @@ TABLES = {
         ["tied", "distilgpt2-texts"],
         {"`clip=`": "ours-clip", "`dot=`": "ours-dot", "`sketch=`, of 4096": "ours-sketch"},
         as_time=True,
+        memory=True,
     ),
     "rounds": Table(
         ["federated", "federated-mlp", "epochs-linear", "epochs-mlp", "epochs-fedcnn"],
@@ -62,7 +65,13 @@ TABLES = {
         _MAML | {"vmap": "vmap", "TorchOpt": "torchopt", "JAX": "jax*"},
     ),
     "factored-steps": Table(
-        ["paper-mlp", "paper-mlp-5", "llama-short", "short-round"], {"ours": "ours"}
+        [
+            *("paper-mlp", "paper-mlp-5", "llama-short", "llama-rows", "minilm", "distilgpt2"),
+            *("resnet12-5", "fedcnn-5", "short-round"),
+        ],
+        _OURS | {"JAX": "jax*"},
+        memory=True,
+        seconds=6,
     ),
     "maml-images": Table(["conv4", "anil"], {"ours": "ours", "TorchOpt": "torchopt"}),
     "unrolls": Table(
@@ -70,7 +79,10 @@ TABLES = {
         _OURS | {"compiled `Checkpoint`": "ours-checkpoint", "JAX": "jax*"},
         seconds=9,
     ),
-    "stacks": Table(["hypernet", "population", "adapters", "mend", "sweep", "ttt"]),
+    "stacks": Table(
+        ["hypernet", "hypernet-many", "population", "evolution", "adapters", "mend", "sweep", "ttt"]
+    ),
+    "examples": Table(["kernel", "loader"]),
     "methods": Table(["methods"]),
     "learned": Table(["lstm"]),
     "rollouts": Table(["rollout", "rollout-100", "rollout-10000", "taps"], _OURS, as_time=True),
@@ -87,7 +99,8 @@ def known_workloads() -> dict[str, Callable[[], Workload]]:
 def lines(table: Table, seconds: float) -> Iterator[list[str]]:
     """Yield the header, and then each line as soon as it is measured."""
     figures = ["contender", "speed-up", "peak MB", "error"]
-    yield ["workload", "job", "compared with", *(table.columns or figures)]
+    memory = ["memory ratio"] if table.memory else []
+    yield ["workload", "job", "compared with", *(table.columns or figures), *memory]
     known = known_workloads()
     for name in table.workloads:
         torch.manual_seed(0)
@@ -105,7 +118,11 @@ def lines(table: Table, seconds: float) -> Iterator[list[str]]:
             baseline = next(row for row in rows.values() if row.samples)
         title = [name, workload.description, baseline.name]
         if table.columns is not None:
-            yield title + [_cell(table, rows, p, baseline) for p in table.columns.values()]
+            cells = [_cell(table, rows, pattern, baseline) for pattern in table.columns.values()]
+            if table.memory:
+                first = rows[next(iter(table.columns.values()))]
+                cells.append(f"{first.peak_bytes / baseline.peak_bytes:#.2g}")
+            yield title + cells
             continue
         for row in rows.values():
             if row.samples:

@@ -1,8 +1,9 @@
 """A low-rank evolution strategy trains an MLP on MNIST with no backward pass: about 97.3%.
 
 Run with `python -m bench.reproduce.evolution --data DIR`. The method is EGGROLL (Sarkar et al.
-2025, arXiv 2511.16652), with the settings of github.com/zahlmann/eggroll_mnist at 5e5ba83. The test
-set is scored after each epoch, and nothing is chosen by it.
+2025, arXiv 2511.16652), with the settings of github.com/zahlmann/eggroll_mnist at 5e5ba83. That runs
+its members in bfloat16, which many CPUs only emulate, so ours run in float32. The test set is
+scored after each epoch, and nothing is chosen by it.
 """
 
 from __future__ import annotations
@@ -40,7 +41,7 @@ def make_net() -> nn.Module:
 
 def loss(net: nn.Module, batch: Batch) -> Tensor:
     x, y = batch
-    return F.cross_entropy(net(x).float() / TEMPERATURE, y)
+    return F.cross_entropy(net(x) / TEMPERATURE, y)
 
 
 @torch.no_grad()
@@ -50,16 +51,14 @@ def generation(net: nn.Module, batch: Batch, pairs: int, lr: float, sigma: float
         name: (torch.randn(pairs, len(weight)), torch.randn(pairs, weight.shape[1]))
         for name, weight in net.named_parameters()
     }
-    # As in the source, the members run in bfloat16.
-    model = dp.functional(net).to(torch.bfloat16)
-    x, y = batch
+    model = dp.functional(net)
 
     def losses(scale: float) -> Tensor:
         changes = {
             name: dp.LowRank(scale * left[:, :, None], right[:, None])
             for name, (left, right) in noise.items()
         }
-        return dp.evaluate(loss, model.add(changes), dp.shared((x.bfloat16(), y)), compile=True)
+        return dp.evaluate(loss, model.add(changes), dp.shared(batch), compile=True)
 
     gains = losses(-sigma) - losses(sigma)
     scores = (gains - gains.mean()) / (gains.std(correction=0) + 1e-8)
