@@ -121,7 +121,7 @@ def lines(table: Table, seconds: float) -> Iterator[list[str]]:
             cells = [_cell(table, rows, pattern, baseline) for pattern in table.columns.values()]
             if table.memory:
                 first = rows[next(iter(table.columns.values()))]
-                cells.append(f"{first.peak_bytes / baseline.peak_bytes:#.2g}")
+                cells.append(_two_digits(first.peak_bytes / baseline.peak_bytes))
             yield title + cells
             continue
         for row in rows.values():
@@ -141,8 +141,11 @@ def _cell(table: Table, rows: Mapping[str, Row], pattern: str, baseline: Row) ->
 
 def _ratio(value: float, baseline: Row) -> str:
     """Return two digits of a ratio, with a star if it is from one or two rounds."""
-    text = f"{value:.0f}" if value >= 9.95 else f"{value:#.2g}"
-    return text + "\\*" * (len(baseline.samples) < 3)
+    return _two_digits(value) + "\\*" * (len(baseline.samples) < 3)
+
+
+def _two_digits(value: float) -> str:
+    return f"{value:.0f}" if value >= 9.95 else f"{value:#.2g}"
 
 
 def main(argv: Sequence[str] | None = None) -> int:

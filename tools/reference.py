@@ -32,10 +32,13 @@ def page() -> str:
     index, body = ["| namespace | names |", "|---|---|"], []
     for path, module in modules.items():
         named = [(name, value) for name, value in exports(module) if not inspect.ismodule(value)]
-        index.append(f"| `{path}` | {', '.join(links(path, [name for name, _ in named]))} |")
         body += [f"## `{path}`", *blocks(module)]
+        links = []
         for name, value in named:
-            body += entry(f"{path}.{name}", value)
+            title = heading(path, module, name)
+            links.append(f"[`{name}`](#{anchor(title)})")
+            body += [f"### {title}", *entry(f"{path}.{name}", value)]
+        index.append(f"| `{path}` | {', '.join(links)} |")
     return "\n\n".join([HEADER, "\n".join(index), *body]) + "\n"
 
 
@@ -43,18 +46,21 @@ def exports(module: ModuleType) -> list[tuple[str, Any]]:
     return [(name, getattr(module, name)) for name in sorted(module.__all__, key=str.lower)]
 
 
-def links(path: str, names: list[str]) -> Iterator[str]:
-    """Anchors ignore case, so that of `gradient` is numbered after that of `Gradient`."""
-    anchors = [(path + name).replace(".", "").lower() for name in names]
-    for index, (name, anchor) in enumerate(zip(names, anchors, strict=True)):
-        yield f"[`{name}`](#{anchor}{'-1' * (anchor in anchors[:index])})"
+def heading(path: str, module: ModuleType, name: str) -> str:
+    """Anchors ignore case, so the heading of `Gradient` must differ more from `gradient`'s."""
+    has_twin = name != name.lower() and name.lower() in module.__all__
+    return f"`{path}.{name}`" + " (class)" * has_twin
+
+
+def anchor(title: str) -> str:
+    """The anchor that both GitHub and MkDocs give to a heading."""
+    return re.sub(r"[^\w ]", "", title).lower().replace(" ", "-")
 
 
 def entry(path: str, value: Any) -> Iterator[str]:
     """A function, or a class with its documented members."""
     if not value.__doc__:
         raise ValueError(f"{path} has no docstring.")
-    yield f"### `{path}`"
     name = path.rpartition(".")[2]
     # Users get these from a verb, and do not construct them.
     is_result = value is dp.Model or (dataclasses.is_dataclass(value) and path.count(".") == 1)
