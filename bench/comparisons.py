@@ -59,6 +59,7 @@ TABLES = {
     "rounds": Table(
         ["federated", "federated-mlp", "epochs-linear", "epochs-mlp", "epochs-fedcnn"],
         _OURS | {"ours with SCAFFOLD": "ours-scaffold"},
+        seconds=12,
     ),
     "maml": Table(
         ["maml1", "maml1-many", "maml5"],
