@@ -220,18 +220,18 @@ def _plan_group(job: Job, group: ClientGroup, *, count: int, group_count: int = 
     if any(has_pieces(batch) for batch in profiling.batch_sets(job, group)):
         return _plan_micro_batches(job, group, count)
 
+    profile = None
+    if job.options.vmap is not False and call_context.is_eager():
+        profile = profiling.profile_group(job, group, count)
     notes: list[str] = []
     compiled = job.options.compile
     if compiled:
-        note = _why_uncompiled(group, count, group_count)
+        note = _why_uncompiled(job, group, profile, count, group_count)
         if note is not None:
             notes.append(note)
             compiled = False
     factoring_obstacle = obstacle_to_factoring(job)
     factored = factoring_obstacle is None
-    profile = None
-    if job.options.vmap is not False and call_context.is_eager():
-        profile = profiling.profile_group(job, group, count)
 
     factors, about_weights = choose_factors(job, group, count, compiled=compiled)
     if factors is not None:
@@ -320,7 +320,9 @@ def _plan_micro_batches(job: Job, group: ClientGroup, count: int) -> GroupPlan:
     return GroupPlan(group, Execution.LOOP, chunk_sizes.loop_chunk_size(job), reasons=tuple(notes))
 
 
-def _why_uncompiled(group: ClientGroup, count: int, group_count: int) -> str | None:
+def _why_uncompiled(
+    job: Job, group: ClientGroup, profile: Profile | None, count: int, group_count: int
+) -> str | None:
     """Return a sentence that says why `compile=True` has no effect on the group, if it has none."""
     if not cache.can_run_compiled():
         return UNCOMPILED_INSIDE
@@ -328,6 +330,12 @@ def _why_uncompiled(group: ClientGroup, count: int, group_count: int) -> str | N
         return (
             "compile=True has no effect where a graph is kept of clients whose steps differ in "
             "number or shape."
+        )
+    convolves_on_cpu = job.is_on_cpu and profile is not None and profile.convolved > 0
+    if group.has_unequal_steps and (convolves_on_cpu or _is_large_for_compiled_steps(job)):
+        return (
+            "compile=True has no effect on a CPU for unequal clients of a large or convolutional "
+            "model: the copies that fill each stage would cost more than compiling saves."
         )
     if group_count > 1 and count < thresholds.COMPILED_CLIENTS:
         return (

@@ -60,6 +60,20 @@ def test_the_plan_says_when_it_compiles():
         assert any("compile=True has no effect" in reason for reason in plan.reasons)
 
 
+@pytest.mark.cpu
+@pytest.mark.parametrize("kind", ["large", "convolutional"])
+def test_a_cpu_does_not_fill_costly_stages_with_copies(kind):
+    if kind == "large":
+        net = nn.Sequential(nn.Flatten(), nn.Linear(784, 100))
+    else:
+        net = nn.Sequential(nn.Conv2d(1, 2, 3), nn.Flatten(), nn.Linear(1352, 10))
+    images = torch.randn(4, 1, 28, 28), torch.randint(10, (4,))
+    clients = dp.clients([dp.steps([images] * length) for length in (1, 2, 3)])
+    plan = dp.explain(dp.federated_round, loss, net, sgd, clients, compile=True, vmap=True)
+    assert not plan.compiled
+    assert any("copies that fill each stage" in reason for reason in plan.reasons)
+
+
 def test_each_client_gets_its_own_arguments_and_outputs():
     def scaled(net, batch, scale):
         return scale * loss(net, batch), scale + len(batch[0])
