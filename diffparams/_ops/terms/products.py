@@ -61,8 +61,11 @@ def _dots_of_factors(term: LowRank, queries: LowRank) -> Tensor:
     # <L R, M S> is the sum of the entries of (L'M) * (R S').
     lefts = term.left.mT.flatten(0, 1) @ queries.left.mT.flatten(0, 1).T
     rights = term.right.flatten(0, 1) @ queries.right.flatten(0, 1).T
-    shape = (*term.right.shape[:2], *queries.right.shape[:2])
-    return (lefts * rights).view(shape).sum((1, 3))
+    products = lefts * rights
+    if products.shape == (len(term.right), len(queries.right)):
+        # Both have rank 1, as single examples do, so a sum would only copy.
+        return products
+    return products.view(*term.right.shape[:2], *queries.right.shape[:2]).sum((1, 3))
 
 
 def _low_rank_dots(term: LowRank, queries: Tensor) -> Tensor:
