@@ -70,4 +70,5 @@ nav:
       - docs/support.md
       - docs/performance.md
       - docs/architecture.md
+      - docs/development.md
       - CHANGELOG.md

@@ -50,6 +50,7 @@ TABLES = {
         ["clipped", "embedding", "language-bf16", "evaluate", "hessian", "squares", "queries-adam"],
         _OURS | {"Opacus' ghost clipping": "opacus-ghost"},
     ),
+    "private": Table(["private-bert"], seconds=12),
     "features": Table(
         ["tied", "distilgpt2-texts"],
         {"`clip=`": "ours-clip", "`dot=`": "ours-dot", "`sketch=`, of 4096": "ours-sketch"},

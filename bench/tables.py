@@ -39,15 +39,20 @@ class Headline(NamedTuple):
 
 
 HEADLINES = [
+    Headline("MAML on all of distilgpt2, 8 tasks of 16 tokens", "factored-steps", "distilgpt2"),
+    Headline("MAML on all of MiniLM, 8 tasks of 2 short texts", "factored-steps", "minilm"),
+    Headline("MAML on a small Llama, 16 tasks of 16 tokens", "factored-steps", "llama-short"),
+    Headline("MAML on an MLP, 32 tasks of 5 examples", "factored-steps", "paper-mlp"),
+    Headline("A round of 100 clients with 3 short steps, MLP", "factored-steps", "short-round"),
     Headline("25 clients' gradients, linear model", "gradients", "workers"),
     Headline("1000 clients' gradients, linear model", "gradients", "crowd"),
     Headline("100 clients' gradients, MLP", "gradients", "mlp"),
     Headline("64 clients' gradients, small CNN", "gradients", "cnn"),
     Headline("A federated round of 100 clients, linear model", "rounds", "federated"),
     Headline("A round of 100 unequal clients, MLP", "rounds", "epochs-mlp"),
-    Headline("MAML meta-gradient, 25 tasks, 1 step", "maml", "maml1"),
-    Headline("MAML meta-gradient, 400 tasks, 1 step", "maml", "maml1-many"),
-    Headline("MAML meta-gradient, 25 tasks, 5 steps", "maml", "maml5"),
+    Headline("MAML on a tiny MLP, 25 tasks, 1 step", "maml", "maml1"),
+    Headline("MAML on a tiny MLP, 400 tasks, 1 step", "maml", "maml1-many"),
+    Headline("MAML on a tiny MLP, 25 tasks, 5 steps", "maml", "maml5"),
     Headline("The gradient through 1000 SGD steps", "unrolls", "unroll-sgd"),
 ]
 
