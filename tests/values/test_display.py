@@ -348,3 +348,9 @@ def test_weights_after_factored_steps_show_the_norms_that_they_have_when_formed(
         row = shown[f"adapted.model.params.{name}"]
         assert "base + rank" in row["notes"]
         assert row["norm"] == span(torch.linalg.matrix_norm(tasks.adapted.model.params[name]))
+
+
+def test_a_repr_counts_the_entries_of_a_state_without_tensors():
+    net = nn.Sequential(nn.Linear(3, 3), nn.Linear(3, 3))
+    adapted = dp.adapt(loss, net, dp.updaters.SGD(0.1), torch.randn(2, 3))
+    assert "state=<4 entries>" in repr(adapted)

@@ -50,4 +50,6 @@ def _brief(value: object) -> str:
     count = sum(measures.is_tensor(item) or isinstance(item, Shown) for item in held)
     if count:
         return f"<{wording.counted(count, 'tensor')}>"
+    if isinstance(value, dict) and len(value) > 1:
+        return f"<{len(value)} entries>"
     return measures.values_of(value)
