@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import linecache
 import os
 import sys
 from collections.abc import Iterator
@@ -62,9 +63,15 @@ def _worth_showing(entries: list[TracebackType]) -> list[TracebackType]:
             hidden.clear()
 
     # The line that raised stays, unless it only ran an op of the user's.
-    if not any(entry.tb_frame.f_code.co_name in _HANDLERS_OF_OPS for entry in hidden):
+    in_op = any(entry.tb_frame.f_code.co_name in _HANDLERS_OF_OPS for entry in hidden)
+    if not in_op or _is_our_refusal(hidden[-1]):
         kept += hidden[-1:]
     return kept
+
+
+def _is_our_refusal(entry: TracebackType) -> bool:
+    line = linecache.getline(entry.tb_frame.f_code.co_filename, entry.tb_lineno)
+    return _is_ours(entry.tb_frame) and line.lstrip().startswith("raise ")
 
 
 def _is_ours(frame: FrameType) -> bool:

@@ -92,6 +92,14 @@ def test_an_op_that_fails_shows_the_frames_of_a_plain_call():
     )
 
 
+def test_a_refused_op_shows_the_line_that_refuses_it():
+    table = nn.Embedding(6, 3, max_norm=1.0)
+    with pytest.raises(RuntimeError, match="max_norm") as caught:
+        dp.adapt(lambda net, ids: net(ids).sum(), table, dp.updaters.SGD(0.1), torch.arange(3))
+    (frame,) = our_frames(caught.value)
+    assert "raise RuntimeError" in frame
+
+
 def test_a_refused_argument_shows_the_line_that_refuses_it():
     with pytest.raises(ValueError, match="chunk_size") as caught:
         dp.client_grads(cross_entropy, network(), batches(), chunk_size=0)
