@@ -1,8 +1,8 @@
 """A low-rank evolution strategy trains an MLP on MNIST with no backward pass: about 97.3%.
 
 Run with `python -m bench.reproduce.evolution --data DIR`. The method is EGGROLL (Sarkar et al.
-2025, arXiv 2511.16652), with the settings of github.com/zahlmann/eggroll_mnist at 5e5ba83. That runs
-its members in bfloat16, which many CPUs only emulate, so ours run in float32. The test set is
+2025, arXiv 2511.16652), with the settings of github.com/zahlmann/eggroll_mnist at 5e5ba83. That
+runs its members in bfloat16, which many CPUs only emulate, so ours run in float32. The test set is
 scored after each epoch, and nothing is chosen by it.
 """
 

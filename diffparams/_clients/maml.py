@@ -23,6 +23,7 @@ from diffparams._clients.tasks import (
     adapt_and_score_stack,
     check_scored_once,
     needs_vmap_inside,
+    with_equal_steps,
 )
 from diffparams._compile.background import Compile
 from diffparams._loops.method import DEFAULT_METHOD, Method, Reverse
@@ -373,6 +374,7 @@ def _run(job: Job, settings: TaskSettings, *, chunked: ChunkedBackward | None) -
         stacked_fn=adapt_and_score_stack,
         prologue=prologue,
     )
+    chunks = with_equal_steps(chunks, lambda result: result.support_losses, "task")
     if chunked is None:
         parts = [(chunk.positions, chunk.rows) for chunk in chunks]
         return _as_fields(in_order(alike(parts, job.model), "result"), job.model)

@@ -2,20 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 import torch
 
 from diffparams._clients.client_updaters import dealt_out, expect_updaters, sort_updaters
 from diffparams._clients.local_training import Trained, describe_steps, run_client, run_stack
-from diffparams._clients.tasks import needs_vmap_inside
+from diffparams._clients.tasks import needs_vmap_inside, with_equal_steps
 from diffparams._loops.methods.forward import Forward
 from diffparams._loops.methods.implicit import Implicit
 from diffparams._loops.training import History, InnerLoop, alike, last_step, model_and_state
 from diffparams._map import (
     NO_CLIENTS,
-    Chunk,
     ClientInputs,
     Job,
     Options,
@@ -133,7 +131,8 @@ def train_members(job: Job, request: MembersRequest) -> AdaptedFields:
 
     args = (inner_loop, request.state)
     chunks = map_clients(run_client, make_plan(job), job, args=args, stacked_fn=run_chunk)
-    parts = [(chunk.positions, chunk.rows) for chunk in _with_equal_steps(chunks)]
+    chunks = with_equal_steps(chunks, lambda trained: trained.outputs.losses, "member")
+    parts = [(chunk.positions, chunk.rows) for chunk in chunks]
     trained: Trained = rows.in_order(alike(parts, job.model), "result")
     state = trained.state.unshared(job.model)
     state = state._replace(updater_state=trees.map_tensors(sharing.writable, state.updater_state))
@@ -146,18 +145,3 @@ def train_members(job: Job, request: MembersRequest) -> AdaptedFields:
         taps=last_step(trained.outputs.taps, axis=1),
         history=trained.outputs.history,
     )
-
-
-def _with_equal_steps(chunks: Iterable[Chunk]) -> Iterator[Chunk]:
-    """Pass the chunks on, unless their members have taken unequal numbers of steps."""
-    expected = None
-    for chunk in chunks:
-        _, steps = chunk.rows.outputs.losses.shape
-        if expected not in (None, steps):
-            raise ValueError(
-                f"Member {chunk.positions[0]} takes {steps} steps and another takes {expected}, "
-                "but losses has the shape [members, steps]. Pass steps(source, length=n), or use "
-                "federated_round() with keep_clients=True."
-            )
-        expected = steps
-        yield chunk

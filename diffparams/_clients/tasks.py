@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import operator
+from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
 
 import torch
@@ -13,7 +14,7 @@ from diffparams._compile.function import compiled
 from diffparams._loops import training
 from diffparams._loops.method import Reverse
 from diffparams._loops.training import History, InnerLoop, TrainInputs, TrainState
-from diffparams._map import ClientInputs, Options
+from diffparams._map import Chunk, ClientInputs, Options
 from diffparams._map.factor_plan import FactorPlan
 from diffparams._model import trees
 from diffparams._model.batches import checks
@@ -166,6 +167,28 @@ def check_scored_once(query: PyTree) -> None:
         raise TypeError(
             "query is scored once, after the last step, so it cannot be per_step() or steps()."
         )
+
+
+def with_equal_steps(
+    chunks: Iterable[Chunk], losses_of: Callable[[PyTree], Tensor], unit: str
+) -> Iterator[Chunk]:
+    """Pass the chunks on, unless their clients have taken unequal numbers of steps.
+
+    Args:
+        losses_of: Returns the losses `[clients, steps]` among a chunk's rows.
+        unit: What the error calls a client.
+    """
+    expected = None
+    for chunk in chunks:
+        _, steps = losses_of(chunk.rows).shape
+        if expected not in (None, steps):
+            raise ValueError(
+                f"{unit.capitalize()} {chunk.positions[0]} takes {steps} steps and another takes "
+                f"{expected}, but the steps' losses have the shape [{unit}s, steps]. Pass "
+                "steps(source, length=n), or use federated_round() with keep_clients=True."
+            )
+        expected = steps
+        yield chunk
 
 
 def _score(task: ClientInputs, objective: Objective) -> tuple[Tensor, PyTree]:

@@ -25,6 +25,7 @@ from diffparams._model.model import (
 from diffparams._model.module_spec import ModuleSpec
 from diffparams._ops.factored import Change
 from diffparams._ops.low_rank import LowRank
+from diffparams._utils import call_context
 
 
 def replaced(
@@ -94,6 +95,9 @@ def added(model: Model, given: Mapping[str, Tensor | LowRank]) -> Model:
             # Like a sum that is formed at once, the result must not follow writes to the factors.
             factors = LowRank(addend.left.to(dtype, copy=True), addend.right.to(dtype, copy=True))
             changes[slot] = changes.get(slot, Change()).plus(factors)
+            if call_context.is_eager() and tensors[slot].requires_grad and tensors[slot].is_leaf:
+                # A fused optimiser writes to it without a trace, so a pin would not notice.
+                tensors[slot] = tensors[slot].clone()
             continue
         if slot in changes and not _leaves_base_alone(changes[slot]):
             tensors[slot] = changes.pop(slot).dense(tensors[slot], spec.shapes[slot])

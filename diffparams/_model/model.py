@@ -253,8 +253,8 @@ class Model(Shown):
         Args:
             changes: For trainable or frozen parameters, a tensor of the same shape or a `LowRank`.
                 A weight with more than two axes counts as a matrix with a row for each entry of its
-                first. The result shares a weight that gets a `LowRank`, and raises if it is used
-                after that weight has been changed in place.
+                first. All members share one copy of a weight that an optimiser could step. Any
+                other is not copied, and the result raises if it is used after a write to that.
 
         Example:
             >>> model = dp.functional(nn.Linear(4, 3))

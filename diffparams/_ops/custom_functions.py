@@ -7,6 +7,7 @@ differentiating that gradient raises.
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Iterable
 from types import NotImplementedType
 from typing import Any, NoReturn
@@ -22,6 +23,7 @@ from diffparams._ops.mode import Rewrites, innermost, rewrites
 from diffparams._ops.watch import Arguments, Keywords, TorchFunction
 from diffparams._torch import calls, engine, functorch, graphs
 from diffparams._torch.engine import FunctionContext
+from diffparams._torch.hollow import HollowTensor
 from diffparams._utils import pytrees
 
 _FAULT = "diffparams.fault"
@@ -79,13 +81,15 @@ def _notes(node: Any) -> dict[str, Any]:
 def _on_apply(function: type[Function], node: Node) -> Callable[..., None] | None:
     """See a Function start in plain autograd. Return a probe for its arguments, if one is due."""
     mode = innermost()
-    if mode is None or _is_trusted(function):
+    if mode is None:
         return None
     if mode.has_factored_weights and not functorch.transforms_active():
         # Autograd knows nothing of a weight's factors, and would give them no gradient from here.
+        if _is_trusted(function):
+            return functools.partial(_form_if_given_weight, mode)
         mode.want(formed_weights=True)
         return None
-    if not torch.is_grad_enabled():
+    if _is_trusted(function) or not torch.is_grad_enabled():
         return None
     backward.expect_functions()
     if not mode.beyond_one_backward or functorch.transforms_active():
@@ -95,6 +99,11 @@ def _on_apply(function: type[Function], node: Node) -> Callable[..., None] | Non
         _notes(node)[_FAULT] = _function_fault(function, args, kwargs)
 
     return probe
+
+
+def _form_if_given_weight(mode: Rewrites, args: Arguments, kwargs: Keywords) -> None:
+    if any(isinstance(value, HollowTensor) for value in (*args, *kwargs.values())):
+        mode.want(formed_weights=True)
 
 
 calls.watch_functions(_on_apply)

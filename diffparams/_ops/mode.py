@@ -205,10 +205,13 @@ class Rewrites(TorchFunctionMode):
     def _must_see_functions(self) -> bool:
         """Return whether it matters if the code applies an `autograd.Function` in plain autograd.
 
-        A transform shows each one to the mode. One that is missed has no second derivative.
+        A transform shows each one to the mode. One that is missed has no second derivative, and
+        gives a factored weight no gradient.
         """
         if self._started_transformed:
             return False
+        if self.has_factored_weights:
+            return True
         is_in_a_gradient = call_context.probes.get() is not None
         return is_in_a_gradient or self.traced or self.beyond_one_backward
 

@@ -208,6 +208,7 @@ def is_due(case, error):
         "factored=True": case.setting == "function mode",
         "saved-tensor hooks need plain autograd": has_hooks and case.options.get("vmap"),
         "would cut the tangents of Forward": has_hooks and case.method == "Forward",
+        "cannot be vectorised: vmap: inplace arithmetic": case.method == "Forward",
         "cannot take a state out of torch.func.vmap": case.derivative == "func.vmap",
         "must see which clients are finite": case.derivative == "func.vmap",
         "Truncate has no forward-mode derivative": case.derivative == "func.jvp",

@@ -145,15 +145,86 @@ def test_a_result_never_follows_a_write_to_the_weight_or_the_factors():
     net, x = mlp(), randn(5, 3)
     change = low_rank(net[0].weight)
     model = dp.functional(net).add({"0.weight": change})
-    snapshot, before = dp.detach(dp.functional(net).add({"0.weight": change})), model(x)
+    before = model(x)
+    before.sum().backward()
+    # This step leaves the weight's version as it is.
+    torch.optim.AdamW([net[0].weight], lr=0.1, fused=True).step()
     with torch.no_grad():
         change.left.zero_()
-        assert_close(model(x), before)
+    assert_close(model(x), before)
+
+
+def test_a_result_refuses_a_write_to_a_frozen_weight_that_it_shares():
+    net, x = mlp(), randn(5, 3)
+    net[0].weight.requires_grad_(False)
+    change = low_rank(net[0].weight)
+    model = dp.functional(net).add({"0.weight": change})
+    snapshot, before = copy.deepcopy(dp.detach(model.add({}))), model(x)
+    with torch.no_grad():
         net[0].weight.zero_()
-    for use in (lambda: model(x), lambda: model.params, lambda: dp.gradient(loss, model, x)):
+    for use in (lambda: model(x), lambda: model.frozen, lambda: dp.gradient(loss, model, x)):
         with pytest.raises(RuntimeError, match="adds a LowRank to the parameter '0.weight'"):
             use()
     assert_close(snapshot(x), before)
+
+
+class Product(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x, weight):
+        ctx.save_for_backward(x, weight)
+        return x @ weight.T
+
+    @staticmethod
+    def backward(ctx, grad):
+        x, weight = ctx.saved_tensors
+        return grad @ weight, grad.T @ x
+
+
+def by_a_hooked_layer(x, weight):
+    """torch passes the layer's input through a Function of its own."""
+    layer = nn.Identity()
+    layer.register_full_backward_hook(lambda *_: None)
+    return x @ layer(weight)
+
+
+def constant(view):
+    def use(x, weight):
+        with torch.no_grad():
+            viewed = view(weight)
+        return F.linear(x, viewed).sum(1, keepdim=True) * viewed.t().sum()
+
+    return use
+
+
+def viewed_again_without_grad(x, weight):
+    transposed = weight.t()
+    with torch.no_grad():
+        same = F.dropout(transposed, training=False)
+    return x @ same
+
+
+READS = {
+    "function": Product.apply,
+    "torch's function": by_a_hooked_layer,
+    "constant transpose": constant(lambda weight: weight.T),
+    "constant rows": constant(lambda weight: weight.chunk(2)[1]),
+    "constant after two transposes": constant(lambda weight: weight.t().t()),
+    "view that keeps its graph": viewed_again_without_grad,
+}
+
+
+@pytest.mark.parametrize("read", READS)
+def test_a_read_that_autograd_treats_apart_has_the_gradient_of_a_formed_weight(read):
+    class Layer(nn.Linear):
+        def forward(self, x):
+            return READS[read](super().forward(x).tanh(), self.weight)
+
+    net, x = Layer(4, 4).double(), randn(5, 4)
+    change = low_rank(net.weight)
+    inputs = [net.weight, change.left, change.right]
+    found = dp.functional(net).add({"weight": change})(x)
+    expected = functional_call(net, summed(net, [{"weight": change}], None), x)
+    assert_close(derivatives(found, inputs), derivatives(expected, inputs))
 
 
 def test_a_change_takes_the_parameters_dtype():

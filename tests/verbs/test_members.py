@@ -211,6 +211,9 @@ def test_mistakes_with_members_are_refused():
     unequal = dp.clients([dp.steps([batch] * count) for count in (1, 2, 2)])
     with pytest.raises(ValueError, match="takes 2 steps and another takes 1"):
         dp.adapt(case.loss, case.model, updaters, unequal)
+    for backward in (False, True):
+        with pytest.raises(ValueError, match="Task 1 takes 2 steps and another takes 1"):
+            dp.maml(case.loss, case.model, updaters, unequal, dp.shared(batch), backward=backward)
     with pytest.raises(ValueError, match="vmap is for the members"):
         dp.adapt(case.loss, case.model, dp.updaters.SGD(0.1), batch, vmap=True)
     with pytest.raises(TypeError, match=r"pass stack\(updaters\)"):

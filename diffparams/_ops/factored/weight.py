@@ -175,12 +175,17 @@ class _Source:
 
 
 class _View(NamedTuple):
-    """What a FactoredWeight shows of its weight: some `rows`, perhaps transposed or cast."""
+    """What a FactoredWeight shows of its weight: some `rows`, perhaps transposed or cast.
+
+    Attributes:
+        has_graph: Whether gradients pass to the weight, as none do from a view under `no_grad`.
+    """
 
     shape: Sequence[int]
     dtype: torch.dtype
     rows: slice | None = None
     is_transposed: bool = False
+    has_graph: bool = True
 
 
 class FactoredWeight(HollowTensor):
@@ -229,14 +234,23 @@ class FactoredWeight(HollowTensor):
     def formed(self) -> Tensor:
         """Return the tensor for which this one stands."""
         weight = self._source.formed()
-        if self._view.rows is not None:
-            weight = weight[self._view.rows]
-        if self._view.is_transposed:
-            weight = weight.t()
-        if self._view.dtype != weight.dtype:
-            weight = weight.to(self._view.dtype)
-            self._source.run.expect_unchanged(weight)
+        with torch.set_grad_enabled(self._view.has_graph):
+            if not self._view.has_graph:
+                # This cuts the graph even where two transposes have cancelled.
+                weight = weight.view_as(weight)
+            if self._view.rows is not None:
+                weight = weight[self._view.rows]
+            if self._view.is_transposed:
+                weight = weight.t()
+            if self._view.dtype != weight.dtype:
+                weight = weight.to(self._view.dtype)
+                self._source.run.expect_unchanged(weight)
         return weight
+
+    def viewed(self, view: _View) -> FactoredWeight:
+        """Return another view of the weight, which is taken now, in the present grad mode."""
+        has_graph = self._view.has_graph and torch.is_grad_enabled()
+        return FactoredWeight(self._source, view._replace(has_graph=has_graph))
 
 
 def _refuse_gradient(_: Tensor) -> NoReturn:
@@ -277,6 +291,8 @@ def _as_use(func: TorchFunction, args: Arguments, kwargs: Keywords) -> Tensor | 
     if len(weights) != 1:
         return None
     (weight,) = weights
+    if torch.is_grad_enabled() and not weight._view.has_graph:
+        return None
     with weight.answering_facts():
         use = UseFinder([weight]).find(func, args, kwargs)
     if use is None or not _is_usual(use, weight):
@@ -335,7 +351,7 @@ def _transpose(_: TorchFunction, weight: FactoredWeight, *axes: int) -> Tensor |
     if len(view.shape) != 2 or axes not in ((), (0, 1), (1, 0), (-1, -2), (-2, -1)):
         return None
     flipped = view._replace(shape=view.shape[::-1], is_transposed=not view.is_transposed)
-    return FactoredWeight(weight._source, flipped)
+    return weight.viewed(flipped)
 
 
 def _split(func: TorchFunction, weight: FactoredWeight, sizes: Any, dim: int = 0) -> object:
@@ -348,7 +364,7 @@ def _split(func: TorchFunction, weight: FactoredWeight, sizes: Any, dim: int = 0
     for piece in func(torch.empty(view.shape[0], 0, device="cpu"), sizes):
         rows = slice(start, start + len(piece))
         block = view._replace(shape=(len(piece), view.shape[1]), rows=rows)
-        blocks.append(FactoredWeight(weight._source, block))
+        blocks.append(weight.viewed(block))
         start = rows.stop
     return tuple(blocks)
 
@@ -367,7 +383,7 @@ def _convert(
     if converted.dtype == tensor._view.dtype:
         return tensor
     if tensor._view.dtype == base.dtype and converted.dtype == lowered_dtype(base):
-        return FactoredWeight(tensor._source, tensor._view._replace(dtype=converted.dtype))
+        return tensor.viewed(tensor._view._replace(dtype=converted.dtype))
     return None
 
 
