@@ -4,7 +4,9 @@ from __future__ import annotations
 
 from typing import Any
 
-from diffparams._utils import wording
+from torch import Tensor
+
+from diffparams._utils import pytrees, wording
 from diffparams._utils.cells import measures
 from diffparams._utils.cells.as_html import as_html
 from diffparams._utils.cells.as_text import as_text
@@ -31,9 +33,15 @@ class Shown:
         # Only treescope calls this, so it is installed.
         from treescope import repr_lib
 
+        held = pytrees.map_nodes(_as_leaf, attributes(self), Tensor)
         return repr_lib.render_object_constructor(
-            type(self), attributes(self), path=path, subtree_renderer=subtree_renderer
+            type(self), held, path=path, subtree_renderer=subtree_renderer
         )
+
+
+def _as_leaf(tensor: Tensor) -> Tensor:
+    """Return a tensor whose `.grad` treescope can read without a warning from torch."""
+    return tensor if tensor.is_leaf else tensor.detach().requires_grad_()
 
 
 def _brief(value: object) -> str:
