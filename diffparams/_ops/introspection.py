@@ -127,10 +127,11 @@ def _inner_gradient(
     """Note what a gradient that the loss itself takes needs, and check that it can be right."""
     if not mode.has_model:
         return NotImplemented
-    if mode.batched and not functorch.transforms().grad:
+    is_batched = mode.started_batched and not all(map(_belongs_to_own_vjp, inputs))
+    if is_batched and not functorch.transforms().grad:
         mode.want(inner_gradient=True)
         raise Unsupported("torch.autograd.grad under vmap needs torch.func.grad around it.")
-    if mode.batched and any(map(_is_from_outside, inputs)):
+    if is_batched and any(map(_is_from_outside, inputs)):
         mode.want(copied_batch=True)
         raise Unsupported("requires_grad was set on a tensor outside vmap.")
     if not create_graph:
@@ -146,6 +147,11 @@ def _inner_gradient(
         if fault:
             custom_functions.refuse_second_order(fault)
     return NotImplemented
+
+
+def _belongs_to_own_vjp(variable: object) -> bool:
+    """Return whether the code has made `variable` by `vjp` or `jacrev`, which work under `vmap`."""
+    return isinstance(variable, Tensor) and functorch.is_of_finished_vjp(variable)
 
 
 def _is_from_outside(variable: object) -> bool:

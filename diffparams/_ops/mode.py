@@ -102,6 +102,7 @@ class Rewrites(TorchFunctionMode):
             results are not valid, and the code must start again.
         used_params: Whether any op has been given a trainable parameter.
         traced: Whether the code runs on the stand-ins of a trace.
+        started_batched: Whether all of the code is under `vmap`, and not just a part by its own.
         first_node: The number of the first autograd node that the code makes.
         data_sources: By their memory, the tensors in the graph whose `.data` was taken.
         memo: What one rule leaves for another, by the id of a tensor that the entry keeps alive.
@@ -124,6 +125,7 @@ class Rewrites(TorchFunctionMode):
         self.wanted = needs
         self.used_params = not self.protection.trainable_ids
         self.traced = call_context.is_tracing()
+        self.started_batched = functorch.transforms_active() and self.batched
         self.first_node = engine.next_node_number()
         self.data_sources: dict[int, Tensor] = {}
         self.memo: dict[int, Any] = {}

@@ -109,6 +109,19 @@ def needs_grad(tensor: Tensor) -> bool:
     return any(layer.requires_grad for layer in _layers(tensor))
 
 
+def without_graph(tensor: Tensor) -> Tensor:
+    """Cut a tensor off from every backward pass. Unlike `detach`, this keeps its tangent."""
+    if not forward_mode_active():
+        return tensor.detach()
+    with torch.no_grad():
+        return tensor.clone()
+
+
+def is_wrapped(tensor: Tensor) -> bool:
+    """Return whether the tensor belongs to a transform."""
+    return _functorch.is_functorch_wrapped_tensor(tensor)
+
+
 def on_plain(fn: Callable[..., Any], *tensors: Tensor) -> Any:
     """Return `fn` of the `unwrapped` tensors, out of sight of the transforms and of autograd."""
     with outside_transforms(), torch.no_grad():
@@ -176,6 +189,11 @@ def is_on_a_grad_level(tensor: Tensor) -> bool:
     levels = _functorch.get_interpreter_stack() or []
     innermost = bool(levels) and levels[-1].key() == _functorch.TransformType.Grad
     return innermost and _functorch.maybe_get_level(tensor) == innermost_level()
+
+
+def is_of_finished_vjp(tensor: Tensor) -> bool:
+    """Return whether the tensor is a variable of a `torch.func.vjp` that has returned."""
+    return bool(private.find("_C._functorch.is_dead_tensor_wrapper")(tensor))
 
 
 def require_grad_on_level(tensor: Tensor) -> Tensor:

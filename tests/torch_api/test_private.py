@@ -420,3 +420,18 @@ def test_a_vmap_level_does_what_the_public_vmap_does(randomness):
     with pytest.raises(ZeroDivisionError), functorch.vmap_level(3, randomness):
         raise ZeroDivisionError
     assert not functorch.transforms_active()
+
+
+def test_the_variables_of_a_vjp_that_has_returned_are_known():
+    seen = []
+
+    def note(x):
+        seen.append(x)
+        assert functorch.is_wrapped(x)
+        assert not functorch.is_of_finished_vjp(x)
+        return x * 2
+
+    torch.func.vjp(note, ONE)
+    assert functorch.is_of_finished_vjp(seen[0])
+    assert not functorch.is_wrapped(ONE)
+    assert not functorch.is_of_finished_vjp(ONE)
