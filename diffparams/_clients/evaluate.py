@@ -28,6 +28,7 @@ from diffparams._model.batches import checks
 from diffparams._model.gradient import Objective, evaluate_metric
 from diffparams._model.model import Model, functional
 from diffparams._model.verb import verb
+from diffparams._torch import functorch
 from diffparams._utils.pytrees import PyTree
 
 
@@ -155,5 +156,5 @@ def evaluate_client(client: ClientInputs, objective: Objective) -> PyTree:
             )
     if not torch.is_grad_enabled():
         # The function may have turned gradients on for itself.
-        tensors = [tensor.detach() for tensor in tensors]
+        tensors = [functorch.without_graph(tensor) for tensor in tensors]
     return tree_spec.fill(tensors)

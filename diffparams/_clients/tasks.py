@@ -204,7 +204,7 @@ def _score(task: ClientInputs, objective: Objective) -> tuple[Tensor, PyTree]:
         )
     if torch.is_grad_enabled():
         return loss_and_aux
-    return trees.map_tensors(Tensor.detach, loss_and_aux)
+    return trees.map_tensors(functorch.without_graph, loss_and_aux)
 
 
 def _check_start_gets_gradient(

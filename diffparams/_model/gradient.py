@@ -442,7 +442,7 @@ class _PlainVariables:
                 self._is_linked = True
                 self.tensors.append(view)
             else:
-                self.tensors.append(_without_graph(param).requires_grad_())
+                self.tensors.append(functorch.without_graph(param).requires_grad_())
         self._first_node = engine.next_node_number()
 
     def release(self, result: Differentiated) -> Differentiated:
@@ -455,18 +455,10 @@ class _PlainVariables:
                 tensors, self.tensors, self._first_node
             ):
                 return result
-            return tree_spec.fill([_without_graph(tensor) for tensor in tensors])
+            return tree_spec.fill([functorch.without_graph(tensor) for tensor in tensors])
         # The gradients were taken without a graph.
         detached = _map_result(Tensor.detach, result._replace(grads=[]))
         return detached._replace(grads=result.grads)
-
-
-def _without_graph(tensor: Tensor) -> Tensor:
-    if not functorch.forward_mode_active():
-        return tensor.detach()
-    # `detach` would drop a dual tensor's tangent.
-    with torch.no_grad():
-        return tensor.clone()
 
 
 @contextlib.contextmanager

@@ -39,8 +39,11 @@ class _KnownSquare(NamedTuple):
 def _note_square(
     mode: Rewrites, norm: Tensor, compute: Callable[[], Tensor], *inputs: Tensor
 ) -> None:
+    tensors = (norm, *inputs)
+    if any(tensor.is_inference() for tensor in tensors):
+        # Their writes are not counted.
+        return
     if all(input.dtype == norm.dtype for input in inputs):
-        tensors = (norm, *inputs)
         versions = list(map(engine.version, tensors))
         mode.memo[id(norm)] = _KnownSquare(compute=compute, tensors=tensors, versions=versions)
 

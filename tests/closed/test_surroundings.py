@@ -189,3 +189,55 @@ def test_training_a_table_that_shortens_its_rows_in_place_is_refused(layer):
     with pytest.raises(RuntimeError, match="max_norm shortens the rows of 'weight'"):
         dp.federated_round(squares, net, dp.updaters.SGD(LR), torch.randint(4, (3, 5, 2)), steps=2)
     assert torch.equal(net.weight, before)
+
+
+@pytest.mark.parametrize("vmap", [False, True])
+@pytest.mark.parametrize("verb", ["evaluate", "maml"])
+def test_no_grad_around_a_call_keeps_its_tangents(verb, vmap):
+    model = dp.functional(small().double())
+    x = torch.randn(4, 5, 3, dtype=torch.float64)
+    start = model.flat().detach()
+    direction = torch.randn_like(start)
+
+    def loss(net, x):
+        return net(x).square().mean()
+
+    @torch.no_grad()
+    def losses(vector):
+        if verb == "evaluate":
+            return dp.evaluate(loss, model.unflatten(vector), x, vmap=vmap)
+        return dp.maml(loss, model.unflatten(vector), dp.updaters.SGD(0.1), x, x, vmap=vmap).losses
+
+    _, tangent = torch.func.jvp(losses, (start,), (direction,))
+    expected = (losses(start + 1e-6 * direction) - losses(start - 1e-6 * direction)) / 2e-6
+    assert_close(tangent, expected, rtol=1e-5, atol=1e-7)
+
+
+def test_a_norm_in_inference_mode_leaves_a_second_derivative_alone():
+    def loss(net, x):
+        with torch.inference_mode():
+            net(x).norm()
+        return net(x).square().mean()
+
+    net, x = small().double(), torch.randn(4, 5, 3, dtype=torch.float64)
+    params = list(net.parameters())
+    direction = oracles.random_direction(params)
+
+    def meta_loss():
+        return dp.maml(loss, net, dp.updaters.SGD(0.1), x, x, vmap=False).losses.sum()
+
+    grads = torch.autograd.grad(meta_loss(), params)
+    found = sum((grad * step).sum() for grad, step in zip(grads, direction, strict=True))
+    assert_close(float(found), float(oracles.finite_difference(meta_loss, params, direction)))
+
+
+@pytest.mark.parametrize("vmap", [False, True])
+def test_a_loss_may_take_a_jacobian_by_jacrev(vmap):
+    def loss(net, x):
+        return torch.func.jacrev(net)(x[0]).square().sum()
+
+    net, x = small().double(), torch.randn(4, 5, 3, dtype=torch.float64)
+    expected = torch.autograd.grad(loss(net, x[1]), list(net.parameters()), materialize_grads=True)
+    assert_close(tuple(dp.gradient(loss, net, x[1]).grads.values()), expected)
+    found = dp.client_grads(loss, net, x, vmap=vmap).grads
+    assert_close(tuple(grads[1] for grads in found.values()), expected)
