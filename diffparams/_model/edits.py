@@ -14,6 +14,7 @@ from diffparams._model.model import (
     bases_of,
     check_pins,
     client_axes,
+    cut_off,
     did_you_mean,
     named_tensors,
     param_sizes,
@@ -87,22 +88,26 @@ def added(model: Model, given: Mapping[str, Tensor | LowRank]) -> Model:
     tensors = list(bases)
     changes = dict(old_changes)
     members = model.batch_shape
-    for name, addend in given.items():
-        slot = _index_of(spec, name, "parameter", "add()")
+    slots = [_index_of(spec, name, "parameter", "add()") for name in given]
+    for slot, (name, addend) in zip(slots, given.items(), strict=True):
         members = _check_addend(name, addend, spec.shapes[slot], tensors[slot], members)
         dtype = tensors[slot].dtype
         if isinstance(addend, LowRank):
             # Like a sum that is formed at once, the result must not follow writes to the factors.
             factors = LowRank(addend.left.to(dtype, copy=True), addend.right.to(dtype, copy=True))
-            changes[slot] = changes.get(slot, Change()).plus(factors)
-            if call_context.is_eager() and tensors[slot].requires_grad and tensors[slot].is_leaf:
-                # A fused optimiser writes to it without a trace, so a pin would not notice.
+            is_own_copy = slot in changes and not tensors[slot].is_leaf
+            if call_context.is_eager() and tensors[slot].requires_grad and not is_own_copy:
+                # A fused optimiser may write to its memory without a trace, which no pin notices.
                 tensors[slot] = tensors[slot].clone()
+            changes[slot] = changes.get(slot, Change()).plus(factors)
             continue
         if slot in changes and not _leaves_base_alone(changes[slot]):
             tensors[slot] = changes.pop(slot).dense(tensors[slot], spec.shapes[slot])
         tensors[slot] = (tensors[slot] + addend).to(dtype)
-    return pinned(Model(spec, tensors, changes), changes.keys())
+    result = Model(spec, tensors, changes)
+    if not torch.is_grad_enabled():
+        result = cut_off(result, slots)
+    return pinned(result, changes.keys())
 
 
 def _leaves_base_alone(change: Change) -> bool:

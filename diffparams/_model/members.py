@@ -10,7 +10,7 @@ from typing import NamedTuple, NoReturn
 from torch import Tensor, nn
 
 from diffparams._model import trees, vectorise
-from diffparams._model.batches import rows, shared
+from diffparams._model.batches import indexing, rows, shared
 from diffparams._model.gradient import checked_forward
 from diffparams._model.inspection import LossCall
 from diffparams._model.model import Model, spec_of, with_tensors
@@ -20,7 +20,7 @@ from diffparams._utils.pytrees import PyTree
 
 def each(stack: Model) -> Iterator[Model]:
     """Iterate over the members, as views."""
-    return itertools.islice(rows.each(stack), len(stack))
+    return itertools.islice(rows.each(indexing.in_grad_mode(stack)), len(stack))
 
 
 class _Arguments(NamedTuple):

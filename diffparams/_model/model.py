@@ -253,8 +253,8 @@ class Model(Shown):
         Args:
             changes: For trainable or frozen parameters, a tensor of the same shape or a `LowRank`.
                 A weight with more than two axes counts as a matrix with a row for each entry of its
-                first. All members share one copy of a weight that an optimiser could step. Any
-                other is not copied, and the result raises if it is used after a write to that.
+                first. All members share one copy of a weight that requires grad. Any other is not
+                copied, and the result raises if it is used after a write to that.
 
         Example:
             >>> model = dp.functional(nn.Linear(4, 3))
@@ -448,6 +448,25 @@ def with_tensors(
     return Model(spec, tensors, changes)
 
 
+def cut_off(model: Model, slots: Collection[int]) -> Model:
+    """Return the model with no graph in its factored weights at `slots`.
+
+    An op on a whole weight does that under `no_grad`. One on the factors alone would leave the base
+    its graph, and a later gradient would hold a part of the weight's.
+    """
+
+    def cut(tensor: Tensor) -> Tensor:
+        return functorch.without_graph(tensor) if functorch.needs_grad(tensor) else tensor
+
+    bases, changes = model._weights
+    tensors = list(bases)
+    new_changes = dict(changes)
+    for slot in changes.keys() & slots:
+        tensors[slot] = cut(bases[slot])
+        new_changes[slot] = pytrees.map_nodes(cut, changes[slot], Tensor)
+    return Model(model._module_spec, tensors, new_changes)
+
+
 def pin_frozen(model: Model) -> Model:
     """Return the model as a snapshot, which raises if used after a frozen weight has changed.
 
@@ -557,12 +576,23 @@ class _PytreeContext:
 
 
 def _flatten(model: Model) -> tuple[list[Tensor], _PytreeContext]:
+    if functorch.transforms_active() and not _has_wrapped_tensor(model):
+        # A transform flattens its arguments once it has begun, and takes none that it has made.
+        with functorch.untransformed():
+            return _flatten(model)
     spec, tensors = spec_and_tensors(model)
     leaves = list(tensors[: spec.buffers.stop])
     # `tree_map` may have put anything in the tensors' places.
     if all(isinstance(leaf, Tensor) for leaf in leaves) and model.batch_shape:
         leaves = _leaves_of_stack(model)
     return leaves, _PytreeContext(module_spec=spec, attributes=tensors[spec.attributes])
+
+
+def _has_wrapped_tensor(model: Model) -> bool:
+    bases, changes = model._weights
+    factors, _ = pytrees.flatten(dict(changes))
+    tensors = [leaf for leaf in (*bases, *factors) if isinstance(leaf, Tensor)]
+    return any(map(functorch.is_wrapped, tensors))
 
 
 def _leaves_of_stack(model: Model) -> list[Tensor]:

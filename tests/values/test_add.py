@@ -367,3 +367,64 @@ def test_evaluate_keeps_the_graph_to_a_weight_with_constant_factors():
     outputs = torch.stack([functional_call(net, {"0.weight": weights[i]}, x[i]) for i in range(3)])
     expected = outputs.square().mean((1, 2))
     assert_close(derivatives(values, [net[0].weight]), derivatives(expected, [net[0].weight]))
+
+
+def test_a_result_does_not_follow_a_fused_step_on_what_its_weight_is_a_view_of():
+    net, x = mlp(), randn(5, 3)
+    vector = nn.Parameter(dp.functional(net).flat().detach())
+    model = dp.functional(net).unflatten(vector).add({"0.weight": low_rank(net[0].weight)})
+    before = model(x).detach()
+    vector.grad = torch.ones_like(vector)
+    vector.grad[net[0].weight.numel() :] = 0
+    torch.optim.SGD([vector], lr=0.1, fused=True).step()
+    assert_close(model(x), before)
+
+
+@pytest.mark.parametrize(
+    "edit",
+    [
+        lambda models: models[1],
+        lambda models: models[[0, 2]][1],
+        lambda models: next(iter(models)),
+        lambda models: dp.unstack(models)[1],
+        lambda models: models.add({"0.weight": randn(4, 3)}),
+        lambda models: models.add({"0.weight": dp.LowRank(randn(4, 1), randn(1, 3))}),
+    ],
+)
+def test_no_grad_cuts_off_all_of_a_factored_weight(edit):
+    net = mlp()
+    change = low_rank(net[0].weight, 3)
+    sources = [net[0].weight, change.left, change.right]
+    models = dp.functional(net).add({"0.weight": change})
+    with torch.no_grad():
+        edited = edit(models)
+    output = edited(dp.shared(randn(5, 3)))
+    assert torch.autograd.grad(output.sum(), sources, allow_unused=True) == (None, None, None)
+
+
+@pytest.mark.parametrize("members", [(), (3,)])
+def test_a_model_with_factors_is_an_argument_of_torch_func_grad(members):
+    net, x = mlp(), randn(5, 3)
+    change = low_rank(net[0].weight, *members)
+    model = dp.functional(net).add({"0.weight": change})
+    found = torch.func.grad(lambda model: model(dp.shared(x)).square().sum())(model)
+
+    weight = net[0].weight + change.left @ change.right
+    output = net[1:](x @ weight.mT + net[0].bias)
+    assert_close(found.params["0.weight"], torch.autograd.grad(output.square().sum(), weight)[0])
+
+
+def test_a_weight_that_is_first_read_in_inference_mode_keeps_its_gradient():
+    net, x = mlp(), randn(5, 3)
+    change = low_rank(net[0].weight)
+
+    def penalised(net):
+        with torch.inference_mode():
+            net[0].weight.abs().max()
+        return net(x).sum() + net[0].weight.square().sum()
+
+    found, _ = dp.functional(net).add({"0.weight": change}).run(penalised)
+    weight = net[0].weight + change.left @ change.right
+    expected = net[1:](x @ weight.T + net[0].bias).sum() + weight.square().sum()
+    sources = [net[0].weight, change.left]
+    assert_close(torch.autograd.grad(found, sources), torch.autograd.grad(expected, sources))

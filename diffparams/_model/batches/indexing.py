@@ -10,6 +10,8 @@ import torch
 from torch import Tensor
 
 from diffparams._model import named_grads, trees
+from diffparams._model.model import Model, cut_off, unformed
+from diffparams._utils import pytrees
 from diffparams._utils.pytrees import PyTree
 
 Index = int | slice | Tensor
@@ -17,12 +19,24 @@ Index = int | slice | Tensor
 
 def pick(tree: PyTree, index: Index) -> PyTree:
     """Index each tensor of `tree` that has the client axis. Factors stay factors."""
-    tensors, tree_spec = trees.split(tree, keep_factors=True)
+    tensors, tree_spec = trees.split(in_grad_mode(tree), keep_factors=True)
     picked = []
     for tensor, is_stacked in zip(tensors, tree_spec.mapped(tensors), strict=True):
         picked.append(tensor[index] if is_stacked else tensor)
     named_grads.inherit_unused(picked, tensors)
     return tree_spec.fill(picked)
+
+
+def in_grad_mode(tree: PyTree) -> PyTree:
+    """Return `tree` ready for its members to be picked, which under `no_grad` cuts the graph."""
+    if torch.is_grad_enabled():
+        return tree
+    return pytrees.map_nodes(_cut_off_stacked, tree, Model)
+
+
+def _cut_off_stacked(model: Model) -> Model:
+    _, changes = unformed(model)
+    return cut_off(model, [slot for slot, change in changes.items() if change.batch_shape])
 
 
 def check_index(ids: Any, count: int) -> Index:

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from diffparams._model import compare
-from diffparams._model.batches import checks, rows
+from diffparams._model.batches import checks, indexing, rows
 from diffparams._model.batches.varied_numbers import with_numbers_as_buffers
 from diffparams._model.model import Model, pin_frozen
 from diffparams._model.trees import TreeSpec, split, split_like
@@ -109,7 +109,7 @@ def unstack(tree: PyTree) -> list[PyTree]:
     if tensors and not any(tree_spec.mapped(tensors)):
         raise ValueError("unstack() got a model that is not stacked: its batch_shape is ().")
     checks.axis_length(tensors, tree_spec, "tree", "clients")
-    return list(rows.each(tree_spec.fill(tensors)))
+    return list(rows.each(indexing.in_grad_mode(tree_spec.fill(tensors))))
 
 
 @opaque

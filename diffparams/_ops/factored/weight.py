@@ -114,7 +114,7 @@ class _Source:
             # It would belong to a transform of the code's own, and could not outlast that.
             self.run.give_up()
         # A later op may need the graph, and a checkpoint's second run will not form it again.
-        with torch.enable_grad(), engine.without_checkpointing():
+        with torch.inference_mode(False), torch.enable_grad(), engine.without_checkpointing():
             self._formed = self.change.dense(self.base, self.base.shape)
             if self._listener is not None:
                 self._listener.add_formed(self.slot, self._formed)
