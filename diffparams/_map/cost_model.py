@@ -28,6 +28,8 @@ _PER_FACTORED_WEIGHT = 1.0
 _PER_CLIENT_WEIGHT = 2.5
 """Spent for each weight that a chunk holds once for each client."""
 _PER_CLIENT_WEIGHT_AND_RECURRENT_STEP = 0.5
+_PER_STAGED_FACTOR_NUMBER = 10.0
+"""Spent for each number of the factors that a stage takes out, copies in each step and puts back."""
 
 _PER_ACTIVATION = 1.0
 _PER_ATTENTION_WEIGHT = 3.0
@@ -56,6 +58,7 @@ def compare_with_loop(
     factored: bool,
     in_stages: bool,
     spared_numbers: float = 0,
+    factor_numbers: int = 0,
 ) -> Choice:
     """Choose between `vmap` and a loop.
 
@@ -64,6 +67,7 @@ def compare_with_loop(
         factored: Whether the gradients would stay factored under `vmap`.
         in_stages: Whether the clients take unequal steps in stages.
         spared_numbers: How many numbers of the weights would stay factored through the steps.
+        factor_numbers: How many numbers their factors would have.
     """
     separate_weights = in_stages or bool(job.model.batch_shape) or (job.trains and not factored)
     # A second derivative needs the loop of cells even without `vmap`.
@@ -80,6 +84,9 @@ def compare_with_loop(
         per_weight = _PER_FACTORED_WEIGHT + _PER_SHARED_WEIGHT * (1 - 1 / together)
         saved["its clients keep their weights as factors"] = per_weight * spared_numbers
         profile = dataclasses.replace(profile, trainable=profile.trainable - int(spared_numbers))
+    if in_stages:
+        reason = "each step would copy factors that have room for the longest training"
+        spent[reason] = _PER_STAGED_FACTOR_NUMBER * factor_numbers
     if separate_weights:
         reason = "each client has its own weights, which a chunk would copy"
         spent[reason] = _cost_of_separate_weights(profile, moves=in_stages and not factored)

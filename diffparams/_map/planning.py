@@ -388,7 +388,8 @@ def _choose_vmap(
             return Choice(vectorise=False, reason=reason)
         reason = "The job is small, so Python's cost per op decides, and a chunk pays it once."
         return Choice(vectorise=True, reason=reason)
-    spared = 0 if factors is None else factors.spared_numbers(spec_of(job.model).shapes)
+    shapes = spec_of(job.model).shapes
+    spared = 0 if factors is None else factors.spared_numbers(shapes)
     if (profile.activations - spared) * job.dtype.itemsize > thresholds.MOST_CPU_BYTES / 2:
         reason = "One client's activations are as large as a chunk's may be."
         return Choice(vectorise=False, reason=reason)
@@ -399,6 +400,7 @@ def _choose_vmap(
         factored=factored,
         in_stages=in_stages,
         spared_numbers=spared,
+        factor_numbers=0 if factors is None else factors.factor_numbers(shapes),
     )
 
 

@@ -503,6 +503,19 @@ def test_clients_with_unequal_steps_stay_factored(asked, formed):
         oracles.assert_gradient(mean.sin().sum(), lambda: plain().sin().sum(), net.parameters())
 
 
+@pytest.mark.cpu
+def test_unequal_clients_loop_where_each_step_would_copy_large_factors():
+    net = nn.Sequential(nn.Linear(1024, 1024), nn.Tanh(), nn.Linear(1024, 1024))
+    batch = torch.randn(10, 1024), torch.randn(10, 1024)
+
+    def plan(most_steps):
+        clients = [dp.steps([batch] * (most_steps - index % 2)) for index in range(16)]
+        return dp.explain(dp.federated_round, mse, net, SGD(0.1), dp.clients(clients))
+
+    assert "plus factors of rank 20" in " ".join(plan(2).reasons)
+    assert "plus factors" not in " ".join(plan(20).reasons)
+
+
 def test_steps_of_growing_batches_stay_factored(formed):
     arguments = (mse, mlp(), SGD(0.1), dp.steps([data(TASKS, rows) for rows in (1, 3, 2)]))
     dp.maml(*arguments, data(TASKS, 3))
