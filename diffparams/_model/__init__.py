@@ -6,3 +6,5 @@
 - What is known of the user's code: `inspection/` tries it, and `fingerprint/` reads its state.
 - Data: `trees` flattens any pytree, and `batches/` has the markers for steps and pieces.
 """
+
+from diffparams._model import model_pytree  # noqa: F401
