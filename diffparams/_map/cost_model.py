@@ -29,7 +29,7 @@ _PER_CLIENT_WEIGHT = 2.5
 """Spent for each weight that a chunk holds once for each client."""
 _PER_CLIENT_WEIGHT_AND_RECURRENT_STEP = 0.5
 _PER_STAGED_FACTOR_NUMBER = 10.0
-"""Spent for each number of the factors that a stage takes out, copies in each step and puts back."""
+"""Spent for each number of the factors, which each stage moves and each step copies."""
 
 _PER_ACTIVATION = 1.0
 _PER_ATTENTION_WEIGHT = 3.0
