@@ -12,7 +12,7 @@ from torch import Tensor
 from diffparams._map import shared_inputs
 from diffparams._map.clients import Clients
 from diffparams._model import compare, trees
-from diffparams._model.batches import checks, rows
+from diffparams._model.batches import checks, indexing, rows
 from diffparams._model.trees import TreeSpec
 from diffparams._utils.pytrees import PyTree
 
@@ -32,6 +32,7 @@ def take(tree: PyTree, ids: Iterable[int] | Tensor) -> PyTree:
         >>> dp.take({"bias": torch.tensor([10, 11, 12])}, [2, 0])
         {'bias': tensor([12, 10])}
     """
+    tree = indexing.in_grad_mode(tree)
     tensors, tree_spec = trees.split(tree, as_models=True, keep_factors=True)
     positions = _check_ids(ids, _count_clients(tree, tensors, tree_spec))
     indices = rows.index_per_device(positions, tensors)

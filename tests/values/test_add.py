@@ -387,6 +387,7 @@ def test_a_result_does_not_follow_a_fused_step_on_what_its_weight_is_a_view_of()
         lambda models: models[[0, 2]][1],
         lambda models: next(iter(models)),
         lambda models: dp.unstack(models)[1],
+        lambda models: dp.take(models, [0, 2]),
         lambda models: models.add({"0.weight": randn(4, 3)}),
         lambda models: models.add({"0.weight": dp.LowRank(randn(4, 1), randn(1, 3))}),
     ],
