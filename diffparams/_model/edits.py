@@ -24,7 +24,7 @@ from diffparams._model.model import (
     with_tensors,
 )
 from diffparams._model.module_spec import ModuleSpec
-from diffparams._ops.factored import Change
+from diffparams._ops.factored.change import Change, is_one
 from diffparams._ops.low_rank import LowRank
 from diffparams._utils import call_context
 
@@ -101,17 +101,13 @@ def added(model: Model, given: Mapping[str, Tensor | LowRank]) -> Model:
                 tensors[slot] = tensors[slot].clone()
             changes[slot] = changes.get(slot, Change()).plus(factors)
             continue
-        if slot in changes and not _leaves_base_alone(changes[slot]):
+        if slot in changes and not is_one(changes[slot].scale):
             tensors[slot] = changes.pop(slot).dense(tensors[slot], spec.shapes[slot])
         tensors[slot] = (tensors[slot] + addend).to(dtype)
     result = Model(spec, tensors, changes)
     if not torch.is_grad_enabled():
         result = cut_off(result, slots)
     return pinned(result, changes.keys())
-
-
-def _leaves_base_alone(change: Change) -> bool:
-    return not isinstance(change.scale, Tensor) and change.scale == 1
 
 
 def _check_addend(

@@ -125,7 +125,6 @@ class Rewrites(TorchFunctionMode):
         self.wanted = needs
         self.used_params = not self.protection.trainable_ids
         self.traced = call_context.is_tracing()
-        self.started_batched = functorch.transforms_active() and self.batched
         self.first_node = engine.next_node_number()
         self.data_sources: dict[int, Tensor] = {}
         self.memo: dict[int, Any] = {}
@@ -135,6 +134,7 @@ class Rewrites(TorchFunctionMode):
         self._state_has_graph = any(tensor.requires_grad for tensor in state)
         self._started_with_grad = torch.is_grad_enabled()
         self._started_transformed = functorch.transforms_active()
+        self.started_batched = self._started_transformed and self.batched
         self._first_failure: Exception | None = None
         self._failed_write: Exception | None = None
         self._failed_write_was_shared = False

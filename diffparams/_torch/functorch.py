@@ -22,6 +22,7 @@ IS_ALL_TRUE = private.find("_is_all_true")
 """`all`, which under `vmap` also reduces over the clients, so that Python can read it."""
 CUSTOM_FUNCTION_CALL = custom_function_call
 """What a function mode sees when a custom `autograd.Function` runs under a transform."""
+is_wrapped: Callable[[Tensor], bool] = _functorch.is_functorch_wrapped_tensor
 is_vmap_wrapper: Callable[[Tensor], bool] = _functorch.is_batchedtensor
 transforms_active: Callable[[], bool] = torch._C._are_functorch_transforms_active
 
@@ -115,11 +116,6 @@ def without_graph(tensor: Tensor) -> Tensor:
         return tensor.detach()
     with torch.no_grad():
         return tensor.clone()
-
-
-def is_wrapped(tensor: Tensor) -> bool:
-    """Return whether the tensor belongs to a transform."""
-    return _functorch.is_functorch_wrapped_tensor(tensor)
 
 
 def on_plain(fn: Callable[..., Any], *tensors: Tensor) -> Any:
